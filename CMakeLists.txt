@@ -1,0 +1,28 @@
+cmake_minimum_required(VERSION 3.22)
+project(firstdiff VERSION 0.1.0 LANGUAGES C CXX)
+
+option(FIRSTDIFF_CUDA "Build the cuda engine with nvcc (cuda-sim needs no toolkit)" OFF)
+option(FIRSTDIFF_TESTS "Build the tests" ON)
+option(FIRSTDIFF_WERROR "Treat warnings as errors" OFF)
+option(FIRSTDIFF_AVX2 "Use AVX2 and FMA if the building machine has them" ON)
+
+include(cmake/Targets.cmake)
+
+find_package(fmt REQUIRED)
+find_package(nlohmann_json 3.10 REQUIRED)
+
+if(FIRSTDIFF_TESTS)
+  enable_testing()
+  find_package(GTest REQUIRED)
+  include(GoogleTest)
+endif()
+
+foreach(part core reference optimized fixtures harness)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${part}/CMakeLists.txt)
+    add_subdirectory(${part})
+  endif()
+endforeach()
+
+if(FIRSTDIFF_TESTS)
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,63 @@
+# Compiler settings, and one function for each kind of target.
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+# The program finds its worker and plugins in ../lib/firstdiff.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(FIRSTDIFF_PLUGIN_DIR ${PROJECT_BINARY_DIR}/lib/firstdiff)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+set(cxx_flags -Wall -Wextra -Wno-missing-field-initializers)
+if(FIRSTDIFF_WERROR)
+  list(APPEND cxx_flags -Werror)
+endif()
+if(FIRSTDIFF_AVX2)
+  include(CheckCSourceRuns)
+  check_c_source_runs(
+    "int main(void) { return !(__builtin_cpu_supports(\"avx2\") && __builtin_cpu_supports(\"fma\")); }"
+    FIRSTDIFF_HOST_HAS_AVX2)
+  if(FIRSTDIFF_HOST_HAS_AVX2)
+    list(APPEND cxx_flags -mavx2 -mfma)
+  endif()
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_flags}>")
+include_directories(${PROJECT_SOURCE_DIR})
+
+function(firstdiff_library name)
+  cmake_parse_arguments(arg "" "" "SOURCES;PUBLIC;PRIVATE" ${ARGN})
+  add_library(${name} STATIC ${arg_SOURCES})
+  target_link_libraries(${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
+endfunction()
+
+# An engine behind the C ABI: target `plugin_<name>`, file lib/firstdiff/<name>.so.
+function(firstdiff_plugin name)
+  cmake_parse_arguments(arg "" "" "SOURCES;PRIVATE" ${ARGN})
+  add_library(plugin_${name} MODULE ${arg_SOURCES})
+  target_link_libraries(plugin_${name} PRIVATE ${arg_PRIVATE})
+  target_link_options(plugin_${name} PRIVATE LINKER:--no-undefined)
+  set_target_properties(plugin_${name} PROPERTIES
+    PREFIX "" OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${FIRSTDIFF_PLUGIN_DIR})
+endfunction()
+
+function(firstdiff_test name)
+  cmake_parse_arguments(arg "" "" "SOURCES;PRIVATE" ${ARGN})
+  add_executable(${name} ${arg_SOURCES})
+  target_link_libraries(${name} PRIVATE ${arg_PRIVATE} test_support GTest::gmock GTest::gtest_main)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 900)
+endfunction()

@@ -1,0 +1,141 @@
+#include "core/plugin.h"
+
+#include "core/error.h"
+
+struct fd_engine {
+  std::unique_ptr<firstdiff::Engine> engine;
+  firstdiff::EngineInfo info;
+  fd_info abi_info;  // points into `info`
+};
+
+namespace firstdiff {
+namespace {
+
+EngineFactory factory = nullptr;
+std::string fault_list;
+std::string last_error;
+
+class AbiSink : public Sink {
+ public:
+  explicit AbiSink(const fd_sink& sink) : sink_(sink) {}
+
+  void tensor(int seq, TensorId id, const TensorView& value) override {
+    const fd_tensor tensor{sizeof(fd_tensor),
+                           seq,
+                           id.layer,
+                           name_of(id.stage).data(),
+                           static_cast<int32_t>(value.dtype),
+                           static_cast<int32_t>(value.shape.size()),
+                           value.shape.data(),
+                           value.bytes.data()};
+    sink_.tensor(sink_.context, &tensor);
+  }
+  void recomputed(int position) override { sink_.recomputed(sink_.context, position); }
+  void did(const Op& op) override { sink_.did(sink_.context, AbiOp(op).get()); }
+  void token(int32_t token) override { sink_.token(sink_.context, token); }
+
+ private:
+  const fd_sink& sink_;
+};
+
+// No exception crosses the ABI.
+template <class Call>
+int32_t guarded(Call call) noexcept {
+  const auto fail = [](const char* why, fd_status status) {
+    last_error = why;
+    return status;
+  };
+  try {
+    call();
+    return FD_OK;
+  } catch (const InputError& error) {
+    return fail(error.what(), FD_BAD_INPUT);
+  } catch (const Unavailable& error) {
+    return fail(error.what(), FD_UNAVAILABLE);
+  } catch (const NoProgress& error) {
+    return fail(error.what(), FD_NO_PROGRESS);
+  } catch (const std::exception& error) {
+    return fail(error.what(), FD_ERROR);
+  } catch (...) {
+    return fail("unknown exception", FD_ERROR);
+  }
+}
+
+int32_t create(const fd_config* config, fd_engine** out) {
+  return guarded([&] {
+    auto handle = std::make_unique<fd_engine>();
+    handle->engine =
+        factory({config->model, static_cast<DType>(config->precision), config->sequences, config->context,
+                 config->taps != 0, config->fault ? config->fault : "", config->fault_layer});
+    const EngineInfo& info = handle->info = handle->engine->info();
+    handle->abi_info = {sizeof(fd_info),        info.name.c_str(), info.device.c_str(), info.kernels,
+                        info.precision.c_str(), info.capabilities, info.max_rollback};
+    *out = handle.release();
+  });
+}
+
+int32_t apply(fd_engine* handle, const fd_op* op, const fd_sink* abi_sink) {
+  AbiSink sink(*abi_sink);
+  return guarded([&] { handle->engine->apply(from_abi(*op), sink); });
+}
+
+int32_t states(fd_engine* handle, int32_t seq, const fd_sink* abi_sink) {
+  AbiSink sink(*abi_sink);
+  return guarded([&] { handle->engine->states(seq, sink); });
+}
+
+}  // namespace
+
+const fd_plugin* export_plugin(EngineFactory create_engine, std::string faults) {
+  factory = create_engine;
+  fault_list = std::move(faults);
+  static const fd_plugin plugin{
+      .size = sizeof(fd_plugin),
+      .abi_version = FD_ABI_VERSION,
+      .create = create,
+      .apply = apply,
+      .states = states,
+      .info = [](fd_engine* handle) -> const fd_info* { return &handle->abi_info; },
+      .destroy = [](fd_engine* handle) { delete handle; },
+      .last_error = [] { return last_error.c_str(); },
+      .faults = [] { return fault_list.c_str(); },
+  };
+  return &plugin;
+}
+
+AbiOp::AbiOp(const Op& op) {
+  for (const Piece& piece : op.pieces) {
+    seqs_.push_back(piece.seq);
+    lengths_.push_back(static_cast<int32_t>(piece.tokens.size()));
+    tokens_.insert(tokens_.end(), piece.tokens.begin(), piece.tokens.end());
+  }
+  op_ = {.size = sizeof(fd_op),
+         .kind = static_cast<int32_t>(op.kind),
+         .seq = op.seq,
+         .source = op.source,
+         .count = op.count,
+         .pieces = static_cast<int32_t>(seqs_.size()),
+         .piece_seqs = seqs_.data(),
+         .piece_lengths = lengths_.data(),
+         .tokens = tokens_.data(),
+         .stops = static_cast<int32_t>(op.stop.size()),
+         .stop_tokens = op.stop.data(),
+         .name = op.name.empty() ? nullptr : op.name.c_str()};
+}
+
+Op from_abi(const fd_op& abi) {
+  if (abi.kind < FD_OP_EVAL || abi.kind > FD_OP_GENERATE) {
+    throw std::invalid_argument("unknown operation " + std::to_string(abi.kind));
+  }
+  Op op{static_cast<OpKind>(abi.kind), abi.seq, abi.source, abi.count};
+  const int32_t* next = abi.tokens;
+  for (int i = 0; i < abi.pieces; ++i) {
+    op.pieces.push_back({abi.piece_seqs[i], Tokens(next, next + abi.piece_lengths[i])});
+    next += abi.piece_lengths[i];
+  }
+  op.stop.assign(abi.stop_tokens, abi.stop_tokens + abi.stops);
+  if (abi.name) op.name = abi.name;
+  return op;
+}
+
+}  // namespace firstdiff

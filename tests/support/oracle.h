@@ -1,0 +1,23 @@
+// Tiny checkpoints with outputs from other implementations; see fixtures/README.md.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace firstdiff::test {
+
+struct Oracle {
+  std::string name;
+  std::filesystem::path model;     // a Hugging Face folder or a GGUF file
+  std::filesystem::path expected;  // expected.h5
+};
+
+// Every oracle of a supported family.
+std::vector<Oracle> oracles();
+Oracle oracle(const std::string& name);
+
+// A whole dataset, flattened.
+std::vector<double> read_dataset(const std::filesystem::path& file, const std::string& name);
+
+}  // namespace firstdiff::test
