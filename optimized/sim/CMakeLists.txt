@@ -1,0 +1,43 @@
+find_package(Boost CONFIG REQUIRED COMPONENTS context)
+
+firstdiff_library(cuda_sim
+  SOURCES
+    blas/cublas.cpp blas/gemm.cpp
+    runtime/allocations.cpp runtime/copies.cpp runtime/device.cpp runtime/errors.cpp
+    runtime/guarded_buffer.cpp runtime/kernels.cpp runtime/management.cpp runtime/streams.cpp
+    simt/block.cpp simt/collectives.cpp simt/fiber.cpp simt/grid.cpp simt/order.cpp simt/trap.cpp
+  PUBLIC Boost::context
+  PRIVATE fmt::fmt)
+target_include_directories(cuda_sim PUBLIC include)
+target_compile_definitions(cuda_sim PUBLIC FIRSTDIFF_EMULATED)
+# Kernels pun types freely and use `#pragma unroll`. Device maths sets no errno.
+# Every fiber touches the scheduler's state, so TSan must see the kernels' accesses only.
+target_compile_options(cuda_sim
+  PUBLIC -fno-strict-aliasing -fno-math-errno -Wno-unknown-pragmas
+  PRIVATE -fno-sanitize=thread -fno-plt)
+
+# Compiles the .cu sources that `target` has so far as C++, against the emulator.
+# A language belongs to a path, not to a target. So the target gets a symbolic link to each file, which leaves
+# the file's own path to nvcc, and which clang-tidy follows when it looks for the compile command.
+function(firstdiff_emulate target)
+  get_target_property(sources ${target} SOURCES)
+  get_target_property(base ${target} SOURCE_DIR)
+  set(replaced)
+  foreach(source IN LISTS sources)
+    if(source MATCHES "\\.cu$")
+      cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${base} NORMALIZE OUTPUT_VARIABLE original)
+      cmake_path(GET original PARENT_PATH original_dir)
+      file(RELATIVE_PATH relative ${PROJECT_SOURCE_DIR} ${original})
+      string(REPLACE "../" "__/" relative ${relative})
+      set(source ${PROJECT_BINARY_DIR}/emulated/${relative})
+      cmake_path(GET source PARENT_PATH link_dir)
+      file(MAKE_DIRECTORY ${link_dir})
+      file(CREATE_LINK ${original} ${source} SYMBOLIC)
+      set_source_files_properties(${source} TARGET_DIRECTORY ${target} PROPERTIES
+        LANGUAGE CXX COMPILE_OPTIONS "-iquote${original_dir}")
+    endif()
+    list(APPEND replaced ${source})
+  endforeach()
+  set_target_properties(${target} PROPERTIES SOURCES "${replaced}")
+  target_link_libraries(${target} PUBLIC cuda_sim)
+endfunction()
