@@ -1,0 +1,37 @@
+// What either format holds, before any of it is given a meaning.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <vector>
+
+#include "core/tensor.h"
+
+namespace firstdiff {
+
+enum class Format { hugging_face, gguf };
+
+struct StoredTensor {
+  TensorView view;
+  std::string unreadable_type;  // if not empty, the name of a type that has no DType, and `view` is unset
+  size_t file = 0;              // index into Checkpoint::files
+};
+
+struct Checkpoint {
+  Format format = Format::hugging_face;
+  std::filesystem::path settings_file;
+  std::shared_ptr<const nlohmann::json> settings;  // config.json, or an object of the GGUF keys
+  std::filesystem::path listing_file;              // the file that says which tensors there are
+  std::map<std::string, StoredTensor> tensors;
+  std::vector<std::filesystem::path> files;
+  std::vector<std::shared_ptr<const void>> storage;  // keeps the views valid
+};
+
+// Both map their files and throw InputError. Shapes are row-major, so GGUF's are reversed.
+Checkpoint read_hf_folder(const std::filesystem::path& folder);
+Checkpoint read_gguf(const std::filesystem::path& path);
+
+}  // namespace firstdiff

@@ -1,0 +1,212 @@
+// "GGUF", u32 version, u64 tensor count, u64 key count, the keys, the tensor records, then aligned data.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/formats/checkpoint.h"
+#include "core/formats/limits.h"
+#include "core/formats/mapped_file.h"
+#include "core/formats/overlap.h"
+#include "core/text.h"
+
+namespace firstdiff {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+enum class ValueType : uint32_t { u8, i8, u16, i16, u32, i32, f32, boolean, string, array, u64, i64, f64 };
+
+std::optional<DType> dtype_of(uint32_t ggml_type) {
+  static const std::map<uint32_t, DType> kTypes{{0, DType::f32},   {1, DType::f16},   {2, DType::q4_0},
+                                                {3, DType::q4_1},  {6, DType::q5_0},  {7, DType::q5_1},
+                                                {8, DType::q8_0},  {12, DType::q4_k}, {13, DType::q5_k},
+                                                {14, DType::q6_k}, {30, DType::bf16}};
+  const auto found = kTypes.find(ggml_type);
+  return found == kTypes.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::string unreadable_name(uint32_t ggml_type) {
+  static const std::map<uint32_t, const char*> kNames{
+      {9, "Q8_1"},     {10, "Q2_K"},  {11, "Q3_K"},   {15, "Q8_K"},  {16, "IQ2_XXS"}, {17, "IQ2_XS"},
+      {18, "IQ3_XXS"}, {19, "IQ1_S"}, {20, "IQ4_NL"}, {21, "IQ3_S"}, {22, "IQ2_S"},   {23, "IQ4_XS"},
+      {24, "I8"},      {25, "I16"},   {26, "I32"},    {27, "I64"},   {28, "F64"},     {29, "IQ1_M"},
+      {34, "TQ1_0"},   {35, "TQ2_0"}, {39, "MXFP4"},  {40, "NVFP4"}, {41, "Q1_0"}};
+  const auto found = kNames.find(ggml_type);
+  return found == kNames.end() ? fmt::format("number {}", ggml_type) : found->second;
+}
+
+// Reads the header front to back, and never past the end of the file.
+class Cursor {
+ public:
+  Cursor(const fs::path& path, std::string_view file) : path_(path), file_(file) {}
+
+  [[noreturn]] void fail(const std::string& cause) const { throw InputError(path_, cause); }
+  size_t position() const { return position_; }
+
+  std::string_view take(uint64_t count) {
+    if (count > file_.size() - position_) {
+      fail(fmt::format("truncated: the header runs past the file's {} bytes", file_.size()));
+    }
+    if (count > limits::kGgufHeaderBytes - position_) {
+      fail(fmt::format("the header is over the limit of {} bytes", limits::kGgufHeaderBytes));
+    }
+    position_ += count;
+    return file_.substr(position_ - count, count);
+  }
+
+  template <class T>
+  T read() {
+    T value;
+    std::memcpy(&value, take(sizeof(T)).data(), sizeof(T));
+    return value;
+  }
+
+  template <class T>
+  size_t count(const char* what, size_t limit) {
+    const T count = read<T>();
+    if (count > limit) fail(fmt::format("{} {} are over the limit of {}", count, what, limit));
+    return count;
+  }
+
+  std::string name() { return std::string(take(count<uint64_t>("bytes in a name", limits::kNameBytes))); }
+
+  json value(ValueType type, size_t depth = 0) {
+    if (++values_ > limits::kValues) fail(fmt::format("the keys have more than {} values", limits::kValues));
+    // clang-format off
+    switch (type) {
+      case ValueType::u8:      return read<uint8_t>();
+      case ValueType::i8:      return read<int8_t>();
+      case ValueType::u16:     return read<uint16_t>();
+      case ValueType::i16:     return read<int16_t>();
+      case ValueType::u32:     return read<uint32_t>();
+      case ValueType::i32:     return read<int32_t>();
+      case ValueType::u64:     return read<uint64_t>();
+      case ValueType::i64:     return read<int64_t>();
+      case ValueType::f32:     return read<float>();
+      case ValueType::f64:     return read<double>();
+      case ValueType::boolean: return read<uint8_t>() != 0;
+      case ValueType::string:  return printable(take(read<uint64_t>()));
+      case ValueType::array:   return array(depth + 1);
+    }
+    // clang-format on
+    fail(fmt::format("unknown value type {} before byte {}", static_cast<uint32_t>(type), position_));
+  }
+
+ private:
+  // No setting is longer than the list of layers. A longer array is a vocabulary, and is stepped over.
+  json array(size_t depth) {
+    if (depth > limits::kRank) fail(fmt::format("arrays are nested more than {} deep", limits::kRank));
+    const auto type = read<ValueType>();
+    const size_t length = count<uint64_t>("values in an array", limits::kGgufHeaderBytes);
+    if (length > limits::kLayers && type != ValueType::array && type <= ValueType::f64) {
+      constexpr size_t kSizes[] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
+      take(length * kSizes[static_cast<size_t>(type)]);
+      for (size_t i = 0; type == ValueType::string && i < length; ++i) take(read<uint64_t>());
+      return fmt::format("an array of {} values", length);
+    }
+    json values = json::array();
+    for (size_t i = 0; i < length; ++i) values.push_back(value(type, depth));
+    return values;
+  }
+
+  const fs::path& path_;
+  std::string_view file_;
+  size_t position_ = 0, values_ = 0;
+};
+
+void read_signature(Cursor& in) {
+  if (in.take(4) != "GGUF") in.fail("not a GGUF file: it does not start with 'GGUF'");
+  const auto version = in.read<uint32_t>();
+  if (version == 3U << 24) in.fail("big-endian GGUF is not supported");
+  // Version 3 only added the big-endian form.
+  if (version != 2 && version != 3) in.fail(fmt::format("GGUF version {} is not supported", version));
+}
+
+json read_keys(Cursor& in, size_t count) {
+  json keys = json::object();
+  for (size_t i = 0; i < count; ++i) {
+    const std::string key = in.name();
+    if (keys.contains(key)) in.fail("key " + quote(key) + " appears twice");
+    keys[key] = in.value(in.read<ValueType>());
+  }
+  return keys;
+}
+
+uint64_t alignment_of(const Cursor& in, const json& keys) {
+  const json value = keys.value("general.alignment", json(32));
+  if (!value.is_number_integer() || value > limits::kSize || value < 1 ||
+      !std::has_single_bit(value.get<uint64_t>())) {
+    in.fail("general.alignment must be a power of two, at most 2^24");
+  }
+  return value.get<uint64_t>();
+}
+
+struct Record {
+  std::string name;
+  Shape shape;
+  uint32_t type = 0;
+  uint64_t offset = 0;  // from the start of the data
+};
+
+Record read_record(Cursor& in) {
+  Record record{in.name()};
+  record.shape.resize(in.count<uint32_t>("axes of a tensor", limits::kRank));
+  for (int64_t& size : record.shape) size = in.read<int64_t>();
+  std::ranges::reverse(record.shape);
+  if (!limits::is_countable(record.shape)) in.fail("tensor " + quote(record.name) + " has too many elements");
+  record.type = in.read<uint32_t>();
+  record.offset = in.read<uint64_t>();
+  return record;
+}
+
+StoredTensor locate(const Cursor& in, const Record& record, std::span<const std::byte> data,
+                    uint64_t alignment) {
+  const std::optional<DType> dtype = dtype_of(record.type);
+  if (!dtype) return {.unreadable_type = unreadable_name(record.type)};
+  const std::string tensor = "tensor " + quote(record.name);
+  const int64_t row = record.shape.empty() ? 1 : record.shape.back();
+  if (row % info(*dtype).block_elements != 0) {
+    in.fail(fmt::format("{} has rows of {}, which are not whole {} blocks", tensor, row, info(*dtype).name));
+  }
+  if (record.offset % alignment != 0) {
+    in.fail(fmt::format("{} has offset {}, which is not a multiple of {}", tensor, record.offset, alignment));
+  }
+  const uint64_t size = byte_size(*dtype, element_count(record.shape));
+  if (record.offset > data.size() || size > data.size() - record.offset) {
+    in.fail(fmt::format("truncated: {} needs {} bytes from byte {} of the data, which has {}", tensor, size,
+                        record.offset, data.size()));
+  }
+  return {.view = {*dtype, record.shape, data.subspan(record.offset, size)}};
+}
+
+}  // namespace
+
+Checkpoint read_gguf(const fs::path& path) {
+  const auto mapped = std::make_shared<MappedFile>(path);
+  Cursor in(path, mapped->text());
+  read_signature(in);
+  std::vector<Record> records(in.count<uint64_t>("tensors", limits::kTensors));
+  const auto keys = std::make_shared<json>(read_keys(in, in.count<uint64_t>("keys", limits::kGgufKeys)));
+  for (Record& record : records) record = read_record(in);
+
+  const uint64_t alignment = alignment_of(in, *keys);
+  const size_t start = (in.position() + alignment - 1) / alignment * alignment;
+  const auto data = mapped->bytes().subspan(std::min(start, mapped->bytes().size()));
+
+  Checkpoint checkpoint{Format::gguf, path, keys, path, {}, {path}, {mapped}};
+  std::vector<NamedBytes> extents;
+  for (const Record& record : records) {
+    const auto [added, is_new] = checkpoint.tensors.emplace(record.name, locate(in, record, data, alignment));
+    if (!is_new) in.fail("tensor " + quote(record.name) + " appears twice");
+    extents.push_back({record.name, added->second.view.bytes});
+  }
+  refuse_overlap(path, std::move(extents));
+  return checkpoint;
+}
+
+}  // namespace firstdiff

@@ -1,0 +1,15 @@
+// Joins settings and weights into a Model.
+#pragma once
+
+#include "core/loader/spec.h"
+#include "core/loader/weights.h"
+#include "core/model.h"
+
+namespace firstdiff::loader {
+
+// Fills everything but `path`. Throws InputError for a tensor that is missing, misshapen or left over.
+Model bind_model(const Spec& spec, Weights& weights);
+
+Rwkv6 bind_rwkv6(const Spec& spec, const Scope& layer);
+
+}  // namespace firstdiff::loader

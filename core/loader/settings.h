@@ -1,0 +1,65 @@
+// Typed access to config.json or the keys of a GGUF file.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace firstdiff::loader {
+
+// A setting that is implemented at one value only.
+struct Fixed {
+  std::string_view key;
+  std::string_view value;    // as JSON; "null" where the key must be absent
+  std::string_view feature;  // what any other value asks for
+};
+
+// A null value counts as absent. A getter with no fallback needs its key. Every failure is an InputError
+// that names the file and the key. Copies share the record of which keys were asked for.
+class Settings {
+ public:
+  Settings(std::filesystem::path file, std::shared_ptr<const nlohmann::json> object);
+
+  Settings object(std::string_view key) const;          // a nested object; empty if absent
+  Settings with_prefix(std::string_view prefix) const;  // the keys that start with it, without it
+
+  bool has(std::string_view key) const;
+  bool is_null(std::string_view key) const;  // spelt out as null
+  std::vector<std::string> unread_keys() const;
+
+  int integer(std::string_view key, int least, int most, std::optional<int> fallback = {}) const;
+  int size(std::string_view key, std::optional<int> fallback = {}) const;  // from 1 to limits::kSize
+  double positive(std::string_view key, std::optional<double> fallback = {}) const;
+  bool flag(std::string_view key, bool fallback) const;
+  std::string text(std::string_view key, std::optional<std::string_view> fallback = {}) const;
+  std::vector<std::string> texts(std::string_view key) const;
+  // A size, or a list that gives every layer the same one.
+  int uniform_size(std::string_view key, std::optional<int> fallback = {}) const;
+
+  void require(const Fixed& fixed) const;
+  void require_multiple(std::string_view key, int value, std::string_view divisor_key, int divisor) const;
+  // "KEY = VALUE is not supported (FEATURE)"
+  [[noreturn]] void refuse(std::string_view key, std::string_view feature) const;
+  // "KEY CAUSE"
+  [[noreturn]] void fail(std::string_view key, std::string_view cause) const;
+
+ private:
+  const nlohmann::json* find(std::string_view key) const;
+  const nlohmann::json& at(std::string_view key) const;
+  int to_integer(std::string_view key, const nlohmann::json& value, int least, int most) const;
+  [[noreturn]] void expected(std::string_view key, std::string_view kind) const;
+
+  std::filesystem::path file_;
+  std::shared_ptr<const nlohmann::json> object_;
+  std::string parents_;  // "text_config.", for messages
+  std::string prefix_;   // "llama.", part of every key
+  std::shared_ptr<std::set<std::string>> read_;
+};
+
+}  // namespace firstdiff::loader

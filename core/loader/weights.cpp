@@ -1,0 +1,88 @@
+#include "core/loader/weights.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/formats/limits.h"
+#include "core/text.h"
+
+namespace firstdiff::loader {
+namespace {
+
+Shape squeezed(Shape shape) {
+  std::erase(shape, 1);
+  return shape;
+}
+
+}  // namespace
+
+TensorView Weights::take(const std::string& name, const Shape& shape) {
+  const TensorView& stored = find(name).view;
+  const bool matches =
+      format() == Format::gguf ? squeezed(stored.shape) == squeezed(shape) : stored.shape == shape;
+  if (!matches || shape.back() % info(stored.dtype).block_elements != 0) {
+    fail(name,
+         fmt::format("has shape {}, but the settings need {}", to_string(stored.shape), to_string(shape)));
+  }
+  if (std::ranges::max(shape) > limits::kSize) {
+    fail(name,
+         fmt::format("has shape {}, with an axis over the limit of {}", to_string(shape), limits::kSize));
+  }
+  used_.insert(name);
+  TensorView view{stored.dtype, shape, stored.bytes};
+  fingerprint_.add_tensor(view);
+  return view;
+}
+
+TensorView Weights::keep(Tensor tensor) {
+  const auto kept = std::make_shared<const Tensor>(std::move(tensor));
+  checkpoint_.storage.push_back(kept);
+  return kept->view();
+}
+
+void Weights::refuse_unused(const std::vector<std::string>& skipped) const {
+  for (const auto& entry : checkpoint_.tensors) {
+    const std::string& name = entry.first;
+    // Old exports saved the rotary frequencies, which transformers recomputes from the settings too.
+    if (used_.contains(name) || name.ends_with("rotary_emb.inv_freq")) continue;
+    if (std::ranges::any_of(skipped, [&](const std::string& prefix) { return name.starts_with(prefix); }))
+      continue;
+    fail(name, "is not used by a model with these settings");
+  }
+}
+
+void Weights::fail(const std::string& name, const std::string& cause) const {
+  throw InputError(checkpoint_.files[checkpoint_.tensors.at(name).file],
+                   "tensor " + quote(name) + " " + cause);
+}
+
+std::shared_ptr<const void> Weights::storage() const {
+  return std::make_shared<std::vector<std::shared_ptr<const void>>>(checkpoint_.storage);
+}
+
+const StoredTensor& Weights::find(const std::string& name) const {
+  const auto found = checkpoint_.tensors.find(name);
+  if (found == checkpoint_.tensors.end())
+    throw InputError(checkpoint_.listing_file, "missing tensor " + quote(name));
+  const StoredTensor& tensor = found->second;
+  if (!tensor.unreadable_type.empty())
+    fail(name, "has type " + tensor.unreadable_type + ", which is not supported");
+  return tensor;
+}
+
+Linear Scope::linear(const Name& name, int64_t outputs, int64_t inputs, Presence bias) const {
+  Linear linear{weights.take(full(name) + ".weight", {outputs, inputs})};
+  const std::string bias_name = full(name) + ".bias";
+  if (bias == Presence::present || (bias == Presence::as_stored && weights.has(bias_name))) {
+    linear.bias = weights.take(bias_name, {outputs}).values();
+  }
+  return linear;
+}
+
+Norm Scope::norm(const Name& name, int64_t size, double offset, double eps) const {
+  return {weights.take(full(name) + ".weight", {size}).values(), offset, eps};
+}
+
+}  // namespace firstdiff::loader

@@ -1,0 +1,59 @@
+// Hands out the tensors of a checkpoint by name, checking each, and remembers which were taken.
+#pragma once
+
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "core/formats/checkpoint.h"
+#include "core/loader/fingerprint.h"
+#include "core/loader/spec.h"
+#include "core/model.h"
+
+namespace firstdiff::loader {
+
+class Weights {
+ public:
+  explicit Weights(Checkpoint checkpoint) : checkpoint_(std::move(checkpoint)) {}
+
+  Format format() const { return checkpoint_.format; }
+  bool has(const std::string& name) const { return checkpoint_.tensors.contains(name); }
+  const Shape& shape_of(const std::string& name) const { return find(name).view.shape; }
+
+  // GGUF drops axes of length 1 freely, so there only the others have to match.
+  TensorView take(const std::string& name, const Shape& shape);
+  void skip(const std::string& name) { used_.insert(name); }
+  // A view of `tensor` that lives as long as storage().
+  TensorView keep(Tensor tensor);
+
+  // Throws for a tensor that was neither taken nor skipped, unless it starts with one of `skipped`.
+  void refuse_unused(const std::vector<std::string>& skipped) const;
+  [[noreturn]] void fail(const std::string& name, const std::string& cause) const;
+
+  Fingerprint fingerprint() const { return fingerprint_; }  // of the tensors taken, whatever their names
+  std::shared_ptr<const void> storage() const;
+
+ private:
+  const StoredTensor& find(const std::string& name) const;
+
+  Checkpoint checkpoint_;
+  std::set<std::string> used_;
+  Fingerprint fingerprint_;
+};
+
+// The weights under one prefix, such as those of a layer.
+struct Scope {
+  Weights& weights;
+  std::string prefix;
+
+  bool is_gguf() const { return weights.format() == Format::gguf; }
+  std::string full(const Name& name) const { return prefix + std::string(is_gguf() ? name.gguf : name.hf); }
+
+  TensorView tensor(const Name& name, const Shape& shape) const { return weights.take(full(name), shape); }
+  Parameters parameters(const Name& name, const Shape& shape) const { return tensor(name, shape).values(); }
+  Linear linear(const Name& name, int64_t outputs, int64_t inputs, Presence bias = Presence::absent) const;
+  Norm norm(const Name& name, int64_t size, double offset, double eps) const;
+};
+
+}  // namespace firstdiff::loader

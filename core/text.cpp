@@ -1,0 +1,45 @@
+#include "core/text.h"
+
+#include <fmt/core.h>
+
+#include <bit>
+
+namespace firstdiff {
+namespace {
+
+// The length of the UTF-8 character that starts `text`, or 0 if it is malformed or a control character.
+size_t printable_length(std::string_view text) {
+  const auto lead = static_cast<unsigned char>(text[0]);
+  if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
+  const size_t length = std::countl_one(lead);
+  if (length < 2 || length > 4 || length > text.size()) return 0;
+  char32_t code = lead & (0x7f >> length);
+  for (const char next : text.substr(1, length - 1)) {
+    if ((next & 0xc0) != 0x80) return 0;
+    code = code << 6 | (next & 0x3f);
+  }
+  constexpr char32_t kSmallest[] = {0xa0, 0x800, 0x10000};  // U+0080 to U+009F are controls
+  const bool line_break = code == 0x2028 || code == 0x2029;
+  const bool surrogate = code >= 0xd800 && code <= 0xdfff;
+  return code < kSmallest[length - 2] || code > 0x10ffff || line_break || surrogate ? 0 : length;
+}
+
+}  // namespace
+
+std::string printable(std::string_view text, size_t limit) {
+  std::string out;
+  size_t at = 0;
+  while (at < text.size() && at < limit) {
+    if (const size_t length = printable_length(text.substr(at))) {
+      out += text.substr(at, length);
+      at += length;
+    } else {
+      out += fmt::format("\\x{:02x}", static_cast<unsigned char>(text[at++]));
+    }
+  }
+  return at < text.size() ? out + "..." : out;
+}
+
+std::string quote(std::string_view text) { return "'" + printable(text) + "'"; }
+
+}  // namespace firstdiff
