@@ -10,11 +10,12 @@ firstdiff_library(cuda_sim
   PRIVATE fmt::fmt)
 target_include_directories(cuda_sim PUBLIC include)
 target_compile_definitions(cuda_sim PUBLIC FIRSTDIFF_EMULATED)
-# Kernels pun types freely and use `#pragma unroll`. Device maths sets no errno.
+# Kernels pun types freely and use `#pragma unroll`. Device maths sets no errno. Every switch calls
+# into Boost.Context.
 # Every fiber touches the scheduler's state, so TSan must see the kernels' accesses only.
 target_compile_options(cuda_sim
-  PUBLIC -fno-strict-aliasing -fno-math-errno -Wno-unknown-pragmas
-  PRIVATE -fno-sanitize=thread -fno-plt)
+  PUBLIC -fno-strict-aliasing -fno-math-errno -fno-plt -Wno-unknown-pragmas
+  PRIVATE -fno-sanitize=thread)
 
 # Compiles the .cu sources that `target` has so far as C++, against the emulator.
 # A language belongs to a path, not to a target. So the target gets a symbolic link to each file, which leaves

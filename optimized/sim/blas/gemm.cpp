@@ -29,10 +29,16 @@ struct Tf32 {
 template <int64_t kWidth, class T>
 void pack(const T* source, int64_t stride, int64_t depth_stride, int64_t count, int64_t depth,
           float* packed) {
-  if (count < kWidth) std::fill_n(packed, depth * kWidth, 0.0F);
-  for (int64_t i = 0; i < count; ++i) {
-#pragma GCC unroll 4
-    for (int64_t p = 0; p < depth; ++p) packed[p * kWidth + i] = source[i * stride + p * depth_stride];
+  if (count == kWidth) {
+    for (int64_t p = 0; p < depth; ++p, source += depth_stride, packed += kWidth) {
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < kWidth; ++i) packed[i] = source[i * stride];
+    }
+    return;
+  }
+  for (int64_t p = 0; p < depth; ++p, source += depth_stride, packed += kWidth) {
+    for (int64_t i = 0; i < kWidth; ++i)
+      packed[i] = i < count ? static_cast<float>(source[i * stride]) : 0.0F;
   }
 }
 

@@ -40,19 +40,27 @@ void combine_max(void* const* operands, unsigned arrived);      // Operands are 
 [[noreturn]] void fail_kernel(const char* what);
 [[noreturn]] void fail_misaligned(const void* address);
 
-// A wait ends in a tail call to the context switch, and the kernel itself stores the context that it was
-// resumed from. No function returns across a switch, which the processor would mispredict every time.
-using Transfer = boost::context::detail::transfer_t;
-Transfer wait_for_block(int line);
-Transfer wait_for_warp(unsigned mask, void* operand, Combine combine);
+// The switch that a waiting thread must make; none if `to` is null. The kernel makes it inline, so that no
+// function returns across it, which the processor would mispredict every time.
+struct Handoff {
+  void* to;
+  void** saved_in;
+};
 
-inline void land(Transfer from) {
-  if (from.data != nullptr) *static_cast<void**>(from.data) = from.fctx;
+Handoff wait_for_block(int line);
+Handoff wait_for_warp(unsigned mask, void* operand, Combine combine);
+
+// Only the fiber that resumes learns the context of the one that stopped.
+using Transfer = boost::context::detail::transfer_t;
+inline void land(Transfer from) { *static_cast<void**>(from.data) = from.fctx; }
+
+[[gnu::always_inline]] inline void hand_off(Handoff handoff) {
+  if (handoff.to != nullptr) land(boost::context::detail::jump_fcontext(handoff.to, handoff.saved_in));
 }
 
 // Waits until every live lane in `mask` has called this with the same mask and `combine`.
-inline void warp_collective(unsigned mask, void* operand, Combine combine) {
-  land(wait_for_warp(mask, operand, combine));
+[[gnu::always_inline]] inline void warp_collective(unsigned mask, void* operand, Combine combine) {
+  hand_off(wait_for_warp(mask, operand, combine));
 }
 
 struct ShuffleOperand {
@@ -63,7 +71,7 @@ struct ShuffleOperand {
 
 // Takes the value of the lane at `offset` in this lane's group of `width`; its own if that is outside.
 template <class T>
-T shuffle(unsigned mask, T value, int offset, int width) {
+[[gnu::always_inline]] inline T shuffle(unsigned mask, T value, int offset, int width) {
   static_assert(sizeof(T) <= sizeof(uint64_t) && std::is_trivially_copyable_v<T>);
   if (width < 1 || width > warpSize || (width & (width - 1)) != 0) {
     fail_kernel("a shuffle's width is not a power of two up to 32");
@@ -84,11 +92,11 @@ static constexpr const uint3& blockIdx = firstdiff::sim::current.block_index;
 static constexpr const dim3& blockDim = firstdiff::sim::current.block_size;
 static constexpr const dim3& gridDim = firstdiff::sim::current.grid_size;
 
-inline void __syncthreads(int line = __builtin_LINE()) {
-  firstdiff::sim::land(firstdiff::sim::wait_for_block(line));
+[[gnu::always_inline]] inline void __syncthreads(int line = __builtin_LINE()) {
+  firstdiff::sim::hand_off(firstdiff::sim::wait_for_block(line));
 }
 
-inline void __syncwarp(unsigned mask = firstdiff::sim::kAllLanes) {
+[[gnu::always_inline]] inline void __syncwarp(unsigned mask = firstdiff::sim::kAllLanes) {
   firstdiff::sim::warp_collective(mask, nullptr, firstdiff::sim::combine_nothing);
 }
 
@@ -102,25 +110,26 @@ inline int __any_sync(unsigned mask, int predicate) { return __ballot_sync(mask,
 inline int __all_sync(unsigned mask, int predicate) { return __ballot_sync(mask, predicate == 0) == 0; }
 
 template <class T>
-T __shfl_sync(unsigned mask, T value, int source, int width = warpSize) {
+[[gnu::always_inline]] inline T __shfl_sync(unsigned mask, T value, int source, int width = warpSize) {
   return firstdiff::sim::shuffle(mask, value, source & (width - 1), width);
 }
 
 template <class T>
-T __shfl_up_sync(unsigned mask, T value, unsigned delta, int width = warpSize) {
+[[gnu::always_inline]] inline T __shfl_up_sync(unsigned mask, T value, unsigned delta, int width = warpSize) {
   const int offset = firstdiff::sim::lane_in_group(width) - static_cast<int>(delta % warpSize);
   return firstdiff::sim::shuffle(mask, value, offset < 0 ? width : offset, width);
 }
 
 template <class T>
-T __shfl_down_sync(unsigned mask, T value, unsigned delta, int width = warpSize) {
+[[gnu::always_inline]] inline T __shfl_down_sync(unsigned mask, T value, unsigned delta,
+                                                 int width = warpSize) {
   const int offset = firstdiff::sim::lane_in_group(width) + static_cast<int>(delta % warpSize);
   return firstdiff::sim::shuffle(mask, value, offset, width);
 }
 
 // The offset is negative where the partner is in an earlier group, which CUDA lets this shuffle reach.
 template <class T>
-T __shfl_xor_sync(unsigned mask, T value, int lane_mask, int width = warpSize) {
+[[gnu::always_inline]] inline T __shfl_xor_sync(unsigned mask, T value, int lane_mask, int width = warpSize) {
   const auto lane = static_cast<int>(firstdiff::sim::current.lane);
   return firstdiff::sim::shuffle(mask, value, ((lane ^ lane_mask) & (warpSize - 1)) - (lane & -width), width);
 }

@@ -10,33 +10,17 @@
 
 #include "optimized/sim/sanitizers.h"
 #include "optimized/sim/simt/fiber.h"
+#include "optimized/sim/simt/warp.h"
 
 namespace firstdiff::sim {
 namespace {
 
-constexpr unsigned kLanes = warpSize;
 constexpr unsigned kNobody = kMaxThreadsPerBlock;
 
 struct Thread {
   uint3 index;
   unsigned lane;
   Fiber* fiber;  // Null before the thread starts and after it ends.
-};
-
-// Lanes that wait for each other. A warp that has split can have several.
-struct Meeting {
-  unsigned mask;
-  unsigned arrived;
-  Combine combine;
-};
-
-struct Warp {
-  unsigned live;
-  unsigned ready;
-  unsigned at_barrier;
-  unsigned meeting_count;
-  Meeting meetings[kLanes];
-  void* operands[kLanes];
 };
 
 constexpr unsigned low_bits(unsigned count) { return count >= 32 ? ~0U : (1U << count) - 1; }
@@ -67,11 +51,7 @@ class Block {
   }
 
   std::optional<Fault> run() {
-    for (unsigned w = 0; w < warp_count_; ++w) {
-      Warp& warp = warps_[w];
-      warp.live = warp.ready = low_bits(thread_count_ - w * kLanes);
-      warp.at_barrier = warp.meeting_count = 0;
-    }
+    for (unsigned w = 0; w < warp_count_; ++w) warps_[w].start(low_bits(thread_count_ - w * kLanes));
     ready_warps_ = low_bits(warp_count_);
     live_ = thread_count_;
     at_barrier_ = 0;
@@ -98,7 +78,7 @@ class Block {
     }
   }
 
-  Transfer wait_for_block(int line) {
+  Handoff wait_for_block(int line) {
     if (at_barrier_ > 0 && line != barrier_line_)
       fail_kernel("threads wait at different __syncthreads calls");
     barrier_line_ = line;
@@ -107,17 +87,12 @@ class Block {
     return pass_to(pick_next());
   }
 
-  Transfer wait_for_warp(unsigned mask, void* operand, Combine combine) {
+  Handoff wait_for_warp(unsigned mask, void* operand, Combine combine) {
     Warp& warp = warps_[id_ / kLanes];
     const unsigned lane = id_ % kLanes;
     if ((mask >> lane & 1) == 0) fail_kernel("a lane is missing from the mask of its own warp operation");
-    warp.operands[lane] = operand;
-    Meeting* meeting = warp.meetings;
-    const Meeting* end = meeting + warp.meeting_count;
-    while (meeting != end && (meeting->mask != mask || meeting->combine != combine)) ++meeting;
-    if (meeting == end) warp.meetings[warp.meeting_count++] = {mask, 0, combine};
-    meeting->arrived |= 1U << lane;
-    if (is_complete(warp, *meeting)) conclude(warp, *meeting);
+    Meeting& meeting = warp.join(lane, mask, operand, combine);
+    if (warp.is_complete(meeting)) conclude(warp, meeting);
     return pass_to(pick_next());
   }
 
@@ -134,17 +109,11 @@ class Block {
   bool is_running() const { return running_ != nullptr && pthread_equal(host_thread_, pthread_self()) != 0; }
 
  private:
-  // As on a GPU, threads that have ended are not waited for.
-  static bool is_complete(const Warp& warp, const Meeting& meeting) {
-    return (meeting.mask & warp.live & ~meeting.arrived) == 0;
-  }
-
   [[gnu::noinline]] void conclude(Warp& warp, Meeting& meeting) {
     order_lanes(id_ / kLanes, meeting.arrived, __tsan_acquire);
     meeting.combine(warp.operands, meeting.arrived);
     order_lanes(id_ / kLanes, meeting.arrived, __tsan_release);
-    warp.ready |= meeting.arrived;
-    meeting = warp.meetings[--warp.meeting_count];
+    warp.dismiss(meeting);
   }
 
   [[gnu::noinline]] void open_barrier() {
@@ -161,12 +130,12 @@ class Block {
     Warp& warp = warps_[id_ / kLanes];
     warp.live &= ~(1U << id_ % kLanes);
     for (unsigned i = warp.meeting_count; i-- > 0;) {
-      if (is_complete(warp, warp.meetings[i])) conclude(warp, warp.meetings[i]);
+      if (warp.is_complete(warp.meetings[i])) conclude(warp, warp.meetings[i]);
     }
     if (--live_ == at_barrier_ && live_ > 0) open_barrier();
     threads_[id_].fiber = nullptr;
     if (!sanitized_) idle_[--busy_] = running_;
-    land(pass_to(pick_next()));
+    hand_off(pass_to(pick_next()));
   }
 
   unsigned pick_in(unsigned w) {
@@ -197,19 +166,19 @@ class Block {
     return *running_;
   }
 
-  [[gnu::always_inline]] Transfer pass_to(unsigned id) {
+  [[gnu::always_inline]] Handoff pass_to(unsigned id) {
     if (sanitized_) [[unlikely]] {
       return pass_with_hooks(id);
     }
     Fiber& self = *running_;
     Fiber& next = id == kNobody ? host_ : enter(id);
     if (&next == &self) return {};
-    return self.jump_to(next);
+    return self.handoff_to(next);
   }
 
   // For TSan, each Thread is a token. Its thread releases it on stopping and acquires it on resuming;
   // whoever ends a wait acquires and releases the tokens of all who took part.
-  [[gnu::noinline]] Transfer pass_with_hooks(unsigned id) {
+  [[gnu::noinline]] Handoff pass_with_hooks(unsigned id) {
     Fiber& self = *running_;
     if (under_tsan()) __tsan_release(&threads_[id_]);
     Fiber& next = id == kNobody ? host_ : enter(id);
@@ -272,9 +241,9 @@ std::optional<Fault> run_block() { return block.run(); }
 void abandon_block(Fault fault) { block.abandon(fault); }
 bool in_block() { return block.is_running(); }
 
-Transfer wait_for_block(int line) { return block.wait_for_block(line); }
+Handoff wait_for_block(int line) { return block.wait_for_block(line); }
 
-Transfer wait_for_warp(unsigned mask, void* operand, Combine combine) {
+Handoff wait_for_warp(unsigned mask, void* operand, Combine combine) {
   return block.wait_for_warp(mask, operand, combine);
 }
 

@@ -34,7 +34,7 @@ void Fiber::switch_to(Fiber& next) {
     tsan_fiber_ = __tsan_get_current_fiber();
     __tsan_switch_to_fiber(next.tsan_fiber_, kTsanNoSync);
   }
-  arrive(jump_to(next));
+  arrive(boost::context::detail::jump_fcontext(next.context_, &context_));
 }
 
 void Fiber::arrive(Transfer from) {

@@ -17,8 +17,7 @@ class Fiber {
   Fiber(void (*entry)(Transfer), unsigned serial);
   ~Fiber();
 
-  // The caller, or its caller, passes the result to `land`.
-  Transfer jump_to(Fiber& next) { return boost::context::detail::jump_fcontext(next.context_, &context_); }
+  Handoff handoff_to(const Fiber& next) { return {next.context_, &context_}; }
 
   // A whole switch, which ASan and TSan are told of. It orders no memory accesses for TSan.
   void switch_to(Fiber& next);
