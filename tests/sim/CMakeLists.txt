@@ -1,0 +1,26 @@
+set(portable graph_test.cu gemm_test.cu float16_test.cu launch_test.cu memory_test.cu stream_test.cu warp_test.cu)
+firstdiff_test(sim_test SOURCES ${portable} order_test.cu)
+firstdiff_emulate(sim_test)
+
+# Compiled only: it shows that the stand-in headers take the same source as the toolkit's.
+if(CMAKE_CUDA_COMPILER_LOADED)
+  add_library(sim_test_nvcc OBJECT ${portable})
+  target_link_libraries(sim_test_nvcc PRIVATE GTest::gmock)
+endif()
+
+include(CheckCXXSourceRuns)
+function(sanitized_test name sanitizers)
+  set(CMAKE_REQUIRED_FLAGS -fsanitize=${sanitizers})
+  check_cxx_source_runs("int main() {}" FIRSTDIFF_HOST_RUNS_${name})
+  if(NOT FIRSTDIFF_HOST_RUNS_${name})
+    message(STATUS "sim_${name}_test is left out: -fsanitize=${sanitizers} does not run here")
+    return()
+  endif()
+  firstdiff_test(sim_${name}_test SOURCES ${name}_test.cu)
+  firstdiff_emulate(sim_${name}_test)
+  target_compile_options(sim_${name}_test PRIVATE -fsanitize=${sanitizers} -fno-sanitize-recover=all -O1)
+  target_link_options(sim_${name}_test PRIVATE -fsanitize=${sanitizers})
+endfunction()
+
+sanitized_test(asan address,undefined)
+sanitized_test(tsan thread)
