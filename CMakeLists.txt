@@ -7,6 +7,9 @@ option(FIRSTDIFF_WERROR "Treat warnings as errors" OFF)
 option(FIRSTDIFF_AVX2 "Use AVX2 and FMA if the building machine has them" ON)
 
 include(cmake/Targets.cmake)
+if(FIRSTDIFF_CUDA)
+  include(cmake/Cuda.cmake)
+endif()
 
 find_package(fmt REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)

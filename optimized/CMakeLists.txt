@@ -1,1 +1,40 @@
 add_subdirectory(sim)
+
+# Makes library `<name>_cuda-sim`, and with nvcc also `<name>_cuda`, each with a plugin named for its build and
+# PLUGIN_SUFFIX. HOST sources include no CUDA header, so both builds share their objects.
+function(firstdiff_cuda_engine name)
+  cmake_parse_arguments(arg "" "BASE;PLUGIN;PLUGIN_SUFFIX" "HOST;KERNELS" ${ARGN})
+  add_library(${name}_host OBJECT ${arg_HOST})
+  target_link_libraries(${name}_host PRIVATE core)
+
+  set(builds cuda-sim)
+  if(FIRSTDIFF_CUDA)
+    list(APPEND builds cuda)
+  endif()
+  foreach(build IN LISTS builds)
+    set(library ${name}_${build})
+    firstdiff_library(${library} SOURCES ${arg_KERNELS} $<TARGET_OBJECTS:${name}_host> PUBLIC core)
+    if(arg_BASE)
+      target_link_libraries(${library} PUBLIC ${arg_BASE}_${build})
+    endif()
+    if(build STREQUAL "cuda")
+      target_link_libraries(${library} PUBLIC CUDA::cublas CUDA::cudart_static)
+    else()
+      firstdiff_emulate(${library})
+    endif()
+    firstdiff_plugin(${build}${arg_PLUGIN_SUFFIX} SOURCES ${arg_PLUGIN} PRIVATE ${library})
+  endforeach()
+endfunction()
+
+firstdiff_cuda_engine(engine
+  PLUGIN plugin.cpp
+  HOST
+    engine.cpp passes.cpp sequences.cpp
+    generate/loop.cpp generate/prefix_cache.cpp
+    memory/state_store.cpp memory/weights.cpp memory/workspace.cpp
+    plan/attention.cpp plan/builder.cpp plan/forward.cpp plan/gated_delta_net.cpp plan/plan.cpp plan/rwkv6.cpp
+  KERNELS
+    gpu/device.cu
+    kernels/argmax.cu kernels/attention.cu kernels/conv.cu kernels/copy.cu kernels/delta_scan.cu
+    kernels/gather.cu kernels/matmul.cu kernels/matvec.cu kernels/rms_norm.cu kernels/rope.cu
+    kernels/rwkv6_scan.cu kernels/swiglu.cu kernels/token_shift.cu kernels/window.cu)

@@ -1,0 +1,78 @@
+// The CUDA runtime as the engine's host code sees it. No CUDA header appears here, so that code is compiled
+// once and linked with either build of the kernels.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+namespace firstdiff::gpu {
+
+// Whether this build runs its kernels on the emulator.
+bool is_emulated();
+
+// Throws Unavailable if there is no driver, or no GPU that the kernels were built for.
+void require_device();
+
+// Device memory, with undefined content at first.
+class Buffer {
+ public:
+  Buffer() = default;
+  explicit Buffer(int64_t bytes);
+
+  std::byte* data() const { return data_.get(); }
+  int64_t size() const { return size_; }
+  template <class T>
+  T* as() const {
+    return reinterpret_cast<T*>(data());
+  }
+
+ private:
+  struct Free {
+    void operator()(std::byte* data) const;
+  };
+  std::unique_ptr<std::byte, Free> data_;
+  int64_t size_ = 0;
+};
+
+// One stream, which orders all of an engine's work, and a cuBLAS handle bound to it.
+class Device {
+ public:
+  struct Handles;  // in runtime.cuh
+
+  Device();
+  ~Device();
+
+  const Handles& handles() const { return *handles_; }
+  const std::string& name() const { return name_; }
+  int multiprocessors() const { return multiprocessors_; }
+
+  // These wait for the stream.
+  void upload(void* to, const void* host, int64_t bytes) const;
+  void download(void* host, const void* from, int64_t bytes) const;
+  void synchronise() const;
+
+ private:
+  std::unique_ptr<Handles> handles_;
+  std::string name_;
+  int multiprocessors_ = 0;
+};
+
+// Work captured once and replayed with the same arguments.
+class Graph {
+ public:
+  // `record` may only enqueue: it must not allocate or wait.
+  Graph(const Device& device, const std::function<void()>& record);
+  ~Graph();
+
+  void replay() const;
+
+ private:
+  struct Executable;
+  const Device& device_;
+  std::unique_ptr<Executable> executable_;
+};
+
+}  // namespace firstdiff::gpu

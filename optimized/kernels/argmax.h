@@ -1,0 +1,19 @@
+#pragma once
+
+#include "optimized/kernels/views.h"
+
+namespace firstdiff::gpu {
+
+constexpr int32_t kNoToken = -1;
+
+// chosen[row] is the first column that has the row's largest value, or kNoToken if all are NaN.
+struct Argmax {
+  int rows = 0;
+  int width = 0;
+  Rows x;
+  int32_t* chosen = nullptr;
+};
+
+void enqueue(const Argmax& params, const Device& device);
+
+}  // namespace firstdiff::gpu

@@ -1,0 +1,130 @@
+#include "optimized/kernels/attention.h"
+
+#include "optimized/kernels/dot.cuh"
+
+namespace firstdiff::gpu {
+namespace {
+
+// The online softmax: Σ p v and Σ p so far, with p = exp(score - top).
+struct Softmax {
+  float* weighted;  // [head_size], shared; a channel belongs to thread channel mod blockDim
+  float top = -INFINITY;
+  float total = 0;
+};
+
+// Adds cache rows [begin, end), a tile of one position per thread at a time. `tile` is 2 · blockDim floats.
+template <class Format>
+__device__ __forceinline__ void accumulate(const Attend& p, int slot, int head, int begin, int end,
+                                           const float* q, float* tile, Softmax& softmax) {
+  constexpr int kBytes = 16 / Format::kChunk;
+  const int d = p.head_size, column = source_head(p.map, head) * d;
+  const Rows keys = in_slot(p.k_cache, slot), values = in_slot(p.v_cache, slot);
+  float* scores = tile;
+  float* weights = tile + thread_count();
+
+  for (int first = begin; first < end; first += thread_count()) {
+    const int count = min(thread_count(), end - first), mine = thread_index();
+    if (mine < count) {
+      const std::byte* key = keys.data + ((first + mine) * keys.stride + column) * kBytes;
+      scores[mine] = p.scale * partial_dot<Format>(key, q, d, 0, 1);
+    }
+    __syncthreads();
+    float top = softmax.top;
+    for (int s = lane_index(); s < count; s += kLanes) top = fmaxf(top, scores[s]);
+    top = warp_max(top);
+    if (mine < count) weights[mine] = expf(scores[mine] - top);
+    __syncthreads();
+
+    float total = 0;
+    for (int s = lane_index(); s < count; s += kLanes) total += weights[s];
+    const float rescale = expf(softmax.top - top);
+    softmax.total = softmax.total * rescale + warp_sum(total);
+    softmax.top = top;
+    for (int i = mine; i < d; i += thread_count()) {
+      float sum = 0;
+#pragma unroll 8
+      for (int s = 0; s < count; ++s) {
+        sum += weights[s] * load(values.data, Format::kType, (first + s) * values.stride + column + i);
+      }
+      softmax.weighted[i] = softmax.weighted[i] * rescale + sum;
+    }
+    // The next tile's first barrier comes before `weights` is written again.
+  }
+}
+
+// Hands in this block's part. The block that is last of `blocks` gets true, and the whole in `softmax`.
+__device__ __forceinline__ bool merge(const Attend& p, int head, int blocks, float* flag, Softmax& softmax) {
+  const int d = p.head_size, stride = d + 2;
+  volatile float* parts = p.split.parts + static_cast<int64_t>(head) * p.split.blocks * stride;
+  volatile float* mine = parts + blockIdx.z * stride;
+  for (int i = thread_index(); i < d; i += thread_count()) mine[i] = softmax.weighted[i];
+  if (thread_index() == 0) {
+    mine[d] = softmax.top;
+    mine[d + 1] = softmax.total;
+  }
+  __threadfence();
+  __syncthreads();
+  if (thread_index() == 0) {
+    const bool last = atomicAdd(p.split.finished + head, 1U) + 1 == static_cast<unsigned>(blocks);
+    if (last) p.split.finished[head] = 0;
+    *flag = last ? 1.0f : 0.0f;
+    __threadfence();
+  }
+  __syncthreads();
+  if (*flag == 0) return false;
+
+  for (int b = 0; b < blocks; ++b) softmax.top = fmaxf(softmax.top, parts[b * stride + d]);
+  softmax.total = 0;
+  for (int b = 0; b < blocks; ++b) {
+    const volatile float* part = parts + b * stride;
+    const float rescale = expf(part[d] - softmax.top);
+    softmax.total += part[d + 1] * rescale;
+    for (int i = thread_index(); i < d; i += thread_count()) {
+      softmax.weighted[i] = (b == 0 ? 0.0f : softmax.weighted[i]) + part[i] * rescale;
+    }
+  }
+  return true;
+}
+
+// The grid is [row, head, share of the positions]. Shared memory is q, Σ p v and a tile.
+template <class Format>
+__global__ void attend(const Attend p) {
+  const int row = static_cast<int>(blockIdx.x), head = static_cast<int>(blockIdx.y), d = p.head_size;
+  const BatchRow token = p.batch.row[row];
+  const int visible = min(max(token.position + p.mask_offset + 1, 1), p.k_cache.count);
+  const int share = max(ceil_div(visible, p.split.blocks), static_cast<int>(AttentionSplit::kLeastPositions));
+  const int begin = static_cast<int>(blockIdx.z) * share;
+  if (begin >= visible) return;
+
+  float* q = dynamic_shared<float>();
+  float* tile = q + 2 * d;
+  Softmax softmax{q + d};
+  for (int i = thread_index(); i < d; i += thread_count()) {
+    q[i] = load(p.q, row, head * d + i);
+    softmax.weighted[i] = 0;
+  }
+  __syncthreads();
+  accumulate<Format>(p, token.slot, head, begin, min(begin + share, visible), q, tile, softmax);
+  if (visible > share && !merge(p, head, ceil_div(visible, share), tile, softmax)) return;
+
+  for (int i = thread_index(); i < d; i += thread_count()) {
+    const float y = emit(p.out, row, head * d + i, softmax.weighted[i] / softmax.total);
+    if (p.gate.data) {
+      emit(p.gated, row, head * d + i, y * sigmoid(load(p.gate, row, head * p.gate_head_stride + i)));
+    }
+  }
+}
+
+}  // namespace
+
+void enqueue(const Attend& params, const Device& device) {
+  const DType type = params.k_cache.rows.type;
+  void (*kernel)(Attend) = attend<FloatFormat<DType::f32>>;
+  if (type == DType::f16) kernel = attend<FloatFormat<DType::f16>>;
+  if (type == DType::bf16) kernel = attend<FloatFormat<DType::bf16>>;
+  const int threads = threads_for(params.head_size, 1, AttentionSplit::kLeastPositions);
+  launch(kernel, dim3(params.batch.rows, params.map.heads, params.split.blocks), dim3(threads),
+         2 * (params.head_size + threads) * sizeof(float), stream_of(device), params);
+}
+
+}  // namespace firstdiff::gpu

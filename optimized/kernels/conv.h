@@ -1,0 +1,22 @@
+#pragma once
+
+#include "optimized/kernels/window.h"
+
+namespace firstdiff::gpu {
+
+// out_t[c] = silu(Σ_j weight[c · channel_stride + j · tap_stride] · x_{t-(taps-1)+j}[c])
+struct Conv {
+  Batch batch;
+  int width = 0;
+  int taps = 0;
+  const float* weight = nullptr;
+  int channel_stride = 0;
+  int tap_stride = 0;
+  History history;
+  Output out;
+  SlotRows next;  // decode only: with longer pieces, other blocks would still be reading the window
+};
+
+void enqueue(const Conv& params, const Device& device);
+
+}  // namespace firstdiff::gpu

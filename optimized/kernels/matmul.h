@@ -1,0 +1,17 @@
+#pragma once
+
+#include "optimized/kernels/projection.h"
+
+namespace firstdiff::gpu {
+
+// A projection of prefill, through cuBLAS, in the type of its input.
+struct MatMul {
+  int rows = 0;
+  Projection projection;
+  Rows converted;  // scratch for the weight, if its type is another
+  Rows products;   // f32 scratch, if a bias or an activation must come before the rounding
+};
+
+void enqueue(const MatMul& params, const Device& device);
+
+}  // namespace firstdiff::gpu

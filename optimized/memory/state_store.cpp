@@ -1,0 +1,85 @@
+#include "optimized/memory/state_store.h"
+
+#include <algorithm>
+
+#include "optimized/kernels/copy.h"
+
+namespace firstdiff::gpu {
+
+StateStore::StateStore(const StageTable& stages, const EngineConfig& config, const Device& device)
+    : device_(device) {
+  for (const StageInfo& stage : stages.all()) {
+    if (!stage.is_state()) continue;
+    Array array{&stage, stage.kind == StageKind::accumulated ? DType::f32 : config.precision,
+                stage.kind == StageKind::cache ? config.context : stage.rows};
+    array.memory = Buffer(array.bytes(config.context) * config.sequences);
+    enqueue(Copy{array.memory.data(), nullptr, array.memory.size()}, device);
+    arrays_.push_back(std::move(array));
+  }
+  device.synchronise();
+}
+
+bool StateStore::only_caches() const {
+  return std::ranges::all_of(arrays_, [](const Array& each) { return each.stage->kind == StageKind::cache; });
+}
+
+const StateStore::Array& StateStore::array(TensorId id) const {
+  const auto found = std::ranges::find(arrays_, id, [](const Array& each) { return each.stage->id; });
+  if (found == arrays_.end()) throw std::logic_error("this model has no state " + name_of(id));
+  return *found;
+}
+
+SlotRows StateStore::rows(TensorId id) const {
+  const Array& state = array(id);
+  const int64_t width = state.stage->width();
+  return {{state.memory.data(), width, state.type}, state.capacity * width, state.capacity};
+}
+
+RecurrentState StateStore::recurrent(TensorId id) const {
+  const Array& state = array(id);
+  const int64_t head = state.stage->width();
+  return {state.memory.as<float>(), state.capacity * head, head, static_cast<int>(state.stage->row[1]), 1};
+}
+
+StateStore::Place StateStore::slot(int slot) const {
+  Place place;
+  for (const Array& each : arrays_) place.push_back(each.memory.data() + slot * each.bytes(each.capacity));
+  return place;
+}
+
+StateStore::Image StateStore::allocate(int length) const {
+  int64_t total = 0;
+  for (const Array& each : arrays_) total += each.bytes(length);
+  Image image{Buffer(total)};
+  std::byte* next = image.memory.data();
+  for (const Array& each : arrays_) {
+    image.place.push_back(next);
+    next += each.bytes(length);
+  }
+  return image;
+}
+
+Plan StateStore::copy(PlanKind kind, const Place& to, const Place& from, int length) const {
+  Plan plan{kind};
+  for (size_t i = 0; i < arrays_.size(); ++i) {
+    const TensorId id = arrays_[i].stage->id;
+    plan.operations.push_back(Operation::of(id.layer, std::string(name_of(id.stage)),
+                                            Copy{to[i], from[i], arrays_[i].bytes(length)}));
+  }
+  return plan;
+}
+
+void StateStore::send(int slot, int length, Sink& sink) const {
+  const Place place = this->slot(slot);
+  std::vector<std::byte> host;
+  for (size_t i = 0; i < arrays_.size(); ++i) {
+    const Array& state = arrays_[i];
+    host.resize(state.bytes(length));
+    device_.download(host.data(), place[i], state.bytes(length));
+    Shape shape = state.stage->row;
+    shape.insert(shape.begin(), state.rows(length));
+    sink.tensor(slot, state.stage->id, {state.type, shape, host});
+  }
+}
+
+}  // namespace firstdiff::gpu

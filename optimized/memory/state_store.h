@@ -1,0 +1,56 @@
+#pragma once
+
+#include <vector>
+
+#include "core/engine.h"
+#include "optimized/kernels/views.h"
+#include "optimized/plan/plan.h"
+
+namespace firstdiff::gpu {
+
+// The caches, windows and recurrent states of every sequence slot, all zero at first. Recurrent states are
+// f32, and the others have the activations' type.
+class StateStore {
+ public:
+  // Where one sequence's state lies: an address for each state of the model.
+  using Place = std::vector<std::byte*>;
+
+  // A sequence's state outside the slots.
+  struct Image {
+    Buffer memory;
+    Place place;
+  };
+
+  StateStore(const StageTable& stages, const EngineConfig& config, const Device& device);
+
+  // Whether all state is caches, which can be cut short.
+  bool only_caches() const;
+  SlotRows rows(TensorId id) const;
+  RecurrentState recurrent(TensorId id) const;
+
+  Place slot(int slot) const;
+  Place zeros() const { return Place(arrays_.size()); }  // only to copy from
+  Image allocate(int length) const;
+
+  // Copies every window and recurrent state, and the first `length` rows of every cache.
+  Plan copy(PlanKind kind, const Place& to, const Place& from, int length) const;
+  void send(int slot, int length, Sink& sink) const;
+
+ private:
+  struct Array {
+    const StageInfo* stage;
+    DType type;
+    int capacity;  // rows in a slot
+    Buffer memory;
+
+    int rows(int length) const { return stage->kind == StageKind::cache ? length : capacity; }
+    int64_t bytes(int length) const { return byte_size(type, rows(length) * stage->width()); }
+  };
+
+  const Array& array(TensorId id) const;
+
+  const Device& device_;
+  std::vector<Array> arrays_;
+};
+
+}  // namespace firstdiff::gpu

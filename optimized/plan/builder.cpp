@@ -1,0 +1,81 @@
+#include "optimized/plan/builder.h"
+
+#include "optimized/kernels/matmul.h"
+
+namespace firstdiff::gpu {
+
+Output PlanBuilder::temporary(std::string_view name, int64_t width) {
+  const DType precision = resources.config.precision, type = decoding() ? DType::f32 : precision;
+  return {precision, {workspace.bytes(name, byte_size(type, workspace.rows() * width)), width, type}};
+}
+
+Output PlanBuilder::stage(Stage stage) {
+  // The embedding and every layer's output are the one residual stream.
+  const std::string_view name = name_of(stage == Stage::embed ? Stage::output : stage);
+  Output out = temporary(name, resources.stages.at({layer, stage}).width());
+  out.tap = tap(stage);
+  return out;
+}
+
+Output PlanBuilder::tap_only(Stage stage) { return {resources.config.precision, {}, tap(stage)}; }
+
+NormWeights PlanBuilder::norm_weights(const Norm& norm) const {
+  return {vector(norm.weight), static_cast<int>(norm.weight.size()), static_cast<float>(norm.offset),
+          static_cast<float>(norm.eps)};
+}
+
+Named<RmsNorm> PlanBuilder::norm(Stage result, const Norm& norm, const Rows& x) {
+  const auto width = static_cast<int>(resources.stages.at({layer, result}).width());
+  return {std::string(name_of(result)),
+          {.rows = batch.rows, .width = width, .x = x, .norm = norm_weights(norm), .out = stage(result)}};
+}
+
+Projection PlanBuilder::projection(const Linear& linear, const Output& out, const Rows& input) const {
+  return {.weight = resources.weights.matrix(linear.weight),
+          .bias = vector(linear.bias),
+          .input = input,
+          .out = out};
+}
+
+Named<Projection> PlanBuilder::projection(Stage result, const Linear& linear, const Rows& input) {
+  return {std::string(name_of(result)), projection(linear, stage(result), input)};
+}
+
+void PlanBuilder::project(std::string_view name, const std::optional<Named<RmsNorm>>& norm,
+                          const std::vector<Named<Projection>>& projections) {
+  if (decoding()) {
+    add(name, fuse(norm, projections));
+    return;
+  }
+  if (norm) add(norm->name, norm->params);
+  for (const Named<Projection>& each : projections) {
+    Projection projection = each.params;
+    if (norm && !projection.input.data) projection.input = norm->params.out.buffer;
+    add_matmul(each.name, projection);
+  }
+}
+
+void PlanBuilder::add_matmul(std::string_view name, const Projection& projection) {
+  const auto scratch = [&](std::string_view use, int64_t rows, int64_t width, DType type) {
+    return Rows{workspace.bytes(use, byte_size(type, rows * width)), width, type};
+  };
+  const Matrix& weight = projection.weight;
+  MatMul matmul{batch.rows, projection};
+  if (weight.type != projection.input.type) {
+    matmul.converted = scratch("converted weight", weight.rows, weight.columns, projection.input.type);
+  }
+  if (projection.bias || projection.activation != Activation::none) {
+    matmul.products = scratch("products", workspace.rows(), weight.rows, DType::f32);
+  }
+  add(name, matmul);
+}
+
+MatVec fuse(const std::optional<Named<RmsNorm>>& norm, const std::vector<Named<Projection>>& projections) {
+  if (projections.size() > MatVec::kMostProjections) throw std::logic_error("too many projections to fuse");
+  MatVec fused;
+  if (norm) fused.prologue = norm->params;
+  for (const Named<Projection>& each : projections) fused.projections[fused.count++] = each.params;
+  return fused;
+}
+
+}  // namespace firstdiff::gpu

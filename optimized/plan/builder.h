@@ -1,0 +1,76 @@
+// The vocabulary in which layers write their part of a forward plan.
+#pragma once
+
+#include <optional>
+
+#include "optimized/kernels/matvec.h"
+#include "optimized/memory/state_store.h"
+#include "optimized/memory/weights.h"
+#include "optimized/memory/workspace.h"
+#include "optimized/plan/plan.h"
+
+namespace firstdiff::gpu {
+
+// What outlives a pass.
+struct Resources {
+  const Model& model;
+  const StageTable& stages;
+  const EngineConfig& config;
+  const Device& device;
+  Weights& weights;
+  const StateStore& state;
+};
+
+// Parameters, with the name of the operation that they become when they are not fused.
+template <class Params>
+struct Named {
+  std::string name;
+  Params params;
+};
+
+class PlanBuilder {
+ public:
+  PlanBuilder(const Resources& resources, Workspace& workspace, PlanKind kind, const Batch& batch)
+      : resources(resources), workspace(workspace), batch(batch), plan{kind} {}
+
+  bool decoding() const { return plan.kind == PlanKind::decode; }
+
+  template <class Params>
+  void add(std::string_view name, const Params& params) {
+    plan.operations.push_back(Operation::of(layer, std::string(name), params));
+  }
+
+  // Values. Decode's buffers are f32 words that hold rounded values, so that no product has to convert its
+  // input.
+  Output temporary(std::string_view name, int64_t width);
+  Output stage(Stage stage);     // a buffer and a tap
+  Output tap_only(Stage stage);  // for a value that stays inside its kernel
+  Rows tap(Stage stage) { return workspace.tap({layer, stage}); }
+  SlotRows state_rows(Stage stage) const { return resources.state.rows({layer, stage}); }
+  RecurrentState recurrent_state() const {
+    return resources.state.recurrent({layer, Stage::recurrent_state});
+  }
+  const float* vector(const Parameters& values) const { return resources.weights.vector(values); }
+
+  // Parameters of operations.
+  NormWeights norm_weights(const Norm& norm) const;
+  Named<RmsNorm> norm(Stage result, const Norm& norm, const Rows& x);
+  Projection projection(const Linear& linear, const Output& out, const Rows& input = {}) const;
+  Named<Projection> projection(Stage result, const Linear& linear, const Rows& input = {});
+
+  // A norm, if any, then projections, of its result unless they have an input. Decode does it all in one
+  // operation, `name`; prefill has one operation for each.
+  void project(std::string_view name, const std::optional<Named<RmsNorm>>& norm,
+               const std::vector<Named<Projection>>& projections);
+  void add_matmul(std::string_view name, const Projection& projection);
+
+  const Resources& resources;
+  Workspace& workspace;
+  const Batch batch;
+  Plan plan;
+  int layer = kNoLayer;
+};
+
+MatVec fuse(const std::optional<Named<RmsNorm>>& norm, const std::vector<Named<Projection>>& projections);
+
+}  // namespace firstdiff::gpu

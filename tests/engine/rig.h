@@ -1,0 +1,55 @@
+// Drives the emulated engine in this process, and keeps what it sends.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "optimized/engine.h"
+
+namespace firstdiff::test {
+
+using Tensors = std::map<TensorId, Tensor>;
+
+inline constexpr TensorId kLogits{kNoLayer, Stage::logits};
+inline const std::vector<std::string> kOneModelPerMixer{"tiny:qwen3", "tiny:qwen3_5", "tiny:rwkv6qwen2"};
+
+struct Recorder : Sink {
+  std::map<int, Tensors> tensors;  // by sequence; the latest of each
+  std::vector<int> recomputed_from;
+  std::vector<Op> ops;
+  Tokens tokens;
+
+  void tensor(int seq, TensorId id, const TensorView& value) override {
+    tensors[seq][id] = Tensor::copy_of(value);
+  }
+  void recomputed(int position) override { recomputed_from.push_back(position); }
+  void did(const Op& op) override { ops.push_back(op); }
+  void token(int32_t token) override { tokens.push_back(token); }
+};
+
+struct Rig {
+  std::unique_ptr<Engine> engine;
+
+  Recorder apply(const Op& op) const;
+  Tensors eval(int seq, const Tokens& tokens) const { return apply(Op::eval(seq, tokens)).tensors[seq]; }
+  Tensors states(int seq) const;
+  // The activations of an eval and the states after it.
+  Tensors step(int seq, const Tokens& tokens) const;
+  Recorder generate(const Tokens& prompt, int count, const Tokens& stop = {}) const;
+};
+
+// Three sequences of 40 tokens. A preset is written once for the process.
+EngineConfig settings(const std::string& model, DType precision = DType::bf16);
+Rig start(const EngineConfig& config, const gpu::Hooks& hooks = {});
+
+// Different for each seed, and within every test vocabulary.
+Tokens some_tokens(int count, int seed = 0);
+
+// The names of the tensors of `wanted` that `got` lacks, or has with other bits.
+std::vector<std::string> differing(const Tensors& wanted, const Tensors& got);
+// NaN if either has one, or the sizes differ.
+double largest_gap(std::span<const double> a, std::span<const double> b);
+
+}  // namespace firstdiff::test
