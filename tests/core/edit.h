@@ -1,0 +1,42 @@
+// Altered copies of the stored checkpoints.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "core/formats/checkpoint.h"
+#include "core/model.h"
+#include "core/temp_dir.h"
+
+namespace firstdiff::test {
+
+class Edit {
+ public:
+  explicit Edit(const std::string& oracle_name);
+
+  // Merges a JSON object into the settings; a null removes its key.
+  Edit& set(const std::string& patch);
+  Edit& put(const std::string& name, const Shape& shape, double value = 1, DType dtype = DType::f32);
+  Edit& remove(const std::string& name);
+
+  // Writes the model in the oracle's format, and returns its path.
+  std::filesystem::path write();
+  Model load() { return load_model(write()); }
+  std::string error();
+
+ private:
+  TempDir dir_;
+  Checkpoint checkpoint_;
+};
+
+// The message of the InputError that `call` throws, which is checked to be one printable line.
+std::string input_error(const std::function<void()>& call);
+
+// The bytes of little-endian numbers, and of a GGUF string.
+template <class... Numbers>
+std::string bytes_of(Numbers... numbers) {
+  return (std::string(reinterpret_cast<const char*>(&numbers), sizeof numbers) + ...);
+}
+inline std::string gguf_string(const std::string& text) { return bytes_of(uint64_t{text.size()}) + text; }
+
+}  // namespace firstdiff::test

@@ -1,0 +1,166 @@
+// Checkpoints that load, and what they become.
+#include <gmock/gmock.h>
+
+#include <cmath>
+
+#include "core/loader/spec.h"
+#include "tests/core/edit.h"
+#include "tests/support/oracle.h"
+#include "tests/support/support.h"
+
+namespace firstdiff::test {
+namespace {
+
+using testing::DoubleNear;
+using testing::Each;
+using testing::Pointwise;
+
+const Attention& attention(const Model& model, int layer = 0) {
+  return std::get<Attention>(model.layers[layer].mixer);
+}
+
+Model load(const std::string& name) { return load_model(oracle(name).model); }
+
+// The name and size of the main state of a mixer, as an oracle stores it.
+std::pair<std::string, int64_t> state_of(const Mixer& mixer, int64_t tokens) {
+  if (const auto* m = std::get_if<Attention>(&mixer)) return {"k", tokens * m->map.sources * m->head_size};
+  if (const auto* m = std::get_if<Rwkv6>(&mixer))
+    return {"recurrent", m->map.heads * m->head_size * m->head_size};
+  const auto& m = std::get<GatedDeltaNet>(mixer);
+  return {"recurrent", m.map.heads * m.key_size * m.value_size};
+}
+
+TEST(Load, EveryOracleHasTheSizesOfItsExpectedOutputs) {
+  ASSERT_GE(oracles().size(), 9U);
+  for (const Oracle& each : oracles()) {
+    SCOPED_TRACE(each.name);
+    const Model model = load_model(each.model);
+    const auto size = [&](const std::string& name) { return std::ssize(read_dataset(each.expected, name)); };
+    const int64_t tokens = size("tokens");
+    EXPECT_THAT(each.name, testing::StartsWith(model.family));
+    EXPECT_THAT(model.fingerprint, testing::MatchesRegex("[0-9a-f]{16}"));
+    EXPECT_EQ(size("logits"), tokens * model.vocab);
+    EXPECT_EQ(model.head.weight.shape, (Shape{model.vocab, model.hidden}));
+    for (size_t i = 0; i < model.layers.size(); ++i) {
+      EXPECT_EQ(size("layer_out/" + std::to_string(i)), tokens * model.hidden);
+      const auto [state, elements] = state_of(model.layers[i].mixer, tokens);
+      EXPECT_EQ(size("state/" + std::to_string(i) + "/" + state), elements);
+    }
+  }
+}
+
+TEST(Load, TheReleasedQwen35ConfigGivesThePublishedSizes) {
+  const TempDir dir;
+  write_file(dir.path() / "config.json", read_file(fixtures_dir() / "oracles/Qwen3.5-4B.config.json"));
+  write_file(dir.path() / "model.safetensors", bytes_of(uint64_t{2}) + "{}");
+  const Checkpoint checkpoint = read_hf_folder(dir.path());
+  const loader::Spec spec = loader::hf_spec({checkpoint.settings_file, checkpoint.settings});
+  EXPECT_EQ(spec.layers, loader::layer_pattern(32, loader::MixerKind::delta_net, 4));
+  EXPECT_EQ(std::ranges::count(spec.layers, loader::MixerKind::attention), 8);
+  EXPECT_EQ(std::tuple(spec.hidden, spec.feed_forward, spec.vocab), std::tuple(2560, 9216, 248320));
+  EXPECT_EQ(std::tuple(spec.map.heads, spec.map.sources, spec.head_size), std::tuple(16, 4, 256));
+  EXPECT_EQ(std::tuple(spec.rope.width, spec.rope.theta, spec.eps), std::tuple(64, 1e7, 1e-6));
+  const loader::DeltaNetSpec& net = spec.delta_net;
+  EXPECT_EQ(std::tuple(net.map.sources, net.map.heads, net.key_size, net.value_size, net.conv_taps),
+            std::tuple(16, 32, 128, 128, 4));
+  EXPECT_EQ(spec.own_head, loader::Presence::absent);
+}
+
+TEST(Load, Qwen35ConventionsFollowTheFormat) {
+  for (const auto& [name, gguf] : {std::pair("qwen3_5_sharded", false), {"qwen3_5_mtp_gguf", true}}) {
+    const Model model = load(name);
+    ASSERT_EQ(model.layers.size(), 4U);
+    const auto& net = std::get<GatedDeltaNet>(model.layers[0].mixer);
+    EXPECT_EQ(net.map.tiled, gguf);
+    EXPECT_EQ(net.norm.offset, 0);
+    EXPECT_EQ(model.final_norm.offset, gguf ? 0 : 1);
+    EXPECT_TRUE(attention(model, 3).gated);
+    EXPECT_FALSE(attention(model, 3).map.tiled);
+    EXPECT_EQ(attention(model, 3).rope.frequencies.size(), 4U);
+    EXPECT_EQ(model.head.weight.bytes.data(), model.embedding.bytes.data());
+  }
+  const Model model = Edit("qwen3_5_mtp_gguf").put("blk.0.ssm_a", {6}, -2).load();
+  EXPECT_THAT(std::get<GatedDeltaNet>(model.layers[0].mixer).a_log, Each(std::log(2.0)));
+}
+
+TEST(Load, AFlatQwen35ConfigTakesAnyLayerPattern) {
+  const Model model = load_model(fixtures_dir() / "dumps/model");
+  std::string pattern;
+  for (const Layer& layer : model.layers)
+    pattern += std::holds_alternative<Attention>(layer.mixer) ? 'A' : 'D';
+  EXPECT_EQ(pattern, "DDDAD");
+  EXPECT_NE(model.head.weight.bytes.data(), model.embedding.bytes.data());
+}
+
+TEST(Load, BothFormatsGiveTheSameRwkvWeights) {
+  const Model hf = load("rwkv6qwen2_fast_decay"), gguf = load("rwkv6qwen2_fast_decay_gguf");
+  const auto &a = std::get<Rwkv6>(hf.layers[1].mixer), &b = std::get<Rwkv6>(gguf.layers[1].mixer);
+  const auto content = [](const Linear& map) {
+    return std::tuple(map.weight.shape, map.weight.values(), map.bias);
+  };
+  for (int input = 0; input < Rwkv6::kInputs; ++input) {
+    EXPECT_EQ(a.mix[input].base, b.mix[input].base);
+    EXPECT_TRUE(content(a.mix[input].down) == content(b.mix[input].down)) << input;
+    EXPECT_TRUE(content(a.mix[input].up) == content(b.mix[input].up)) << input;
+  }
+  for (const auto map : {&Rwkv6::decay_down, &Rwkv6::decay_up, &Rwkv6::r, &Rwkv6::k, &Rwkv6::gate}) {
+    EXPECT_TRUE(content(a.*map) == content(b.*map));
+  }
+}
+
+TEST(Load, Llama3ScalingMatchesTheStoredDivisors) {
+  const Rope hf = attention(load("llama3_rope")).rope, gguf = attention(load("llama3_rope_gguf")).rope;
+  EXPECT_FALSE(hf.interleaved);
+  EXPECT_TRUE(gguf.interleaved);
+  EXPECT_THAT(hf.frequencies, Pointwise(DoubleNear(1e-8), gguf.frequencies));
+  EXPECT_DOUBLE_EQ(hf.frequencies.back(), std::pow(500000, -7.0 / 8) / 8);
+}
+
+TEST(Load, HarmlessDifferencesKeepTheFingerprint) {
+  const auto expect_same = [](const std::string& name, Edit& edit) {
+    EXPECT_EQ(edit.load().fingerprint, load(name).fingerprint) << name;
+  };
+  expect_same("qwen2", Edit("qwen2").set(R"({"rope_theta": null, "sliding_window": 4, "hidden_act": "swish",
+      "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}, "partial_rotary_factor": 1.0,
+      "layer_types": ["full_attention", "full_attention", "full_attention"]})"));
+  expect_same("llama3_rope", Edit("llama3_rope")
+                                 .put("lm_head.weight", {263, 48})
+                                 .put("model.layers.0.self_attn.rotary_emb.inv_freq", {8}));
+  expect_same("qwen3_5_sharded", Edit("qwen3_5_sharded").set(R"({"text_config": {"layer_types": null}})"));
+  expect_same("qwen3_5_mtp_gguf",
+              Edit("qwen3_5_mtp_gguf").put("blk.4.nextn.enorm.weight", {64}, 1, DType::f64));
+  expect_same("qwen3_gguf", Edit("qwen3_gguf").set(R"({"qwen3.attention.head_count_kv": [2, 2, 2],
+      "qwen3.rope.scaling.type": "none", "qwen3.expert_count": 0, "split.count": 1})"));
+  expect_same("rwkv6qwen2_fast_decay",
+              Edit("rwkv6qwen2_fast_decay").set(R"({"use_rope": false, "gate_rank_type": 1})"));
+}
+
+TEST(Load, AVocabularyOfAnyLengthIsSteppedOver) {
+  std::string words = R"("a")", scores = "0.5";
+  for (int i = 0; i < 5000; ++i) words += R"(, "word")", scores += ", 0.5";
+  Edit edit("qwen3_gguf");
+  edit.set(R"({"tokenizer.ggml.tokens": [)" + words + R"(], "tokenizer.ggml.scores": [)" + scores + "]}");
+  EXPECT_EQ(edit.load().fingerprint, load("qwen3_gguf").fingerprint);
+}
+
+TEST(Load, OtherSettingsOrWeightsChangeTheFingerprint) {
+  const std::string original = load("qwen2").fingerprint;
+  EXPECT_NE(Edit("qwen2").set(R"({"rope_theta": 999999})").load().fingerprint, original);
+  EXPECT_NE(Edit("qwen2").set(R"({"rms_norm_eps": 1e-5})").load().fingerprint, original);
+  EXPECT_NE(Edit("qwen2").put("model.layers.2.self_attn.v_proj.bias", {24}).load().fingerprint, original);
+  EXPECT_NE(Edit("qwen2").put("lm_head.weight", {263, 72}).load().fingerprint, original);
+}
+
+TEST(Load, GgufBiasesAndHalfTypesAreTakenAsStored) {
+  const Model model = Edit("llama3_rope_gguf")
+                          .put("blk.0.attn_q.bias", {48}, 0.5, DType::bf16)
+                          .put("blk.0.ffn_up.weight", {72, 48}, 0.25, DType::f16)
+                          .load();
+  EXPECT_EQ(attention(model).q.bias, Parameters(48, 0.5));
+  EXPECT_TRUE(attention(model).k.bias.empty());
+  EXPECT_EQ(model.layers[0].mlp.up.weight.dtype, DType::f16);
+  EXPECT_THAT(model.layers[0].mlp.up.weight.values(), Each(0.25));
+}
+
+}  // namespace
+}  // namespace firstdiff::test

@@ -1,0 +1,1 @@
+firstdiff_test(models_test SOURCES presets_test.cpp PRIVATE models)

@@ -1,0 +1,218 @@
+#include "fixtures/models/presets.h"
+
+#include <gmock/gmock.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <cmath>
+#include <csignal>
+
+#include "core/error.h"
+#include "core/loader/fingerprint.h"
+#include "core/model.h"
+#include "core/temp_dir.h"
+#include "fixtures/models/plan.h"
+#include "tests/support/support.h"
+
+namespace firstdiff::models {
+namespace {
+
+namespace fs = std::filesystem;
+using testing::AllOf;
+using testing::Contains;
+using testing::DoubleNear;
+using testing::Each;
+using testing::Gt;
+using testing::HasSubstr;
+using testing::Lt;
+using testing::Ne;
+using testing::Not;
+using testing::ThrowsMessage;
+
+constexpr const char* kFamilies[] = {"qwen3_5", "rwkv6qwen2", "qwen3", "qwen2", "llama"};
+
+// The mapping outlives the folder.
+Model load(const std::string& preset, uint64_t seed = 0) {
+  const TempDir dir;
+  write_preset(preset, dir.path(), seed);
+  return load_model(dir.path());
+}
+
+auto between(double low, double high) { return AllOf(Gt(low), Lt(high)); }
+
+double rms(std::span<const double> values) {
+  double sum = 0;
+  for (const double value : values) sum += value * value;
+  return std::sqrt(sum / values.size());
+}
+
+// -ln(decay) of each head or channel when the input is zero.
+std::vector<double> decay_rates(const Mixer& mixer) {
+  std::vector<double> rates;
+  if (const auto* net = std::get_if<GatedDeltaNet>(&mixer)) {
+    for (int n = 0; n < net->map.heads; ++n) {
+      rates.push_back(std::exp(net->a_log[n]) * std::log1p(std::exp(net->dt_bias[n])));
+    }
+  } else {
+    for (const double bias : std::get<Rwkv6>(mixer).decay_up.bias) rates.push_back(std::exp(bias));
+  }
+  return rates;
+}
+
+void expect_not_neutral(const Norm& norm) {
+  for (const double weight : norm.weight) EXPECT_GT(std::abs(norm.offset + weight - 1), 0.09);
+}
+
+void expect_grouped(const HeadMap& map) { EXPECT_TRUE(map.sources > 1 && map.heads >= 2 * map.sources); }
+
+void expect_slow_decays(const Mixer& mixer) {
+  EXPECT_THAT(decay_rates(mixer),
+              AllOf(Each(between(1 / 400., 1 / 15.)), Contains(Gt(1 / 30.)), Contains(Lt(1 / 200.))));
+}
+
+struct ExpectTelling {
+  void operator()(const Attention& m) const {
+    expect_grouped(m.map);
+    EXPECT_EQ(m.rope.frequencies.size(), m.gated ? 4U : 16U);
+    EXPECT_GT(30 * m.rope.frequencies.back(), 0.3);
+    if (m.q_norm) return expect_not_neutral(*m.q_norm);
+    EXPECT_THAT(m.k.bias, AllOf(testing::SizeIs(64), Each(Ne(0))));
+  }
+  void operator()(const GatedDeltaNet& m) const {
+    expect_grouped(m.map);
+    expect_slow_decays(m);
+    expect_not_neutral(m.norm);
+    EXPECT_THAT(m.conv, Each(Not(DoubleNear(0, 0.2))));
+  }
+  void operator()(const Rwkv6& m) const {
+    expect_grouped(m.map);
+    expect_slow_decays(m);
+    EXPECT_THAT(m.mix_x, Each(between(0.1, 0.9)));
+    for (const Rwkv6::Mix& mix : m.mix) EXPECT_THAT(mix.base, Each(between(0.1, 0.9)));
+  }
+};
+
+TEST(Presets, TinyModelsMakeStateMatter) {
+  for (const std::string family : kFamilies) {
+    SCOPED_TRACE(family);
+    const Model model = load("tiny:" + family);
+    EXPECT_EQ(model.family, family);
+    std::string pattern;
+    for (const Layer& layer : model.layers) {
+      pattern += "ADR"[layer.mixer.index()];
+      expect_not_neutral(layer.mixer_norm);
+      expect_not_neutral(layer.mlp_norm);
+      std::visit(ExpectTelling(), layer.mixer);
+    }
+    EXPECT_EQ(pattern, family == "qwen3_5" ? "DADDAD" : family == "rwkv6qwen2" ? "RRRR" : "AAAA");
+    expect_not_neutral(model.final_norm);
+
+    const std::vector<double> head = model.head.weight.values();
+    EXPECT_THAT(rms(head) * std::sqrt(model.hidden), between(2, 3));  // the deviation of a logit
+    std::vector<double> narrowed = head;
+    round_to(DType::bf16, narrowed);
+    EXPECT_TRUE(narrowed != head);
+  }
+}
+
+TEST(Presets, ExtremeDecays) {
+  for (const std::string family : {"tiny:qwen3_5", "tiny:rwkv6qwen2"}) {
+    EXPECT_THAT(decay_rates(load(family + ":strong-decay").layers[2].mixer),
+                AllOf(Contains(DoubleNear(-std::log(1e-12), 1)), Contains(Lt(0.1))));
+    EXPECT_THAT(decay_rates(load(family + ":weak-decay").layers[2].mixer), Each(DoubleNear(1e-4, 2e-5)));
+  }
+}
+
+TEST(Presets, SmallQkShrinksOnlyTheFirstLayersQueriesAndKeys) {
+  const Model model = load("tiny:qwen3_5:small-qk");
+  const auto taps = [&](int layer) {
+    return std::span(std::get<GatedDeltaNet>(model.layers[layer].mixer).conv);
+  };
+  EXPECT_THAT(rms(taps(0).first(64 * 4)), between(5e-4, 2e-3));
+  EXPECT_GT(rms(taps(0).last(64 * 4)), 0.4);
+  EXPECT_GT(rms(taps(2).first(64 * 4)), 0.4);
+}
+
+TEST(Presets, OutliersAreFewAndFitF16) {
+  for (const std::string family : {"tiny:qwen3_5", "tiny:rwkv6qwen2", "tiny:llama"}) {
+    std::vector<double> row = load(family + ":outliers").embedding.slice_rows(7, 1).values();
+    std::ranges::sort(row, std::greater(), [](double value) { return std::abs(value); });
+    EXPECT_THAT(std::abs(row[2]) / rms(std::span(row).subspan(3)), between(300, 600));
+    EXPECT_LT(std::abs(row[0]), 200);
+  }
+}
+
+// Pinned, so that a compiler or processor that gives other bytes fails here.
+TEST(Presets, TheSameSeedGivesTheSameBytesEverywhere) {
+  loader::Fingerprint hash;
+  for (const Preset& preset : presets()) {
+    if (!preset.name.starts_with("tiny:")) continue;
+    const TempDir dir;
+    write_preset(preset.name, dir.path());
+    EXPECT_EQ(load_model(dir.path()).vocab, 256);
+    for (const char* file : {"config.json", "model.safetensors"}) {
+      const std::string content = test::read_file(dir.path() / file);
+      hash.add_bytes(std::as_bytes(std::span(content)));
+    }
+  }
+  EXPECT_EQ(hash.value(), 0x0255bbee00342450U);
+  EXPECT_NE(load("tiny:llama", 1).fingerprint, load("tiny:llama", 2).fingerprint);
+}
+
+TEST(Presets, RealShapesHaveTheReleasedParameterCounts) {
+  const std::tuple<const char*, size_t, int64_t> releases[] = {{"Qwen3.5-0.8B", 320, 752'393'024},
+                                                               {"Qwen3.5-4B", 426, 4'205'751'296},
+                                                               {"Qwen3-4B", 398, 4'022'468'096}};
+  for (const auto& [name, tensors, parameters] : releases) {
+    const std::vector<TensorPlan> plans = plan_tensors(recipe_of(name), 0);
+    int64_t count = 0;
+    for (const TensorPlan& plan : plans) count += element_count(plan.shape);
+    EXPECT_EQ(plans.size(), tensors) << name;
+    EXPECT_EQ(count, parameters) << name;
+  }
+}
+
+TEST(Presets, ARealShapeLoads) {
+  Recipe recipe = recipe_of("Qwen3.5-0.8B");
+  if (!test::full()) {
+    recipe.layers = "DA";
+    recipe.vocab = 1000;
+  }
+  const TempDir dir;
+  write_model(recipe, 0, dir.path());
+  const Model model = load_model(dir.path());
+  EXPECT_EQ(model.embedding.dtype, DType::bf16);
+  EXPECT_EQ(std::get<Attention>(model.layers.back().mixer).rope.frequencies.size(), 32U);
+  EXPECT_THAT(rms(model.head.weight.slice_rows(model.vocab - 10, 10).values()) * 32, between(2, 3));
+}
+
+TEST(Presets, RefusesAnUnknownNameOrAFolderInUse) {
+  const TempDir dir;
+  EXPECT_TRUE(is_preset("Qwen3-4B"));
+  EXPECT_FALSE(is_preset("tiny:lama"));
+  EXPECT_THAT([&] { write_preset("tiny:lama", dir.path()); },
+              ThrowsMessage<InputError>("unknown preset 'tiny:lama'; did you mean 'tiny:llama'?"));
+  test::write_file(dir.path() / "config.json", "mine");
+  EXPECT_THAT([&] { write_preset("tiny:llama", dir.path()); },
+              ThrowsMessage<InputError>(HasSubstr("not empty")));
+  EXPECT_THAT([&] { write_preset("tiny:llama", dir.path() / "config.json"); },
+              ThrowsMessage<InputError>(HasSubstr("cannot use this as a folder")));
+  EXPECT_EQ(test::read_file(dir.path() / "config.json"), "mine");
+}
+
+TEST(Presets, AFailedWriteLeavesNothing) {
+  const TempDir dir;
+  rlimit original{};
+  ASSERT_EQ(getrlimit(RLIMIT_FSIZE, &original), 0);
+  const rlimit small{100'000, original.rlim_max};
+  const auto handler = std::signal(SIGXFSZ, SIG_IGN);
+  ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &small), 0);
+  EXPECT_THAT([&] { write_preset("tiny:llama", dir.path() / "model"); },
+              ThrowsMessage<InputError>(HasSubstr("model.safetensors: cannot write")));
+  setrlimit(RLIMIT_FSIZE, &original);
+  std::signal(SIGXFSZ, handler);
+  EXPECT_TRUE(fs::is_empty(dir.path()));
+}
+
+}  // namespace
+}  // namespace firstdiff::models
