@@ -1,0 +1,138 @@
+#include "reference/engine.h"
+
+#include <algorithm>
+#include <map>
+
+#include "reference/layers.h"
+
+namespace firstdiff::reference {
+namespace {
+
+struct Sequence {
+  Tokens tokens;
+  std::map<TensorId, Matrix> states;
+};
+
+class SequenceTaps : public Taps {
+ public:
+  SequenceTaps(const StageTable& table, Sequence& sequence, int seq, Sink* sink, bool all)
+      : table_(table), sequence_(sequence), seq_(seq), sink_(sink), all_(all) {}
+
+  int layer = kNoLayer;
+
+  bool tap(Stage stage, Matrix& value) override {
+    if (sink_ && (all_ || stage == Stage::logits)) {
+      sink_->tensor(seq_, {layer, stage}, to_tensor(value, table_.at({layer, stage}).row).view());
+    }
+    return false;
+  }
+  Matrix load(Stage state, const Segment&) override { return sequence_.states[{layer, state}]; }
+  bool store(Stage state, const Segment&, Matrix& value) override {
+    sequence_.states[{layer, state}] = value;
+    return false;
+  }
+
+ private:
+  const StageTable& table_;
+  Sequence& sequence_;
+  int seq_;
+  Sink* sink_;
+  bool all_;
+};
+
+class ReferenceEngine : public Engine {
+ public:
+  ReferenceEngine(Model model, bool taps) : model_(std::move(model)), table_(model_), taps_(taps) {}
+
+  EngineInfo info() const override {
+    return {"reference", "CPU", FD_ON_CPU, R"({"activations": "f64"})",
+            FD_CAN_SEQUENCES | FD_CAN_BATCH | FD_CAN_RESET | FD_CAN_FORK | FD_CAN_SNAPSHOT | FD_CAN_ROLLBACK |
+                FD_CAN_GENERATE};
+  }
+
+  void apply(const Op& op, Sink& sink) override {
+    switch (op.kind) {
+      case OpKind::eval:
+        for (const Piece& piece : op.pieces) eval(piece, &sink);
+        break;
+      case OpKind::reset:
+        sequences_[op.seq] = {};
+        break;
+      case OpKind::fork:
+        sequences_[op.seq] = sequences_[op.source];
+        break;
+      case OpKind::save:
+        snapshots_[op.source] = sequences_[op.seq];
+        break;
+      case OpKind::restore:
+        sequences_[op.seq] = snapshots_.at(op.source);
+        break;
+      case OpKind::rollback:
+        rollback(op, sink);
+        break;
+      case OpKind::generate:
+        generate(op, sink);
+        break;
+    }
+  }
+
+  void states(int seq, Sink& sink) override {
+    for (const auto& [id, value] : sequences_[seq].states)
+      sink.tensor(seq, id, to_tensor(value, table_.at(id).row).view());
+  }
+
+ private:
+  // Returns the likeliest next token.
+  int32_t eval(const Piece& piece, Sink* sink) {
+    Sequence& sequence = sequences_[piece.seq];
+    const Segment segment{0, 0, std::ssize(piece.tokens), std::ssize(sequence.tokens)};
+    SequenceTaps taps(table_, sequence, piece.seq, sink, taps_);
+    Rounding exact;
+    Pass pass({&segment, 1}, taps, exact);
+    Matrix h = embed(pass, model_, piece.tokens);
+    for (taps.layer = 0; taps.layer < std::ssize(model_.layers); ++taps.layer) {
+      h = layer(pass, model_.layers[taps.layer], h);
+    }
+    taps.layer = kNoLayer;
+    Index best = 0;
+    head(pass, model_, final_norm(pass, model_, h.bottomRows(1))).row(0).maxCoeff(&best);
+    sequence.tokens.insert(sequence.tokens.end(), piece.tokens.begin(), piece.tokens.end());
+    return static_cast<int32_t>(best);
+  }
+
+  void rollback(const Op& op, Sink& sink) {
+    Tokens kept = sequences_[op.seq].tokens;
+    if (op.count > std::ssize(kept)) throw std::invalid_argument("rollback past the start of the sequence");
+    kept.resize(kept.size() - op.count);
+    sequences_[op.seq] = {};
+    if (!kept.empty()) eval({op.seq, kept}, nullptr);
+    sink.recomputed(0);
+  }
+
+  void generate(const Op& op, Sink& sink) {
+    sequences_[op.seq] = {};
+    sink.did({.kind = OpKind::reset, .seq = op.seq});
+    Op pass = Op::eval(op.seq, op.pieces.at(0).tokens);
+    for (int made = 0; made < op.count; ++made) {
+      pass.name = made == 0 ? "prefill" : "decode";
+      const int32_t token = eval(pass.pieces[0], &sink);
+      sink.did(pass);
+      sink.token(token);
+      if (std::ranges::count(op.stop, token) > 0) break;
+      pass.pieces[0].tokens = {token};
+    }
+  }
+
+  Model model_;
+  StageTable table_;
+  bool taps_;
+  std::map<int, Sequence> sequences_, snapshots_;
+};
+
+}  // namespace
+
+std::unique_ptr<Engine> make_engine(Model model, bool taps) {
+  return std::make_unique<ReferenceEngine>(std::move(model), taps);
+}
+
+}  // namespace firstdiff::reference

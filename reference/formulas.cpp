@@ -1,0 +1,71 @@
+#include "reference/formulas.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+namespace firstdiff::reference {
+
+Matrix evaluate(Activation function, const Matrix& x) {
+  const auto each = [&](double (*f)(double)) -> Matrix { return x.unaryExpr(f); };
+  switch (function) {
+    case Activation::identity:
+      break;
+    case Activation::sigmoid:
+      return 1 / (1 + (-x.array()).exp());
+    case Activation::silu:
+      return x.array() / (1 + (-x.array()).exp());
+    case Activation::softplus:
+      return each([](double v) { return std::max(v, 0.0) + std::log1p(std::exp(-std::abs(v))); });
+    case Activation::tanh:
+      return each([](double v) { return std::tanh(v); });
+    case Activation::exp:
+      return x.array().exp();
+    case Activation::gelu:
+      return each([](double v) { return v * std::erfc(-v / std::numbers::sqrt2) / 2; });
+    case Activation::gelu_tanh:
+      return each([](double v) {
+        return v / (1 + std::exp(-2 * std::sqrt(2 / std::numbers::pi) * (v + 0.044715 * v * v * v)));
+      });
+    case Activation::relu:
+      return x.cwiseMax(0);
+  }
+  return x;
+}
+
+double Normalisation::divisor(double sum_of_squares) const {
+  const double s = mean ? sum_of_squares / static_cast<double>(group) : sum_of_squares;
+  if (rule == EpsRule::after_root) return std::sqrt(s) + eps;
+  if (rule == EpsRule::floor) return std::max(std::sqrt(s), eps);
+  return std::sqrt(s + eps);
+}
+
+Matrix Rotation::angles() const {
+  Matrix angles(positions.size(), frequencies.size());
+  for (Index t = 0; t < angles.rows(); ++t) {
+    for (Index m = 0; m < angles.cols(); ++m) angles(t, m) = positions[t] * frequencies[m];
+  }
+  return angles;
+}
+
+Matrix Rotation::apply(const Matrix& x, const Matrix& cos, const Matrix& sin) const {
+  Matrix y = x;
+  for (Index t = 0; t < x.rows(); ++t) {
+    for (Index head = 0; head < x.cols(); head += head_size) {
+      for (Index m = 0; m < cos.cols(); ++m) {
+        const Index a = head + first + m * step, b = a + distance;
+        y(t, a) = x(t, a) * cos(t, m) - x(t, b) * sin(t, m);
+        y(t, b) = x(t, a) * sin(t, m) + x(t, b) * cos(t, m);
+      }
+    }
+  }
+  return y;
+}
+
+Matrix Slice::apply(const Matrix& x) const {
+  Matrix y(x.rows(), count * width);
+  for (Index n = 0; n < count; ++n) y.middleCols(n * width, width) = x.middleCols(first + n * stride, width);
+  return y;
+}
+
+}  // namespace firstdiff::reference

@@ -1,0 +1,52 @@
+// The exact formulas that layers are made of, each with the settings that engines disagree on.
+#pragma once
+
+#include <vector>
+
+#include "core/model.h"
+#include "reference/matrix.h"
+
+namespace firstdiff::reference {
+
+enum class Activation { identity, sigmoid, silu, softplus, tanh, exp, gelu, gelu_tanh, relu };
+
+Matrix evaluate(Activation function, const Matrix& x);
+
+struct Normalisation {
+  enum class EpsRule { under_root, after_root, floor };  // √(s + ε), √s + ε, max(√s, ε)
+
+  Index group = 0;    // channels that share one statistic
+  bool mean = true;   // s is mean(x²) rather than Σx²
+  Parameters weight;  // repeats along the row; empty for none
+  double offset = 0;
+  double eps = 0;
+  EpsRule rule = EpsRule::under_root;
+
+  double divisor(double sum_of_squares) const;
+};
+
+struct Rotation {
+  Parameters frequencies;
+  double theta = 0;
+  Index head_size = 0;
+  // Pair m of a head is channel first + m·step and the channel `distance` after it.
+  Index first = 0;
+  Index step = 1;
+  Index distance = 0;
+  std::vector<double> positions;  // one per row
+
+  Matrix angles() const;  // [row, pair]
+  Matrix apply(const Matrix& x, const Matrix& cos, const Matrix& sin) const;
+};
+
+// `count` runs of `width` channels, which start `stride` apart from `first`.
+struct Slice {
+  Index first = 0;
+  Index width = 0;
+  Index stride = 0;
+  Index count = 0;
+
+  Matrix apply(const Matrix& x) const;
+};
+
+}  // namespace firstdiff::reference

@@ -1,0 +1,108 @@
+// Qwen3.5's linear attention. Each value head keeps S [dk, dv]:
+//
+//   S ← exp(g) S;   S ← S + k (β (v - Sᵀk))ᵀ;   y = Sᵀq
+#include <cmath>
+
+#include "reference/layers.h"
+
+namespace firstdiff::reference {
+namespace {
+
+// conv(u)_t[c] = Σ_j W[c, j] · u_{t-(K-1)+j}[c]
+Matrix convolve(Pass& pass, const GatedDeltaNet& m, const Matrix& u) {
+  const Matrix kernel = pass.parameters({Stage::conv, "the kernel"}, m.conv, u.cols()).transpose();
+  Matrix y = Matrix::Zero(u.rows(), u.cols());
+  for (const Segment& s : pass.segments()) {
+    const Matrix inputs = pass.extend_window(Stage::conv_state, s, u, m.conv_taps - 1);
+    auto sum = y.middleRows(s.first, s.rows);
+    for (Index j = 0; j < m.conv_taps; ++j) {
+      sum.array() += inputs.middleRows(j, s.rows).array().rowwise() * kernel.row(j).array();
+      pass.rounding().accumulated(Stage::conv, elements(sum));
+    }
+  }
+  return pass.value({Stage::conv, "the convolution"}, y);
+}
+
+// g = -exp(A_log) ⊙ softplus(a + dt_bias)
+Matrix log_decay(Pass& pass, const GatedDeltaNet& m, const Matrix& a) {
+  const auto per_token = [&](Site site, const Parameters& values) -> Matrix {
+    return pass.parameters(site, values).replicate(a.rows(), 1);
+  };
+  const Matrix biased =
+      pass.add({Stage::scan, "a + dt_bias"}, a, per_token({Stage::scan, "dt_bias"}, m.dt_bias));
+  const Matrix step = pass.activate({Stage::scan, "the time step"}, Activation::softplus, biased);
+  const Matrix rate = pass.activate({Stage::scan, "the decay rate"}, Activation::exp,
+                                    per_token({Stage::scan, "A_log"}, m.a_log));
+  return pass.multiply({Stage::scan, "the log decay"}, -rate, step);
+}
+
+Matrix scan(Pass& pass, const GatedDeltaNet& m, const Matrix& q, const Matrix& k, const Matrix& v,
+            const Matrix& beta, Matrix g) {
+  const Index dk = m.key_size, dv = m.value_size;
+  const HeadMap map = pass.heads(Stage::scan, m.map);
+  const bool recall_first =
+      pass.departs({Stage::scan, "the correction reads the state before it decays"}, Departure::order);
+  const bool decay_last = pass.departs({Stage::scan, "the state decays after the update"}, Departure::order);
+  const bool output_first =
+      pass.departs({Stage::scan, "the output is read before the update"}, Departure::order);
+  const bool no_recall =
+      pass.departs({Stage::scan, "the update adds β v without subtracting Sᵀk"}, Departure::term);
+  for (const Segment& s : pass.segments()) pass.rounding().chunked(Stage::scan, g, s);
+  const Matrix decay = pass.inner({Stage::scan, "the decay"}, evaluate(Activation::exp, g));
+
+  Matrix y(v.rows(), v.cols());
+  for (const Segment& s : pass.segments()) {
+    Matrix state = pass.load(Stage::recurrent_state, s, map.heads, dk * dv);
+    for (int n = 0; n < map.heads; ++n) {
+      auto S = Matrix::Map(state.row(n).data(), dk, dv);
+      for (Index t = s.first; t < s.first + s.rows; ++t) {
+        const auto q_t = q.block(t, map.source(n) * dk, 1, dk), k_t = k.block(t, map.source(n) * dk, 1, dk);
+        auto y_t = y.block(t, n * dv, 1, dv);
+
+        if (!decay_last) S *= decay(t, n);
+        Matrix recalled = pass.dot(Stage::scan, k_t, S);
+        if (recall_first) recalled /= decay(t, n);
+        if (no_recall) recalled.setZero();
+        Matrix delta = beta(t, n) * (v.block(t, n * dv, 1, dv) - recalled);
+        pass.rounding().accumulated(Stage::scan, elements(delta));
+        if (output_first) y_t = pass.dot(Stage::scan, q_t, S);
+        pass.rounding().accumulated(Stage::scan, elements(S));
+        for (Index i = 0; i < dk; ++i) S.row(i) += k_t(0, i) * delta;
+        if (decay_last) S *= decay(t, n);
+        pass.rounding().carried(Stage::recurrent_state, elements(S));
+        if (!output_first) y_t = pass.dot(Stage::scan, q_t, S);
+      }
+    }
+    pass.store(Stage::recurrent_state, s, std::move(state));
+  }
+  return pass.value(Stage::scan, y);
+}
+
+}  // namespace
+
+Matrix mix(Pass& pass, const GatedDeltaNet& m, const Matrix& x) {
+  const Matrix qkv = pass.linear(Stage::qkv_proj, m.qkv, x);
+  const Matrix z = pass.linear(Stage::z_proj, m.z, x);
+  const Matrix b = pass.linear(Stage::b_proj, m.b, x);
+  const Matrix a = pass.linear(Stage::a_proj, m.a, x);
+  const Matrix conv = pass.activate(Stage::conv, Activation::silu, convolve(pass, m, qkv));
+
+  const Index dk = m.key_size, keys = m.map.sources * dk;
+  const Site qk{Stage::scan, "q and k"};
+  const Matrix unit = pass.unit_length(qk, dk, GatedDeltaNet::kL2Eps, conv.leftCols(2 * keys));
+  const Matrix q = pass.value({Stage::scan, "q"}, unit.leftCols(keys) / std::sqrt(dk));
+  const Matrix k = pass.inner({Stage::scan, "k"}, unit.rightCols(keys));
+  const Matrix v = pass.inner({Stage::scan, "v"}, conv.rightCols(z.cols()));
+  const Matrix beta = pass.activate({Stage::scan, "β"}, Activation::sigmoid, b);
+  const Matrix y = scan(pass, m, q, k, v, beta, log_decay(pass, m, a));
+
+  const Matrix gate = pass.activate({Stage::scan_gated, "the gate"}, Activation::silu, z);
+  const Site norm{Stage::scan_gated, "the norm"};
+  const Matrix gated =
+      pass.departs({Stage::scan_gated, "the gate is applied before the norm"}, Departure::order)
+          ? pass.value(Stage::scan_gated, pass.norm(norm, m.norm, y.cwiseProduct(gate)))
+          : pass.multiply(Stage::scan_gated, pass.norm(norm, m.norm, y), gate);
+  return pass.linear(Stage::mixer_out, m.out, gated);
+}
+
+}  // namespace firstdiff::reference

@@ -1,0 +1,108 @@
+// A layer is written once. Three hooks turn it into a free run, a noisy replay of an engine, or a rival
+// hypothesis about what an engine computed.
+#pragma once
+
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "core/stage.h"
+#include "reference/formulas.h"
+
+namespace firstdiff::reference {
+
+// A stage, or a named value on the way to one.
+struct Site {
+  Stage stage;
+  std::string_view part;
+
+  Site(Stage stage, std::string_view part = {}) : stage(stage), part(part) {}
+  auto operator<=>(const Site&) const = default;
+};
+
+// Consecutive tokens of one sequence, among the rows of a pass. There may be none.
+struct Segment {
+  int id = 0;  // for the hooks
+  Index first = 0;
+  Index rows = 0;
+  Index position = 0;  // of its first token
+};
+
+// Sees every stage, and keeps the states. Where `tap` or `store` returns true, it has put an engine's value
+// in place of the computed one.
+class Taps {
+ public:
+  virtual ~Taps() = default;
+  virtual bool tap(Stage stage, Matrix& value) = 0;
+  virtual Matrix load(Stage state, const Segment& segment) = 0;  // no rows for a new sequence
+  virtual bool store(Stage state, const Segment& segment, Matrix& value) = 0;
+};
+
+// Told of every place where an engine would round. As it stands, it is exact.
+class Rounding {
+ public:
+  using Values = std::span<double>;
+
+  virtual ~Rounding() = default;
+  virtual void stored(Site, Values) {}       // in the type of the site's stage
+  virtual void accumulated(Site, Values) {}  // in the accumulator's type
+  virtual void carried(Stage, Values) {}     // a running state, between two tokens
+  virtual void parameters(Site, Values) {}   // small weights
+  virtual void angles(Site, Values) {}       // RoPE's frequencies and angles
+  // exp(g) - 1 or ln(1 + x), whose error is a share of 1 rather than of the result
+  virtual void near_one(Site, Values) {}
+  virtual void chunked(Site, Matrix& /*log_decay*/, const Segment&) {}
+  virtual void dot(Site, Matrix& /*a b*/, const Block& /*a*/, const Block& /*b*/) {}
+  virtual void positive_sum(Site, double& /*total*/, std::span<const double> /*terms*/) {}
+  virtual std::optional<DType> weight_type(Site) const { return std::nullopt; }
+  // W x, without the bias
+  virtual Matrix product(Site site, const Linear& linear, const Matrix& x) {
+    return Weights{linear.weight, weight_type(site)}.apply(x);
+  }
+};
+
+struct Result {
+  Matrix& value;
+  const Matrix& input;  // of the operation that made it
+};
+
+struct Terms {
+  Matrix& a;
+  Matrix& b;
+};
+
+// Row t of the segment attends to positions [begin[t], end[t]) of a cache with `length` rows.
+struct Mask {
+  const Segment& segment;
+  Index length;
+  std::vector<Index> begin, end;
+};
+
+// A wrong turn that a mixer knows how to take. The site's part describes it.
+struct Departure {
+  enum Kind { order, function, term };
+  Kind kind;
+  bool taken = false;
+};
+
+struct StateRead {
+  const Segment& segment;
+  Matrix& value;
+};
+
+struct StateWritten {
+  const Segment& segment;
+  Matrix& value;
+};
+
+// May change any setting or value before the layer uses it.
+class Edits {
+ public:
+  using Subject = std::variant<Result*, Terms*, Linear*, Normalisation*, Rotation*, Activation*, Slice*,
+                               HeadMap*, Mask*, Departure*, StateRead*, StateWritten*>;
+
+  virtual ~Edits() = default;
+  virtual void edit(Site site, Subject subject) = 0;
+};
+
+}  // namespace firstdiff::reference

@@ -1,0 +1,201 @@
+#include "reference/pass.h"
+
+#include <numeric>
+
+namespace firstdiff::reference {
+
+Matrix Pass::finish(Site site, const Matrix& input, Matrix value) {
+  edit(site, Result{value, input});
+  rounding_.stored(site, elements(value));
+  // A fused kernel may have gone on with more bits than it showed, so a tapped value is not exact either.
+  if (site.part.empty() && taps_.tap(site.stage, value)) rounding_.stored(site, elements(value));
+  return value;
+}
+
+Matrix Pass::linear(Site site, Linear linear, const Matrix& x) {
+  edit(site, linear);
+  Matrix y = rounding_.product(site, linear, x);
+  if (!linear.bias.empty()) {
+    rounding_.stored(site, elements(y));
+    rounding_.parameters(site, linear.bias);
+    y.rowwise() += Eigen::RowVectorXd::Map(linear.bias.data(), y.cols());
+  }
+  return finish(site, x, std::move(y));
+}
+
+Matrix Pass::normalise(Site site, Normalisation norm, const Matrix& x) {
+  edit(site, norm);
+  Matrix y = x;
+  for (auto group : Matrix::Map(y.data(), y.size() / norm.group, norm.group).rowwise()) {
+    const Eigen::RowVectorXd squares = group.cwiseAbs2();
+    double total = squares.sum();
+    rounding_.positive_sum(site, total, elements(squares));
+    double divisor = norm.divisor(total);
+    rounding_.accumulated(site, {&divisor, 1});
+    group /= divisor;
+  }
+  if (!norm.weight.empty()) {
+    rounding_.stored(site, elements(y));
+    rounding_.parameters(site, norm.weight);
+    const auto size = static_cast<Index>(norm.weight.size());
+    Matrix::Map(y.data(), y.size() / size, size).array().rowwise() *=
+        Eigen::RowVectorXd::Map(norm.weight.data(), size).array() + norm.offset;
+  }
+  return finish(site, x, std::move(y));
+}
+
+Matrix Pass::norm(Site site, const Norm& norm, const Matrix& x) {
+  const auto group = static_cast<Index>(norm.weight.size());
+  return normalise(site, {.group = group, .weight = norm.weight, .offset = norm.offset, .eps = norm.eps}, x);
+}
+
+Matrix Pass::unit_length(Site site, Index head_size, double eps, const Matrix& x) {
+  return normalise(site, {.group = head_size, .mean = false, .eps = eps}, x);
+}
+
+Matrix Pass::activate(Site site, Activation function, const Matrix& x) {
+  edit(site, function);
+  Matrix y = evaluate(function, x);
+  rounding_.accumulated(site, elements(y));  // library functions are not correctly rounded
+  if (function == Activation::softplus) rounding_.near_one(site, elements(y));
+  return finish(site, x, std::move(y));
+}
+
+Matrix Pass::add(Site site, Matrix a, Matrix b) {
+  edit(site, Terms{a, b});
+  return finish(site, a, a + b);
+}
+
+Matrix Pass::rotate(Site site, const Rope& rope, Index head_size, const Matrix& x) {
+  Rotation rotation{.frequencies = rope.frequencies,
+                    .theta = rope.theta,
+                    .head_size = head_size,
+                    .step = rope.interleaved ? 2 : 1,
+                    .distance = rope.interleaved ? 1 : static_cast<Index>(rope.frequencies.size())};
+  for (const Segment& segment : segments_) {
+    for (Index t = 0; t < segment.rows; ++t)
+      rotation.positions.push_back(static_cast<double>(segment.position + t));
+  }
+  edit(site, rotation);
+  // A frequency is θ to a rounded power, so the exponent's error is magnified by ln f.
+  for (double& frequency : rotation.frequencies) {
+    const double exact = std::log(std::abs(frequency));
+    double rounded = exact;
+    rounding_.angles(site, {&rounded, 1});
+    if (frequency != 0) frequency *= std::exp(rounded - exact);
+  }
+  rounding_.angles(site, rotation.frequencies);
+  Matrix angles = rotation.angles();
+  rounding_.angles(site, elements(angles));
+  Matrix cos = angles.array().cos(), sin = angles.array().sin();
+  rounding_.stored(site, elements(cos));
+  rounding_.stored(site, elements(sin));
+  Matrix terms = x;  // each of the two products is rounded before they are added
+  rounding_.stored(site, elements(terms));
+  return finish(site, x, rotation.apply(terms, cos, sin));
+}
+
+Matrix Pass::inner(Site site, const Matrix& x) {
+  Matrix value = x;
+  edit(site, Result{value, x});
+  rounding_.accumulated(site, elements(value));
+  return value;
+}
+
+Matrix Pass::dot(Site site, const Block& a, const Block& b) {
+  Matrix y = times(a, b);
+  rounding_.dot(site, y, a, b);
+  return y;
+}
+
+void Pass::softmax(Site site, std::span<double> scores) {
+  if (scores.empty()) return;
+  auto p = Eigen::ArrayXd::Map(scores.data(), static_cast<Index>(scores.size()));
+  p = (p - p.maxCoeff()).exp();
+  rounding_.accumulated(site, scores);
+  double total = p.sum();
+  rounding_.positive_sum(site, total, scores);
+  p /= total;
+}
+
+Matrix Pass::parameters(Site site, const Parameters& values, Index rows) {
+  const Matrix stored = Matrix::Map(values.data(), rows, static_cast<Index>(values.size()) / rows);
+  Matrix value = stored;
+  edit(site, Result{value, stored});
+  rounding_.parameters(site, elements(value));
+  return value;
+}
+
+Matrix Pass::pick(Site site, Slice slice, const Matrix& x) {
+  edit(site, slice);
+  Matrix value = slice.apply(x);
+  edit(site, Result{value, x});
+  return value;
+}
+
+HeadMap Pass::heads(Site site, HeadMap map) {
+  edit(site, map);
+  return map;
+}
+
+Mask Pass::causal_mask(Site site, const Segment& segment) {
+  Mask mask{segment, segment.position + segment.rows, std::vector<Index>(segment.rows),
+            std::vector<Index>(segment.rows)};
+  std::iota(mask.end.begin(), mask.end.end(), segment.position + 1);
+  edit(site, mask);
+  return mask;
+}
+
+bool Pass::departs(Site site, Departure::Kind kind) {
+  Departure departure{kind};
+  edit(site, departure);
+  return departure.taken;
+}
+
+// Only the new rows are rounded: the old ones are copies.
+Matrix Pass::appended(Stage state, const Segment& segment, const Matrix& past, const Matrix& x) {
+  Matrix all(past.rows() + segment.rows, x.cols());
+  if (past.rows() > 0) all.topRows(past.rows()) = past;
+  all.bottomRows(segment.rows) = x.middleRows(segment.first, segment.rows);
+  rounding_.stored(state, elements(all.bottomRows(segment.rows)));
+  return all;
+}
+
+Matrix Pass::extend_cache(Stage state, const Segment& segment, const Matrix& x) {
+  Matrix cache = appended(state, segment, taps_.load(state, segment), x);
+  edit(state, StateWritten{segment, cache});
+  const bool replaced = taps_.store(state, segment, cache);
+  if (segment.rows == 0) return cache;
+  edit(state, StateRead{segment, cache});
+  if (replaced) rounding_.stored(state, elements(cache));
+  return cache;
+}
+
+Matrix Pass::extend_window(Stage state, const Segment& segment, const Matrix& x, Index keep) {
+  Matrix past = taps_.load(state, segment);
+  if (past.rows() == 0) past.setZero(keep, x.cols());
+  if (segment.rows > 0) edit(state, StateRead{segment, past});
+  Matrix all = appended(state, segment, past, x);
+  Matrix window = all.bottomRows(keep);
+  edit(state, StateWritten{segment, window});
+  taps_.store(state, segment, window);
+  rounding_.stored(state, elements(all.topRows(keep)));
+  return all;
+}
+
+Matrix Pass::load(Stage state, const Segment& segment, Index rows, Index width) {
+  Matrix value = taps_.load(state, segment);
+  if (value.rows() == 0) value.setZero(rows, width);
+  if (segment.rows > 0) {
+    edit(state, StateRead{segment, value});
+    rounding_.stored(state, elements(value));
+  }
+  return value;
+}
+
+void Pass::store(Stage state, const Segment& segment, Matrix value) {
+  edit(state, StateWritten{segment, value});
+  taps_.store(state, segment, value);
+}
+
+}  // namespace firstdiff::reference

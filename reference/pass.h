@@ -1,0 +1,63 @@
+// The operations that layers are written in. A pass is one evaluation of one layer on a block of rows,
+// which may come from several steps and sequences.
+#pragma once
+
+#include <span>
+
+#include "reference/hooks.h"
+
+namespace firstdiff::reference {
+
+class Pass {
+ public:
+  Pass(std::span<const Segment> segments, Taps& taps, Rounding& rounding, Edits* edits = nullptr)
+      : segments_(segments), taps_(taps), rounding_(rounding), edits_(edits) {}
+
+  std::span<const Segment> segments() const { return segments_; }
+  Rounding& rounding() const { return rounding_; }
+
+  // Each of these rounds its result as an activation and, if the site is a stage, taps it.
+  Matrix value(Site site, const Matrix& x) { return finish(site, x, x); }
+  Matrix linear(Site site, Linear linear, const Matrix& x);
+  Matrix norm(Site site, const Norm& norm, const Matrix& x);
+  Matrix unit_length(Site site, Index head_size, double eps, const Matrix& x);  // x / sqrt(Σx² + ε)
+  Matrix activate(Site site, Activation function, const Matrix& x);
+  Matrix add(Site site, Matrix a, Matrix b);
+  Matrix multiply(Site site, const Matrix& a, const Matrix& b) { return finish(site, a, a.cwiseProduct(b)); }
+  Matrix rotate(Site site, const Rope& rope, Index head_size, const Matrix& x);
+
+  // These keep the accumulator's precision.
+  Matrix inner(Site site, const Matrix& x);
+  Matrix dot(Site site, const Block& a, const Block& b);
+  void softmax(Site site, std::span<double> scores);
+
+  // These do no arithmetic.
+  Matrix parameters(Site site, const Parameters& values, Index rows = 1);
+  Matrix pick(Site site, Slice slice, const Matrix& x);
+  HeadMap heads(Site site, HeadMap map);
+  Mask causal_mask(Site site, const Segment& segment);
+  bool departs(Site site, Departure::Kind kind);  // false, except under a hypothesis
+
+  // Appends the segment's rows of x to a cache, and returns all of it.
+  Matrix extend_cache(Stage state, const Segment& segment, const Matrix& x);
+  // Returns the `keep` rows before the segment, then its own rows of x. The last `keep` become the state.
+  Matrix extend_window(Stage state, const Segment& segment, const Matrix& x, Index keep);
+  Matrix load(Stage state, const Segment& segment, Index rows, Index width);
+  void store(Stage state, const Segment& segment, Matrix value);
+
+ private:
+  template <class Subject>
+  void edit(Site site, Subject&& subject) {
+    if (edits_) edits_->edit(site, &subject);
+  }
+  Matrix finish(Site site, const Matrix& input, Matrix value);
+  Matrix normalise(Site site, Normalisation norm, const Matrix& x);
+  Matrix appended(Stage state, const Segment& segment, const Matrix& past, const Matrix& x);
+
+  std::span<const Segment> segments_;
+  Taps& taps_;
+  Rounding& rounding_;
+  Edits* edits_;
+};
+
+}  // namespace firstdiff::reference
