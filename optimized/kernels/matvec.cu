@@ -75,7 +75,7 @@ void launch_rows(void (*kernel)(Params), int rows, const RmsNorm& prologue, cons
                  const Params& params) {
   const int blocks =
       std::min(ceil_div(rows, kBlockThreads / kLanes), device.multiprocessors() * kBlocksPerMultiprocessor);
-  launch(kernel, dim3(blocks), dim3(kBlockThreads), shared_bytes(prologue), stream_of(device), params);
+  launch(kernel, dim3(blocks), dim3(kBlockThreads), norm_shared_bytes(prologue), stream_of(device), params);
 }
 
 }  // namespace

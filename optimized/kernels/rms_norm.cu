@@ -11,7 +11,7 @@ __global__ void rms_norm(const RmsNorm p) {
 
 }  // namespace
 
-size_t shared_bytes(const RmsNorm& params) {
+size_t norm_shared_bytes(const RmsNorm& params) {
   constexpr size_t kLimit = 48 << 10;
   if (!params.norm.weight) return 0;
   const size_t bytes = (params.width + params.width / params.norm.size) * sizeof(float);
@@ -23,7 +23,7 @@ size_t shared_bytes(const RmsNorm& params) {
 }
 
 void enqueue(const RmsNorm& params, const Device& device) {
-  launch(rms_norm, dim3(params.rows), dim3(threads_for(params.width, 8)), shared_bytes(params),
+  launch(rms_norm, dim3(params.rows), dim3(threads_for(params.width, 8)), norm_shared_bytes(params),
          stream_of(device), params);
 }
 

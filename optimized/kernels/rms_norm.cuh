@@ -7,7 +7,7 @@
 namespace firstdiff::gpu {
 
 // The row, then one factor for each run. Throws if that is more than a block may have.
-size_t shared_bytes(const RmsNorm& params);
+size_t norm_shared_bytes(const RmsNorm& params);
 
 // 1 / sqrt(mean(x²) + eps), for every lane. The whole warp calls it.
 __device__ __forceinline__ float inverse_rms(const float* x, const NormWeights& norm) {

@@ -1,3 +1,3 @@
 firstdiff_test(engine_test
-  SOURCES forward_test.cpp rig.cpp sequences_test.cpp
-  PRIVATE engine_cuda-sim models)
+  SOURCES faults_test.cpp forward_test.cpp rig.cpp sequences_test.cpp
+  PRIVATE models mutant_cuda-sim)
