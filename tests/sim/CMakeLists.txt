@@ -8,6 +8,10 @@ if(CMAKE_CUDA_COMPILER_LOADED)
   target_link_libraries(sim_test_nvcc PRIVATE GTest::gmock)
 endif()
 
+add_executable(sim_speed speed.cu)
+firstdiff_emulate(sim_speed)
+set_target_properties(sim_speed PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+
 include(CheckCXXSourceRuns)
 function(sanitized_test name sanitizers)
   set(CMAKE_REQUIRED_FLAGS -fsanitize=${sanitizers})

@@ -171,6 +171,8 @@ TEST_F(SimMemory, MisalignedVectorLoadIsAnError) {
   EXPECT_TRUE(failed_with(cudaDeviceSynchronize(), cudaErrorMisalignedAddress, "at byte 8 of a 32-byte"));
 }
 
+// Recursion spills registers, which is an error in the nvcc build.
+#ifdef FIRSTDIFF_EMULATED
 __device__ int descend(const volatile int* depth) {
   const volatile int next = *depth - 1;
   return next <= 0 ? 0 : descend(&next) + next;
@@ -185,6 +187,7 @@ TEST_F(SimOverrun, StackOverflowIsAnError) {
   launch(recurse, 1, 1, 0, nullptr, upload<int>({1 << 20}));
   EXPECT_TRUE(failed_with(cudaDeviceSynchronize(), cudaErrorLaunchFailure, "overflowed its stack"));
 }
+#endif
 
 TEST_F(SimMemory, AllocationAndReleaseAreChecked) {
   auto* values = allocate<float>(5);
