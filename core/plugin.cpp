@@ -123,19 +123,19 @@ AbiOp::AbiOp(const Op& op) {
          .name = op.name.empty() ? nullptr : op.name.c_str()};
 }
 
-Op from_abi(const fd_op& abi) {
-  if (abi.kind < FD_OP_EVAL || abi.kind > FD_OP_GENERATE) {
-    throw std::invalid_argument("unknown operation " + std::to_string(abi.kind));
+Op from_abi(const fd_op& op) {
+  if (op.kind < FD_OP_EVAL || op.kind > FD_OP_GENERATE) {
+    throw std::invalid_argument("unknown operation " + std::to_string(op.kind));
   }
-  Op op{static_cast<OpKind>(abi.kind), abi.seq, abi.source, abi.count};
-  const int32_t* next = abi.tokens;
-  for (int i = 0; i < abi.pieces; ++i) {
-    op.pieces.push_back({abi.piece_seqs[i], Tokens(next, next + abi.piece_lengths[i])});
-    next += abi.piece_lengths[i];
+  Op result{static_cast<OpKind>(op.kind), op.seq, op.source, op.count};
+  const int32_t* next = op.tokens;
+  for (int i = 0; i < op.pieces; ++i) {
+    result.pieces.push_back({op.piece_seqs[i], Tokens(next, next + op.piece_lengths[i])});
+    next += op.piece_lengths[i];
   }
-  op.stop.assign(abi.stop_tokens, abi.stop_tokens + abi.stops);
-  if (abi.name) op.name = abi.name;
-  return op;
+  result.stop.assign(op.stop_tokens, op.stop_tokens + op.stops);
+  if (op.name) result.name = op.name;
+  return result;
 }
 
 }  // namespace firstdiff
