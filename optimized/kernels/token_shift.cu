@@ -21,7 +21,8 @@ __global__ void blend(const Blend p) {
 }
 
 // The rows of these projections are too short for a warp, so a thread owns a channel, and its window too.
-__global__ void blend_step(const BlendStep p) {
+// Without __grid_constant__, the loop would make each thread copy the parameters to its stack.
+__global__ void blend_step(const __grid_constant__ BlendStep p) {
   const int column = static_cast<int>(blockIdx.x) * thread_count() + thread_index();
   if (column >= p.width) return;
   const BatchRow token = *p.batch.row;
