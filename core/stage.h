@@ -31,6 +31,7 @@ struct TensorId {
   int layer = kNoLayer;
   Stage stage = Stage::embed;
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 takes the generated comparison with 0 for a pointer
   auto operator<=>(const TensorId&) const = default;
 };
 
