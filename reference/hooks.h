@@ -66,6 +66,11 @@ struct Result {
   const Matrix& input;  // of the operation that made it
 };
 
+struct Product {
+  Linear& linear;
+  Matrix& input;
+};
+
 struct Terms {
   Matrix& a;
   Matrix& b;
@@ -98,7 +103,7 @@ struct StateWritten {
 // May change any setting or value before the layer uses it.
 class Edits {
  public:
-  using Subject = std::variant<Result*, Terms*, Linear*, Normalisation*, Rotation*, Activation*, Slice*,
+  using Subject = std::variant<Result*, Terms*, Product*, Normalisation*, Rotation*, Activation*, Slice*,
                                HeadMap*, Mask*, Departure*, StateRead*, StateWritten*>;
 
   virtual ~Edits() = default;

@@ -33,7 +33,7 @@ Matrix layer(Pass& pass, const Layer& layer, const Matrix& input) {
 }
 
 Matrix final_norm(Pass& pass, const Model& model, const Matrix& h) {
-  return pass.norm(Stage::final_norm, model.final_norm, pass.value({Stage::final_norm, "its input"}, h));
+  return pass.norm(Stage::final_norm, model.final_norm, pass.inner({Stage::final_norm, "its input"}, h));
 }
 
 Matrix head(Pass& pass, const Model& model, const Matrix& x) {

@@ -4,6 +4,24 @@
 
 namespace firstdiff::reference {
 
+Matrix rotate(Rounding& rounding, Site site, Rotation rotation, Matrix x) {
+  // A frequency is θ to a rounded power, so the exponent's error is magnified by ln f.
+  for (double& frequency : rotation.frequencies) {
+    const double exact = std::log(std::abs(frequency));
+    double rounded = exact;
+    rounding.angles(site, {&rounded, 1});
+    if (frequency != 0) frequency *= std::exp(rounded - exact);
+  }
+  rounding.angles(site, rotation.frequencies);
+  Matrix angles = rotation.angles();
+  rounding.angles(site, elements(angles));
+  Matrix cos = angles.array().cos(), sin = angles.array().sin();
+  rounding.stored(site, elements(cos));
+  rounding.stored(site, elements(sin));
+  rounding.stored(site, elements(x));  // each of the two products is rounded before they are added
+  return rotation.apply(x, cos, sin);
+}
+
 Matrix Pass::finish(Site site, const Matrix& input, Matrix value) {
   edit(site, Result{value, input});
   rounding_.stored(site, elements(value));
@@ -12,8 +30,8 @@ Matrix Pass::finish(Site site, const Matrix& input, Matrix value) {
   return value;
 }
 
-Matrix Pass::linear(Site site, Linear linear, const Matrix& x) {
-  edit(site, linear);
+Matrix Pass::linear(Site site, Linear linear, Matrix x) {
+  edit(site, Product{linear, x});
   Matrix y = rounding_.product(site, linear, x);
   if (!linear.bias.empty()) {
     rounding_.stored(site, elements(y));
@@ -77,22 +95,7 @@ Matrix Pass::rotate(Site site, const Rope& rope, Index head_size, const Matrix& 
       rotation.positions.push_back(static_cast<double>(segment.position + t));
   }
   edit(site, rotation);
-  // A frequency is θ to a rounded power, so the exponent's error is magnified by ln f.
-  for (double& frequency : rotation.frequencies) {
-    const double exact = std::log(std::abs(frequency));
-    double rounded = exact;
-    rounding_.angles(site, {&rounded, 1});
-    if (frequency != 0) frequency *= std::exp(rounded - exact);
-  }
-  rounding_.angles(site, rotation.frequencies);
-  Matrix angles = rotation.angles();
-  rounding_.angles(site, elements(angles));
-  Matrix cos = angles.array().cos(), sin = angles.array().sin();
-  rounding_.stored(site, elements(cos));
-  rounding_.stored(site, elements(sin));
-  Matrix terms = x;  // each of the two products is rounded before they are added
-  rounding_.stored(site, elements(terms));
-  return finish(site, x, rotation.apply(terms, cos, sin));
+  return finish(site, x, reference::rotate(rounding_, site, std::move(rotation), x));
 }
 
 Matrix Pass::inner(Site site, const Matrix& x) {

@@ -8,6 +8,8 @@
 
 namespace firstdiff::reference {
 
+Matrix rotate(Rounding& rounding, Site site, Rotation rotation, Matrix x);
+
 class Pass {
  public:
   Pass(std::span<const Segment> segments, Taps& taps, Rounding& rounding, Edits* edits = nullptr)
@@ -18,7 +20,7 @@ class Pass {
 
   // Each of these rounds its result as an activation and, if the site is a stage, taps it.
   Matrix value(Site site, const Matrix& x) { return finish(site, x, x); }
-  Matrix linear(Site site, Linear linear, const Matrix& x);
+  Matrix linear(Site site, Linear linear, Matrix x);
   Matrix norm(Site site, const Norm& norm, const Matrix& x);
   Matrix unit_length(Site site, Index head_size, double eps, const Matrix& x);  // x / sqrt(Σx² + ε)
   Matrix activate(Site site, Activation function, const Matrix& x);

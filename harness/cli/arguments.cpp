@@ -1,0 +1,149 @@
+#include "harness/cli/arguments.h"
+
+#include <CLI/CLI.hpp>
+#include <cmath>
+
+#include "core/error.h"
+#include "core/suggest.h"
+
+namespace firstdiff::cli {
+namespace {
+
+constexpr int kMaxDecode = 1 << 20;
+
+void add_model(CLI::App& command, Arguments& a) {
+  command
+      .add_option("--model", a.model, "A Hugging Face folder, a GGUF file, or a preset such as tiny:qwen3_5")
+      ->required()
+      ->type_name("M");
+}
+
+void add_engine(CLI::App& command, Arguments& a) {
+  command.add_option("--engine", a.engine, "auto (the default), cuda, cuda-sim, reference or PLUGIN.so")
+      ->type_name("E");
+  command.add_option("--precision", a.precision, "The engine's activations: bf16, f16 or f32")
+      ->type_name("P");
+  command.add_option("--fault", a.fault, "Plant a fault; see `list faults`")->type_name("NAME[:LAYER]");
+  command.add_option("--timeout", a.timeout, "The time that one step may take")->type_name("SECONDS");
+}
+
+void add_prompt(CLI::App& command, Arguments& a, const char* decode) {
+  command.add_option("--tokens", a.tokens, "The prompt")->type_name("1,2,3");
+  command.add_option("--prompt", a.prompt)->group("");
+  command.add_option("--decode", a.decode, decode)->type_name("N");
+}
+
+void add_seed(CLI::App& command, Arguments& a, const char* what) {
+  const auto unsigned_number = [](const std::string& text) {
+    return text.starts_with('-') ? "must not be negative" : "";
+  };
+  command.add_option("--seed", a.seed, what)->type_name("N")->check(unsigned_number);
+}
+
+void add_json(CLI::App& command, Arguments& a) {
+  command.add_flag("--json", a.json, "Print one JSON object");
+}
+
+void add_max_kl(CLI::App& command, Arguments& a) {
+  command.add_option("--max-kl", a.max_kl, "Also diverge if the logits' KL from the reference is over this")
+      ->type_name("NATS");
+}
+
+CLI::App& add_scenario_command(CLI::App& app, Arguments& a, const char* name, const char* summary) {
+  CLI::App& command = *app.add_subcommand(name, summary);
+  add_model(command, a);
+  add_engine(command, a);
+  command.add_option("--scenario", a.scenario, "basic by default; see `list scenarios`")
+      ->type_name("NAME|FILE|all");
+  add_prompt(command, a, "Decode steps after the prompt");
+  add_seed(command, a, "Draws the tokens that are not given");
+  add_json(command, a);
+  return command;
+}
+
+void add_commands(CLI::App& app, Arguments& a) {
+  CLI::App& run = add_scenario_command(app, a, "run", "Run an engine beside the reference, and judge it");
+  run.add_option("--out", a.out, "Keep both traces and the report here")->type_name("DIR");
+  run.add_flag("--require-all", a.require_all, "A skipped scenario makes the run inconclusive");
+  add_max_kl(run, a);
+
+  add_scenario_command(app, a, "record", "Run one engine and write its trace")
+      .add_option("--out", a.out, "The trace")
+      ->required()
+      ->type_name("FILE.h5");
+
+  CLI::App& check = *app.add_subcommand("check", "Judge a trace or a dump folder");
+  add_model(check, a);
+  check.add_option("trace", a.subject, "A trace file or a dump folder")->required()->type_name("PATH");
+  check.add_option("--out", a.out, "Keep the report here")->type_name("DIR");
+  add_max_kl(check, a);
+  add_json(check, a);
+
+  add_scenario_command(app, a, "shrink", "Reduce a failing run to a minimal scenario file")
+      .add_option("--out", a.out, "A .json file, or a folder for shrunk.json; by default the current one")
+      ->type_name("PATH");
+
+  CLI::App& generate = *app.add_subcommand("generate", "Generate greedily with one engine");
+  add_model(generate, a);
+  add_engine(generate, a);
+  add_prompt(generate, a, "Tokens to generate; 16 by default");
+  generate.add_option("--stop", a.stop, "Tokens that end the output")->type_name("1,2,3");
+  add_json(generate, a);
+
+  CLI::App& selftest = *app.add_subcommand("selftest", "Plant every catalogued fault and score the harness");
+  add_engine(selftest, a);
+  add_seed(selftest, a, "Draws the tokens");
+  add_json(selftest, a);
+
+  CLI::App& make = *app.add_subcommand("make-model", "Write a random checkpoint");
+  make.add_option("preset", a.subject, "See `list models`")->required();
+  make.add_option("dir", a.out, "A new or empty folder")->required();
+  add_seed(make, a, "Draws the weights");
+
+  CLI::App& list = *app.add_subcommand("list", "List engines, models, scenarios, faults or stages");
+  list.add_option("what", a.subject, "engines, models, scenarios, faults or stages")->required();
+  list.add_option("--model", a.model, "For stages: list this model's tensors and their shapes")
+      ->type_name("M");
+  list.add_option("--engine", a.engine, "For faults: list those of this plugin")->type_name("E");
+  add_json(list, a);
+}
+
+}  // namespace
+
+std::optional<Arguments> parse_arguments(int argc, const char* const* argv) {
+  Arguments a{argv[0]};
+  CLI::App app(
+      "Runs an inference engine beside a float64 reference, and names the first tensor that is wrong.",
+      "firstdiff");
+  app.footer("Exit status: 0 pass, 1 diverged, 2 bad usage or input, 3 inconclusive.");
+  app.set_version_flag("--version", "firstdiff " FIRSTDIFF_VERSION);
+  app.require_subcommand(1);
+  add_commands(app, a);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& success) {
+    app.exit(success);
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    if (!app.get_subcommands().empty()) {
+      throw InputError(std::string(error.what()) + "; see firstdiff " + app.get_subcommands()[0]->get_name() +
+                       " --help");
+    }
+    std::vector<std::string> names;
+    for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
+    const std::string near = argc > 1 ? suggest(argv[1], names) : "";
+    throw InputError((argc > 1 ? "unknown command '" + std::string(argv[1]) + "'" : "a command is needed") +
+                     (near.empty() ? "; see firstdiff --help" : near));
+  }
+  a.command = app.get_subcommands()[0]->get_name();
+  if (a.decode && (*a.decode < 0 || *a.decode > kMaxDecode))
+    throw InputError("--decode must be from 0 to " + std::to_string(kMaxDecode));
+  if (a.timeout && !(*a.timeout > 0)) throw InputError("--timeout must be more than 0");
+  if (a.max_kl && !(*a.max_kl >= 0)) throw InputError("--max-kl must be 0 or more");
+  if (a.prompt)
+    throw InputError(
+        "--prompt needs a tokenizer, and this program has none; give token numbers with --tokens");
+  return a;
+}
+
+}  // namespace firstdiff::cli

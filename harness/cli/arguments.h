@@ -1,0 +1,31 @@
+// The command line, as typed.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace firstdiff::cli {
+
+struct Arguments {
+  std::string program;  // as it was called
+  std::string command;
+  std::string model;
+  std::string engine = "auto";
+  std::string precision;  // empty for the command's default
+  std::string scenario = "basic";
+  std::optional<std::string> tokens, stop, prompt;
+  std::optional<int> decode;
+  uint64_t seed = 0;
+  std::string fault;
+  std::optional<double> timeout, max_kl;
+  std::string out;
+  bool json = false;
+  bool require_all = false;
+  std::string subject;  // check: the trace; make-model: the preset; list: what
+};
+
+// Nothing if help or the version was asked for, and printed. Throws InputError.
+std::optional<Arguments> parse_arguments(int argc, const char* const* argv);
+
+}  // namespace firstdiff::cli

@@ -1,0 +1,94 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/suggest.h"
+#include "fixtures/models/presets.h"
+#include "harness/cli/commands.h"
+#include "harness/cli/options.h"
+#include "harness/jobs/model_source.h"
+#include "harness/report/json.h"
+#include "harness/report/terminal.h"
+
+namespace firstdiff::cli {
+namespace {
+
+struct Item {
+  std::string name, summary;
+};
+
+template <class Listed>
+std::vector<Item> items_of(const std::vector<Listed>& all) {
+  std::vector<Item> items(all.size());
+  std::ranges::transform(all, items.begin(), [](const Listed& each) {
+    return Item{each.name, each.summary};
+  });
+  return items;
+}
+
+std::string axes_of(const StageInfo& stage) {
+  return fmt::format("{} [{}]", stage.is_state() ? "state" : "activation", fmt::join(stage.axes, ", "));
+}
+
+std::vector<Item> tensors_of(const Model& model) {
+  const StageTable table(model);
+  std::vector<Item> items;
+  for (const StageInfo& stage : table.all()) {
+    const std::string rows = stage.rows > 0 ? std::to_string(stage.rows) : "n";
+    items.push_back(
+        {name_of(stage.id), fmt::format("{} = [{}, {}]", axes_of(stage), rows, fmt::join(stage.row, ", "))});
+  }
+  return items;
+}
+
+// The tiny presets have every stage between them.
+std::vector<Item> all_stages() {
+  std::map<Stage, std::string> axes;
+  for (const models::Preset& preset : models::presets()) {
+    if (std::ranges::count(preset.name, ':') != 1) continue;
+    const StageTable table(open_model(preset.name));
+    for (const StageInfo& stage : table.all()) axes[stage.id.stage] = axes_of(stage);
+  }
+  std::vector<Item> items;
+  items.reserve(axes.size());
+  for (const auto& [stage, text] : axes) items.push_back({std::string(name_of(stage)), text});
+  return items;
+}
+
+std::vector<Item> items_for(const Arguments& a) {
+  EngineOptions engine = engine_options(a);
+  if (a.subject == "engines") return items_of(list_engines(engine.home));
+  if (a.subject == "models") return items_of(models::presets());
+  if (a.subject == "scenarios") return items_of(builtin_scenarios());
+  if (a.subject == "stages") return a.model.empty() ? all_stages() : tensors_of(open_model(a.model));
+  if (a.subject == "faults") {
+    if (engine.engine == "auto") engine.engine = "cuda-sim";
+    return items_of(Launcher(engine).faults());
+  }
+  const std::vector<std::string> subjects{"engines", "models", "scenarios", "faults", "stages"};
+  const std::string near = suggest(a.subject, subjects);
+  throw InputError(fmt::format("cannot list '{}'{}", a.subject,
+                               near.empty() ? fmt::format("; try {}", fmt::join(subjects, ", ")) : near));
+}
+
+}  // namespace
+
+int list_command(const Arguments& a) {
+  const std::vector<Item> items = items_for(a);
+  if (a.json) {
+    auto list = nlohmann::ordered_json::array();
+    for (const Item& item : items) list.push_back({{"name", item.name}, {"summary", item.summary}});
+    fmt::print("{}", json_text({{"schema", "firstdiff-list/1"}, {a.subject, list}}));
+    return 0;
+  }
+  size_t width = 0;
+  for (const Item& item : items) width = std::max(width, item.name.size());
+  for (const Item& item : items)
+    fmt::print("{}\n", one_line(fmt::format("{:<{}}  {}", item.name, width, item.summary)));
+  return 0;
+}
+
+}  // namespace firstdiff::cli

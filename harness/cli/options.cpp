@@ -1,0 +1,66 @@
+#include "harness/cli/options.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+#include <sstream>
+
+#include "core/error.h"
+#include "harness/report/terminal.h"
+
+namespace firstdiff::cli {
+
+EngineOptions engine_options(const Arguments& a) {
+  const std::filesystem::path program = std::filesystem::read_symlink("/proc/self/exe");
+  EngineOptions options{.home = program.parent_path().parent_path() / "lib" / "firstdiff",
+                        .engine = a.engine,
+                        .fault = a.fault};
+  if (!a.precision.empty()) {
+    const auto type = parse_float_type(a.precision);
+    if (!type || type == DType::f64)
+      throw InputError(fmt::format("--precision {}: expected bf16, f16 or f32", a.precision));
+    options.precision = *type;
+  }
+  options.timeout = a.timeout.value_or(options.timeout);
+  return options;
+}
+
+std::vector<Scenario> scenarios_of(const Arguments& a, const Model& model) {
+  return select_scenarios(
+      a.scenario, model,
+      {a.seed, a.tokens ? parse_tokens("--tokens", *a.tokens, model) : Tokens(), a.decode});
+}
+
+Tokens parse_tokens(const std::string& option, const std::string& text, const Model& model) {
+  std::string spaced = text;
+  std::ranges::replace_if(
+      spaced, [](char c) { return c == ',' || c == '[' || c == ']'; }, ' ');
+  std::istringstream words(spaced);
+  Tokens tokens;
+  for (std::string word; words >> word;) {
+    int32_t token = -1;  // stays so if the number is too large
+    const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), token);
+    if (end != word.data() + word.size())
+      throw InputError(fmt::format("{}: '{}' is not a token number", option, word));
+    if (token < 0 || token >= model.vocab) {
+      throw InputError(model.path, fmt::format("token {} of {} is outside the vocabulary of {} tokens", word,
+                                               option, model.vocab));
+    }
+    tokens.push_back(token);
+  }
+  if (tokens.empty()) throw InputError(option + " has no tokens");
+  return tokens;
+}
+
+void note(const std::string& text) {
+  show_progress("");
+  fmt::print(stderr, "firstdiff: {}\n", one_line(text));
+}
+
+void show_progress(const std::string& text) {
+  if (isatty(STDERR_FILENO) != 0) fmt::print(stderr, "\r\033[K{}", one_line(text));
+}
+
+}  // namespace firstdiff::cli

@@ -1,0 +1,21 @@
+// From what was typed to what the jobs take.
+#pragma once
+
+#include "harness/cli/arguments.h"
+#include "harness/runner/launcher.h"
+#include "harness/scenario/builtin.h"
+
+namespace firstdiff::cli {
+
+EngineOptions engine_options(const Arguments& a);
+std::vector<Scenario> scenarios_of(const Arguments& a, const Model& model);
+
+// "1,2,3", "1 2 3" or "[1, 2, 3]", checked against the vocabulary.
+Tokens parse_tokens(const std::string& option, const std::string& text, const Model& model);
+
+// Writes a line to stderr.
+void note(const std::string& text);
+// The same, but only for a person who is watching, and over the last such line. Empty text wipes it.
+void show_progress(const std::string& text);
+
+}  // namespace firstdiff::cli

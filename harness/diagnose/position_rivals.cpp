@@ -1,0 +1,190 @@
+// Rivals for which position, or which head, meets which.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "harness/diagnose/rival.h"
+
+namespace firstdiff {
+namespace {
+
+using reference::Mask;
+using reference::Rotation;
+
+constexpr Index kSearch =
+    160;  // offsets and lengths are all tried up to here, and beyond it only likely ones
+
+// Every number up to kSearch, powers of two, and the lengths that sequences have had, all under `limit`.
+std::set<Index> likely_lengths(const Rivals& rivals, Index limit) {
+  std::set<Index> lengths;
+  for (Index n = 1; n < limit; n = n < kSearch ? n + 1 : static_cast<Index>(std::bit_ceil<uint64_t>(n + 1)))
+    lengths.insert(n);
+  const History& history = rivals.of.evidence->history();
+  for (int n = 0; n < rivals.target.node; ++n) {
+    const bool likely = history[n].rows() > 1 || rivals.target.node - n < kSearch;
+    for (const int length : {history[n].length(), history[n].length() + 1}) {
+      if (likely && length > 0 && length < limit) lengths.insert(length);
+    }
+  }
+  return lengths;
+}
+
+Parameters frequencies(double theta, Index pairs, Index width) {
+  Parameters f(pairs);
+  for (Index m = 0; m < pairs; ++m)
+    f[m] = std::pow(theta, -2.0 * static_cast<double>(m) / static_cast<double>(width));
+  return f;
+}
+
+void propose_positions(Rivals& rivals, std::optional<Site> site, const std::string& name) {
+  const History& history = rivals.of.evidence->history();
+  const auto segments = rivals.of.window.segments(history);
+  const auto add = [&](const std::string& what, auto position) {
+    rivals.add<Rotation>(Cause::rope_position, site, name + what, [=](Rotation& r) {
+      for (const auto& s : segments) {
+        for (Index t = 0; t < s.rows && s.first + t < std::ssize(r.positions); ++t)
+          r.positions[s.first + t] = position(s.position, t);
+      }
+    });
+  };
+  add(" turns nothing, as if every token were at position 0", [](Index, Index) { return 0; });
+  add(" counts positions from the start of the step, not of the sequence", [](Index, Index t) { return t; });
+  add(" gives every token of the step the position of its first", [](Index start, Index) { return start; });
+  const Index here = segments[0].position;
+  std::set<Index> offsets{-segments[0].rows, segments[0].rows, here};
+  for (Index n = -8; n <= 8; ++n) offsets.insert(n);
+  for (const Index other : likely_lengths(rivals, here + kSearch)) offsets.insert(other - here);
+  offsets.erase(0);
+  for (const Index n : offsets) {
+    add(fmt::format(" uses position {} for position {} (off by {:+})", here + n, here, n),
+        [n](Index start, Index t) { return start + t + n; });
+  }
+}
+
+void propose_layouts(Rivals& rivals, std::optional<Site> site, const std::string& name,
+                     const Rotation& right) {
+  const Index d = right.head_size, span = 2 * std::ssize(right.frequencies);
+  const auto add = [&](const std::string& what, const Rotation& wrong) {
+    rivals.add<Rotation>(Cause::rope_layout, site, name + what, [wrong](Rotation& r) {
+      std::vector<double> positions = std::move(r.positions);
+      r = wrong;
+      r.positions = std::move(positions);
+    });
+  };
+  const auto with = [&](Parameters f, bool neighbours, Index distance, Index first = 0) {
+    return Rotation{std::move(f), right.theta, d, first, neighbours ? 2 : 1, neighbours ? 1 : distance};
+  };
+  const bool neighbours = right.step == 2;
+  add(neighbours ? " pairs the two halves, not neighbours" : " pairs neighbours, not the two halves",
+      with(right.frequencies, !neighbours, span / 2));
+  for (const Index other : std::set<Index>{d, d / 2, d / 4, 3 * d / 4, 2 * span, span / 2}) {
+    if (other == span || other < 2 || other > d || other % 2 != 0) continue;
+    add(fmt::format(" turns {} channels of each head, not {}", other, span),
+        with(frequencies(right.theta, other / 2, other), neighbours, other / 2));
+    add(fmt::format(" turns {} channels of each head, not {}, at the right frequencies", other, span),
+        with(frequencies(right.theta, other / 2, span), neighbours, other / 2));
+  }
+  if (span < d) {
+    const Parameters wide = frequencies(right.theta, span / 2, d);
+    add(" takes its frequencies from the head's width, not the rotary width",
+        with(wide, neighbours, span / 2));
+    add(" pairs channels half a head apart, not half the rotary width",
+        with(right.frequencies, false, d / 2));
+    add(" takes its frequencies and pairs from the head's width, not the rotary width",
+        with(wide, false, d / 2));
+    add(" turns the last channels of each head, not the first",
+        with(right.frequencies, neighbours, span / 2, d - span));
+  }
+  for (const double theta : {right.theta, right.theta / 10, right.theta * 10, right.theta / 2,
+                             right.theta * 2, 1e4, 5e4, 1e5, 5e5, 1e6, 5e6, 1e7}) {
+    add(theta == right.theta ? " ignores the scaling of its frequencies"
+                             : fmt::format(" has the base {:g}, not {:g}", theta, right.theta),
+        with(frequencies(theta, span / 2, span), neighbours, span / 2));
+  }
+  Rotation backwards = right;
+  for (double& f : backwards.frequencies) f = -f;
+  add(" turns the wrong way", backwards);
+}
+
+}  // namespace
+
+void propose(Rivals& rivals, Site site, const Rotation& rotation) {
+  propose_positions(rivals, site, describe(site));
+  propose_layouts(rivals, site, describe(site), rotation);
+  if (site == Site(Stage::q_rope) &&
+      !rivals.of.tapped.contains(Stage::q_rope)) {  // coarse taps see q and k together
+    propose_positions(rivals, std::nullopt, "RoPE");
+    propose_layouts(rivals, std::nullopt, "RoPE", rotation);
+  }
+}
+
+void propose_stray_rotation(Rivals& rivals, Site site, Rotation rotation) {
+  rotation.positions.clear();
+  for (const auto& s : rivals.of.window.segments(rivals.of.evidence->history())) {
+    for (Index t = 0; t < s.rows; ++t) rotation.positions.push_back(static_cast<double>(s.position + t));
+  }
+  rivals.add<reference::Result>(
+      Cause::rope_layout, site, "RoPE is also applied to " + describe(site),
+      [=](reference::Result& r, const LaneView& lane) {
+        if (r.value.cols() % rotation.head_size == 0 && r.value.rows() <= std::ssize(rotation.positions)) {
+          r.value = reference::rotate(lane.rounding, site, rotation, r.value);
+        }
+      });
+}
+
+void propose(Rivals& rivals, Site site, const Mask& mask) {
+  // `range` gives the positions that the query at `position` sees, in a step that began at `start`.
+  const auto add = [&](Cause cause, const std::string& message, auto range) {
+    rivals.add<Mask>(cause, site, message, [range](Mask& m) {
+      for (Index t = 0; t < m.segment.rows; ++t) {
+        const std::pair<Index, Index> seen = range(m.segment.position, m.segment.position + t);
+        m.end[t] = std::clamp<Index>(seen.second, 0, m.length);
+        m.begin[t] = std::clamp<Index>(seen.first, 0, m.end[t]);
+      }
+    });
+  };
+  add(Cause::state_not_read, "attention sees only this step's tokens, not the cache",
+      [](Index start, Index at) { return std::pair(start, at + 1); });
+  add(Cause::mask, "the causal mask is not offset by the length of the cache",
+      [](Index start, Index at) { return std::pair(0, at - start + 1); });
+  add(Cause::mask, "there is no causal mask: tokens see later ones",
+      [](Index, Index) { return std::pair(0, INT32_MAX); });
+  add(Cause::mask, "attention sees only the cache, not this step's tokens",
+      [](Index start, Index) { return std::pair(0, start); });
+  for (const int n : {-1, 1, -2, 2}) {
+    add(Cause::mask,
+        fmt::format("each token sees {} {} than it should, at the end", std::abs(n),
+                    n < 0 ? "fewer positions" : "more positions"),
+        [n](Index, Index at) { return std::pair(0, at + 1 + n); });
+  }
+  for (const Index n : likely_lengths(rivals, mask.length)) {
+    add(Cause::mask, fmt::format("attention sees only the first {} of {} positions", n, mask.length),
+        [n](Index, Index at) { return std::pair(0, std::min(n, at + 1)); });
+    add(Cause::mask, fmt::format("attention sees only the last {} positions", n),
+        [n](Index, Index at) { return std::pair(at + 1 - n, at + 1); });
+    if (n <= 4)
+      add(Cause::mask, fmt::format("attention skips the first {} positions", n),
+          [n](Index, Index at) { return std::pair(n, at + 1); });
+  }
+}
+
+void propose(Rivals& rivals, Site site, const HeadMap& map) {
+  constexpr const char* kTiled = "in turn (0 1 0 1)";
+  constexpr const char* kRuns = "in runs (0 0 1 1)";
+  rivals.add<HeadMap>(
+      Cause::head_mapping, site,
+      fmt::format("the {} heads of {} take their {} shared heads {}, not {}", map.heads, describe(site),
+                  map.sources, map.tiled ? kRuns : kTiled, map.tiled ? kTiled : kRuns),
+      [](HeadMap& m) { m.tiled = !m.tiled; });
+  for (int sources = 1; sources < map.sources; ++sources) {
+    if (map.heads % sources != 0) continue;
+    rivals.add<HeadMap>(
+        Cause::head_mapping, site,
+        fmt::format("{} uses only {} of its {} shared heads", describe(site), sources, map.sources),
+        [sources](HeadMap& m) { m.sources = sources; });
+  }
+}
+
+}  // namespace firstdiff

@@ -1,0 +1,82 @@
+// A rival is a hypothesis about what the engine computed: an edit to one operation of the reference.
+// Rivals are made for kinds of operation, so every mixer that is written in those operations gets them.
+#pragma once
+
+#include "harness/judge/score.h"
+#include "harness/trace/cause.h"
+
+namespace firstdiff {
+
+using reference::Site;
+
+struct Rival {
+  using Subject = reference::Edits::Subject;
+
+  Cause cause = Cause::unexplained;
+  std::optional<Site> site;  // none: every operation of its kind
+  std::string message;       // a fitted rival's is followed by its factor
+  std::function<void(Subject, const LaneView&, double factor)> apply;
+  bool fitted = false;
+  std::optional<DType> weights;  // rounds the weights of the site's stage
+};
+
+// Collects the rivals for a case whose first span has the divergence.
+class Rivals {
+ public:
+  Rivals(const Case& c, const NodeRows& target) : of(c), target(target) {}
+
+  const Case& of;
+  const NodeRows& target;
+  std::vector<Rival> all;
+
+  // `edit` takes a T&, and may take the LaneView as well.
+  template <class T, class Edit>
+  Rival& add(Cause cause, std::optional<Site> site, std::string message, Edit edit) {
+    return all.emplace_back(
+        Rival{cause, site, std::move(message), [edit](Rival::Subject subject, const LaneView& lane, double) {
+                if (T** found = std::get_if<T*>(&subject)) {
+                  if constexpr (std::is_invocable_v<Edit, T&>) {
+                    edit(**found);
+                  } else {
+                    edit(**found, lane);
+                  }
+                }
+              }});
+  }
+
+  // `values` picks out of a T what is multiplied by a fitted constant.
+  template <class T, class Pick>
+  void add_scale(Site site, const std::string& what, Pick values) {
+    all.push_back({Cause::scale, site, what + " is off by a constant factor: scale",
+                   [values](Rival::Subject subject, const LaneView&, double factor) {
+                     if (T** found = std::get_if<T*>(&subject)) values(**found) *= factor;
+                   },
+                   true});
+  }
+};
+
+std::string describe(Site site);  // "k_norm", "the gate (in attn_gated)"
+
+// The same values in memory, had they been written as [columns, rows].
+void transpose_in_place(std::span<double> values, Index rows, Index columns);
+
+// value_rivals.cpp
+void propose(Rivals& rivals, Site site, const reference::Result& result);
+void propose(Rivals& rivals, Site site, const reference::Terms& terms);
+void propose(Rivals& rivals, Site site, const reference::Product& product);
+void propose(Rivals& rivals, Site site, const reference::Slice& slice);
+void propose(Rivals& rivals, Site site, reference::Activation function);
+void propose(Rivals& rivals, Site site, const reference::Departure& departure);
+// norm_rivals.cpp
+void propose(Rivals& rivals, Site site, const reference::Normalisation& norm);
+void propose_norm_axes(Rivals& rivals, Site site, const reference::Normalisation& norm, const Matrix& input);
+// position_rivals.cpp
+void propose_stray_rotation(Rivals& rivals, Site site, reference::Rotation rotation);
+void propose(Rivals& rivals, Site site, const reference::Rotation& rotation);
+void propose(Rivals& rivals, Site site, const reference::Mask& mask);
+void propose(Rivals& rivals, Site site, const HeadMap& map);
+// state_rivals.cpp
+void propose(Rivals& rivals, Site site, const reference::StateRead& read);
+void propose(Rivals& rivals, Site site, const reference::StateWritten& written);
+
+}  // namespace firstdiff

@@ -1,0 +1,44 @@
+#include "harness/diagnose/survey.h"
+
+#include <set>
+
+namespace firstdiff {
+
+std::vector<Rival> survey(const Case& first_span, const Case& whole, const NodeRows& target) {
+  using namespace reference;
+  Rivals rivals(whole, target);
+  const StageTable& table = whole.evidence->table;
+  const TensorId id = target.check.stage->id;
+  std::set<std::pair<Site, size_t>> seen;
+  std::map<Site, Normalisation> norms;
+  std::optional<Rotation> rotation;
+  std::vector<Site> results;
+
+  const auto reaches_target = [&](Site site, const Edits::Subject& subject) {
+    if (site.stage == id.stage || table.at({id.layer, site.stage}).is_state()) return true;
+    if (table.order({id.layer, site.stage}) > table.order(id)) return false;
+    // The engine's value replaces a traced result, but a head map also steers the state.
+    return !site.part.empty() || !whole.tapped.contains(site.stage) ||
+           std::holds_alternative<HeadMap*>(subject);
+  };
+  const auto visit = [&](Site site, Edits::Subject subject, const LaneView&) {
+    if (auto* const* found = std::get_if<Rotation*>(&subject)) rotation = **found;
+    if (!reaches_target(site, subject) || !seen.emplace(site, subject.index()).second) return;
+    std::visit([&](const auto* operation) { propose(rivals, site, *operation); }, subject);
+    if (auto* const* norm = std::get_if<Normalisation*>(&subject)) norms[site] = **norm;
+    if (auto* const* result = std::get_if<Result*>(&subject)) {
+      results.push_back(site);
+      if (norms.contains(site)) propose_norm_axes(rivals, site, norms[site], (*result)->input);
+    }
+  };
+  replay(first_span, {.lanes = 0, .edit = visit, .only = id.stage});
+  if (rotation) {
+    for (const Site site : results) {
+      if (site.stage != Stage::q_rope && site.stage != Stage::k_rope)
+        propose_stray_rotation(rivals, site, *rotation);
+    }
+  }
+  return std::move(rivals.all);
+}
+
+}  // namespace firstdiff

@@ -1,0 +1,170 @@
+#include "harness/diagnose/trial.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "harness/diagnose/survey.h"
+
+namespace firstdiff {
+namespace {
+
+constexpr double kScreenShare =
+    0.5;                            // a rival is worth its noisy lanes if it leaves less of the squared error
+constexpr size_t kConfirmEach = 4;  // the best rivals of each cause get them
+constexpr double kLeftShare = 0.25;   // an explanation leaves no more of the squared error than this,
+constexpr double kMaxMeanSquare = 2;  // and what it leaves looks like noise, where mean z² is 1 or less
+constexpr int kFitSteps = 8;
+constexpr double kLeastFactor = 0.02;  // any smaller, and the value is missing rather than scaled
+
+Case first_span_of(Case c) {
+  c.window.spans.resize(1);
+  c.inputs.resize(1);
+  for (auto& [stage, value] : c.tapped) value.conservativeResize(c.window.rows(), Eigen::NoChange);
+  return c;
+}
+
+NodeRows find_part(const Case& c, const Replay& replayed, Stage stage) {
+  for (const NodeRows& part : split_by_node(c, replayed)) {
+    if (part.node == c.window.spans[0].node && part.check.stage->id.stage == stage) return part;
+  }
+  throw std::logic_error("the diverging tensor is not in its own case");
+}
+
+// `use` gets the case and its replay, which points into it.
+template <class Use>
+auto under(const Case& c, const Rival& rival, double factor, ReplayOptions options, Use use) {
+  options.edit = [&](Site site, Rival::Subject subject, const LaneView& lane) {
+    if (!rival.site || *rival.site == site) rival.apply(subject, lane, factor);
+  };
+  if (rival.site) options.edited = rival.site->stage;
+  if (!rival.weights) return use(c, replay(c, options));
+  Case rounded = c;
+  rounded.arithmetics[static_cast<size_t>(rival.site->stage)].weights = rival.weights;
+  return use(rounded, replay(rounded, options));
+}
+
+std::set<StateKey> divergences(const Case& c, const Replay& replayed) {
+  std::set<StateKey> found;
+  for (const NodeRows& part : split_by_node(c, replayed)) {
+    if (compare_noise(c, part).diverged()) found.emplace(part.node, part.check.stage->id.stage);
+  }
+  return found;
+}
+
+}  // namespace
+
+Trial::Trial(const Case& whole, TensorId id)
+    : whole_(whole),
+      stage_(id.stage),
+      first_(first_span_of(whole)),
+      base_(replay(first_, {.only = stage_})),
+      target_(find_part(first_, base_, stage_)) {
+  // A rival's noise is not the right formula's, so no element is trusted far beyond its neighbours.
+  weights_ = (target_.variance().array() + target_.variance().mean()).inverse();
+}
+
+Matrix Trial::predict(const Rival& rival, double factor) const {
+  return under(
+      first_, rival, factor, {.lanes = 0, .only = stage_},
+      [&](const Case& c, const Replay& replayed) { return Matrix(find_part(c, replayed, stage_).exact()); });
+}
+
+double Trial::misfit(const Matrix& prediction) const {
+  const Matrix left = (target_.engine() - prediction).cwiseAbs2(),
+               error = (target_.engine() - target_.exact()).cwiseAbs2();
+  return std::min(
+      left.cwiseProduct(weights_).sum() / error.cwiseProduct(weights_).sum(),
+      left.cwiseQuotient(target_.variance()).sum() / error.cwiseQuotient(target_.variance()).sum());
+}
+
+std::optional<Trial::Screened> Trial::screen(const Rival& rival) const {
+  double factor = 1;
+  Matrix prediction = rival.fitted ? Matrix(target_.exact()) : predict(rival, factor);
+  for (int step = 0; rival.fitted && step < kFitSteps; ++step) {  // Gauss-Newton
+    const double nudge = 1e-5 * std::max(std::abs(factor), kLeastFactor);
+    const Matrix slope = (predict(rival, factor + nudge) - prediction) / nudge;
+    const Matrix weighted = slope.cwiseProduct(weights_);
+    double change =
+        weighted.cwiseProduct(target_.engine() - prediction).sum() / weighted.cwiseProduct(slope).sum();
+    if (!std::isfinite(change)) return std::nullopt;
+    const auto cost = [&](const Matrix& p) {
+      return (target_.engine() - p).cwiseAbs2().cwiseProduct(weights_).sum();
+    };
+    Matrix next = predict(rival, factor + change);
+    for (int halving = 0; halving < 4 && !(cost(next) <= cost(prediction)); ++halving)
+      next = predict(rival, factor + (change /= 2));
+    const bool settled = !(cost(next) < 0.95 * cost(prediction));
+    factor += change;
+    prediction = std::move(next);
+    if (settled) break;
+  }
+  const double left = misfit(prediction);
+  if (!(left < kScreenShare) || std::abs(factor) < kLeastFactor) return std::nullopt;
+  return Screened{&rival, factor, left};
+}
+
+std::optional<Explanation> Trial::confirm(const Screened& screened,
+                                          const std::set<StateKey>& diverged) const {
+  const Rival& rival = *screened.rival;
+  Explanation found{rival.cause, rival.message, 0, 0, rival.site == Site(stage_)};
+  const bool explains = under(
+      first_, rival, screened.factor, {.lanes = 2 * kLanes, .only = stage_},
+      [&](const Case& c, const Replay& replayed) {
+        const NodeRows part = find_part(c, replayed, stage_);
+        const Comparison result = compare_noise(c, part);
+        found.mean_square = result.mean_square;
+        // By the rival's own noise: it must remove the error, not merely widen the allowance.
+        const double before =
+            (part.engine() - target_.exact()).cwiseAbs2().cwiseQuotient(part.variance()).mean();
+        return !result.diverged() && result.mean_square <= std::min(kMaxMeanSquare, kLeftShare * before);
+      });
+  if (!explains) return std::nullopt;
+
+  const std::set<StateKey> left = under(whole_, rival, screened.factor, {}, divergences);
+  for (const StateKey& key : diverged) {
+    // The factor was fitted to one step. If it does not fit the next ones, it is no constant.
+    if (rival.fitted && key.second == stage_ && left.contains(key)) return std::nullopt;
+    found.merit += left.contains(key) ? 0 : 1;
+  }
+  for (const StateKey& key : left)
+    found.merit -= key.first == target_.node && !diverged.contains(key) ? 1 : 0;
+  if (rival.fitted) {
+    const double digits = std::clamp(2 - std::log10(std::abs(screened.factor - 1)), 3.0, 9.0);
+    found.message += fmt::format(" {:.{}g}", screened.factor, static_cast<int>(std::ceil(digits)));
+  }
+  return found;
+}
+
+std::vector<Explanation> Trial::explanations() const {
+  const std::vector<Rival> rivals = survey(first_, whole_, target_);
+  std::vector<Screened> passed;
+  for (const Rival& rival : rivals) {
+    if (const auto screened = screen(rival)) passed.push_back(*screened);
+  }
+  std::ranges::stable_sort(passed, {}, &Screened::misfit);
+
+  const std::set<StateKey> diverged =
+      passed.empty() ? std::set<StateKey>() : divergences(whole_, replay(whole_));
+  std::map<Cause, size_t> tried;
+  std::vector<Explanation> found;
+  for (const Screened& screened : passed) {
+    if (++tried[screened.rival->cause] > kConfirmEach) continue;
+    if (auto explanation = confirm(screened, diverged)) found.push_back(*std::move(explanation));
+  }
+  return found;
+}
+
+bool Trial::passes_as(DType type) const {
+  Case narrow = first_;
+  for (size_t i = 0; i < narrow.arithmetics.size(); ++i) {
+    Arithmetic& arithmetic = narrow.arithmetics[i];
+    if (arithmetic.type != DType::bf16) arithmetic.type = type;
+    if (!arithmetic.weights) arithmetic.maybe_weights = type;
+  }
+  const Replay replayed = replay(narrow, {.only = stage_});
+  return !compare_noise(narrow, find_part(narrow, replayed, stage_)).diverged();
+}
+
+}  // namespace firstdiff

@@ -1,0 +1,201 @@
+// Rivals for sums, products, functions, and the size, order and type of any value.
+#include <fmt/format.h>
+
+#include "harness/diagnose/rival.h"
+
+namespace firstdiff {
+namespace {
+
+using reference::Activation;
+using reference::elements;
+using reference::Product;
+using reference::Result;
+using reference::Terms;
+
+std::string previous_mlp(const Case& c) {
+  const int layer =
+      c.window.part == Window::layer ? c.window.index : static_cast<int>(c.evidence->model.layers.size());
+  return fmt::format(
+      "the MLP output of layer {} is missing: the residual stream was read as it stood before that",
+      layer - 1);
+}
+
+// The types that are narrower than the site's.
+std::vector<DType> narrower_types(const Case& c, Site site) {
+  const Arithmetic& arithmetic = c.arithmetics.of(site.stage);
+  const DType type = site.part.empty() ? arithmetic.type : arithmetic.accumulate;
+  if (type == DType::bf16) return {};
+  return type == DType::f16 ? std::vector{DType::bf16} : std::vector{DType::bf16, DType::f16};
+}
+
+void propose_layouts(Rivals& rivals, Site site, const Matrix& value) {
+  const std::string name = describe(site);
+  const Index rows = value.rows(), width = value.cols();
+  if (rows > 1 && width > 1) {  // `rows` is the first span's, or a weight's own
+    rivals.add<Result>(Cause::layout, site, name + " has its two axes swapped", [=](Result& r) {
+      if (r.value.rows() >= rows && r.value.cols() == width)
+        transpose_in_place(elements(r.value.topRows(rows)), rows, width);
+    });
+    rivals.add<Result>(Cause::layout, site, name + " was reshaped where it needed transposing",
+                       [=](Result& r) {
+                         if (r.value.rows() >= rows && r.value.cols() == width)
+                           transpose_in_place(elements(r.value.topRows(rows)), width, rows);
+                       });
+  }
+  rivals.add<Result>(Cause::layout, site, name + " has its last axis reversed",
+                     [](Result& r) { r.value.rowwise().reverseInPlace(); });
+
+  const Index size = site.part.empty()
+                         ? rivals.of.evidence->table.at({rivals.of.window.index, site.stage}).head_width()
+                         : width;
+  const Index heads = width / size;
+  if (heads == 1) return;
+  for (const auto& [outer, inner] : {std::pair(heads, size), std::pair(size, heads)}) {
+    rivals.add<Result>(Cause::layout, site, name + " has its head and channel axes swapped",
+                       [outer = outer, inner = inner](Result& r) {
+                         for (auto row : r.value.rowwise()) transpose_in_place(elements(row), outer, inner);
+                       });
+  }
+  if (rows == 1) return;
+  rivals.add<Result>(Cause::layout, site,
+                     name + " is laid out as [head, token, size], not [token, head, size]", [=](Result& r) {
+                       const Matrix by_token = r.value.topRows(rows);
+                       for (Index n = 0; n < heads; ++n)
+                         Matrix::Map(r.value.data() + n * rows * size, rows, size) =
+                             by_token.middleCols(n * size, size);
+                     });
+}
+
+// Runs of 32 weights, read with the two nibbles of a byte as neighbours rather than 16 apart.
+void interleave_blocks(Matrix& x) {
+  for (auto block : Matrix::Map(x.data(), x.size() / 32, 32).rowwise())
+    transpose_in_place(elements(block), 16, 2);
+}
+
+}  // namespace
+
+std::string describe(Site site) {
+  return site.part.empty() ? std::string(name_of(site.stage))
+                           : fmt::format("{} (in {})", site.part, name_of(site.stage));
+}
+
+void transpose_in_place(std::span<double> values, Index rows, Index columns) {
+  Matrix::Map(values.data(), columns, rows) = Matrix(Matrix::Map(values.data(), rows, columns).transpose());
+}
+
+void propose(Rivals& rivals, Site site, const Result& result) {
+  const Case& c = rivals.of;
+  const bool reads_residual =
+      site.stage == Stage::input || (site.stage == Stage::final_norm && !site.part.empty());
+  if (reads_residual && c.inputs[0].before_mlp) {
+    rivals.add<Result>(Cause::term_dropped, site, previous_mlp(c),
+                       [](Result& r, const LaneView& lane) { r.value = lane.before_mlp(); });
+  }
+  rivals.add_scale<Result>(site, describe(site), [](Result& r) -> Matrix& { return r.value; });
+  for (const DType type : narrower_types(c, site)) {
+    rivals.add<Result>(
+        Cause::precision, site,
+        fmt::format("{} is rounded to {}, which is not declared", describe(site), info(type).name),
+        [type](Result& r) { round_to(type, elements(r.value)); });
+  }
+  propose_layouts(rivals, site, result.value);
+}
+
+void propose(Rivals& rivals, Site site, const Terms&) {
+  const std::string name = describe(site);
+  std::string without_a = "the first term is missing from " + name,
+              without_b = "the second term is missing from " + name;
+  if (site == Site(Stage::output)) {
+    without_a = "the residual was not added: output equals mlp_out";
+    without_b = "the MLP output was not added: output equals mixer_residual";
+    rivals.add<Terms>(Cause::term_dropped, site,
+                      "the mixer's output is missing: output equals input + mlp_out",
+                      [](Terms& t, const LaneView& lane) { t.a = lane.input(); });
+  } else if (site == Site(Stage::mixer_residual)) {
+    without_a = "the residual was not added: mixer_residual equals mixer_out";
+    without_b = "the mixer's output was not added: mixer_residual equals input";
+    if (rivals.of.inputs[0].before_mlp) {
+      rivals.add<Terms>(Cause::term_dropped, site, previous_mlp(rivals.of),
+                        [](Terms& t, const LaneView& lane) { t.a = lane.before_mlp(); });
+    }
+  }
+  rivals.add<Terms>(Cause::term_dropped, site, without_a, [](Terms& t) { t.a.setZero(); });
+  rivals.add<Terms>(Cause::term_dropped, site, without_b, [](Terms& t) { t.b.setZero(); });
+  rivals.add_scale<Terms>(site, "the first term of " + name, [](Terms& t) -> Matrix& { return t.a; });
+  rivals.add_scale<Terms>(site, "the second term of " + name, [](Terms& t) -> Matrix& { return t.b; });
+}
+
+void propose(Rivals& rivals, Site site, const Product& product) {
+  const std::string name = describe(site);
+  const TensorView& weight = product.linear.weight;
+  if (!product.linear.bias.empty()) {
+    rivals.add<Product>(Cause::term_dropped, site, "the bias is missing from " + name,
+                        [](Product& p) { p.linear.bias.clear(); });
+  }
+  if (product.linear.inputs() == product.linear.outputs()) {
+    std::vector<double> values = weight.values();
+    transpose_in_place(values, weight.rows(), weight.rows());
+    const auto transposed = std::make_shared<Tensor>(Tensor::from_values(DType::f32, weight.shape, values));
+    rivals.add<Product>(Cause::layout, site, "the weight of " + name + " is transposed",
+                        [transposed](Product& p) { p.linear.weight = transposed->view(); });
+  }
+  if (is_quantised(weight.dtype)) {
+    rivals.add<Product>(
+        Cause::layout, site,
+        "the quantised weights of " + name + " are unpacked in the wrong order within each block of 32",
+        [](Product& p) { interleave_blocks(p.input); });
+  }
+  for (const DType type : narrower_types(rivals.of, site.stage)) {
+    const auto round_input = [type](Product& p) { round_to(type, elements(p.input)); };
+    const auto message = [&](const char* what) {
+      return fmt::format("the {} of {} rounded to {}, which is not declared", what, name, info(type).name);
+    };
+    rivals.add<Product>(Cause::precision, site, message("inputs") + " (matmul_input)", round_input);
+    rivals.add<Product>(Cause::precision, site, message("weights") + " (weights)", [](Product&) {}).weights =
+        type;
+    rivals
+        .add<Product>(
+            Cause::precision, site,
+            message("inputs and weights") + (type == DType::f16 ? "; tf32 keeps the same bits" : ""),
+            round_input)
+        .weights = type;
+  }
+}
+
+void propose(Rivals& rivals, Site site, const reference::Slice& slice) {
+  using reference::Slice;
+  const std::string name = describe(site);
+  const Index piece = slice.first / slice.width;
+  rivals.add<Slice>(Cause::layout, site, name + " was split off as one run of the row, not head by head",
+                    [piece](Slice& s) {
+                      s.first = piece * s.width * s.count;
+                      s.stride = s.width;
+                    });
+  rivals.add<Slice>(Cause::layout, site, name + " was taken from the other part of each head",
+                    [](Slice& s) { s.first = (s.first + s.width) % s.stride; });
+  if (piece > 0)
+    rivals.add<Slice>(Cause::layout, site, name + " was read as if its heads were dense",
+                      [](Slice& s) { s.stride = s.width; });
+}
+
+void propose(Rivals& rivals, Site site, Activation function) {
+  constexpr std::array kNames{"no function", "sigmoid",          "SiLU", "softplus", "tanh", "exp",
+                              "GELU",        "GELU's tanh form", "ReLU"};
+  static_assert(kNames.size() == static_cast<size_t>(Activation::relu) + 1);
+  for (size_t i = 0; i < kNames.size(); ++i) {
+    const auto other = static_cast<Activation>(i);
+    if (other == function) continue;
+    rivals.add<Activation>(Cause::activation, site,
+                           fmt::format("{} applies {} in place of {}", describe(site), kNames[i],
+                                       kNames[static_cast<size_t>(function)]),
+                           [other](Activation& f) { f = other; });
+  }
+}
+
+void propose(Rivals& rivals, Site site, const reference::Departure& departure) {
+  constexpr std::array kCauses{Cause::update_order, Cause::activation, Cause::term_dropped};
+  rivals.add<reference::Departure>(kCauses.at(departure.kind), site, std::string(site.part),
+                                   [](reference::Departure& d) { d.taken = true; });
+}
+
+}  // namespace firstdiff

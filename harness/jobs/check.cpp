@@ -1,0 +1,169 @@
+#include "harness/jobs/check.h"
+
+#include <fmt/format.h>
+
+#include "harness/diagnose/diagnose.h"
+#include "harness/judge/impact.h"
+#include "harness/scenario/op_json.h"
+
+namespace firstdiff {
+namespace {
+
+constexpr double kBlind = 0.5;  // an error of this share of a tensor must not be able to pass
+
+Finding finding_of(const Failure& failure) {
+  return {.step = failure.step, .seq = failure.seq, .cause = failure.cause, .message = failure.message};
+}
+
+std::string describe_event(const Event& event, const Node& node) {
+  std::string what(name_of(event.op.kind));
+  if (node.kind == Node::eval) {
+    what = node.rows() == 1 ? fmt::format("decode, position {}", node.position)
+                            : fmt::format("prefill, positions {} to {}", node.position, node.length() - 1);
+    if (event.op.pieces.size() > 1) what = "batched " + what;
+  }
+  if (event.inner)
+    what = event.op.name.empty() ? "generate: " + what
+                                 : fmt::format("generate, pass '{}': {}", event.op.name, what);
+  const bool idle = node.kind == Node::copy && (event.op.kind == OpKind::eval || event.op.seq != node.seq);
+  if (idle) return fmt::format("{}, with sequence {} idle", what, node.seq);
+  return node.seq == 0 && event.op.pieces.size() <= 1 ? what : fmt::format("{}, sequence {}", what, node.seq);
+}
+
+Finding first_divergence(const Evidence& evidence, const Judgement& judgement) {
+  const Comparison& first = *judgement.first();
+  const Node& node = evidence.history()[first.node];
+  Diagnosis diagnosis = diagnose(*judgement.first_case, first);
+  Finding finding = locate(evidence.model, evidence.trace.header(), node, first.id);
+  finding.score = first.score;
+  finding.cause = diagnosis.cause;
+  finding.message = std::move(diagnosis.message);
+  finding.candidates = std::move(diagnosis.candidates);
+  finding.extent = std::move(diagnosis.extent);
+  for (const Comparison* before = judgement.comparisons.data(); before != &first; ++before) {
+    if (evidence.history()[before->node].event == node.event && before->id != first.id)
+      finding.last_sound = before->id;
+  }
+  return finding;
+}
+
+void summarise(const Evidence& evidence, const Judgement& judgement, ScenarioResult& result) {
+  std::map<TensorId, std::vector<double>> sensitivities;
+  for (const Comparison& c : judgement.comparisons) {
+    ++result.compared;
+    result.tapped.insert(c.id);
+    if (c.diverged()) {
+      ++result.diverged;
+      continue;
+    }
+    if (!result.worst || c.score > result.worst->value) result.worst = {c.id, c.score};
+    if (evidence.history()[c.node].kind == Node::eval && c.sensitivity > 0)
+      sensitivities[c.id].push_back(c.sensitivity);
+  }
+  for (const auto& [id, values] : sensitivities) result.sensitivity[id] = median(values);
+}
+
+// Why the absence of a divergence is no pass; empty if it is one.
+std::string doubt(const Evidence& evidence, const Judgement& judgement, const ScenarioResult& result) {
+  const TraceHeader& header = evidence.trace.header();
+  if (result.compared == 0) return "the trace has no tensors, so nothing was compared";
+  const bool whole =
+      !header.events.empty() && header.events.back().step + 1 >= header.steps && !header.events.back().inner;
+  if (!whole) return fmt::format("the trace is partial: it ends before its {} steps do", header.steps);
+
+  const int last_layer = static_cast<int>(evidence.model.layers.size()) - 1;
+  std::map<int, int> deepest;  // by node, in dataflow order
+  for (const Comparison& c : judgement.comparisons) deepest[c.node] = evidence.table.order(c.id);
+  int overall = 0;
+  for (int n = 0; n < evidence.history().size(); ++n) {
+    const Node& node = evidence.history()[n];
+    if (node.kind != Node::eval) continue;
+    if (!deepest.contains(n))
+      return fmt::format("the trace is partial: step {} has no tensors for sequence {}", node.step, node.seq);
+    if (deepest[n] < evidence.table.order({last_layer, Stage::input})) {
+      return fmt::format("step {} has nothing after {}, so any later error would pass", node.step,
+                         name_of(evidence.table.all()[deepest[n]].id));
+    }
+    overall = std::max(overall, deepest[n]);
+  }
+  if (overall < evidence.table.order({last_layer, Stage::output})) {
+    return fmt::format(
+        "no step has layers.{}.output, final_norm or logits, so an error at the end would pass", last_layer);
+  }
+  for (const auto& [id, value] : result.sensitivity) {
+    if (value >= kBlind)
+      return fmt::format("the taps are too coarse: an error of {:.0f} % in {} could pass", 100 * value,
+                         name_of(id));
+  }
+  return {};
+}
+
+}  // namespace
+
+Finding locate(const Model& model, const TraceHeader& header, const Node& node, TensorId id) {
+  Finding finding{.step = node.step,
+                  .seq = node.seq,
+                  .tensor = id,
+                  .during = describe_event(header.events[node.event], node)};
+  if (id.layer != kNoLayer) finding.mixer = mixer_name(model.layers[id.layer].mixer);
+  return finding;
+}
+
+std::optional<Finding> control_failure(const TraceHeader& header, const History& history) {
+  for (const Misstep& m : history.missteps()) {
+    return finding_of({m.step, m.seq, m.no_tokens ? Cause::no_progress : Cause::wrong_tokens, m.message});
+  }
+  return header.failure ? std::optional(finding_of(*header.failure)) : std::nullopt;
+}
+
+ScenarioResult check_trace(const Model& model, const Trace& trace, const CheckOptions& options,
+                           TraceSink* reference) {
+  const Evidence evidence(model, trace);
+  const Judgement judgement = judge(evidence);
+  ScenarioResult result{.name = trace.header().scenario, .steps = trace.header().steps};
+  summarise(evidence, judgement, result);
+  if (options.impact) result.impact = measure_impact(evidence, reference);
+
+  // Within a step, a wrong tensor comes before what it leads to.
+  result.first = control_failure(trace.header(), evidence.history());
+  const auto not_later = [&](int step) { return !result.first || step <= result.first->step; };
+  if (judgement.wrong_token && not_later(judgement.wrong_token->step))
+    result.first = finding_of(*judgement.wrong_token);
+  if (judgement.first() && not_later(judgement.first()->step))
+    result.first = first_divergence(evidence, judgement);
+
+  if (options.max_kl && result.impact && !result.first && result.impact->max_kl > *options.max_kl) {
+    result.first = {
+        .step = result.impact->worst_step,
+        .seq = result.impact->worst_seq,
+        .tensor = TensorId{kNoLayer, Stage::logits},
+        .message = fmt::format(
+            "no tensor is beyond its rounding noise, but the logits' KL of {:.3g} is over --max-kl {:g}",
+            result.impact->max_kl, *options.max_kl)};
+  }
+  if (!result.first) result.reason = doubt(evidence, judgement, result);
+  if (!result.first && result.reason.empty() && options.max_kl && !result.impact)
+    result.reason = "--max-kl needs logits, and the trace has none";
+  result.verdict = result.first            ? Verdict::diverged
+                   : result.reason.empty() ? Verdict::pass
+                                           : Verdict::inconclusive;
+  return result;
+}
+
+Report start_report(const std::string& name, const Model& model) {
+  Report report{name, model.family, model.fingerprint};
+  const StageTable table(model);
+  for (const StageInfo& stage : table.all()) report.tensors.push_back(stage.id);
+  return report;
+}
+
+EngineFacts engine_facts(const TraceHeader& header, const std::string& fault) {
+  return {header.engine,
+          header.device,
+          header.kernels,
+          header.precision.json_text(),
+          std::string(info(header.precision.activations()).name),
+          fault};
+}
+
+}  // namespace firstdiff

@@ -1,0 +1,28 @@
+// From a trace to a verdict.
+#pragma once
+
+#include "harness/report/report.h"
+#include "harness/trace/trace.h"
+
+namespace firstdiff {
+
+struct CheckOptions {
+  bool impact = true;
+  std::optional<double> max_kl;
+};
+
+// The reference's own trace of the same events goes to `reference`, if given.
+ScenarioResult check_trace(const Model& model, const Trace& trace, const CheckOptions& options = {},
+                           TraceSink* reference = nullptr);
+
+// A report with no scenarios yet. `name` is the model as the user gave it.
+Report start_report(const std::string& name, const Model& model);
+EngineFacts engine_facts(const TraceHeader& header, const std::string& fault = {});
+
+// The earliest of a trace's control failures that shows without judging any tensor.
+std::optional<Finding> control_failure(const TraceHeader& header, const History& history);
+
+// Where a tensor is, in words; the cause is left open.
+Finding locate(const Model& model, const TraceHeader& header, const Node& node, TensorId id);
+
+}  // namespace firstdiff

@@ -1,0 +1,31 @@
+#include "harness/jobs/model_source.h"
+
+#include "core/error.h"
+#include "core/suggest.h"
+#include "core/temp_dir.h"
+#include "fixtures/models/presets.h"
+
+namespace firstdiff {
+
+Model open_model(const std::string& name) {
+  std::error_code ignored;
+  if (std::filesystem::exists(name, ignored)) return load_model(name);
+  if (!models::is_preset(name)) {
+    std::vector<std::string> names;
+    for (const models::Preset& preset : models::presets()) names.push_back(preset.name);
+    throw InputError(name, "no such folder, file or preset" + suggest(name, names));
+  }
+  struct Written {
+    TempDir folder;
+    std::shared_ptr<const void> files;
+  };
+  const auto written = std::make_shared<Written>();
+  const std::filesystem::path path = written->folder.path() / name;
+  models::write_preset(name, path);
+  Model model = load_model(path);
+  written->files = model.storage;
+  model.storage = written;
+  return model;
+}
+
+}  // namespace firstdiff

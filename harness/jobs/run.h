@@ -1,0 +1,30 @@
+// From an engine and scenarios to a report.
+#pragma once
+
+#include <functional>
+
+#include "harness/jobs/check.h"
+#include "harness/runner/recorder.h"
+
+namespace firstdiff {
+
+using Progress = std::function<void(const std::string&)>;
+
+struct RunOptions {
+  CheckOptions check;
+  std::filesystem::path out;  // receives the traces and reports; empty to keep nothing
+  bool require_all = false;
+  Progress progress;
+};
+
+// `name` is the model as the user gave it.
+Report run_scenarios(Launcher& launcher, const std::string& name, const Model& model,
+                     const std::vector<Scenario>& scenarios, const RunOptions& options);
+
+// One scenario, keeping no files and measuring no impact.
+Report try_scenario(Launcher& launcher, const Model& model, const Scenario& scenario);
+
+// Writes report.json, and notes its path in the report.
+void save_report(Report& report, const std::filesystem::path& folder);
+
+}  // namespace firstdiff

@@ -1,0 +1,141 @@
+#include "harness/jobs/selftest.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/suggest.h"
+#include "harness/jobs/model_source.h"
+#include "harness/report/json.h"
+#include "harness/report/terminal.h"
+#include "harness/scenario/builtin.h"
+
+namespace firstdiff {
+namespace {
+
+using Column = std::pair<const char*, bool (*)(const Planting&)>;
+constexpr Column kColumns[]{
+    {"detected", [](const Planting& p) { return p.found.has_value(); }},
+    {"placed_exactly", [](const Planting& p) { return p.placed(); }},
+    {"cause_right", [](const Planting& p) { return p.cause_right(); }},
+    {"cause_wrong", [](const Planting& p) { return p.cause_wrong(); }},
+};
+
+std::vector<FaultInfo> chosen_faults(Launcher& clean, const std::string& only) {
+  clean.start(open_model("tiny:llama").path, 1, 1, false);  // settles `auto`
+  std::vector<FaultInfo> faults = clean.faults();
+  if (faults.empty()) throw InputError(fmt::format("engine {} has no faults to plant", clean.name()));
+  if (only.empty()) return faults;
+  std::vector<std::string> names;
+  for (const FaultInfo& fault : faults) {
+    if (fault.name == only) return {fault};
+    names.push_back(fault.name);
+  }
+  throw InputError(fmt::format("no fault is named '{}'{}", only, suggest(only, names)));
+}
+
+std::string outcome(const Planting& p) {
+  if (!p.found) return "missed";
+  std::string text = p.cause_right()   ? "ok"
+                     : p.cause_wrong() ? fmt::format("WRONG: {}", name_of(p.found->cause))
+                                       : "unexplained";
+  if (!p.placed())
+    text += fmt::format(", at step {} {}", p.found->step, p.found->tensor ? name_of(*p.found->tensor) : "");
+  return text;
+}
+
+}  // namespace
+
+bool Scorecard::sound() const {
+  return false_alarms.empty() && std::ranges::none_of(plantings, &Planting::cause_wrong) &&
+         (precision != DType::f32 || std::ranges::all_of(plantings, &Planting::placed));
+}
+
+Scorecard selftest(EngineOptions engine, uint64_t seed, const Progress& progress) {
+  const std::string only = std::exchange(engine.fault, "");
+  Launcher clean(engine);
+  Scorecard card{.precision = engine.precision};
+  std::map<std::string, Model> models;
+  std::set<std::pair<std::string, std::string>> tried_clean;
+  for (const FaultInfo& fault : chosen_faults(clean, only)) {
+    if (progress) progress(fmt::format("planting {} in {}", fault.name, info(engine.precision).name));
+    if (!models.contains(fault.model)) models[fault.model] = open_model(fault.model);
+    const Model& model = models[fault.model];
+    const Scenario scenario = select_scenarios(fault.scenario, model, {seed}).at(0);
+    if (tried_clean.emplace(fault.model, fault.scenario).second) {
+      const Report report = try_scenario(clean, model, scenario);
+      card.engine = report.engine;
+      ++card.clean_runs;
+      if (report.verdict() != Verdict::pass) card.false_alarms.push_back(fault.model + " " + fault.scenario);
+    }
+    engine.engine = clean.name();
+    engine.fault = fault.name;
+    Launcher mutant(engine);
+    card.plantings.push_back({fault, try_scenario(mutant, model, scenario).scenarios[0].first});
+  }
+  return card;
+}
+
+std::string to_terminal_text(const std::vector<Scorecard>& cards) {
+  std::vector<std::vector<std::string>> rows{{"fault", "cause"}};
+  for (const Planting& p : cards[0].plantings)
+    rows.push_back({p.fault.name, std::string(name_of(p.fault.cause))});
+  const size_t totals = rows.size();
+  for (const auto& [name, test] : kColumns) rows.push_back({name, ""});
+  rows.push_back({"false_alarms", ""});
+  for (const Scorecard& card : cards) {
+    auto row = rows.begin();
+    row++->emplace_back(info(card.precision).name);
+    for (const Planting& p : card.plantings) row++->push_back(outcome(p));
+    for (const auto& [name, test] : kColumns)
+      row++->push_back(
+          fmt::format("{}/{}", std::ranges::count_if(card.plantings, test), card.plantings.size()));
+    row->push_back(fmt::format("{}/{}", card.false_alarms.size(), card.clean_runs));
+  }
+
+  std::vector<size_t> widths(rows[0].size());
+  for (const auto& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  EngineFacts engine = cards[0].engine;
+  if (cards.size() > 1) engine.activations = "each precision";
+  std::string text = one_line("engine  " + describe(engine)) + "\n\n";
+  for (size_t r = 0; r < rows.size(); ++r) {
+    if (r == totals) text += "\n";
+    std::replace(rows[r][0].begin(), rows[r][0].end(), '_', r >= totals ? ' ' : '_');
+    std::string line;
+    for (size_t i = 0; i < widths.size(); ++i)
+      line += fmt::format("{:<{}}", rows[r][i], i + 1 < widths.size() ? widths[i] + 2 : 0);
+    text += one_line(line) + "\n";
+  }
+  for (const Scorecard& card : cards) {
+    for (const std::string& run : card.false_alarms)
+      text += one_line(fmt::format("false alarm in {}: {}", info(card.precision).name, run)) + "\n";
+  }
+  return text;
+}
+
+std::string to_json_text(const std::vector<Scorecard>& cards) {
+  using Json = nlohmann::ordered_json;
+  Json precisions;
+  for (const Scorecard& card : cards) {
+    Json entry{{"engine", to_json(card.engine)}, {"planted", card.plantings.size()}};
+    for (const auto& [name, test] : kColumns) entry[name] = std::ranges::count_if(card.plantings, test);
+    entry["clean_runs"] = card.clean_runs;
+    entry["false_alarms"] = card.false_alarms.size();
+    for (const Planting& p : card.plantings) {
+      Json fault{{"name", p.fault.name}};
+      for (const auto& [name, test] : kColumns) fault[name] = test(p);
+      fault["first"] = p.found ? to_json(p.fault.scenario, *p.found) : Json();
+      entry["faults"].push_back(fault);
+    }
+    precisions[std::string(info(card.precision).name)] = entry;
+  }
+  return json_text({{"schema", "firstdiff-selftest/1"},
+                    {"sound", std::ranges::all_of(cards, &Scorecard::sound)},
+                    {"precisions", precisions}});
+}
+
+}  // namespace firstdiff

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <functional>
+
+#include "harness/report/report.h"
+#include "harness/scenario/scenario.h"
+
+namespace firstdiff {
+
+// The first divergence of a scenario, if it has one.
+using Attempt = std::function<std::optional<Finding>(const Scenario&)>;
+
+// Takes steps, sequences and tokens out of a scenario for as long as it diverges at the same tensor with
+// the same cause as `failure`. No single step, piece or last token of the result can go.
+Scenario shrink(Scenario scenario, const Finding& failure, int vocab, const Attempt& attempt);
+
+int token_count(const Scenario& scenario);
+
+}  // namespace firstdiff

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <string>
+
+#include "core/stage.h"
+
+namespace firstdiff {
+
+// A score is in units of rounding noise. Above this, or NaN, a tensor has diverged.
+constexpr double kAlarm = 4;
+
+// One traced tensor of one sequence after one event, against its replay.
+struct Comparison {
+  // The test that gave the score.
+  enum Test {
+    noise,
+    copy,    // values that must be copied exactly are not
+    narrow,  // an accumulated state fits a narrower type than declared
+    bias,    // a state's error keeps its sign from step to step
+  };
+
+  int node = 0;
+  int step = 0;
+  int seq = 0;
+  TensorId id;
+  Test test = noise;
+  double score = 0;
+  double mean_square = 0;  // of z
+  double sensitivity = 0;  // the relative error, in every element, that would have raised the alarm
+  std::string note;        // what a test other than `noise` found
+
+  bool diverged() const { return !(score <= kAlarm); }
+};
+
+}  // namespace firstdiff

@@ -1,0 +1,62 @@
+#include "harness/judge/evidence.h"
+
+#include <fmt/format.h>
+
+#include "core/error.h"
+
+namespace firstdiff {
+
+bool has_tensors(const Trace& trace, int event, int seq) {
+  const auto next = trace.shapes().lower_bound({event, seq, {}});
+  return next != trace.shapes().end() && next->first.event == event && next->first.seq == seq;
+}
+
+Evidence::Evidence(const Model& model, const Trace& trace)
+    : model(model),
+      trace(trace),
+      table(model),
+      history_(model.vocab, [&trace](int event, int seq) { return has_tensors(trace, event, seq); }) {
+  const TraceHeader& header = trace.header();
+  if (!header.fingerprint.empty() && header.fingerprint != model.fingerprint) {
+    throw InputError(
+        trace.file(),
+        fmt::format("it was recorded on another model: its fingerprint is {}, and that of {} is {}",
+                    header.fingerprint, model.path.string(), model.fingerprint));
+  }
+  for (const Event& event : header.events) {
+    try {
+      history_.add(event);
+    } catch (const InputError& error) {
+      throw InputError(trace.file(), fmt::format("step {}: {}", event.step, error.what()));
+    }
+  }
+
+  std::map<std::pair<int, int>, int> tokens;  // by event and sequence
+  for (const Node& node : history_.nodes())
+    tokens[{node.event, node.seq}] = node.kind == Node::eval ? node.rows() : 0;
+  for (const auto& [key, shape] : trace.shapes()) {
+    try {
+      const auto found = tokens.find({key.event, key.seq});
+      if (found == tokens.end())
+        throw InputError(fmt::format("{} is for sequence {}, which is not in use", name_of(key.id), key.seq));
+      const StageInfo* stage = table.find(key.id);
+      checked_rows(stage ? *stage : stage_named(name_of(key.id), table), shape, found->second);
+    } catch (const InputError& error) {
+      throw InputError(trace.file(key.event),
+                       fmt::format("step {}: {}", header.events[key.event].step, error.what()));
+    }
+  }
+}
+
+int Evidence::rows(int node, TensorId id) const {
+  return has(node, id)
+             ? static_cast<int>(element_count(trace.shapes().at(key(node, id))) / table.at(id).width())
+             : 0;
+}
+
+Phase Evidence::phase(int node) const {
+  if (history_[node].kind != Node::eval) return Phase::unknown;
+  return history_[node].rows() == 1 ? Phase::decode : Phase::prefill;
+}
+
+}  // namespace firstdiff

@@ -1,0 +1,29 @@
+// All that the judge sees: a model and a trace that is known to fit it.
+#pragma once
+
+#include "harness/trace/trace.h"
+
+namespace firstdiff {
+
+class Evidence {
+ public:
+  // Throws InputError if the trace's steps, tokens, names or shapes cannot be this model's.
+  Evidence(const Model& model, const Trace& trace);
+
+  const Model& model;
+  const Trace& trace;
+  const StageTable table;
+
+  const History& history() const { return history_; }
+  TensorKey key(int node, TensorId id) const { return {history_[node].event, history_[node].seq, id}; }
+  bool has(int node, TensorId id) const { return node != kEmpty && trace.has(key(node, id)); }
+  int rows(int node, TensorId id) const;  // 0 if it is not there
+  Phase phase(int node) const;
+
+ private:
+  History history_;
+};
+
+bool has_tensors(const Trace& trace, int event, int seq);
+
+}  // namespace firstdiff

@@ -1,0 +1,21 @@
+// Scores every traced tensor. It sees only the model and the trace.
+#pragma once
+
+#include "harness/judge/comparison.h"
+#include "harness/judge/replay.h"
+
+namespace firstdiff {
+
+struct Judgement {
+  std::vector<Comparison> comparisons;  // by event, then dataflow order, then sequence
+  // The first divergence's window, from its node on, for the diagnosis.
+  std::optional<Case> first_case;
+  // The first generated token that the logits do not bear out.
+  std::optional<Failure> wrong_token;
+
+  const Comparison* first() const;
+};
+
+Judgement judge(const Evidence& evidence);
+
+}  // namespace firstdiff

@@ -1,0 +1,60 @@
+// The rounding that an engine may do at its declared precision. docs/judge.md gives the reason for each term.
+#pragma once
+
+#include <map>
+
+#include "harness/trace/precision.h"
+#include "reference/hooks.h"
+
+namespace firstdiff {
+
+using reference::Index;
+using reference::Matrix;
+using reference::Site;
+
+// The variance of (u·|x| + t)·ξ, with ξ uniform on [-1, 1].
+Matrix rounding_variance(DType type, const Matrix& x);
+
+// What the exact lane has learnt about a matrix product, for the noisy lanes.
+struct ProductNoise {
+  Matrix amplitude;   // of the noise that the product itself adds
+  bool skip = false;  // its variance is known in closed form, or nothing depends on it
+};
+using ProductNoises = std::map<Site, ProductNoise>;
+
+// W x, with the amplitude of the product's own noise. With `input`, the type in which x was traced, the
+// amplitude also covers the noise of x, which is then independent from element to element.
+Matrix measure_product(const Arithmetic& arithmetic, const Linear& linear, const Matrix& x,
+                       std::optional<DType> input, Matrix& amplitude);
+
+// The variance that Pass::linear adds to y = W x after the product, while it adds the bias.
+Matrix bias_variance(const Arithmetic& arithmetic, const Linear& linear, const Matrix& y);
+
+// One noisy lane.
+class Noise : public reference::Rounding {
+ public:
+  Noise(const Arithmetics& arithmetics, const ProductNoises& products, uint64_t seed);
+
+  void stored(Site site, Values x) override { round(arithmetics_.of(site.stage).type, x); }
+  void accumulated(Site site, Values x) override { round(arithmetics_.of(site.stage).accumulate, x); }
+  void carried(Stage state, Values x) override;
+  void parameters(Site site, Values w) override;
+  void angles(Site site, Values x) override;
+  void near_one(Site site, Values x) override;
+  void chunked(Site site, Matrix& log_decay, const reference::Segment& segment) override;
+  void dot(Site site, Matrix& y, const reference::Block& a, const reference::Block& b) override;
+  void positive_sum(Site site, double& total, std::span<const double> terms) override;
+  std::optional<DType> weight_type(Site site) const override { return arithmetics_.of(site.stage).weights; }
+  Matrix product(Site site, const Linear& linear, const Matrix& x) override;
+
+ private:
+  const double* draw();  // a run of ξ
+  void round(DType type, Values x);
+  void add(Values x, std::span<const double> amplitude);
+
+  const Arithmetics& arithmetics_;
+  const ProductNoises& products_;
+  uint64_t state_;
+};
+
+}  // namespace firstdiff

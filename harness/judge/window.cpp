@@ -1,0 +1,173 @@
+#include "harness/judge/window.h"
+
+#include <numeric>
+#include <set>
+
+#include "reference/layers.h"
+
+namespace firstdiff {
+namespace {
+
+// What a window may hold, in float64 values for each lane, unless one node alone has more.
+constexpr int64_t kWindowValues = int64_t{1} << 22;
+
+constexpr TensorId kFinalNorm{kNoLayer, Stage::final_norm}, kLogits{kNoLayer, Stage::logits};
+
+// Cuts a list of spans wherever the taps or the arithmetic change, or a window is full.
+class Cutter {
+ public:
+  Cutter(const Evidence& evidence, int index) : evidence_(evidence), index_(index) {}
+
+  void add(Window::Part part, Span span, const std::vector<Stage>& tapped, int64_t values) {
+    const Phase phase = evidence_.phase(span.node);
+    if (windows.empty() || values_ + values > kWindowValues || !fits(windows.back(), part, span, tapped)) {
+      windows.push_back({part, index_});
+      values_ = 0;
+    }
+    Window& window = windows.back();
+    if (span.rows > 0 && window.rows() == 0) {
+      window.phase = phase;
+      window.tapped = tapped;
+    }
+    window.spans.push_back(span);
+    values_ += values;
+  }
+
+  std::vector<Window> windows;
+
+ private:
+  bool fits(const Window& window, Window::Part part, Span span, const std::vector<Stage>& tapped) const {
+    if (span.rows == 0 || window.rows() == 0) return true;
+    const Precision& precision = evidence_.trace.header().precision;
+    return window.part == part && window.tapped == tapped &&
+           precision.in(window.phase) == precision.in(evidence_.phase(span.node));
+  }
+
+  const Evidence& evidence_;
+  int index_;
+  int64_t values_ = 0;
+};
+
+std::vector<Window> cut_nodes(const Evidence& evidence, Window::Part part, int index,
+                              std::span<const StageInfo> stages) {
+  Cutter cutter(evidence, index);
+  for (int n = 0; n < evidence.history().size(); ++n) {
+    const Node& node = evidence.history()[n];
+    std::vector<Stage> tapped;
+    int64_t values = 0;
+    for (const StageInfo& stage : stages) {
+      if (!stage.is_state() && evidence.has(n, stage.id)) tapped.push_back(stage.id.stage);
+      values += stage.width() * (stage.kind == StageKind::cache ? node.length()
+                                 : stage.is_state()             ? stage.rows
+                                                                : node.rows());
+    }
+    cutter.add(part, {n, 0, node.rows()}, tapped, values);
+  }
+  return std::move(cutter.windows);
+}
+
+}  // namespace
+
+Index Window::rows() const {
+  return std::transform_reduce(spans.begin(), spans.end(), Index{0}, std::plus(),
+                               [](const Span& span) { return span.rows; });
+}
+
+std::vector<reference::Segment> Window::segments(const History& history) const {
+  std::vector<reference::Segment> all;
+  Index first = 0;
+  for (const Span& span : spans) {
+    all.push_back({span.node, first, span.rows, history[span.node].position + span.first});
+    first += span.rows;
+  }
+  return all;
+}
+
+Matrix Window::run(const Evidence& evidence, reference::Pass& pass, const Matrix& h) const {
+  const Model& model = evidence.model;
+  if (part == layer) return reference::layer(pass, model.layers[index], h);
+  if (part == final_norm) return reference::final_norm(pass, model, h);
+  if (part == logits) return reference::head(pass, model, reference::final_norm(pass, model, h));
+  Tokens tokens;
+  for (const Span& span : spans) {
+    const Tokens& more = evidence.history()[span.node].tokens;
+    tokens.insert(tokens.end(), more.begin(), more.end());
+  }
+  return reference::embed(pass, model, tokens);
+}
+
+std::vector<Window> embed_windows(const Evidence& evidence) {
+  return cut_nodes(evidence, Window::embed, kNoLayer, std::span(evidence.table.all()).first(1));
+}
+
+std::vector<Window> layer_windows(const Evidence& evidence, int layer) {
+  return cut_nodes(evidence, Window::layer, layer, evidence.table.layer(layer));
+}
+
+std::vector<Window> head_windows(const Evidence& evidence, bool last_rows) {
+  std::set<std::pair<int, int>> choosing;
+  for (const Choice& choice : evidence.history().choices()) choosing.emplace(choice.node, choice.row);
+
+  Cutter norms(evidence, kNoLayer), heads(evidence, kNoLayer);
+  for (int n = 0; n < evidence.history().size(); ++n) {
+    const Node& node = evidence.history()[n];
+    const int normed = evidence.rows(n, kFinalNorm), scored = evidence.rows(n, kLogits);
+    for (int row = 0; row < node.rows(); ++row) {
+      const int from_end = node.rows() - row;
+      std::vector<Stage> tapped;
+      if (from_end <= normed) tapped.push_back(Stage::final_norm);
+      if (from_end <= scored) tapped.push_back(Stage::logits);
+      if (from_end <= scored || choosing.contains({n, row}) ||
+          (last_rows && from_end == 1 && node.kind == Node::eval)) {
+        heads.add(Window::logits, {n, row, 1}, tapped, evidence.model.vocab);
+      } else if (from_end <= normed) {
+        norms.add(Window::final_norm, {n, row, 1}, tapped, evidence.model.hidden);
+      }
+    }
+  }
+
+  std::vector<Window> windows = std::move(norms.windows);
+  windows.insert(windows.end(), heads.windows.begin(), heads.windows.end());
+  for (Window& window : windows) {
+    std::vector<Span> joined;
+    for (const Span& span : window.spans) {
+      if (!joined.empty() && joined.back().node == span.node &&
+          joined.back().first + joined.back().rows == span.first) {
+        ++joined.back().rows;
+      } else {
+        joined.push_back(span);
+      }
+    }
+    window.spans = std::move(joined);
+  }
+  return windows;
+}
+
+Matrix read_rows(const Evidence& evidence, const Window& window, Stage stage) {
+  const TensorId id{window.index, stage};
+  const Index width = evidence.table.at(id).width();
+  Matrix all(window.rows(), width);
+  Index next = 0;
+  for (const Span& span : window.spans) {
+    if (span.rows == 0) continue;
+    Tensor tensor = evidence.trace.read(evidence.key(span.node, id));
+    tensor.shape = {evidence.rows(span.node, id), width};
+    const Index missing =
+        evidence.history()[span.node].rows() - tensor.shape[0];  // where only the last row is there
+    all.middleRows(next, span.rows) =
+        reference::to_matrix(tensor.view().slice_rows(span.first - missing, span.rows), width);
+    next += span.rows;
+  }
+  return all;
+}
+
+std::vector<int> last_uses(const History& history) {
+  std::vector<int> last(history.size());
+  for (int n = 0; n < history.size(); ++n) {
+    last[n] = n;
+    if (history[n].parent != kEmpty) last[history[n].parent] = n;
+  }
+  return last;
+}
+
+}  // namespace firstdiff

@@ -1,0 +1,48 @@
+// A model is swept from its embedding to its head. At each depth the history's nodes go through in windows:
+// runs of rows that span steps, so that decode steps become matrix products and memory stays bounded.
+#pragma once
+
+#include <vector>
+
+#include "harness/judge/evidence.h"
+#include "reference/pass.h"
+
+namespace firstdiff {
+
+using reference::Index;
+using reference::Matrix;
+
+// Rows of one node. Only the head's windows take part of a node.
+struct Span {
+  int node = 0;
+  int first = 0;
+  int rows = 0;
+};
+
+struct Window {
+  enum Part { embed, layer, final_norm, logits };  // `logits` includes the final norm
+
+  Part part = layer;
+  int index = kNoLayer;  // of the layer
+  Phase phase = Phase::unknown;
+  std::vector<Stage> tapped;  // the activations that the trace has, for every row of the window
+  std::vector<Span> spans;
+
+  Index rows() const;
+  std::vector<reference::Segment> segments(const History& history) const;  // a segment's id is its node
+  // Evaluates the window's part of the model on the residual stream.
+  Matrix run(const Evidence& evidence, reference::Pass& pass, const Matrix& h) const;
+};
+
+std::vector<Window> embed_windows(const Evidence& evidence);
+std::vector<Window> layer_windows(const Evidence& evidence, int layer);
+// The rows whose final norm or logits are traced or chose a token, and the last of each eval if asked.
+std::vector<Window> head_windows(const Evidence& evidence, bool last_rows);
+
+// The engine's rows of a tapped activation.
+Matrix read_rows(const Evidence& evidence, const Window& window, Stage stage);
+
+// For each node, the last node that starts from it, or itself. After that its state is not needed.
+std::vector<int> last_uses(const History& history);
+
+}  // namespace firstdiff

@@ -1,0 +1,110 @@
+#include "harness/report/report.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+
+namespace firstdiff {
+
+std::string_view name_of(Verdict verdict) {
+  constexpr std::array kNames{"pass", "diverged", "inconclusive", "skipped"};
+  return kNames.at(static_cast<size_t>(verdict));
+}
+
+int exit_status(Verdict verdict) {
+  if (verdict == Verdict::pass) return 0;
+  return verdict == Verdict::diverged ? 1 : 3;
+}
+
+double median(std::vector<double> values) {
+  const auto middle = values.begin() + std::ssize(values) / 2;
+  std::ranges::nth_element(values, middle);
+  return *middle;
+}
+
+const ScenarioResult* Report::first_diverged() const {
+  const auto found = std::ranges::find(scenarios, Verdict::diverged, &ScenarioResult::verdict);
+  return found == scenarios.end() ? nullptr : &*found;
+}
+
+Verdict Report::verdict() const {
+  if (first_diverged()) return Verdict::diverged;
+  return reason().empty() ? Verdict::pass : Verdict::inconclusive;
+}
+
+std::string Report::reason() const {
+  if (first_diverged()) return {};
+  for (const ScenarioResult& s : scenarios) {
+    if (s.verdict == Verdict::inconclusive) return scenarios.size() > 1 ? s.name + ": " + s.reason : s.reason;
+  }
+  const auto skipped = std::ranges::count(scenarios, Verdict::skipped, &ScenarioResult::verdict);
+  if (skipped == std::ssize(scenarios))
+    return skipped == 1 ? "skipped: " + scenarios[0].reason : "every scenario was skipped";
+  if (skipped > 0 && require_all)
+    return fmt::format("{} of {} scenarios were skipped, and all are required", skipped, scenarios.size());
+  return {};
+}
+
+int Report::compared() const {
+  int total = 0;
+  for (const ScenarioResult& s : scenarios) total += s.compared;
+  return total;
+}
+
+std::optional<Impact> Report::impact() const {
+  if (const ScenarioResult* diverged = first_diverged()) return diverged->impact;
+  std::optional<Impact> all;
+  for (const ScenarioResult& s : scenarios) {
+    if (!s.impact) continue;
+    all = all ? Impact{std::max(all->max_kl, s.impact->max_kl),
+                       std::min(all->top1_agreement, s.impact->top1_agreement)}
+              : s.impact;
+  }
+  return all;
+}
+
+std::optional<TensorFigure> Report::worst() const {
+  std::optional<TensorFigure> all;
+  for (const ScenarioResult& s : scenarios) {
+    if (s.worst && (!all || s.worst->value > all->value)) all = s.worst;
+  }
+  return all;
+}
+
+Coverage Report::coverage() const {
+  Coverage coverage{0, static_cast<int>(tensors.size())};
+  std::vector<Stage> order;
+  std::map<Stage, std::pair<int, int>> counts;  // tapped, and not
+  for (const TensorId id : tensors) {
+    const bool tapped =
+        std::ranges::any_of(scenarios, [&](const ScenarioResult& s) { return s.tapped.contains(id); });
+    if (!counts.contains(id.stage)) order.push_back(id.stage);
+    ++(tapped ? counts[id.stage].first : counts[id.stage].second);
+    coverage.tapped += tapped ? 1 : 0;
+  }
+  for (const Stage stage : order) {
+    const auto [tapped, untapped] = counts[stage];
+    (tapped == 0     ? coverage.nowhere
+     : untapped == 0 ? coverage.everywhere
+                     : coverage.partly)
+        .emplace_back(name_of(stage));
+  }
+  return coverage;
+}
+
+std::optional<Sensitivity> Report::sensitivity() const {
+  Sensitivity all;
+  std::vector<double> values;
+  for (const ScenarioResult& s : scenarios) {
+    for (const auto& [tensor, value] : s.sensitivity) {
+      values.push_back(value);
+      if (value >= all.worst.value) all.worst = {tensor, value};
+    }
+  }
+  if (values.empty()) return std::nullopt;
+  all.typical = median(std::move(values));
+  return all;
+}
+
+}  // namespace firstdiff

@@ -1,0 +1,100 @@
+// What firstdiff has to say about an engine. json.h and terminal.h say it.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "core/stage.h"
+#include "harness/trace/cause.h"
+
+namespace firstdiff {
+
+enum class Verdict { pass, diverged, inconclusive, skipped };
+
+std::string_view name_of(Verdict verdict);
+int exit_status(Verdict verdict);
+
+struct Finding {
+  int step = 0;
+  int seq = 0;
+  std::optional<TensorId> tensor;  // none for a control failure
+  std::optional<double> score;
+  Cause cause = Cause::unexplained;
+  std::string message;
+  std::vector<Cause> candidates;
+  std::string during;                  // "decode, position 22"
+  std::string mixer;                   // of the layer
+  std::string extent;                  // which tokens, heads and channels
+  std::optional<TensorId> last_sound;  // the tensor compared just before it in the same step
+};
+
+// Over every row of logits in the trace.
+struct Impact {
+  double max_kl = 0;  // KL(reference ‖ engine) in nats; infinite if the engine's logits are not finite
+  double top1_agreement = 1;
+  std::optional<int> first_changed_step;  // where the top token first differs
+  int worst_step = 0, worst_seq = 0;      // of max_kl
+};
+
+struct TensorFigure {
+  TensorId tensor;
+  double value = 0;
+};
+
+struct ScenarioResult {
+  std::string name;
+  Verdict verdict = Verdict::inconclusive;
+  std::string reason;  // why it is inconclusive or skipped
+  int steps = 0;
+  int compared = 0;
+  int diverged = 0;
+  std::optional<Finding> first;
+  std::optional<Impact> impact;
+  std::optional<TensorFigure> worst;  // the highest score under the alarm
+  std::set<TensorId> tapped;
+  std::map<TensorId, double> sensitivity;  // the relative error that would have shown, at a typical step
+};
+
+struct EngineFacts {
+  std::string name, device;
+  std::string kernels;    // gpu, emulated, cpu or unknown
+  std::string precision;  // JSON
+  std::string activations;
+  std::string fault;
+};
+
+struct Coverage {
+  int tapped = 0, tensors = 0;
+  std::vector<std::string> everywhere, partly, nowhere;  // stages, by the layers in which they were tapped
+};
+
+struct Sensitivity {
+  double typical = 0;
+  TensorFigure worst;
+};
+
+struct Report {
+  std::string model, family, fingerprint;
+  std::vector<TensorId> tensors;  // all that the model has, in dataflow order
+  EngineFacts engine;
+  std::vector<ScenarioResult> scenarios;
+  bool require_all = false;
+  std::string file;  // where the JSON report was written, if it was
+
+  // These sum up the scenarios.
+  Verdict verdict() const;
+  std::string reason() const;
+  const ScenarioResult* first_diverged() const;
+  int compared() const;
+  std::optional<Impact> impact() const;  // that of the first divergence, or the worst
+  std::optional<TensorFigure> worst() const;
+  Coverage coverage() const;
+  std::optional<Sensitivity> sensitivity() const;
+};
+
+double median(std::vector<double> values);  // not empty
+
+}  // namespace firstdiff

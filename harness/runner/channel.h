@@ -1,0 +1,43 @@
+// Messages between the harness and its worker, over a socket.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace firstdiff {
+
+constexpr int kWorkerSocket = 3;  // the worker's file descriptor
+
+enum class MessageKind : uint64_t {
+  // to the worker
+  create,  // the fields of fd_config
+  faults,
+  apply,  // an op
+  // from the worker; every request ends with `done` or `failed`
+  tensor,
+  recomputed,
+  did,
+  token,
+  done,
+  failed,  // status and message
+};
+
+struct Message {
+  MessageKind kind = MessageKind::done;
+  std::string text;  // JSON
+  std::vector<std::byte> data;
+};
+
+// False if the other side has gone.
+bool send_message(int socket, MessageKind kind, const std::string& text,
+                  std::span<const std::byte> data = {});
+
+// Nothing if the other side has gone, or `keep_waiting` says no. It is asked often, even while data flows.
+std::optional<Message> receive_message(int socket, const std::function<bool(bool idle)>& keep_waiting);
+
+}  // namespace firstdiff

@@ -1,0 +1,108 @@
+#include "harness/runner/launcher.h"
+
+#include <fmt/format.h>
+
+#include <charconv>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/json.h"
+#include "core/suggest.h"
+#include "harness/scenario/op_json.h"
+
+namespace firstdiff {
+namespace {
+
+namespace fs = std::filesystem;
+
+const std::vector<std::string> kOwnEngines{"auto", "cuda", "cuda-sim", "reference"};
+
+bool is_own(const std::string& engine) { return std::ranges::count(kOwnEngines, engine) > 0; }
+
+bool cuda_built(const fs::path& home) { return fs::exists(home / "cuda.so"); }
+
+FaultInfo parse_fault(const nlohmann::json& item, const std::string& origin) {
+  FaultInfo fault{text_at(item, "name", origin), text_at(item, "summary", origin),
+                  text_at(item, "model", origin), text_at(item, "scenario", origin)};
+  const nlohmann::json expect = item.value("expect", nlohmann::json());
+  fault.step = count_at(expect, "step", origin);
+  const auto cause = parse_cause(text_at(expect, "cause", origin));
+  if (!cause) throw InputError(origin, fault.name + " expects an unknown cause");
+  fault.cause = *cause;
+  const auto given = [&](const char* key) { return expect.contains(key) && !expect[key].is_null(); };
+  if (given("stage")) {
+    const auto stage = parse_stage(text_at(expect, "stage", origin));
+    if (!stage) throw InputError(origin, fault.name + " expects an unknown stage");
+    fault.tensor = {given("layer") ? count_at(expect, "layer", origin) : kNoLayer, *stage};
+  }
+  return fault;
+}
+
+}  // namespace
+
+std::vector<EngineListing> list_engines(const fs::path& home) {
+  return {{"auto", "cuda if there is a GPU, else cuda-sim"},
+          {"cuda", cuda_built(home) ? "the CUDA engine, on an NVIDIA GPU"
+                                    : "the CUDA engine, on an NVIDIA GPU (not in this build)"},
+          {"cuda-sim", "the same sources, emulated on the CPU"},
+          {"reference", "the float64 reference"},
+          {"PLUGIN.so", "your own engine, behind the C ABI"}};
+}
+
+Launcher::Launcher(EngineOptions options) : options_(std::move(options)), candidates_{options_.engine} {
+  const std::string& engine = options_.engine;
+  if (engine == "auto") {
+    candidates_ = {"cuda-sim"};
+    if (cuda_built(options_.home)) candidates_.insert(candidates_.begin(), "cuda");
+  } else if (engine == "cuda" && !cuda_built(options_.home)) {
+    throw InputError(
+        "the cuda engine needs an NVIDIA GPU and a build with nvcc, and this build has none; --engine "
+        "cuda-sim needs neither");
+  } else if (!is_own(engine) && !fs::is_regular_file(engine)) {
+    throw InputError(engine, "no such engine or plugin file" + suggest(engine, kOwnEngines));
+  }
+
+  const size_t colon = options_.fault.find(':');
+  fault_ = options_.fault.substr(0, colon);
+  if (colon != std::string::npos) {
+    const char* end = options_.fault.data() + options_.fault.size();
+    const auto [last, error] = std::from_chars(options_.fault.data() + colon + 1, end, fault_layer_);
+    if (error != std::errc() || last != end || fault_layer_ < 0 || fault_.empty()) {
+      throw InputError(
+          fmt::format("--fault {}: expected NAME or NAME:LAYER, with layers counted from 0", options_.fault));
+    }
+  }
+}
+
+std::unique_ptr<Worker> Launcher::spawn(const std::string& model, bool mutant) const {
+  fs::path plugin = name();
+  if (is_own(name()))
+    plugin = options_.home / (name() + (mutant && name() != "reference" ? "-mutant.so" : ".so"));
+  return std::make_unique<Worker>(options_.home / "firstdiff-worker", plugin, model, options_.timeout);
+}
+
+Launcher::Running Launcher::start(const fs::path& model, int sequences, int context, bool taps) {
+  for (;; candidates_.erase(candidates_.begin())) {
+    try {
+      if (!fault_.empty() && !is_own(name()) && faults().empty())
+        throw InputError(name(), "this plugin has no faults to plant");
+      auto worker = spawn(model, !fault_.empty());
+      EngineInfo info =
+          worker->create({model, options_.precision, sequences, context, taps, fault_, fault_layer_});
+      return {std::move(worker), std::move(info)};
+    } catch (const Unavailable& error) {
+      if (candidates_.size() == 1)
+        throw InputError(fmt::format("engine {} cannot run here: {}", name(), error.what()));
+    }
+  }
+}
+
+std::vector<FaultInfo> Launcher::faults() const {
+  const std::string origin = fmt::format("the faults of {}", name());
+  const nlohmann::json list{{"faults", parse_json(spawn("", true)->faults(), origin)}};
+  std::vector<FaultInfo> faults;
+  for (const auto& item : list_at(list, "faults", origin)) faults.push_back(parse_fault(item, origin));
+  return faults;
+}
+
+}  // namespace firstdiff

@@ -1,0 +1,61 @@
+// Finds the engine that a user named, and starts it.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "harness/runner/worker.h"
+
+namespace firstdiff {
+
+struct EngineOptions {
+  std::filesystem::path home;  // holds the worker and our own plugins
+  std::string engine = "auto";
+  DType precision = DType::bf16;
+  std::string fault;  // NAME or NAME:LAYER
+  double timeout = 120;
+};
+
+struct FaultInfo {
+  std::string name, summary;
+  std::string model, scenario;  // that show it
+  // Where it first shows, when planted in its default layer.
+  int step = 0;
+  std::optional<TensorId> tensor;
+  Cause cause = Cause::unexplained;
+};
+
+struct EngineListing {
+  std::string name, summary;
+};
+
+std::vector<EngineListing> list_engines(const std::filesystem::path& home);
+
+class Launcher {
+ public:
+  struct Running {
+    std::unique_ptr<Worker> worker;
+    EngineInfo info;
+  };
+
+  // Throws InputError if there is no such engine.
+  explicit Launcher(EngineOptions options);
+
+  const EngineOptions& options() const { return options_; }
+  // The engine's name before it has given its own. For `auto`, it is settled by the first start.
+  const std::string& name() const { return candidates_.front(); }
+
+  // Throws InputError if the engine cannot be had, and EngineFailure if it breaks while loading.
+  Running start(const std::filesystem::path& model, int sequences, int context, bool taps);
+  std::vector<FaultInfo> faults() const;
+
+ private:
+  std::unique_ptr<Worker> spawn(const std::string& model, bool mutant) const;
+
+  EngineOptions options_;
+  std::vector<std::string> candidates_;
+  std::string fault_;
+  int fault_layer_ = -1;
+};
+
+}  // namespace firstdiff

@@ -1,0 +1,158 @@
+#include "harness/runner/recorder.h"
+
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "core/error.h"
+#include "core/json.h"
+#include "harness/scenario/op_json.h"
+
+namespace firstdiff {
+namespace {
+
+// Generate may take a pass for each token and some bookkeeping for each pass. Far more is a loop that
+// would fill the disk before it met the timeout.
+int event_limit(const Op& generate) {
+  return 16 * (static_cast<int>(generate.pieces[0].tokens.size()) + generate.count) + 64;
+}
+
+// Passes on what an engine sends, once it is known to make sense, so that every trace can be judged.
+class Recorder : public Worker::Listener {
+ public:
+  Recorder(const Model& model, TraceSink& sink, std::vector<Event>& events)
+      : table_(model), history_(model.vocab, [](int, int) { return true; }), sink_(sink), events_(events) {}
+
+  void run(Worker& worker, int step, const Op& op) {
+    outer_ = {step, op};
+    inner_events_ = 0;
+    worker.apply(op, *this);
+    commit(outer_);
+  }
+
+  void tensor(int seq, const std::string& name, const TensorView& value) override {
+    const TensorKey key{static_cast<int>(events_.size()), seq, blame_engine([&] {
+                          const StageInfo& stage = stage_named(name, table_);
+                          // Until the event is known, any number of rows will do.
+                          checked_rows(stage, value.shape,
+                                       std::max<int>(1, element_count(value.shape) / stage.width()));
+                          if (seq < 0 || seq >= History::kMaxSequences)
+                            throw InputError(fmt::format("{} is for sequence {}", name, seq));
+                          if (!pending_.emplace(std::pair(seq, stage.id), value.shape).second)
+                            throw InputError(name + " was sent twice");
+                          return stage.id;
+                        })};
+    sink_.add(key, value);
+  }
+
+  void recomputed(int position) override { recomputed_ = std::max(position, 0); }
+
+  void did(const Op& op) override {
+    require_generate("an operation");
+    if (++inner_events_ > event_limit(outer_.op)) {
+      throw EngineFailure(Cause::no_progress,
+                          fmt::format("generate made {} operations without ending", inner_events_));
+    }
+    commit({outer_.step, op, true});
+  }
+
+  void token(int32_t token) override {
+    require_generate("a token");
+    if (std::ssize(outer_.generated) > outer_.op.count) {
+      throw EngineFailure(Cause::wrong_tokens,
+                          fmt::format("generate went on past its limit of {} tokens", outer_.op.count));
+    }
+    outer_.generated.push_back(token);
+  }
+
+ private:
+  template <class Check>
+  static auto blame_engine(Check check) -> decltype(check()) {
+    try {
+      return check();
+    } catch (const InputError& error) {
+      throw EngineFailure(Cause::engine_error,
+                          std::string("what the engine sent cannot be right: ") + error.what());
+    }
+  }
+
+  void require_generate(const char* what) const {
+    if (outer_.op.kind != OpKind::generate) {
+      throw EngineFailure(Cause::engine_error, fmt::format("the engine reported {} outside generate", what));
+    }
+  }
+
+  void commit(Event event) {
+    if (event.op.kind == OpKind::rollback) event.recomputed_from = recomputed_;
+    blame_engine([&] {
+      const int first = history_.size();
+      history_.add(event);
+      std::map<int, int> tokens;  // by sequence
+      for (int n = first; n < history_.size(); ++n)
+        tokens[history_[n].seq] = history_[n].kind == Node::eval ? history_[n].rows() : 0;
+      for (const auto& [key, shape] : pending_) {
+        const auto [seq, id] = key;
+        if (!tokens.contains(seq))
+          throw InputError(fmt::format("{} is for sequence {}, which is not in use", name_of(id), seq));
+        checked_rows(table_.at(id), shape, tokens[seq]);
+      }
+    });
+    pending_.clear();
+    recomputed_.reset();
+    events_.push_back(std::move(event));
+  }
+
+  StageTable table_;
+  History history_;
+  TraceSink& sink_;
+  std::vector<Event>& events_;
+  Event outer_;
+  int inner_events_ = 0;
+  std::optional<int> recomputed_;
+  std::map<std::pair<int, TensorId>, Shape> pending_;
+};
+
+void describe_engine(const EngineInfo& info, TraceHeader& header) {
+  constexpr std::array kKernels{"cpu", "gpu", "emulated"};
+  const std::string origin = fmt::format("engine {}: precision", info.name);
+  header.engine = info.name;
+  header.device = info.device;
+  header.kernels = kKernels.at(info.kernels);
+  header.precision = Precision::parse(parse_json(info.precision, origin), origin);
+}
+
+}  // namespace
+
+Recording record(Launcher& launcher, const Model& model, const Scenario& scenario, TraceSink& sink,
+                 bool taps) {
+  const Needs needs = needs_of(scenario, model.vocab);
+  Recording recording{{.kernels = "unknown",
+                       .precision = Precision::of(launcher.options().precision),
+                       .fingerprint = model.fingerprint,
+                       .scenario = scenario.name,
+                       .steps = static_cast<int>(scenario.steps.size())}};
+  TraceHeader& header = recording.header;
+  int step = -1;
+  try {
+    const auto [worker, info] = launcher.start(model.path, needs.sequences, needs.context, taps);
+    describe_engine(info, header);
+    recording.skipped = unmet(needs, info);
+    if (!recording.skipped.empty()) return recording;
+    Recorder recorder(model, sink, header.events);
+    for (step = 0; step < header.steps; ++step) recorder.run(*worker, step, scenario.steps[step]);
+  } catch (const EngineFailure& failure) {
+    const bool loading = step < 0;
+    if (loading) header.engine = launcher.name();
+    step = std::max(step, 0);
+    header.failure = {
+        step, scenario.steps[step].seq, failure.cause,
+        fmt::format("{}: {}",
+                    loading ? "while loading" : fmt::format("in {}", name_of(scenario.steps[step].kind)),
+                    failure.what())};
+  }
+  sink.finish(header);
+  return recording;
+}
+
+}  // namespace firstdiff

@@ -1,0 +1,107 @@
+#include "harness/runner/worker.h"
+
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "harness/scenario/op_json.h"
+
+namespace firstdiff {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using nlohmann::json;
+
+constexpr double kLoadingFactor = 10;
+
+}  // namespace
+
+Worker::Worker(const std::filesystem::path& program, const std::filesystem::path& plugin,
+               const std::string& model, double timeout)
+    : process_({program, std::filesystem::absolute(plugin), model}), timeout_(timeout) {}
+
+void Worker::request(MessageKind kind, const json& text, double seconds) {
+  started_ = Clock::now();
+  allowed_ = seconds;
+  send_message(process_.socket(), kind,
+               text.dump(-1, ' ', false, json::error_handler_t::replace));  // if it has gone, `next` says why
+}
+
+Message Worker::next() {
+  bool late = false, ended = false;
+  auto message = receive_message(process_.socket(), [&](bool idle) {
+    late = std::chrono::duration<double>(Clock::now() - started_).count() > allowed_;
+    if (late || (idle && ended)) return false;
+    if (idle) ended = process_.has_ended();  // a child of the engine's may still hold the socket
+    return true;
+  });
+  if (message) return *std::move(message);
+  const std::string how = process_.stop();
+  if (late) throw EngineFailure(Cause::hang, fmt::format("the engine did not finish within {} s", allowed_));
+  throw EngineFailure(Cause::crash, "the engine " + how);
+}
+
+json Worker::load(MessageKind kind, const json& text) {
+  request(kind, text, kLoadingFactor * timeout_);
+  const Message message = next();
+  json reply = json::parse(message.text);
+  if (message.kind == MessageKind::done) return reply;
+  const std::string why = reply.at("message");
+  if (reply.at("status") == FD_BAD_INPUT) throw InputError(why);
+  if (reply.at("status") == FD_UNAVAILABLE) throw Unavailable(why);
+  throw EngineFailure(Cause::engine_error, why);
+}
+
+EngineInfo Worker::create(const EngineConfig& config) {
+  const json info = load(MessageKind::create, {{"precision", static_cast<int>(config.precision)},
+                                               {"sequences", config.sequences},
+                                               {"context", config.context},
+                                               {"taps", config.taps},
+                                               {"fault", config.fault},
+                                               {"fault_layer", config.fault_layer}});
+  const int kernels = info.at("kernels");
+  if (kernels < FD_ON_CPU || kernels > FD_EMULATED)
+    throw InputError("the plugin's fd_info has an unknown value of `kernels`");
+  return {info.at("name"),      info.at("device"),       static_cast<fd_kernels>(kernels),
+          info.at("precision"), info.at("capabilities"), info.at("max_rollback")};
+}
+
+std::string Worker::faults() { return load(MessageKind::faults, nullptr); }
+
+void Worker::apply(const Op& op, Listener& listener) {
+  request(MessageKind::apply, op_to_json(op), timeout_);
+  for (int tokens = 0;;) {
+    const Message message = next();
+    const json text = json::parse(message.text);
+    const auto heard = Clock::now();
+    switch (message.kind) {
+      case MessageKind::tensor:
+        listener.tensor(text.at(0), text.at(1),
+                        {static_cast<DType>(text.at(2).get<int>()), text.at(3), message.data});
+        started_ += Clock::now() - heard;  // a slow disk is not the engine's fault
+        break;
+      case MessageKind::recomputed:
+        listener.recomputed(text);
+        break;
+      case MessageKind::did:
+        try {
+          listener.did(op_from_json(text, "an operation that the engine reported"));
+        } catch (const InputError& error) {
+          throw EngineFailure(Cause::engine_error, error.what());
+        }
+        break;
+      case MessageKind::token:
+        listener.token(text);
+        if (++tokens <= op.count) started_ = Clock::now();
+        break;
+      case MessageKind::failed:
+        throw EngineFailure(text.at("status") == FD_NO_PROGRESS ? Cause::no_progress : Cause::engine_error,
+                            text.at("message"));
+      default:
+        return;
+    }
+  }
+}
+
+}  // namespace firstdiff

@@ -1,0 +1,27 @@
+// The scenarios that come with firstdiff.
+#pragma once
+
+#include <optional>
+
+#include "harness/scenario/scenario.h"
+
+namespace firstdiff {
+
+struct ScenarioOptions {
+  uint64_t seed = 0;          // for every token that is not given, and the steps of `random`
+  Tokens prompt;              // replaces the prompt of `basic`
+  std::optional<int> decode;  // the decode steps of `basic` and `long-decode`
+};
+
+struct BuiltinScenario {
+  std::string name;
+  std::string summary;
+};
+
+std::vector<BuiltinScenario> builtin_scenarios();
+
+// `choice` is a built-in name, `all` or a file. Throws InputError.
+std::vector<Scenario> select_scenarios(const std::string& choice, const Model& model,
+                                       const ScenarioOptions& options);
+
+}  // namespace firstdiff

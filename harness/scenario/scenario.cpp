@@ -1,0 +1,125 @@
+#include "harness/scenario/scenario.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/json.h"
+#include "harness/scenario/op_json.h"
+
+namespace firstdiff {
+namespace {
+
+constexpr int kMaxGenerated = 1 << 20;
+
+uint32_t capability_for(const Op& op) {
+  switch (op.kind) {
+    case OpKind::eval:
+      return op.pieces.size() > 1 ? FD_CAN_BATCH : 0;
+    case OpKind::reset:
+      return FD_CAN_RESET;
+    case OpKind::fork:
+      return FD_CAN_FORK;
+    case OpKind::save:
+    case OpKind::restore:
+      return FD_CAN_SNAPSHOT;
+    case OpKind::rollback:
+      return FD_CAN_ROLLBACK;
+    case OpKind::generate:
+      return FD_CAN_GENERATE;
+  }
+  return 0;
+}
+
+// Plays the scenario with every generate step as long, or as short, as it may turn out.
+void play(const Scenario& scenario, int vocab, bool longest, Needs& needs) {
+  History history(vocab);
+  for (int step = 0; step < std::ssize(scenario.steps); ++step) {
+    Event event{step, scenario.steps[step]};
+    const Op& op = event.op;
+    try {
+      if (op.kind == OpKind::generate) {
+        if (op.count > kMaxGenerated) throw InputError(fmt::format("max_tokens is over {}", kMaxGenerated));
+        event.generated.resize(longest || op.stop.empty() ? op.count : 1);
+      }
+      history.add(event);
+    } catch (const InputError& error) {
+      throw InputError(fmt::format("step {}: {}", step, error.what()));
+    }
+    needs.capabilities |= capability_for(op);
+    if (op.kind == OpKind::rollback) needs.rollback = std::max(needs.rollback, op.count);
+    needs.sequences = std::max(needs.sequences, op.seq + 1);
+  }
+  for (const Node& node : history.nodes()) {
+    needs.sequences = std::max(needs.sequences, node.seq + 1);
+    needs.context = std::max(needs.context, node.length() + 1);  // generate may evaluate its last token
+  }
+}
+
+}  // namespace
+
+Needs needs_of(const Scenario& scenario, int vocab) {
+  if (scenario.steps.empty()) throw InputError("there are no steps");
+  Needs needs;
+  for (const bool longest : {false, true}) play(scenario, vocab, longest, needs);
+  if (needs.sequences > 1) needs.capabilities |= FD_CAN_SEQUENCES;
+  return needs;
+}
+
+std::string unmet(const Needs& needs, const EngineInfo& engine) {
+  constexpr std::pair<uint32_t, const char*> kNames[]{{FD_CAN_SEQUENCES, "several sequences"},
+                                                      {FD_CAN_BATCH, "batches"},
+                                                      {FD_CAN_RESET, "reset"},
+                                                      {FD_CAN_FORK, "fork"},
+                                                      {FD_CAN_SNAPSHOT, "save and restore"},
+                                                      {FD_CAN_ROLLBACK, "rollback"},
+                                                      {FD_CAN_GENERATE, "generate"}};
+  std::vector<std::string> lacking;
+  for (const auto& [flag, name] : kNames) {
+    if ((needs.capabilities & ~engine.capabilities & flag) != 0) lacking.emplace_back(name);
+  }
+  if (!lacking.empty()) return fmt::format("the engine does not support {}", fmt::join(lacking, ", "));
+  if (engine.max_rollback >= 0 && needs.rollback > engine.max_rollback) {
+    return fmt::format("the engine rolls back at most {} tokens, not {}", engine.max_rollback,
+                       needs.rollback);
+  }
+  return {};
+}
+
+Scenario read_scenario(const std::filesystem::path& path, int vocab) {
+  const nlohmann::json file = read_json_file(path);
+  require_keys(file, {"steps", "repeat"}, path);
+  Scenario scenario{path.stem()};
+  for (const auto& step : list_at(file, "steps", path)) {
+    scenario.steps.push_back(
+        op_from_json(step, fmt::format("{}: step {}", path.string(), scenario.steps.size())));
+  }
+  if (file.contains("repeat")) {
+    const std::string repeat = text_at(file, "repeat", path);
+    if (repeat != "bitwise" && repeat != "taps-off")
+      throw InputError(path, R"("repeat" must be "bitwise" or "taps-off")");
+    scenario.repeat = repeat == "bitwise" ? Scenario::Repeat::bitwise : Scenario::Repeat::taps_off;
+  }
+  try {
+    needs_of(scenario, vocab);
+  } catch (const InputError& error) {
+    throw InputError(path, error.what());
+  }
+  return scenario;
+}
+
+std::string to_json_text(const Scenario& scenario) {
+  std::vector<std::string> lines;
+  lines.reserve(scenario.steps.size());
+  for (const Op& op : scenario.steps) lines.push_back(op_to_json(op).dump());
+  std::string repeat;
+  if (scenario.repeat != Scenario::Repeat::none) {
+    repeat = fmt::format(R"("repeat": "{}", )",
+                         scenario.repeat == Scenario::Repeat::bitwise ? "bitwise" : "taps-off");
+  }
+  return fmt::format("{{{}\"steps\": [\n  {}\n]}}\n", repeat, fmt::join(lines, ",\n  "));
+}
+
+}  // namespace firstdiff

@@ -1,0 +1,37 @@
+// What an engine is asked to do.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "core/engine.h"
+
+namespace firstdiff {
+
+struct Scenario {
+  // The steps may run again in a fresh engine, which must give the same bits.
+  enum class Repeat { none, bitwise, taps_off };
+
+  std::string name;
+  std::vector<Op> steps;
+  Repeat repeat = Repeat::none;
+};
+
+struct Needs {
+  uint32_t capabilities = 0;
+  int rollback = 0;  // the largest count
+  int sequences = 1;
+  int context = 1;
+};
+
+// Throws InputError, naming only the step and the cause, if the scenario is impossible.
+Needs needs_of(const Scenario& scenario, int vocab);
+
+// Why an engine cannot run such a scenario; empty if it can.
+std::string unmet(const Needs& needs, const EngineInfo& engine);
+
+Scenario read_scenario(const std::filesystem::path& path, int vocab);
+std::string to_json_text(const Scenario& scenario);  // one step a line
+
+}  // namespace firstdiff

@@ -1,0 +1,106 @@
+#include "harness/trace/hdf5.h"
+
+#include <algorithm>
+#include <memory>
+
+namespace firstdiff::hdf5 {
+namespace {
+
+Id text_type() {
+  Id type(H5Tcopy(H5T_C_S1));
+  check(H5Tset_size(type, H5T_VARIABLE));
+  check(H5Tset_cset(type, H5T_CSET_UTF8));
+  return type;
+}
+
+void write_attribute(hid_t object, const char* name, hid_t shape, const char* const* texts) {
+  const Id type = text_type();
+  const Id attribute(H5Acreate2(object, name, type, shape, H5P_DEFAULT, H5P_DEFAULT));
+  check(H5Awrite(attribute, type, texts));
+}
+
+}  // namespace
+
+std::string values_name(DType dtype, DType first) {
+  return dtype == first ? "values" : "values_" + std::string(info(dtype).name);
+}
+
+void quieten() {
+  H5dont_atexit();  // its clean-up crashes on a file that could not be closed, as on a full disk
+  H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
+}
+
+int64_t check(int64_t result) {
+  if (result >= 0) return result;
+  std::string reason = "HDF5 error";
+  const auto innermost = [](unsigned depth, const H5E_error2_t* error, void* out) -> herr_t {
+    if (depth == 0 && error->desc) *static_cast<std::string*>(out) = error->desc;
+    return 0;
+  };
+  H5Ewalk2(H5E_DEFAULT, H5E_WALK_UPWARD, innermost, &reason);
+  // A failed system call is described at length; its own message is what helps.
+  constexpr std::string_view kSystem = "error message = '";
+  if (const size_t at = reason.find(kSystem); at != std::string::npos) {
+    reason = reason.substr(at + kSystem.size());
+    reason = reason.substr(0, reason.find('\''));
+  }
+  std::ranges::replace(reason, '\n', ' ');
+  throw Error(reason);
+}
+
+Id float_type(DType dtype) {
+  if (dtype == DType::f64) return Id(H5Tcopy(H5T_IEEE_F64LE));
+  Id type(H5Tcopy(H5T_IEEE_F32LE));
+  if (dtype == DType::f32) return type;
+  const size_t exponent = dtype == DType::f16 ? 5 : 8, mantissa = 15 - exponent;
+  check(H5Tset_fields(type, 15, mantissa, exponent, 0, mantissa));
+  check(H5Tset_precision(type, 16));
+  check(H5Tset_size(type, 2));
+  check(H5Tset_ebias(type, (size_t{1} << (exponent - 1)) - 1));
+  return type;
+}
+
+Id space(const std::vector<hsize_t>& extent, const hsize_t* limit) {
+  return Id(H5Screate_simple(static_cast<int>(extent.size()), extent.data(), limit));
+}
+
+std::vector<hsize_t> extent_of(hid_t dataset) {
+  const Id whole(H5Dget_space(dataset));
+  std::vector<hsize_t> extent(check(H5Sget_simple_extent_ndims(whole)));
+  check(H5Sget_simple_extent_dims(whole, extent.data(), nullptr));
+  if (extent.size() < 2) throw Error("a dataset has no rows");
+  return extent;
+}
+
+std::pair<Id, Id> select_rows(hid_t dataset, hsize_t first, hsize_t count) {
+  std::vector<hsize_t> extent = extent_of(dataset), start(extent.size());
+  start[0] = first;
+  extent[0] = count;
+  Id in_file(H5Dget_space(dataset));
+  check(H5Sselect_hyperslab(in_file, H5S_SELECT_SET, start.data(), nullptr, extent.data(), nullptr));
+  return {std::move(in_file), space(extent)};
+}
+
+void write_text(hid_t object, const char* name, const std::string& text) {
+  const char* pointer = text.c_str();
+  write_attribute(object, name, Id(H5Screate(H5S_SCALAR)), &pointer);
+}
+
+void write_texts(hid_t object, const char* name, const std::vector<std::string>& texts) {
+  std::vector<const char*> pointers(texts.size());
+  std::ranges::transform(texts, pointers.begin(), &std::string::c_str);
+  write_attribute(object, name, space({texts.size()}), pointers.data());
+}
+
+std::string read_text(hid_t object, const char* name) {
+  if (check(H5Aexists(object, name)) == 0) throw Error(std::string("it has no attribute ") + name);
+  const Id attribute(H5Aopen(object, name, H5P_DEFAULT));
+  if (H5Sget_simple_extent_npoints(Id(H5Aget_space(attribute))) != 1)
+    throw Error(std::string(name) + " is not one string");
+  char* text = nullptr;
+  check(H5Aread(attribute, text_type(), static_cast<void*>(&text)));
+  const std::unique_ptr<char, herr_t (*)(void*)> owner(text, H5free_memory);
+  return text ? text : "";
+}
+
+}  // namespace firstdiff::hdf5

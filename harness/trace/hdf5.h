@@ -1,0 +1,65 @@
+// What the trace's writer and reader share: the layout's constants, and HDF5's C API with owners and errors.
+#pragma once
+
+#include <hdf5.h>
+
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/dtype.h"
+
+namespace firstdiff::hdf5 {
+
+constexpr std::string_view kFormat = "firstdiff-trace/1";
+
+// A row of a tensor's `index`. After `event`, the tensor of `seq` has `rows` rows, of which `count` from
+// `first` are at `offset` in its values. A state's other rows are as they last were.
+struct Run {
+  int64_t event, seq, rows, first, count, offset, dtype;
+};
+constexpr hsize_t kRunColumns = sizeof(Run) / sizeof(int64_t);
+
+// `values` has the tensor's first type. An engine that changes it gets one more dataset.
+std::string values_name(DType dtype, DType first);
+
+// It does not name the file.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// Stops HDF5 from printing its errors.
+void quieten();
+
+// Throws Error, with HDF5's own reason, if the result of a call is negative.
+int64_t check(int64_t result);
+
+class Id {
+ public:
+  explicit Id(hid_t id) : id_(check(id)) {}
+  Id(Id&& other) noexcept : id_(std::exchange(other.id_, H5I_INVALID_HID)) {}
+  ~Id() {
+    if (id_ >= 0) H5Idec_ref(id_);
+  }
+  operator hid_t() const { return id_; }
+  hid_t release() { return std::exchange(id_, H5I_INVALID_HID); }
+
+ private:
+  hid_t id_;
+};
+
+Id float_type(DType dtype);
+Id space(const std::vector<hsize_t>& extent, const hsize_t* limit = nullptr);
+std::vector<hsize_t> extent_of(hid_t dataset);
+
+// The spaces, in the file and in memory, of `count` rows from `first`.
+std::pair<Id, Id> select_rows(hid_t dataset, hsize_t first, hsize_t count);
+
+// Attributes of UTF-8 text.
+void write_text(hid_t object, const char* name, const std::string& text);
+void write_texts(hid_t object, const char* name, const std::vector<std::string>& texts);
+std::string read_text(hid_t object, const char* name);
+
+}  // namespace firstdiff::hdf5

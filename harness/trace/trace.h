@@ -1,0 +1,79 @@
+// What an engine did and the tensors that it showed, whichever way they were stored.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+
+#include "harness/scenario/history.h"
+#include "harness/trace/cause.h"
+#include "harness/trace/precision.h"
+
+namespace firstdiff {
+
+// A step that did not end.
+struct Failure {
+  int step = 0;
+  int seq = 0;
+  Cause cause = Cause::engine_error;
+  std::string message;
+};
+
+struct TraceHeader {
+  std::string engine;
+  std::string device;   // empty if not known
+  std::string kernels;  // gpu, emulated, cpu or unknown
+  Precision precision;
+  std::string fingerprint;  // of the model; empty if not known
+  std::string scenario;
+  int steps = 0;  // how many were planned
+  std::vector<Event> events;
+  std::optional<Failure> failure;
+};
+
+struct TensorKey {
+  int event = 0;
+  int seq = 0;
+  TensorId id;
+
+  auto operator<=>(const TensorKey&) const = default;
+};
+
+class Trace {
+ public:
+  virtual ~Trace() = default;
+
+  const TraceHeader& header() const { return header_; }
+  const std::map<TensorKey, Shape>& shapes() const { return shapes_; }
+  bool has(const TensorKey& key) const { return shapes_.contains(key); }
+
+  // Not safe to call from two threads.
+  virtual Tensor read(const TensorKey& key) const = 0;
+  // The file that holds an event's tensors, or with no event, the steps.
+  virtual std::filesystem::path file(std::optional<int> event = {}) const = 0;
+
+ protected:
+  TraceHeader header_;
+  std::map<TensorKey, Shape> shapes_;
+};
+
+// Receives a trace as it is made. For each tensor name and sequence, events come in order.
+class TraceSink {
+ public:
+  virtual ~TraceSink() = default;
+  virtual void add(const TensorKey& key, const TensorView& value) = 0;
+  // Tensors of events that the header does not list are not part of the trace.
+  virtual void finish(const TraceHeader& header) = 0;
+};
+
+// An HDF5 trace or a dump folder. Throws InputError.
+std::unique_ptr<Trace> open_trace(const std::filesystem::path& path, const StageTable& table);
+
+// Throws InputError, naming only the cause, unless the model has a tensor of this name.
+const StageInfo& stage_named(const std::string& name, const StageTable& table);
+
+// How many rows a tensor has. Throws InputError, naming only the tensor and the cause, if the shape cannot
+// be that stage's after a piece of `tokens` tokens.
+int64_t checked_rows(const StageInfo& stage, const Shape& shape, int tokens);
+
+}  // namespace firstdiff
