@@ -12,7 +12,7 @@ endfunction()
 
 harness_library(scenario SOURCES builtin history op_json scenario PUBLIC core PRIVATE reference)
 harness_library(trace
-  SOURCES cause dump_folder hdf5 hdf5_reader hdf5_writer precision staged_file trace
+  SOURCES cause dump_files dump_folder dump_layout dump_mapping hdf5 hdf5_reader hdf5_writer precision staged_file trace
   PUBLIC scenario PRIVATE HDF5::HDF5)
 harness_library(report SOURCES json report terminal PUBLIC trace)
 harness_library(runner SOURCES channel launcher process recorder worker PUBLIC trace)

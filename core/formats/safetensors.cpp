@@ -10,6 +10,7 @@
 #include "core/formats/limits.h"
 #include "core/formats/mapped_file.h"
 #include "core/formats/overlap.h"
+#include "core/formats/stored_array.h"
 #include "core/json.h"
 #include "core/text.h"
 
@@ -89,10 +90,7 @@ struct Entry {
   }
 };
 
-}  // namespace
-
-SafetensorsFile read_safetensors(const fs::path& path) {
-  const auto mapped = std::make_shared<MappedFile>(path);
+SafetensorsFile parse(const fs::path& path, const std::shared_ptr<MappedFile>& mapped) {
   const uint64_t length = header_length(path, mapped->text());
   json header = parse_json(mapped->text().substr(sizeof length, length), path);
   if (!header.is_object()) throw InputError(path, "the header is not a JSON object");
@@ -123,6 +121,25 @@ SafetensorsFile read_safetensors(const fs::path& path) {
   }
   refuse_overlap(path, std::move(extents));
   return file;
+}
+
+}  // namespace
+
+SafetensorsFile read_safetensors(const fs::path& path) {
+  return parse(path, std::make_shared<MappedFile>(path));
+}
+
+std::vector<StoredArray> list_safetensors(const fs::path& path) {
+  const auto mapped = std::make_shared<MappedFile>(path);
+  const SafetensorsFile file = parse(path, mapped);
+  std::vector<StoredArray> arrays;
+  arrays.reserve(file.unreadable.size() + file.tensors.size());
+  for (const auto& [name, type] : file.unreadable) arrays.push_back({name, type});
+  for (const auto& [name, view] : file.tensors) {
+    const Extent extent = Extent::plain(view.bytes.data() - mapped->bytes().data(), std::ssize(view.bytes));
+    arrays.push_back({.name = name, .dtype = view.dtype, .shape = view.shape, .extent = extent});
+  }
+  return arrays;
 }
 
 }  // namespace firstdiff

@@ -6,9 +6,13 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "core/formats/safetensors.h"
+#include "core/formats/limits.h"
+#include "core/formats/stored_array.h"
 #include "core/json.h"
+#include "core/text.h"
 #include "harness/scenario/op_json.h"
+#include "harness/trace/dump_files.h"
+#include "harness/trace/dump_layout.h"
 
 namespace firstdiff {
 namespace {
@@ -16,82 +20,134 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kFormat = "firstdiff-dump/1";
+constexpr size_t kSteps = 100'000;
 
-// Splits "seq.2.logits". A name with no such prefix belongs to the step's own sequence.
-std::pair<int, std::string> split_sequence(const std::string& name, const Op& op) {
-  int seq = 0;
+// Splits "seq.2.logits".
+std::pair<std::optional<int>, std::string> split_sequence(const std::string& name) {
   if (name.starts_with("seq.")) {
+    int seq = 0;
     const char* end = name.data() + name.size();
     const auto [dot, error] = std::from_chars(name.data() + 4, end, seq);
     if (error == std::errc() && dot != end && *dot == '.') return {seq, {dot + 1, end}};
   }
-  if (op.pieces.size() > 1)
-    throw InputError(fmt::format("'{}' needs a prefix such as 'seq.0.', since the step is a batch", name));
-  return {op.seq, name};
+  return {std::nullopt, name};
+}
+
+int tokens_of(const Op& op, int seq) {
+  const auto piece = std::ranges::find(op.pieces, seq, &Piece::seq);
+  return op.kind == OpKind::eval && piece != op.pieces.end() ? static_cast<int>(piece->tokens.size()) : 0;
+}
+
+std::vector<StoredArray> list_arrays(const fs::path& file) {
+  if (file.extension() == ".safetensors") return list_safetensors(file);
+  if (file.extension() == ".npz") return list_npz(file);
+  return {file.extension() == ".npy" ? list_npy(file) : list_raw_f32(file)};
 }
 
 class DumpFolder : public Trace {
  public:
   DumpFolder(fs::path folder, const StageTable& table) : folder_(std::move(folder)) {
     read_manifest();
-    for (int step = 0; step < header_.steps; ++step) {
-      if (fs::exists(path_of(step))) read_step(step, table);
-    }
-    if (fs::exists(path_of(header_.steps))) {
-      throw InputError(path_of(header_.steps),
-                       fmt::format("the manifest lists only {} steps, counted from 0", header_.steps));
+    const Mapping mapping(folder_, table);
+    steps_ = find_steps(folder_, static_cast<int>(header_.events.size()));
+    for (const auto& [step, path] : steps_) {
+      for (const fs::path& file : path.has_extension() ? std::vector{path} : find_arrays(path, mapping)) {
+        add_file(step, file, mapping);
+      }
     }
   }
 
-  Tensor read(const TensorKey& key) const override { return Tensor::copy_of(views_.at(key)); }
-  fs::path file(std::optional<int> event) const override { return path_of(event); }
+  Tensor read(const TensorKey& key) const override {
+    const Entry& entry = entries_.at(key);
+    return entry.layout.arrange(read_array(files_[entry.file], entry.array));
+  }
+
+  fs::path file(std::optional<int> event) const override {
+    return event && steps_.contains(*event) ? steps_.at(*event) : manifest_path();
+  }
 
  private:
-  fs::path path_of(std::optional<int> step) const {
-    return folder_ / (step ? fmt::format("{}.safetensors", *step) : "manifest.json");
-  }
+  struct Entry {
+    size_t file;  // index into files_
+    StoredArray array;
+    Layout layout;
+  };
+
+  fs::path manifest_path() const { return folder_ / "manifest.json"; }
 
   void read_manifest() {
-    const std::string path = path_of({});
+    const std::string path = manifest_path();
     const nlohmann::json manifest = read_json_file(path);
-    if (text_at(manifest, "format", path) != kFormat) {
-      throw InputError(path, fmt::format("format {} is not known; this release reads {}",
-                                         manifest["format"].dump(), kFormat));
+    if (const std::string format = text_at(manifest, "format", path); format != kFormat) {
+      throw InputError(
+          path, fmt::format("format \"{}\" is not known; this release reads {}", printable(format), kFormat));
     }
-    require_keys(manifest, {"format", "engine", "device", "precision", "steps"}, path);
+    require_keys(manifest, {"format", "engine", "device", "precision", "unfinished", "steps"}, path);
     if (!manifest.contains("precision")) throw InputError(path, "\"precision\" is missing");
     header_.engine = manifest.contains("engine") ? text_at(manifest, "engine", path) : "unnamed engine";
     if (manifest.contains("device")) header_.device = text_at(manifest, "device", path);
     header_.kernels = "unknown";
     header_.precision = Precision::parse(manifest["precision"], path + ": precision");
     header_.scenario = fs::canonical(folder_).filename();
-    for (const auto& step : list_at(manifest, "steps", path)) {
+
+    const nlohmann::json& steps = list_at(manifest, "steps", path);
+    if (steps.size() > kSteps) {
+      throw InputError(path, fmt::format("{} steps are over the limit of {}", steps.size(), kSteps));
+    }
+    for (const auto& step : steps) {
       header_.events.push_back(event_from_json(step, fmt::format("{}: step {}", path, header_.steps)));
       header_.events.back().step = header_.steps++;
     }
+    const nlohmann::json unfinished = manifest.value("unfinished", nlohmann::json(false));
+    if (!unfinished.is_boolean()) throw InputError(path, "\"unfinished\" must be true or false");
+    if (unfinished.get<bool>()) ++header_.steps;  // a planned step that never came makes the trace partial
   }
 
-  void read_step(int step, const StageTable& table) {
-    const SafetensorsFile file = read_safetensors(path_of(step));
-    storage_.push_back(file.storage);
-    try {
-      for (const auto& [name, dtype] : file.unreadable) {
-        throw InputError(fmt::format("{} has type {}, which is not a floating-point type", name, dtype));
+  void add_file(int step, const fs::path& file, const Mapping& mapping) {
+    files_.push_back(file);
+    for (const StoredArray& array : list_arrays(file)) {
+      try {
+        add_array(step, array, mapping);
+      } catch (const InputError& error) {
+        const char* assumed = file.extension() == ".bin" ? ", read as float32" : "";
+        throw InputError(file, fmt::format("step {}{}: {}", step, assumed, error.what()));
       }
-      for (const auto& [full_name, view] : file.tensors) {
-        const auto [seq, name] = split_sequence(full_name, header_.events[step].op);
-        const TensorKey key{step, seq, stage_named(name, table).id};
-        if (!views_.emplace(key, view).second) throw InputError(fmt::format("{} is there twice", name));
-        shapes_[key] = view.shape;
-      }
-    } catch (const InputError& error) {
-      throw InputError(path_of(step), error.what());
     }
   }
 
+  void add_array(int step, const StoredArray& array, const Mapping& mapping) {
+    if (array.name.size() > limits::kNameBytes) {
+      throw InputError(
+          fmt::format("{} is over the limit of {} bytes", quote(array.name), limits::kNameBytes));
+    }
+    const auto [prefix, name] = split_sequence(array.name);
+    if (mapping.ignores(name) || mapping.ignores(array.name)) return;
+    if (!array.unreadable_type.empty()) {
+      throw InputError(
+          fmt::format("{} has type {}, which is not a floating-point type that can be read; "
+                      "convert it to float32, or list it under \"ignore\" in {}",
+                      printable(name), array.unreadable_type, Mapping::kFile));
+    }
+    const Op& op = header_.events[step].op;
+    if (!prefix && op.pieces.size() > 1) {
+      throw InputError(quote(name) + " needs a prefix such as 'seq.0.', since the step is a batch");
+    }
+    const StageInfo& stage = mapping.stage(name);
+    const TensorKey key{step, prefix.value_or(op.seq), stage.id};
+    if (const auto other = entries_.find(key); other != entries_.end()) {
+      throw InputError(fmt::format("{} is there twice: as {}, and as {} in {}", name_of(stage.id),
+                                   quote(array.name), quote(other->second.array.name),
+                                   printable(fs::path(files_[other->second.file]).filename().string())));
+    }
+    const Layout layout(stage, array.shape, tokens_of(op, key.seq), mapping.axes(stage.id.stage));
+    shapes_[key] = layout.shape();
+    entries_.emplace(key, Entry{files_.size() - 1, array, layout});
+  }
+
   fs::path folder_;
-  std::vector<std::shared_ptr<const void>> storage_;
-  std::map<TensorKey, TensorView> views_;
+  std::map<int, fs::path> steps_;
+  std::vector<std::string> files_;
+  std::map<TensorKey, Entry> entries_;
 };
 
 }  // namespace

@@ -4,7 +4,7 @@
 
 namespace firstdiff {
 
-// manifest.json and one safetensors file per step; see docs/formats.md.
+// manifest.json and the tensors of each step; see docs/dumps.md. Throws InputError.
 std::unique_ptr<Trace> open_dump_folder(const std::filesystem::path& folder, const StageTable& table);
 
 }  // namespace firstdiff
