@@ -26,6 +26,8 @@ foreach(part core reference optimized fixtures harness)
   endif()
 endforeach()
 
+include(cmake/Install.cmake)
+
 if(FIRSTDIFF_TESTS)
   add_subdirectory(tests)
 endif()
