@@ -2,7 +2,7 @@ find_package(ZLIB REQUIRED)
 
 firstdiff_library(core
   SOURCES
-    decode.cpp dtype.cpp encode.cpp json.cpp plugin.cpp stage.cpp suggest.cpp temp_dir.cpp tensor.cpp text.cpp
+    decode.cpp dtype.cpp encode.cpp interrupt.cpp json.cpp plugin.cpp stage.cpp suggest.cpp temp_dir.cpp tensor.cpp text.cpp
     formats/gguf.cpp formats/hf_folder.cpp formats/mapped_file.cpp formats/safetensors.cpp
     formats/npy.cpp formats/safetensors_writer.cpp formats/stored_array.cpp formats/zip.cpp
     loader/bind.cpp loader/bind_rwkv6.cpp loader/family.cpp loader/gguf_spec.cpp loader/hf_spec.cpp

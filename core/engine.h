@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -44,6 +45,7 @@ struct EngineConfig {
   bool taps = true;
   std::string fault;  // empty for none
   int fault_layer = -1;
+  std::map<std::string, std::string> options;  // an engine refuses a key that it does not know
 };
 
 struct EngineInfo {
@@ -53,6 +55,7 @@ struct EngineInfo {
   std::string precision;  // JSON
   uint32_t capabilities = 0;
   int max_rollback = -1;
+  std::vector<std::string> conventions;
 };
 
 class Sink {

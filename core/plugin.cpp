@@ -1,10 +1,14 @@
 #include "core/plugin.h"
 
+#include <algorithm>
+
 #include "core/error.h"
+#include "core/text.h"
 
 struct fd_engine {
   std::unique_ptr<firstdiff::Engine> engine;
   firstdiff::EngineInfo info;
+  std::vector<const char*> conventions;
   fd_info abi_info;  // points into `info`
 };
 
@@ -64,12 +68,20 @@ int32_t guarded(Call call) noexcept {
 int32_t create(const fd_config* config, fd_engine** out) {
   return guarded([&] {
     auto handle = std::make_unique<fd_engine>();
-    handle->engine =
-        factory({config->model, static_cast<DType>(config->precision), config->sequences, config->context,
-                 config->taps != 0, config->fault ? config->fault : "", config->fault_layer});
+    EngineConfig settings{
+        config->model,     static_cast<DType>(config->precision), config->sequences,  config->context,
+        config->taps != 0, config->fault ? config->fault : "",    config->fault_layer};
+    for (const char* const* option = config->options; option && *option; ++option) {
+      const std::string text = *option;
+      const size_t equals = std::min(text.find('='), text.size());
+      settings.options[text.substr(0, equals)] = text.substr(std::min(equals + 1, text.size()));
+    }
+    handle->engine = factory(settings);
     const EngineInfo& info = handle->info = handle->engine->info();
-    handle->abi_info = {sizeof(fd_info),        info.name.c_str(), info.device.c_str(), info.kernels,
-                        info.precision.c_str(), info.capabilities, info.max_rollback};
+    handle->conventions = c_strings(info.conventions);
+    handle->abi_info = {sizeof(fd_info),   info.name.c_str(),         info.device.c_str(),
+                        info.kernels,      info.precision.c_str(),    info.capabilities,
+                        info.max_rollback, handle->conventions.data()};
     *out = handle.release();
   });
 }
@@ -101,6 +113,17 @@ const fd_plugin* export_plugin(EngineFactory create_engine, std::string faults) 
       .faults = [] { return fault_list.c_str(); },
   };
   return &plugin;
+}
+
+void refuse_options(const EngineConfig& config) {
+  if (config.options.empty()) return;
+  throw InputError("this engine takes no options, so not " + quote(config.options.begin()->first));
+}
+
+std::vector<const char*> c_strings(const std::vector<std::string>& strings) {
+  std::vector<const char*> pointers(strings.size() + 1);
+  std::ranges::transform(strings, pointers.begin(), &std::string::c_str);
+  return pointers;
 }
 
 AbiOp::AbiOp(const Op& op) {

@@ -15,6 +15,12 @@ using EngineFactory = std::unique_ptr<Engine> (*)(const EngineConfig&);
 // One plugin per shared object. `faults` is JSON.
 const fd_plugin* export_plugin(EngineFactory create, std::string faults = "[]");
 
+// For an engine that has none. Throws InputError.
+void refuse_options(const EngineConfig& config);
+
+// The strings' own pointers, then null.
+std::vector<const char*> c_strings(const std::vector<std::string>& strings);
+
 // An Op in the ABI's form. It borrows from the Op.
 class AbiOp {
  public:

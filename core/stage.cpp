@@ -20,71 +20,89 @@ constexpr auto kNames = std::to_array<std::string_view>({
 // clang-format on
 static_assert(kNames.size() == static_cast<size_t>(Stage::output) + 1);
 
-// Appends the stages of one layer to a table.
+// Appends the stages of one layer to a table, each with the stages that it is computed from.
 struct Builder {
+  using enum Stage;
+  using From = std::initializer_list<Stage>;
+
   std::vector<StageInfo>& table;
   int layer;
   int hidden;
 
-  void channels(Stage stage, int width, std::optional<TensorId> source = {}) const {
-    table.push_back({{layer, stage}, StageKind::activation, {width}, {"token", "channel"}, 0, source});
+  void add(Stage stage, From from, StageInfo info) const {
+    info.id = {layer, stage};
+    for (const Stage each : from) info.inputs.push_back({layer, each});
+    table.push_back(std::move(info));
   }
-  void heads(Stage stage, int count, int size) const {
-    table.push_back({{layer, stage}, StageKind::activation, {count, size}, {"token", "head", "size"}});
+  void channels(Stage stage, From from, int width) const {
+    add(stage, from, {.row = {width}, .axes = {"token", "channel"}});
+  }
+  void heads(Stage stage, From from, int count, int size) const {
+    add(stage, from, {.row = {count, size}, .axes = {"token", "head", "size"}});
   }
   void cache(Stage stage, Stage source, int count, int size) const {
-    table.push_back({{layer, stage},
-                     StageKind::cache,
-                     {count, size},
-                     {"position", "head", "size"},
-                     0,
-                     {{layer, source}}});
+    add(stage, {source},
+        {{}, StageKind::cache, {count, size}, {"position", "head", "size"}, 0, {{layer, source}}});
   }
   void window(Stage stage, Stage source, int rows, int width) const {
-    table.push_back(
-        {{layer, stage}, StageKind::window, {width}, {"tap", "channel"}, rows, {{layer, source}}});
+    add(stage, {source}, {{}, StageKind::window, {width}, {"tap", "channel"}, rows, {{layer, source}}});
   }
-  void scan(int count, int keys, int values) const {
-    heads(Stage::scan, count, values);
-    table.push_back({{layer, Stage::recurrent_state},
-                     StageKind::accumulated,
-                     {keys, values},
-                     {"head", "key", "value"},
-                     count});
-    heads(Stage::scan_gated, count, values);
+  void recurrence(From from, Stage gate, int count, int keys, int values) const {
+    heads(scan, from, count, values);
+    table.back().inputs.push_back({layer, recurrent_state});
+    add(recurrent_state, from, {{}, StageKind::accumulated, {keys, values}, {"head", "key", "value"}, count});
+    heads(scan_gated, {scan, gate}, count, values);
+  }
+  // A stage that is computed from the one before it, whichever layer that is in.
+  void next(Stage stage, int width) const {
+    const TensorId previous = table.back().id;
+    channels(stage, {}, width);
+    table.back().inputs = {previous};
+    if (stage == input) table.back().source = previous;
   }
 
   void operator()(const Attention& m) const {
     const int h = m.map.heads, g = m.map.sources, d = m.head_size;
-    heads(Stage::q_proj, h, m.gated ? 2 * d : d);
-    heads(Stage::k_proj, g, d);
-    heads(Stage::v_proj, g, d);
-    if (m.q_norm) heads(Stage::q_norm, h, d);
-    if (m.k_norm) heads(Stage::k_norm, g, d);
-    heads(Stage::q_rope, h, d);
-    heads(Stage::k_rope, g, d);
-    cache(Stage::k_cache, Stage::k_rope, g, d);
-    cache(Stage::v_cache, Stage::v_proj, g, d);
-    heads(Stage::attn, h, d);
-    if (m.gated) heads(Stage::attn_gated, h, d);
+    heads(q_proj, {mixer_norm}, h, m.gated ? 2 * d : d);
+    heads(k_proj, {mixer_norm}, g, d);
+    heads(v_proj, {mixer_norm}, g, d);
+    if (m.q_norm) heads(q_norm, {q_proj}, h, d);
+    if (m.k_norm) heads(k_norm, {k_proj}, g, d);
+    heads(q_rope, {m.q_norm ? q_norm : q_proj}, h, d);
+    heads(k_rope, {m.k_norm ? k_norm : k_proj}, g, d);
+    cache(k_cache, k_rope, g, d);
+    cache(v_cache, v_proj, g, d);
+    heads(attn, {q_rope, k_cache, v_cache}, h, d);
+    if (m.gated) heads(attn_gated, {attn, q_proj}, h, d);
   }
   void operator()(const GatedDeltaNet& m) const {
-    channels(Stage::qkv_proj, m.qkv.outputs());
-    heads(Stage::z_proj, m.map.heads, m.value_size);
-    channels(Stage::b_proj, m.map.heads);
-    channels(Stage::a_proj, m.map.heads);
-    channels(Stage::conv, m.qkv.outputs());
-    window(Stage::conv_state, Stage::qkv_proj, m.conv_taps - 1, m.qkv.outputs());
-    scan(m.map.heads, m.key_size, m.value_size);
+    channels(qkv_proj, {mixer_norm}, m.qkv.outputs());
+    heads(z_proj, {mixer_norm}, m.map.heads, m.value_size);
+    channels(b_proj, {mixer_norm}, m.map.heads);
+    channels(a_proj, {mixer_norm}, m.map.heads);
+    channels(conv, {qkv_proj, conv_state}, m.qkv.outputs());
+    window(conv_state, qkv_proj, m.conv_taps - 1, m.qkv.outputs());
+    recurrence({conv, b_proj, a_proj}, z_proj, m.map.heads, m.key_size, m.value_size);
   }
   void operator()(const Rwkv6& m) const {
-    window(Stage::shift_state, Stage::mixer_norm, 1, hidden);
-    heads(Stage::r_proj, m.map.heads, m.head_size);
-    heads(Stage::k_proj, m.map.sources, m.head_size);
-    heads(Stage::v_proj, m.map.sources, m.head_size);
-    heads(Stage::gate_proj, m.map.heads, m.head_size);
-    heads(Stage::log_decay, m.map.heads, m.head_size);
-    scan(m.map.heads, m.head_size, m.head_size);
+    window(shift_state, mixer_norm, 1, hidden);
+    for (const Stage stage : {r_proj, k_proj, v_proj, gate_proj, log_decay}) {
+      heads(stage, {mixer_norm, shift_state},
+            stage == k_proj || stage == v_proj ? m.map.sources : m.map.heads, m.head_size);
+    }
+    recurrence({r_proj, k_proj, v_proj, log_decay}, gate_proj, m.map.heads, m.head_size, m.head_size);
+  }
+  void operator()(const Layer& l) const {
+    next(input, hidden);
+    next(mixer_norm, hidden);
+    std::visit(*this, l.mixer);
+    next(mixer_out, hidden);
+    channels(mixer_residual, {input, mixer_out}, hidden);
+    next(mlp_norm, hidden);
+    for (const Stage stage : {mlp_gate, mlp_up}) channels(stage, {mlp_norm}, l.mlp.up.outputs());
+    channels(mlp_act, {mlp_gate, mlp_up}, l.mlp.up.outputs());
+    next(mlp_out, hidden);
+    channels(output, {mixer_residual, mlp_out}, hidden);
   }
 };
 
@@ -124,21 +142,14 @@ std::optional<TensorId> parse_tensor_name(std::string_view name) {
 
 StageTable::StageTable(const Model& model) {
   const Builder ends{stages_, kNoLayer, model.hidden};
-  ends.channels(Stage::embed, model.hidden);
+  ends.channels(Stage::embed, {}, model.hidden);
   for (int i = 0; i < static_cast<int>(model.layers.size()); ++i) {
-    const Layer& layer = model.layers[i];
-    const Builder add{stages_, i, model.hidden};
     layer_starts_.push_back(stages_.size());
-    add.channels(Stage::input, model.hidden, stages_.back().id);
-    add.channels(Stage::mixer_norm, model.hidden);
-    std::visit(add, layer.mixer);
-    for (Stage s : {Stage::mixer_out, Stage::mixer_residual, Stage::mlp_norm}) add.channels(s, model.hidden);
-    for (Stage s : {Stage::mlp_gate, Stage::mlp_up, Stage::mlp_act}) add.channels(s, layer.mlp.up.outputs());
-    for (Stage s : {Stage::mlp_out, Stage::output}) add.channels(s, model.hidden);
+    Builder{stages_, i, model.hidden}(model.layers[i]);
   }
   layer_starts_.push_back(stages_.size());
-  ends.channels(Stage::final_norm, model.hidden);
-  ends.channels(Stage::logits, model.vocab);
+  ends.next(Stage::final_norm, model.hidden);
+  ends.next(Stage::logits, model.vocab);
 }
 
 std::span<const StageInfo> StageTable::layer(int index) const {

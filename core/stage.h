@@ -52,6 +52,7 @@ struct StageInfo {
   std::vector<std::string_view> axes;  // the name of the row axis, then those of `row`
   int rows = 0;                        // for a window or an accumulated state
   std::optional<TensorId> source;      // the tensor that this one merely copies
+  std::vector<TensorId> inputs;        // the tensors that it is computed from
 
   bool is_state() const { return kind != StageKind::activation; }
   int64_t width() const { return element_count(row); }

@@ -12,13 +12,14 @@ endfunction()
 
 harness_library(scenario SOURCES builtin history op_json scenario PUBLIC core PRIVATE reference)
 harness_library(trace
-  SOURCES cause dump_files dump_folder dump_layout dump_mapping hdf5 hdf5_reader hdf5_writer precision staged_file trace
+  SOURCES cause conventions dump_files dump_folder dump_layout dump_mapping
+    hdf5 hdf5_reader hdf5_writer precision staged_file trace
   PUBLIC scenario PRIVATE HDF5::HDF5)
-harness_library(report SOURCES json report terminal PUBLIC trace)
+harness_library(report SOURCES json report terminal waiver PUBLIC trace)
 harness_library(runner SOURCES channel launcher process recorder worker PUBLIC trace)
-harness_library(judge SOURCES bias evidence impact judge noise replay score window PUBLIC reference report)
+harness_library(judge SOURCES bias declared evidence impact judge noise replay score window PUBLIC reference report)
 harness_library(diagnose
-  SOURCES diagnose norm_rivals position_rivals state_rivals survey trial value_rivals
+  SOURCES diagnose norm_rivals position_rivals state_rivals survey suspects trial value_rivals
   PUBLIC judge)
 harness_library(jobs SOURCES check model_source repeat run selftest shrink
   PUBLIC report runner PRIVATE diagnose models)

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/plugin.h"
 #include "optimized/kernels/argmax.h"
 #include "optimized/sequences.h"
 
@@ -112,6 +113,7 @@ class CudaEngine : public Engine {
 
 Model open_model(const EngineConfig& config) {
   require_valid(config);
+  refuse_options(config);
   require_device();
   return load_model(config.model);
 }

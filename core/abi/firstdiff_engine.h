@@ -48,13 +48,14 @@ typedef enum fd_kernels { FD_ON_CPU = 0, FD_ON_GPU = 1, FD_EMULATED = 2 } fd_ker
 
 typedef struct fd_config {
   uint32_t size;
-  const char* model;   /* a Hugging Face folder or a GGUF file */
-  int32_t precision;   /* fd_dtype of the activations */
-  int32_t sequences;   /* sequence numbers stay below this */
-  int32_t context;     /* no sequence grows longer than this */
-  int32_t taps;        /* 0: report only logits */
-  const char* fault;   /* one of `faults` to plant, or NULL */
-  int32_t fault_layer; /* -1: the first layer that suits the fault */
+  const char* model;          /* a Hugging Face folder or a GGUF file */
+  int32_t precision;          /* fd_dtype of the activations */
+  int32_t sequences;          /* sequence numbers stay below this */
+  int32_t context;            /* no sequence grows longer than this */
+  int32_t taps;               /* 0: report only logits */
+  const char* fault;          /* one of `faults` to plant, or NULL */
+  int32_t fault_layer;        /* -1: the first layer that suits the fault */
+  const char* const* options; /* the user's KEY=VALUE strings, then NULL. Refuse an unknown key */
 } fd_config;
 
 /* Owned by the engine, and valid until it is destroyed. */
@@ -62,10 +63,11 @@ typedef struct fd_info {
   uint32_t size;
   const char* name;
   const char* device;
-  int32_t kernels;       /* fd_kernels */
-  const char* precision; /* JSON: the `precision` object of docs/formats.md */
-  uint32_t capabilities; /* fd_capability flags */
-  int32_t max_rollback;  /* the largest `count` of a rollback; -1 for any */
+  int32_t kernels;                /* fd_kernels */
+  const char* precision;          /* JSON: the `precision` object of docs/formats.md */
+  uint32_t capabilities;          /* fd_capability flags */
+  int32_t max_rollback;           /* the largest `count` of a rollback; -1 for any */
+  const char* const* conventions; /* names from `firstdiff list conventions`, then NULL. May be NULL */
 } fd_info;
 
 typedef struct fd_op {

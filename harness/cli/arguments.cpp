@@ -19,10 +19,15 @@ void add_model(CLI::App& command, Arguments& a) {
 }
 
 void add_engine(CLI::App& command, Arguments& a) {
-  command.add_option("--engine", a.engine, "auto (the default), cuda, cuda-sim, reference or PLUGIN.so")
+  command
+      .add_option("--engine", a.engine,
+                  "auto (the default), cuda, cuda-sim, reference, llama.cpp or PLUGIN.so")
       ->type_name("E");
   command.add_option("--precision", a.precision, "The engine's activations: bf16, f16 or f32")
       ->type_name("P");
+  command.add_option("--engine-option", a.engine_options, "A setting for the engine; may be repeated")
+      ->type_name("KEY=VALUE")
+      ->allow_extra_args(false);
   command.add_option("--fault", a.fault, "Plant a fault; see `list faults`")->type_name("NAME[:LAYER]");
   command.add_option("--timeout", a.timeout, "The time that one step may take")->type_name("SECONDS");
 }
@@ -42,6 +47,17 @@ void add_seed(CLI::App& command, Arguments& a, const char* what) {
 
 void add_json(CLI::App& command, Arguments& a) {
   command.add_flag("--json", a.json, "Print one JSON object");
+}
+
+void add_allowances(CLI::App& command, Arguments& a) {
+  command
+      .add_option("--convention", a.conventions,
+                  "A formula that the engine changes on purpose; see `list conventions`")
+      ->type_name("NAME")
+      ->allow_extra_args(false);
+  command.add_flag("--no-conventions", a.no_conventions, "Ignore the conventions that the engine declares");
+  command.add_option("--waivers", a.waivers, "Divergences to let pass, each with its reason")
+      ->type_name("FILE");
 }
 
 void add_max_kl(CLI::App& command, Arguments& a) {
@@ -65,6 +81,7 @@ void add_commands(CLI::App& app, Arguments& a) {
   CLI::App& run = add_scenario_command(app, a, "run", "Run an engine beside the reference, and judge it");
   run.add_option("--out", a.out, "Keep both traces and the report here")->type_name("DIR");
   run.add_flag("--require-all", a.require_all, "A skipped scenario makes the run inconclusive");
+  add_allowances(run, a);
   add_max_kl(run, a);
 
   add_scenario_command(app, a, "record", "Run one engine and write its trace")
@@ -76,11 +93,14 @@ void add_commands(CLI::App& app, Arguments& a) {
   add_model(check, a);
   check.add_option("trace", a.subject, "A trace file or a dump folder")->required()->type_name("PATH");
   check.add_option("--out", a.out, "Keep the report here")->type_name("DIR");
+  add_allowances(check, a);
   add_max_kl(check, a);
   add_json(check, a);
 
-  add_scenario_command(app, a, "shrink", "Reduce a failing run to a minimal scenario file")
-      .add_option("--out", a.out, "A .json file, or a folder for shrunk.json; by default the current one")
+  CLI::App& shrink =
+      add_scenario_command(app, a, "shrink", "Reduce a failing run to a minimal scenario file");
+  add_allowances(shrink, a);
+  shrink.add_option("--out", a.out, "A .json file, or a folder for shrunk.json; by default the current one")
       ->type_name("PATH");
 
   CLI::App& generate = *app.add_subcommand("generate", "Generate greedily with one engine");
@@ -100,8 +120,9 @@ void add_commands(CLI::App& app, Arguments& a) {
   make.add_option("dir", a.out, "A new or empty folder")->required();
   add_seed(make, a, "Draws the weights");
 
-  CLI::App& list = *app.add_subcommand("list", "List engines, models, scenarios, faults or stages");
-  list.add_option("what", a.subject, "engines, models, scenarios, faults or stages")->required();
+  CLI::App& list =
+      *app.add_subcommand("list", "List engines, models, scenarios, faults, conventions or stages");
+  list.add_option("what", a.subject, "engines, models, scenarios, faults, conventions or stages")->required();
   list.add_option("--model", a.model, "For stages: list this model's tensors and their shapes")
       ->type_name("M");
   list.add_option("--engine", a.engine, "For faults: list those of this plugin")->type_name("E");

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace firstdiff::cli {
 
@@ -22,6 +23,9 @@ struct Arguments {
   std::string out;
   bool json = false;
   bool require_all = false;
+  std::vector<std::string> engine_options, conventions;
+  bool no_conventions = false;
+  std::string waivers;
   std::string subject;  // check: the trace; make-model: the preset; list: what
 };
 

@@ -50,7 +50,7 @@ int finish_unjudged(const Arguments& a, const Recording& recording, const Model&
     return exit_status(Verdict::skipped);
   }
   const std::optional<Finding> failure = failure_of(recording, model);
-  const EngineFacts engine = engine_facts(recording.header, a.fault);
+  const EngineFacts engine = engine_facts(recording.header, {}, a.fault);
   json["engine"] = to_json(engine);
   json["failure"] = failure ? to_json(recording.header.scenario, *failure) : Json();
   if (!a.json) note("engine " + describe(engine));
@@ -76,6 +76,10 @@ std::string replay_command(const Arguments& a, const Launcher& launcher, const f
       "--engine",   launcher.name(), "--precision", std::string(info(launcher.options().precision).name),
       "--scenario", scenario};
   if (!a.fault.empty()) words.insert(words.end(), {"--fault", a.fault});
+  for (const std::string& option : a.engine_options) words.insert(words.end(), {"--engine-option", option});
+  for (const std::string& name : a.conventions) words.insert(words.end(), {"--convention", name});
+  if (a.no_conventions) words.emplace_back("--no-conventions");
+  if (!a.waivers.empty()) words.insert(words.end(), {"--waivers", a.waivers});
   if (a.timeout) words.insert(words.end(), {"--timeout", fmt::format("{}", *a.timeout)});
   std::ranges::transform(words, words.begin(), shell_word);
   return fmt::format("{}", fmt::join(words, " "));
@@ -86,7 +90,7 @@ std::string replay_command(const Arguments& a, const Launcher& launcher, const f
 int run_command(const Arguments& a) {
   Launcher launcher(engine_options(a));
   const Model model = open_model(a.model);
-  const RunOptions options{{.max_kl = a.max_kl}, a.out, a.require_all, show_progress};
+  const RunOptions options{check_options(a), a.out, a.require_all, show_progress};
   return print_report(a, run_scenarios(launcher, a.model, model, scenarios_of(a, model), options));
 }
 
@@ -105,9 +109,10 @@ int record_command(const Arguments& a) {
 int check_command(const Arguments& a) {
   const Model model = open_model(a.model);
   const auto trace = open_trace(a.subject, StageTable(model));
-  Report report = start_report(a.model, model);
-  report.engine = engine_facts(trace->header());
-  report.scenarios.push_back(check_trace(model, *trace, {.max_kl = a.max_kl}));
+  const CheckOptions options = check_options(a);
+  Report report = start_report(a.model, model, options);
+  report.engine = engine_facts(trace->header(), options);
+  report.scenarios.push_back(check_trace(model, *trace, options));
   if (!a.out.empty()) save_report(report, a.out);
   return print_report(a, report);
 }
@@ -116,13 +121,14 @@ int shrink_command(const Arguments& a) {
   Launcher launcher(engine_options(a));
   const Model model = open_model(a.model);
   const std::vector<Scenario> scenarios = scenarios_of(a, model);
+  const CheckOptions options = check_options(a);
   const auto attempt = [&](const Scenario& scenario) {
     show_progress(fmt::format("trying {} steps, {} tokens", scenario.steps.size(), token_count(scenario)));
-    return try_scenario(launcher, model, scenario).scenarios[0].first;
+    return try_scenario(launcher, model, scenario, options).scenarios[0].first;
   };
-  Report all = start_report(a.model, model);
+  Report all = start_report(a.model, model, options);
   for (const Scenario& scenario : scenarios) {
-    const Report report = try_scenario(launcher, model, scenario);
+    const Report report = try_scenario(launcher, model, scenario, options);
     all.engine = report.engine;
     all.scenarios.push_back(report.scenarios[0]);
     if (!report.first_diverged()) continue;
@@ -132,7 +138,7 @@ int shrink_command(const Arguments& a) {
     Scenario small = shrink(scenario, *report.scenarios[0].first, model.vocab, attempt);
     small.name = file.stem();
     write_whole_file(file, to_json_text(small));
-    const Report last = run_scenarios(launcher, a.model, model, {small}, {});
+    const Report last = run_scenarios(launcher, a.model, model, {small}, {options});
     const std::string command = replay_command(a, launcher, file);
     if (a.json) {
       Json json = Json::parse(to_json_text(last));

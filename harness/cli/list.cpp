@@ -12,6 +12,7 @@
 #include "harness/jobs/model_source.h"
 #include "harness/report/json.h"
 #include "harness/report/terminal.h"
+#include "harness/trace/conventions.h"
 
 namespace firstdiff::cli {
 namespace {
@@ -63,12 +64,14 @@ std::vector<Item> items_for(const Arguments& a) {
   if (a.subject == "engines") return items_of(list_engines(engine.home));
   if (a.subject == "models") return items_of(models::presets());
   if (a.subject == "scenarios") return items_of(builtin_scenarios());
+  if (a.subject == "conventions") return items_of(known_conventions());
   if (a.subject == "stages") return a.model.empty() ? all_stages() : tensors_of(open_model(a.model));
   if (a.subject == "faults") {
     if (engine.engine == "auto") engine.engine = "cuda-sim";
     return items_of(Launcher(engine).faults());
   }
-  const std::vector<std::string> subjects{"engines", "models", "scenarios", "faults", "stages"};
+  const std::vector<std::string> subjects{"engines", "models",      "scenarios",
+                                          "faults",  "conventions", "stages"};
   const std::string near = suggest(a.subject, subjects);
   throw InputError(fmt::format("cannot list '{}'{}", a.subject,
                                near.empty() ? fmt::format("; try {}", fmt::join(subjects, ", ")) : near));

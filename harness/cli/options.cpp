@@ -9,6 +9,7 @@
 
 #include "core/error.h"
 #include "harness/report/terminal.h"
+#include "harness/trace/conventions.h"
 
 namespace firstdiff::cli {
 
@@ -24,6 +25,20 @@ EngineOptions engine_options(const Arguments& a) {
     options.precision = *type;
   }
   options.timeout = a.timeout.value_or(options.timeout);
+  for (const std::string& option : a.engine_options) {
+    const size_t equals = option.find('=');
+    if (equals == 0 || equals == std::string::npos)
+      throw InputError(fmt::format("--engine-option {}: expected KEY=VALUE", option));
+    options.options[option.substr(0, equals)] = option.substr(equals + 1);
+  }
+  return options;
+}
+
+CheckOptions check_options(const Arguments& a) {
+  CheckOptions options{.max_kl = a.max_kl, .no_conventions = a.no_conventions};
+  for (const std::string& name : a.conventions)
+    options.conventions.push_back(convention_named(name, "--convention").name);
+  if (!a.waivers.empty()) options.waivers = read_waivers(a.waivers);
   return options;
 }
 

@@ -2,12 +2,14 @@
 #pragma once
 
 #include "harness/cli/arguments.h"
+#include "harness/jobs/check.h"
 #include "harness/runner/launcher.h"
 #include "harness/scenario/builtin.h"
 
 namespace firstdiff::cli {
 
 EngineOptions engine_options(const Arguments& a);
+CheckOptions check_options(const Arguments& a);
 std::vector<Scenario> scenarios_of(const Arguments& a, const Model& model);
 
 // "1,2,3", "1 2 3" or "[1, 2, 3]", checked against the vocabulary.

@@ -2,7 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "harness/diagnose/diagnose.h"
+#include "harness/diagnose/suspects.h"
 #include "harness/judge/impact.h"
 #include "harness/scenario/op_json.h"
 
@@ -40,22 +43,45 @@ Finding first_divergence(const Evidence& evidence, const Judgement& judgement) {
   finding.message = std::move(diagnosis.message);
   finding.candidates = std::move(diagnosis.candidates);
   finding.extent = std::move(diagnosis.extent);
+  if (node.kind == Node::eval) finding.untapped = untapped_sources(evidence, first.node, first.id);
+  finding.next_taps = next_taps(finding.untapped);
   for (const Comparison* before = judgement.comparisons.data(); before != &first; ++before) {
-    if (evidence.history()[before->node].event == node.event && before->id != first.id)
+    if (evidence.history()[before->node].event == node.event && before->id != first.id && !before->waived)
       finding.last_sound = before->id;
   }
   return finding;
 }
 
+std::vector<std::string> conventions_in_force(const TraceHeader& header, const CheckOptions& options) {
+  std::set<std::string> names(options.conventions.begin(), options.conventions.end());
+  if (!options.no_conventions) names.insert(header.conventions.begin(), header.conventions.end());
+  return {names.begin(), names.end()};
+}
+
+// Counts what each waiver lets pass. A waiver with a cause holds only where the diagnosis finds that cause.
+Excuse excuse_by(const std::vector<Waiver>& waivers, std::vector<int>& counts) {
+  counts.assign(waivers.size(), 0);
+  return [&](const Comparison& comparison, const std::function<Case()>& make_case) {
+    std::optional<Cause> cause;
+    for (size_t i = 0; i < waivers.size(); ++i) {
+      if (!waivers[i].covers(comparison.id)) continue;
+      if (waivers[i].cause && !cause) cause = diagnose(make_case(), comparison).cause;
+      if (waivers[i].cause && waivers[i].cause != cause) continue;
+      ++counts[i];
+      return true;
+    }
+    return false;
+  };
+}
+
 void summarise(const Evidence& evidence, const Judgement& judgement, ScenarioResult& result) {
+  result.tokens = static_cast<int>(evidence.history().choices().size());
   std::map<TensorId, std::vector<double>> sensitivities;
   for (const Comparison& c : judgement.comparisons) {
     ++result.compared;
     result.tapped.insert(c.id);
-    if (c.diverged()) {
-      ++result.diverged;
-      continue;
-    }
+    result.diverged += c.diverged() ? 1 : 0;
+    if (c.diverged() || c.waived) continue;
     if (!result.worst || c.score > result.worst->value) result.worst = {c.id, c.score};
     if (evidence.history()[c.node].kind == Node::eval && c.sensitivity > 0)
       sensitivities[c.id].push_back(c.sensitivity);
@@ -66,7 +92,7 @@ void summarise(const Evidence& evidence, const Judgement& judgement, ScenarioRes
 // Why the absence of a divergence is no pass; empty if it is one.
 std::string doubt(const Evidence& evidence, const Judgement& judgement, const ScenarioResult& result) {
   const TraceHeader& header = evidence.trace.header();
-  if (result.compared == 0) return "the trace has no tensors, so nothing was compared";
+  if (result.compared + result.tokens == 0) return "the trace has no tensors, so nothing was compared";
   const bool whole =
       !header.events.empty() && header.events.back().step + 1 >= header.steps && !header.events.back().inner;
   if (!whole) return fmt::format("the trace is partial: it ends before its {} steps do", header.steps);
@@ -74,7 +100,8 @@ std::string doubt(const Evidence& evidence, const Judgement& judgement, const Sc
   const int last_layer = static_cast<int>(evidence.model.layers.size()) - 1;
   std::map<int, int> deepest;  // by node, in dataflow order
   for (const Comparison& c : judgement.comparisons) deepest[c.node] = evidence.table.order(c.id);
-  int overall = 0;
+  // Generated tokens have been through the whole model.
+  int overall = result.tokens > 0 ? evidence.table.order({kNoLayer, Stage::logits}) : 0;
   for (int n = 0; n < evidence.history().size(); ++n) {
     const Node& node = evidence.history()[n];
     if (node.kind != Node::eval) continue;
@@ -118,9 +145,12 @@ std::optional<Finding> control_failure(const TraceHeader& header, const History&
 
 ScenarioResult check_trace(const Model& model, const Trace& trace, const CheckOptions& options,
                            TraceSink* reference) {
-  const Evidence evidence(model, trace);
-  const Judgement judgement = judge(evidence);
+  std::vector<Convention::Kind> conventions;
+  for (const std::string& name : conventions_in_force(trace.header(), options))
+    conventions.push_back(convention_named(name, "conventions").kind);
+  const Evidence evidence(model, trace, conventions);
   ScenarioResult result{.name = trace.header().scenario, .steps = trace.header().steps};
+  const Judgement judgement = judge(evidence, excuse_by(options.waivers, result.waived));
   summarise(evidence, judgement, result);
   if (options.impact) result.impact = measure_impact(evidence, reference);
 
@@ -150,20 +180,22 @@ ScenarioResult check_trace(const Model& model, const Trace& trace, const CheckOp
   return result;
 }
 
-Report start_report(const std::string& name, const Model& model) {
-  Report report{name, model.family, model.fingerprint};
+Report start_report(const std::string& name, const Model& model, const CheckOptions& options) {
+  Report report{
+      .model = name, .family = model.family, .fingerprint = model.fingerprint, .waivers = options.waivers};
   const StageTable table(model);
   for (const StageInfo& stage : table.all()) report.tensors.push_back(stage.id);
   return report;
 }
 
-EngineFacts engine_facts(const TraceHeader& header, const std::string& fault) {
+EngineFacts engine_facts(const TraceHeader& header, const CheckOptions& options, const std::string& fault) {
   return {header.engine,
           header.device,
           header.kernels,
           header.precision.json_text(),
           std::string(info(header.precision.activations()).name),
-          fault};
+          fault,
+          conventions_in_force(header, options)};
 }
 
 }  // namespace firstdiff

@@ -9,6 +9,9 @@ namespace firstdiff {
 struct CheckOptions {
   bool impact = true;
   std::optional<double> max_kl;
+  bool no_conventions = false;           // ignore those that the engine declares
+  std::vector<std::string> conventions;  // declared by the user
+  std::vector<Waiver> waivers;
 };
 
 // The reference's own trace of the same events goes to `reference`, if given.
@@ -16,8 +19,9 @@ ScenarioResult check_trace(const Model& model, const Trace& trace, const CheckOp
                            TraceSink* reference = nullptr);
 
 // A report with no scenarios yet. `name` is the model as the user gave it.
-Report start_report(const std::string& name, const Model& model);
-EngineFacts engine_facts(const TraceHeader& header, const std::string& fault = {});
+Report start_report(const std::string& name, const Model& model, const CheckOptions& options);
+EngineFacts engine_facts(const TraceHeader& header, const CheckOptions& options,
+                         const std::string& fault = {});
 
 // The earliest of a trace's control failures that shows without judging any tensor.
 std::optional<Finding> control_failure(const TraceHeader& header, const History& history);

@@ -29,7 +29,7 @@ ScenarioResult run_one(Launcher& launcher, const Model& model, const Scenario& s
   const StageTable table(model);
   const Recording recording = record(launcher, model, scenario, *create_hdf5_trace(work / kTraces[0], table));
   if (engine.name.empty() || recording.header.kernels != "unknown")
-    engine = engine_facts(recording.header, launcher.options().fault);
+    engine = engine_facts(recording.header, options.check, launcher.options().fault);
   if (!recording.skipped.empty())
     return {scenario.name, Verdict::skipped, recording.skipped, recording.header.steps};
 
@@ -66,7 +66,7 @@ void save_report(Report& report, const fs::path& folder) {
 
 Report run_scenarios(Launcher& launcher, const std::string& name, const Model& model,
                      const std::vector<Scenario>& scenarios, const RunOptions& options) {
-  Report all = start_report(name, model);
+  Report all = start_report(name, model, options.check);
   all.require_all = options.require_all;
   for (const Scenario& scenario : scenarios) {
     if (options.progress)
@@ -88,8 +88,9 @@ Report run_scenarios(Launcher& launcher, const std::string& name, const Model& m
   return all;
 }
 
-Report try_scenario(Launcher& launcher, const Model& model, const Scenario& scenario) {
-  return run_scenarios(launcher, model.path, model, {scenario}, {.check = {.impact = false}});
+Report try_scenario(Launcher& launcher, const Model& model, const Scenario& scenario, CheckOptions options) {
+  options.impact = false;
+  return run_scenarios(launcher, model.path, model, {scenario}, {std::move(options)});
 }
 
 }  // namespace firstdiff

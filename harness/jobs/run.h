@@ -22,7 +22,8 @@ Report run_scenarios(Launcher& launcher, const std::string& name, const Model& m
                      const std::vector<Scenario>& scenarios, const RunOptions& options);
 
 // One scenario, keeping no files and measuring no impact.
-Report try_scenario(Launcher& launcher, const Model& model, const Scenario& scenario);
+Report try_scenario(Launcher& launcher, const Model& model, const Scenario& scenario,
+                    CheckOptions options = {});
 
 // Writes report.json, and notes its path in the report.
 void save_report(Report& report, const std::filesystem::path& folder);

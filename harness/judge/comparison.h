@@ -28,8 +28,9 @@ struct Comparison {
   double mean_square = 0;  // of z
   double sensitivity = 0;  // the relative error, in every element, that would have raised the alarm
   std::string note;        // what a test other than `noise` found
+  bool waived = false;
 
-  bool diverged() const { return !(score <= kAlarm); }
+  bool diverged() const { return !(score <= kAlarm) && !waived; }
 };
 
 }  // namespace firstdiff

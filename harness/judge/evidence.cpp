@@ -6,15 +6,20 @@
 
 namespace firstdiff {
 
+namespace {
+
 bool has_tensors(const Trace& trace, int event, int seq) {
   const auto next = trace.shapes().lower_bound({event, seq, {}});
   return next != trace.shapes().end() && next->first.event == event && next->first.seq == seq;
 }
 
-Evidence::Evidence(const Model& model, const Trace& trace)
+}  // namespace
+
+Evidence::Evidence(const Model& model, const Trace& trace, std::vector<Convention::Kind> conventions)
     : model(model),
       trace(trace),
       table(model),
+      conventions(std::move(conventions)),
       history_(model.vocab, [&trace](int event, int seq) { return has_tensors(trace, event, seq); }) {
   const TraceHeader& header = trace.header();
   if (!header.fingerprint.empty() && header.fingerprint != model.fingerprint) {

@@ -1,6 +1,7 @@
 // All that the judge sees: a model and a trace that is known to fit it.
 #pragma once
 
+#include "harness/trace/conventions.h"
 #include "harness/trace/trace.h"
 
 namespace firstdiff {
@@ -8,11 +9,12 @@ namespace firstdiff {
 class Evidence {
  public:
   // Throws InputError if the trace's steps, tokens, names or shapes cannot be this model's.
-  Evidence(const Model& model, const Trace& trace);
+  Evidence(const Model& model, const Trace& trace, std::vector<Convention::Kind> conventions = {});
 
   const Model& model;
   const Trace& trace;
   const StageTable table;
+  const std::vector<Convention::Kind> conventions;
 
   const History& history() const { return history_; }
   TensorKey key(int node, TensorId id) const { return {history_[node].event, history_[node].seq, id}; }
@@ -23,7 +25,5 @@ class Evidence {
  private:
   History history_;
 };
-
-bool has_tensors(const Trace& trace, int event, int seq);
 
 }  // namespace firstdiff

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/interrupt.h"
 #include "harness/judge/window.h"
 
 namespace firstdiff {
@@ -19,6 +20,7 @@ class FreeRun : public reference::Taps {
         residuals_(evidence.history().size()) {}
 
   Matrix run(const Window& window) {
+    poll_interrupt();
     window_ = &window;
     segments_ = window.segments(evidence_.history());
     Matrix h(window.rows(), evidence_.model.hidden);

@@ -18,8 +18,9 @@ constexpr double kConfirmFrom = 0.6 * kAlarm, kConfirmTo = 4 * kAlarm;
 
 class Sweep {
  public:
-  explicit Sweep(const Evidence& evidence)
+  Sweep(const Evidence& evidence, const Excuse& excuse)
       : evidence_(evidence),
+        excuse_(excuse),
         last_use_(last_uses(evidence.history())),
         residuals_(evidence.history().size()) {}
 
@@ -48,6 +49,11 @@ class Sweep {
     });
   }
 
+  Case case_from(Window window, int node) const {
+    std::erase_if(window.spans, [&](const Span& span) { return span.node < node; });
+    return {evidence_, std::move(window), residuals_, states_};
+  }
+
   void judge_window(const Window& window) {
     const Case c(evidence_, window, residuals_, states_);
     Replay replayed = replay(c);
@@ -58,6 +64,8 @@ class Sweep {
     for (const NodeRows& part : split_by_node(c, replayed)) {
       Comparison result = compare(c, part);
       bias_.add(evidence_, part, result);
+      if (result.diverged() && excuse_)
+        result.waived = excuse_(result, [&] { return case_from(window, result.node); });
       const Order order = order_of(result);
       if (result.diverged() && (!first_ || order < *first_)) {
         first_ = order;
@@ -65,13 +73,10 @@ class Sweep {
       }
       // The head may see one node in several windows.
       const auto [kept, fresh] = comparisons_.try_emplace(order, result);
-      if (!fresh && !kept->second.diverged() && !(result.score <= kept->second.score)) kept->second = result;
+      if (!fresh && !kept->second.diverged() && (result.diverged() || result.score > kept->second.score))
+        kept->second = result;
     }
-    if (first_node) {
-      Window rest = window;
-      std::erase_if(rest.spans, [&](const Span& span) { return span.node < *first_node; });
-      judgement_.first_case.emplace(evidence_, rest, residuals_, states_);
-    }
+    if (first_node) judgement_.first_case = case_from(window, *first_node);
     if (window.part == Window::logits) check_choices(c, replayed.checks.back());
 
     for (size_t i = 0; i < replayed.outputs.size(); ++i)
@@ -108,6 +113,7 @@ class Sweep {
   }
 
   const Evidence& evidence_;
+  const Excuse& excuse_;
   std::vector<int> last_use_;
   std::vector<Residual> residuals_;  // by node
   States states_;                    // of the current layer
@@ -124,6 +130,6 @@ const Comparison* Judgement::first() const {
   return found == comparisons.end() ? nullptr : &*found;
 }
 
-Judgement judge(const Evidence& evidence) { return Sweep(evidence).run(); }
+Judgement judge(const Evidence& evidence, const Excuse& excuse) { return Sweep(evidence, excuse).run(); }
 
 }  // namespace firstdiff

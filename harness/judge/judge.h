@@ -16,6 +16,9 @@ struct Judgement {
   const Comparison* first() const;
 };
 
-Judgement judge(const Evidence& evidence);
+// Says whether a divergence is to be let pass. Its case is made only if asked for.
+using Excuse = std::function<bool(const Comparison&, const std::function<Case()>&)>;
+
+Judgement judge(const Evidence& evidence, const Excuse& excuse = nullptr);
 
 }  // namespace firstdiff

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <exception>
 
+#include "core/interrupt.h"
+#include "harness/judge/declared.h"
 #include "harness/judge/noise.h"
 
 namespace firstdiff {
@@ -29,7 +31,7 @@ class Lane : public reference::Taps, public reference::Edits {
   LaneResult run() && {
     const Window& window = case_.window;
     const auto segments = window.segments(case_.evidence->history());
-    reference::Pass pass(segments, *this, rounding_, options_.edit ? this : nullptr);
+    reference::Pass pass(segments, *this, rounding_, this);
     result_.h = window.run(*case_.evidence, pass, window.part == Window::embed ? Matrix() : input());
     return std::move(result_);
   }
@@ -59,6 +61,8 @@ class Lane : public reference::Taps, public reference::Edits {
   }
 
   void edit(Site site, Subject subject) override {
+    apply_conventions(*case_.evidence, site, subject);
+    if (!options_.edit) return;
     options_.edit(site, subject,
                   {[this] { return input(); },
                    [this] { return gather(&Residual::before_mlp, Stage::mixer_residual); }, rounding_});
@@ -233,6 +237,7 @@ Case::Case(const Evidence& evidence, Window from, const std::vector<Residual>& r
 }
 
 Replay replay(const Case& c, const ReplayOptions& options) {
+  poll_interrupt();
   Exact exact(c, options);
   std::vector<LaneResult> lanes;
   lanes.push_back(Lane(c, options, 0, exact).run());

@@ -18,6 +18,25 @@ Json impact_json(const std::optional<Impact>& impact) {
   return {{"max_kl", impact->max_kl}, {"top1_agreement", impact->top1_agreement}};
 }
 
+Json span_json(const Finding& finding) {
+  if (finding.untapped.empty()) return {};
+  Json span{{"from", name_of(finding.untapped.front())}, {"to", name_of(*finding.tensor)}};
+  for (const TensorId id : finding.next_taps) span["tap_next"].push_back(name_of(id));
+  return span;
+}
+
+Json waivers_json(const Report& report) {
+  Json all = Json::array();
+  for (const Waiver& w : report.waivers) {
+    all.push_back({{"layer", w.layer ? Json(*w.layer) : Json()},
+                   {"stage", w.stage ? Json(name_of(*w.stage)) : Json()},
+                   {"cause", w.cause ? Json(name_of(*w.cause)) : Json()},
+                   {"reason", w.reason},
+                   {"waived", report.waived(all.size())}});
+  }
+  return all;
+}
+
 Json worst_json(const std::optional<TensorFigure>& worst) {
   if (!worst) return {};
   return {{"tensor", name_of(worst->tensor)}, {"score", worst->value}};
@@ -34,6 +53,7 @@ Json to_json(const EngineFacts& engine) {
           {"device", or_null(engine.device)},
           {"kernels", engine.kernels},
           {"precision", Json::parse(engine.precision)},
+          {"conventions", engine.conventions},
           {"fault", or_null(engine.fault)}};
 }
 
@@ -50,7 +70,8 @@ Json to_json(const std::string& scenario, const Finding& finding) {
           {"cause", name_of(finding.cause)},
           {"message", finding.message},
           {"candidates", candidates},
-          {"extent", or_null(finding.extent)}};
+          {"extent", or_null(finding.extent)},
+          {"span", span_json(finding)}};
 }
 
 std::string to_json_text(const Report& report) {
@@ -62,6 +83,7 @@ std::string to_json_text(const Report& report) {
                          {"steps", s.steps},
                          {"compared", s.compared},
                          {"diverged", s.diverged},
+                         {"tokens_checked", s.tokens},
                          {"first", first_of(&s)},
                          {"impact", impact_json(s.impact)},
                          {"worst_passing", worst_json(s.worst)}});
@@ -88,6 +110,7 @@ std::string to_json_text(const Report& report) {
          {"tapped", coverage.everywhere},
          {"partly_tapped", coverage.partly},
          {"untapped", coverage.nowhere}}},
+       {"waivers", waivers_json(report)},
        {"engine", to_json(report.engine)},
        {"model", {{"name", report.model}, {"family", report.family}, {"fingerprint", report.fingerprint}}},
        {"scenarios", scenarios}});

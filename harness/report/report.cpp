@@ -46,10 +46,16 @@ std::string Report::reason() const {
   return {};
 }
 
-int Report::compared() const {
-  int total = 0;
-  for (const ScenarioResult& s : scenarios) total += s.compared;
-  return total;
+int Report::total(int ScenarioResult::*count) const {
+  int sum = 0;
+  for (const ScenarioResult& s : scenarios) sum += s.*count;
+  return sum;
+}
+
+int Report::waived(size_t waiver) const {
+  int sum = 0;
+  for (const ScenarioResult& s : scenarios) sum += waiver < s.waived.size() ? s.waived[waiver] : 0;
+  return sum;
 }
 
 std::optional<Impact> Report::impact() const {

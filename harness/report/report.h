@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "core/stage.h"
-#include "harness/trace/cause.h"
+#include "harness/report/waiver.h"
 
 namespace firstdiff {
 
@@ -29,6 +29,8 @@ struct Finding {
   std::string mixer;                   // of the layer
   std::string extent;                  // which tokens, heads and channels
   std::optional<TensorId> last_sound;  // the tensor compared just before it in the same step
+  std::vector<TensorId> untapped;      // on the way to it, so the bug may be in any of them
+  std::vector<TensorId> next_taps;
 };
 
 // Over every row of logits in the trace.
@@ -51,6 +53,8 @@ struct ScenarioResult {
   int steps = 0;
   int compared = 0;
   int diverged = 0;
+  int tokens = 0;           // generated, and checked
+  std::vector<int> waived;  // divergences, by waiver
   std::optional<Finding> first;
   std::optional<Impact> impact;
   std::optional<TensorFigure> worst;  // the highest score under the alarm
@@ -64,6 +68,7 @@ struct EngineFacts {
   std::string precision;  // JSON
   std::string activations;
   std::string fault;
+  std::vector<std::string> conventions;  // that the judge replayed
 };
 
 struct Coverage {
@@ -82,13 +87,16 @@ struct Report {
   EngineFacts engine;
   std::vector<ScenarioResult> scenarios;
   bool require_all = false;
+  std::vector<Waiver> waivers;
   std::string file;  // where the JSON report was written, if it was
 
   // These sum up the scenarios.
   Verdict verdict() const;
   std::string reason() const;
   const ScenarioResult* first_diverged() const;
-  int compared() const;
+  int compared() const { return total(&ScenarioResult::compared); }
+  int total(int ScenarioResult::*count) const;
+  int waived(size_t waiver) const;
   std::optional<Impact> impact() const;  // that of the first divergence, or the worst
   std::optional<TensorFigure> worst() const;
   Coverage coverage() const;

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "core/text.h"
+#include "harness/trace/conventions.h"
 
 namespace firstdiff {
 namespace {
@@ -57,6 +58,18 @@ void add_impact(Lines& out, const std::optional<Impact>& impact) {
   out.add("  impact  KL {:.2g}; {}", impact->max_kl, top);
 }
 
+// "layers.2.input, mixer_norm, q_proj", or "layers.0.output to layers.30.output"
+std::string tap_list(const std::vector<TensorId>& taps) {
+  if (taps.size() > 2 && taps.front().stage == taps.back().stage)
+    return name_of(taps.front()) + " to " + name_of(taps.back());
+  std::vector<std::string> names;
+  for (size_t i = 0; i < taps.size(); ++i) {
+    names.push_back(i > 0 && taps[i].layer == taps[i - 1].layer ? std::string(name_of(taps[i].stage))
+                                                                : name_of(taps[i]));
+  }
+  return fmt::format("{}", fmt::join(names, ", "));
+}
+
 void add_divergence(Lines& out, const Report& report, const ScenarioResult& result) {
   const Finding& first = *result.first;
   out.add("DIVERGED  {}{}", report.scenarios.size() > 1 ? result.name + ", " : "", place_of(first));
@@ -67,8 +80,13 @@ void add_divergence(Lines& out, const Report& report, const ScenarioResult& resu
   } else if (!first.extent.empty()) {
     out.add("  error   in {}", first.extent);
   }
+  if (!first.untapped.empty()) {
+    out.add("  span    the bug is between {} and here, where {} tensors are not tapped",
+            name_of(first.untapped.front()), first.untapped.size());
+    out.add("  next    tap {}", tap_list(first.next_taps));
+  }
   if (first.last_sound) {
-    out.add("  before  every tensor up to {} is within noise", name_of(*first.last_sound));
+    out.add("  before  every tapped tensor up to {} is within noise", name_of(*first.last_sound));
   } else if (first.step > 0 && result.compared > 0) {
     out.add("  before  every tensor of the earlier steps is within noise");
   }
@@ -76,7 +94,12 @@ void add_divergence(Lines& out, const Report& report, const ScenarioResult& resu
 
 void add_pass(Lines& out, const Report& report) {
   const auto skipped = std::ranges::count(report.scenarios, Verdict::skipped, &ScenarioResult::verdict);
-  out.add("PASS  {} tensors are within rounding noise{}", report.compared(),
+  const int tokens = report.total(&ScenarioResult::tokens);
+  int waived = 0;
+  for (size_t i = 0; i < report.waivers.size(); ++i) waived += report.waived(i);
+  out.add("PASS  {} tensors{} are within rounding noise{}{}", report.compared() - waived,
+          tokens > 0 ? fmt::format(" and {} generated tokens", tokens) : "",
+          waived > 0 ? fmt::format("; {} more were waived", waived) : "",
           skipped > 0 ? fmt::format("; {} scenarios were skipped", skipped) : "");
   if (const auto worst = report.worst())
     out.add("  worst   {:.2f} × rounding noise, in {}", worst->value, name_of(worst->tensor));
@@ -113,6 +136,12 @@ std::string to_terminal_text(const Report& report) {
   Lines out;
   out.add("model     {} ({})", report.model, report.family);
   out.add("engine    {}", describe(report.engine));
+  for (const std::string& name : report.engine.conventions)
+    out.add("declared  {}: {}", name, convention_named(name, "the report").summary);
+  for (size_t i = 0; i < report.waivers.size(); ++i) {
+    out.add("waived    {} divergences of {}: {}", report.waived(i), report.waivers[i].describe(),
+            report.waivers[i].reason);
+  }
   add_coverage(out, report.coverage());
   if (report.scenarios.size() == 1) {
     out.add("scenario  {}, {} steps", report.scenarios[0].name, report.scenarios[0].steps);

@@ -15,9 +15,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-const std::vector<std::string> kOwnEngines{"auto", "cuda", "cuda-sim", "reference"};
+const std::vector<std::string> kOwnEngines{"auto", "cuda", "cuda-sim", "reference", "llama.cpp"};
 
 bool is_own(const std::string& engine) { return std::ranges::count(kOwnEngines, engine) > 0; }
+
+bool has_mutant(const std::string& engine) { return engine == "cuda" || engine == "cuda-sim"; }
 
 bool cuda_built(const fs::path& home) { return fs::exists(home / "cuda.so"); }
 
@@ -46,6 +48,8 @@ std::vector<EngineListing> list_engines(const fs::path& home) {
                                     : "the CUDA engine, on an NVIDIA GPU (not in this build)"},
           {"cuda-sim", "the same sources, emulated on the CPU"},
           {"reference", "the float64 reference"},
+          {"llama.cpp", fs::exists(home / "llama.cpp.so") ? "llama.cpp, on GGUF models"
+                                                          : "llama.cpp, on GGUF models (not in this build)"},
           {"PLUGIN.so", "your own engine, behind the C ABI"}};
 }
 
@@ -58,6 +62,9 @@ Launcher::Launcher(EngineOptions options) : options_(std::move(options)), candid
     throw InputError(
         "the cuda engine needs an NVIDIA GPU and a build with nvcc, and this build has none; --engine "
         "cuda-sim needs neither");
+  } else if (engine == "llama.cpp" && !fs::exists(options_.home / "llama.cpp.so")) {
+    throw InputError(
+        "the llama.cpp plugin is not in this build; `./dev llama PREFIX` builds it against your llama.cpp");
   } else if (!is_own(engine) && !fs::is_regular_file(engine)) {
     throw InputError(engine, "no such engine or plugin file" + suggest(engine, kOwnEngines));
   }
@@ -77,18 +84,18 @@ Launcher::Launcher(EngineOptions options) : options_(std::move(options)), candid
 std::unique_ptr<Worker> Launcher::spawn(const std::string& model, bool mutant) const {
   fs::path plugin = name();
   if (is_own(name()))
-    plugin = options_.home / (name() + (mutant && name() != "reference" ? "-mutant.so" : ".so"));
+    plugin = options_.home / (name() + (mutant && has_mutant(name()) ? "-mutant.so" : ".so"));
   return std::make_unique<Worker>(options_.home / "firstdiff-worker", plugin, model, options_.timeout);
 }
 
 Launcher::Running Launcher::start(const fs::path& model, int sequences, int context, bool taps) {
   for (;; candidates_.erase(candidates_.begin())) {
     try {
-      if (!fault_.empty() && !is_own(name()) && faults().empty())
-        throw InputError(name(), "this plugin has no faults to plant");
+      if (!fault_.empty() && !has_mutant(name()) && faults().empty())
+        throw InputError(name(), "this engine has no faults to plant");
       auto worker = spawn(model, !fault_.empty());
-      EngineInfo info =
-          worker->create({model, options_.precision, sequences, context, taps, fault_, fault_layer_});
+      EngineInfo info = worker->create(
+          {model, options_.precision, sequences, context, taps, fault_, fault_layer_, options_.options});
       return {std::move(worker), std::move(info)};
     } catch (const Unavailable& error) {
       if (candidates_.size() == 1)

@@ -14,6 +14,7 @@ struct EngineOptions {
   DType precision = DType::bf16;
   std::string fault;  // NAME or NAME:LAYER
   double timeout = 120;
+  std::map<std::string, std::string> options;  // for the engine itself
 };
 
 struct FaultInfo {

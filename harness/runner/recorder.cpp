@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "harness/scenario/op_json.h"
+#include "harness/trace/conventions.h"
 
 namespace firstdiff {
 namespace {
@@ -118,6 +119,8 @@ void describe_engine(const EngineInfo& info, TraceHeader& header) {
   const std::string origin = fmt::format("engine {}: precision", info.name);
   header.engine = info.name;
   header.device = info.device;
+  for (const std::string& name : info.conventions)
+    header.conventions.push_back(convention_named(name, "engine " + info.name).name);
   header.kernels = kKernels.at(info.kernels);
   header.precision = Precision::parse(parse_json(info.precision, origin), origin);
 }

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/interrupt.h"
 #include "harness/scenario/op_json.h"
 
 namespace firstdiff {
@@ -31,6 +32,7 @@ void Worker::request(MessageKind kind, const json& text, double seconds) {
 Message Worker::next() {
   bool late = false, ended = false;
   auto message = receive_message(process_.socket(), [&](bool idle) {
+    poll_interrupt();
     late = std::chrono::duration<double>(Clock::now() - started_).count() > allowed_;
     if (late || (idle && ended)) return false;
     if (idle) ended = process_.has_ended();  // a child of the engine's may still hold the socket
@@ -54,17 +56,21 @@ json Worker::load(MessageKind kind, const json& text) {
 }
 
 EngineInfo Worker::create(const EngineConfig& config) {
+  std::vector<std::string> options;
+  for (const auto& [key, value] : config.options) options.push_back(fmt::format("{}={}", key, value));
   const json info = load(MessageKind::create, {{"precision", static_cast<int>(config.precision)},
                                                {"sequences", config.sequences},
                                                {"context", config.context},
                                                {"taps", config.taps},
                                                {"fault", config.fault},
-                                               {"fault_layer", config.fault_layer}});
+                                               {"fault_layer", config.fault_layer},
+                                               {"options", options}});
   const int kernels = info.at("kernels");
   if (kernels < FD_ON_CPU || kernels > FD_EMULATED)
     throw InputError("the plugin's fd_info has an unknown value of `kernels`");
-  return {info.at("name"),      info.at("device"),       static_cast<fd_kernels>(kernels),
-          info.at("precision"), info.at("capabilities"), info.at("max_rollback")};
+  return {info.at("name"),       info.at("device"),       static_cast<fd_kernels>(kernels),
+          info.at("precision"),  info.at("capabilities"), info.at("max_rollback"),
+          info.at("conventions")};
 }
 
 std::string Worker::faults() { return load(MessageKind::faults, nullptr); }

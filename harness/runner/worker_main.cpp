@@ -1,4 +1,4 @@
-// firstdiff-worker PLUGIN [MODEL]: holds one engine, so that a crash or a hang costs the harness nothing.
+// firstdiff-worker PLUGIN MODEL: holds one engine, so that a crash or a hang costs the harness nothing.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <poll.h>
@@ -79,6 +79,8 @@ class Host {
   json create(const json& request) {
     const std::string fault = request["fault"];
     taps_ = request["taps"];
+    const std::vector<std::string> options = request["options"];
+    const std::vector<const char*> option_list = c_strings(options);
     const fd_config config{sizeof(fd_config),
                            model_.c_str(),
                            request["precision"],
@@ -86,13 +88,17 @@ class Host {
                            request["context"],
                            taps_,
                            fault.empty() ? nullptr : fault.c_str(),
-                           request["fault_layer"]};
+                           request["fault_layer"],
+                           option_list.data()};
     require(plugin_.create(&config, &engine_));
     const fd_info* info = plugin_.info(engine_);
-    if (!info || info->size < offsetof(fd_info, max_rollback) + sizeof(info->max_rollback)) {
+    if (!info || info->size < offsetof(fd_info, conventions) + sizeof(info->conventions)) {
       fail(FD_BAD_INPUT, "the plugin's fd_info lacks a required field");
     }
-    return {{"name", text_or(info->name, "unnamed engine")},
+    std::vector<std::string> conventions;
+    for (const char* const* name = info->conventions; name && *name; ++name) conventions.emplace_back(*name);
+    return {{"conventions", conventions},
+            {"name", text_or(info->name, "unnamed engine")},
             {"device", text_or(info->device, "")},
             {"kernels", info->kernels},
             {"precision", text_or(info->precision, "{}")},

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "harness/scenario/op_json.h"
+#include "harness/trace/conventions.h"
 #include "harness/trace/hdf5.h"
 #include "harness/trace/hdf5_trace.h"
 
@@ -87,6 +88,7 @@ class Hdf5Trace : public Trace {
         Precision::parse(parse_json(hdf5::read_text(file_, "precision"), origin), origin + ": precision");
     const nlohmann::json run = parse_json(hdf5::read_text(file_, "run"), origin);
     header_.steps = count_at(run, "steps", origin);
+    header_.conventions = conventions_at(run, origin);
     for (const auto& item : list_at(run, "events", origin)) {
       const int step = count_at(item, "step", origin);
       Event event =

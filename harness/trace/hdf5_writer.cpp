@@ -147,7 +147,7 @@ class Hdf5Writer : public TraceSink {
     for (const Event& event : header.events) {
       events.push_back({{"step", event.step}, {"inner", event.inner}, {"did", event_to_json(event)}});
     }
-    nlohmann::json run{{"steps", header.steps}, {"events", events}};
+    nlohmann::json run{{"conventions", header.conventions}, {"steps", header.steps}, {"events", events}};
     if (const auto& failure = header.failure) {
       run["failure"] = {{"step", failure->step},
                         {"seq", failure->seq},

@@ -24,6 +24,7 @@ struct TraceHeader {
   std::string device;   // empty if not known
   std::string kernels;  // gpu, emulated, cpu or unknown
   Precision precision;
+  std::vector<std::string> conventions;
   std::string fingerprint;  // of the model; empty if not known
   std::string scenario;
   int steps = 0;  // how many were planned

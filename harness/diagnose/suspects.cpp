@@ -1,0 +1,28 @@
+#include "harness/diagnose/suspects.h"
+
+#include <algorithm>
+
+namespace firstdiff {
+
+std::vector<TensorId> untapped_sources(const Evidence& evidence, int node, TensorId id) {
+  std::map<int, TensorId> found;  // by dataflow order
+  for (std::vector<TensorId> open{id}; !open.empty();) {
+    const StageInfo& stage = evidence.table.at(open.back());
+    open.pop_back();
+    for (const TensorId input : stage.inputs) {
+      if (!evidence.has(node, input) && found.emplace(evidence.table.order(input), input).second)
+        open.push_back(input);
+    }
+  }
+  std::vector<TensorId> sources(found.size());
+  std::ranges::transform(found, sources.begin(), [](const auto& each) { return each.second; });
+  return sources;
+}
+
+std::vector<TensorId> next_taps(const std::vector<TensorId>& sources) {
+  std::vector<TensorId> outputs = sources;
+  std::erase_if(outputs, [](TensorId id) { return id.stage != Stage::output; });
+  return outputs.empty() ? sources : outputs;
+}
+
+}  // namespace firstdiff

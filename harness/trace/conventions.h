@@ -1,0 +1,24 @@
+// A convention is a formula that an engine changes on purpose. Once declared, it is what the judge replays.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <vector>
+
+namespace firstdiff {
+
+struct Convention {
+  enum Kind { l2_norm_floor, rwkv6_decay_floor, rope_frequencies_bf16, rope_frequencies_f16 };
+
+  Kind kind;
+  std::string name, summary;
+};
+
+const std::vector<Convention>& known_conventions();
+
+// These throw InputError, starting with `origin`, for a name that is not known.
+const Convention& convention_named(const std::string& name, const std::string& origin);
+std::vector<std::string> conventions_at(const nlohmann::json& object,
+                                        const std::string& origin);  // its optional "conventions"
+
+}  // namespace firstdiff
