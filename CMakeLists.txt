@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(firstdiff VERSION 0.1.0 LANGUAGES C CXX)
 
 option(FIRSTDIFF_CUDA "Build the cuda engine with nvcc (cuda-sim needs no toolkit)" OFF)
-option(FIRSTDIFF_TESTS "Build the tests" ON)
+option(FIRSTDIFF_TESTS "Build the tests and benchmarks" ON)
 option(FIRSTDIFF_WERROR "Treat warnings as errors" OFF)
 option(FIRSTDIFF_AVX2 "Use AVX2 and FMA if the building machine has them" ON)
 
@@ -20,14 +20,17 @@ if(FIRSTDIFF_TESTS)
   include(GoogleTest)
 endif()
 
+# The program, its worker and every plugin. Each adds itself.
+add_custom_target(product)
+
 foreach(part core reference optimized fixtures harness)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/${part}/CMakeLists.txt)
-    add_subdirectory(${part})
-  endif()
+  add_subdirectory(${part})
 endforeach()
+add_dependencies(product firstdiff)
 
 include(cmake/Install.cmake)
 
 if(FIRSTDIFF_TESTS)
   add_subdirectory(tests)
+  add_subdirectory(bench)
 endif()

@@ -49,6 +49,7 @@ function(firstdiff_plugin name)
   cmake_parse_arguments(arg "" "" "SOURCES;PRIVATE" ${ARGN})
   add_library(plugin_${name} MODULE ${arg_SOURCES})
   target_link_libraries(plugin_${name} PRIVATE ${arg_PRIVATE})
+  add_dependencies(product plugin_${name})
   target_link_options(plugin_${name} PRIVATE LINKER:--no-undefined)
   set_target_properties(plugin_${name} PROPERTIES
     PREFIX "" OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${FIRSTDIFF_PLUGIN_DIR})
