@@ -6,9 +6,11 @@
 #include <algorithm>
 #include <charconv>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "core/error.h"
 #include "core/formats/limits.h"
+#include "core/formats/mapped_file.h"
 #include "core/json.h"
 #include "core/suggest.h"
 #include "core/text.h"
@@ -107,6 +109,21 @@ AxisOrder axis_order(const json& list, const StageInfo& stage, const std::string
   return order;
 }
 
+// A parser keeps the last of two equal keys, which would drop a rule without a word.
+void refuse_repeated_keys(const std::string& path) {
+  std::vector<std::set<std::string>> open;  // the keys of each object that has not ended
+  const auto watch = [&](int, json::parse_event_t event, json& value) {
+    if (event == json::parse_event_t::object_start) open.emplace_back();
+    if (event == json::parse_event_t::object_end) open.pop_back();
+    if (event == json::parse_event_t::key && !open.back().insert(value.get<std::string>()).second) {
+      throw InputError(path, "key " + quote(value.get<std::string>()) + " is there twice");
+    }
+    return true;
+  };
+  constexpr bool kThrow = false, kComments = true;
+  std::ignore = json::parse(MappedFile(path).text(), watch, kThrow, kComments);
+}
+
 json part_of(const json& mapping, const char* key, const json& empty, const std::string& origin) {
   json part = mapping.value(key, empty);
   if (part.type() != empty.type()) {
@@ -127,6 +144,7 @@ Mapping::Mapping(const std::filesystem::path& folder, const StageTable& table) :
   if (!exists(std::filesystem::symlink_status(path, ignored))) return;
   const json mapping = read_json_file(path);
   require_keys(mapping, {"names", "axes", "ignore"}, path);
+  refuse_repeated_keys(path);
 
   const json names = part_of(mapping, "names", json::object(), path);
   for (const auto& item : names.items()) {

@@ -253,6 +253,7 @@ TEST_F(Dump, RefusesAFileThatShrankAfterItWasListed) {
 TEST_F(Dump, RefusesBadMappings) {
   for (const auto& [text, message] :
        Cases{{"[]", "expected an object"},
+             {R"({"names": {"x": "embed", "x": "logits"}})", "key 'x' is there twice"},
              {R"({"name": {}})", "unknown key 'name'; did you mean 'names'?"},
              {R"({"names": []})", "\"names\" must be an object"},
              {R"({"names": {"x": 1}})", "'x' must map to a string"},
