@@ -41,6 +41,7 @@ static void destroy(fd_engine* engine) {
 
 /* config->precision is a wish. This engine has one precision, and says which in `info`. */
 static int32_t create(const fd_config* config, fd_engine** out) {
+  if (config->options && config->options[0]) return fail(FD_BAD_INPUT, "this engine takes no options");
   fd_engine* engine = calloc(1, sizeof *engine);
   if (!engine) return fail(FD_ERROR, "out of memory");
   Llama* llama = &engine->llama;

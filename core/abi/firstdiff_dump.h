@@ -47,6 +47,7 @@ static inline int fd_dump_close(fd_dump* dump);
 static inline const char* fd_dump_error(const fd_dump* dump);
 
 /* Names that end in an underscore are private. */
+/* NOLINTBEGIN(modernize-use-nullptr): this is also C */
 
 enum { FD_DUMP_PATH_ = 4096 };
 
@@ -308,4 +309,5 @@ static inline int fd_dump_close(fd_dump* dump) {
   return status;
 }
 
+/* NOLINTEND(modernize-use-nullptr) */
 #endif

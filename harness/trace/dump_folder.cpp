@@ -11,6 +11,7 @@
 #include "core/json.h"
 #include "core/text.h"
 #include "harness/scenario/op_json.h"
+#include "harness/trace/conventions.h"
 #include "harness/trace/dump_files.h"
 #include "harness/trace/dump_layout.h"
 
@@ -82,12 +83,14 @@ class DumpFolder : public Trace {
       throw InputError(
           path, fmt::format("format \"{}\" is not known; this release reads {}", printable(format), kFormat));
     }
-    require_keys(manifest, {"format", "engine", "device", "precision", "unfinished", "steps"}, path);
+    require_keys(manifest, {"format", "engine", "device", "precision", "conventions", "unfinished", "steps"},
+                 path);
     if (!manifest.contains("precision")) throw InputError(path, "\"precision\" is missing");
     header_.engine = manifest.contains("engine") ? text_at(manifest, "engine", path) : "unnamed engine";
     if (manifest.contains("device")) header_.device = text_at(manifest, "device", path);
     header_.kernels = "unknown";
     header_.precision = Precision::parse(manifest["precision"], path + ": precision");
+    header_.conventions = conventions_at(manifest, path);
     header_.scenario = fs::canonical(folder_).filename();
 
     const nlohmann::json& steps = list_at(manifest, "steps", path);

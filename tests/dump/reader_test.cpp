@@ -134,6 +134,16 @@ TEST_F(Dump, MappingIgnoresNamesWhateverTheyHold) {
   EXPECT_THAT(refusal(), HasSubstr("unknown tensor name 'blk.12.tmp.a'"));
 }
 
+TEST_F(Dump, ManifestDeclaresConventions) {
+  const std::string rest = read_file(folder / "manifest.json").substr(1);
+  write_file(folder / "manifest.json", R"({"conventions": ["l2-norm-floor"],)" + rest);
+  EXPECT_THAT(open()->header().conventions, testing::ElementsAre("l2-norm-floor"));
+  write_file(folder / "manifest.json", R"({"conventions": ["l2-norm-flor"],)" + rest);
+  EXPECT_THAT(refusal(), HasSubstr("did you mean 'l2-norm-floor'?"));
+  write_file(folder / "manifest.json", R"({"unfinished": "no",)" + rest);
+  EXPECT_THAT(refusal(), HasSubstr("must be true or false"));
+}
+
 TEST_F(Dump, MissingStepIsPartial) {
   rewrite([](std::string&, Tensor&) {});
   fs::remove(folder / "3.safetensors");
