@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(firstdiff VERSION 0.1.0 LANGUAGES C CXX)
 
 option(FIRSTDIFF_CUDA "Build the cuda engine with nvcc (cuda-sim needs no toolkit)" OFF)
+option(FIRSTDIFF_PYTHON "Build the Python package's extension module" OFF)
 option(FIRSTDIFF_TESTS "Build the tests and benchmarks" ON)
 option(FIRSTDIFF_WERROR "Treat warnings as errors" OFF)
 option(FIRSTDIFF_AVX2 "Use AVX2 and FMA if the building machine has them" ON)
@@ -29,6 +30,10 @@ endforeach()
 add_dependencies(product firstdiff)
 
 include(cmake/Install.cmake)
+
+if(FIRSTDIFF_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(FIRSTDIFF_TESTS)
   add_subdirectory(tests)

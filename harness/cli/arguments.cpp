@@ -19,10 +19,9 @@ void add_model(CLI::App& command, Arguments& a) {
 }
 
 void add_engine(CLI::App& command, Arguments& a) {
-  command
-      .add_option("--engine", a.engine,
-                  "auto (the default), cuda, cuda-sim, reference, llama.cpp or PLUGIN.so")
-      ->type_name("E");
+  std::string engines = "auto (the default), cuda, cuda-sim, reference, llama.cpp, ";
+  for (const EngineListing& engine : a.host->engines) engines += engine.name + ", ";
+  command.add_option("--engine", a.engine, engines + "or PLUGIN.so")->type_name("E");
   command.add_option("--precision", a.precision, "The engine's activations: bf16, f16 or f32")
       ->type_name("P");
   command.add_option("--engine-option", a.engine_options, "A setting for the engine; may be repeated")
@@ -34,7 +33,12 @@ void add_engine(CLI::App& command, Arguments& a) {
 
 void add_prompt(CLI::App& command, Arguments& a, const char* decode) {
   command.add_option("--tokens", a.tokens, "The prompt")->type_name("1,2,3");
-  command.add_option("--prompt", a.prompt)->group("");
+  const std::string group =
+      a.host->encode ? command.option_defaults()->get_group() : "";  // an empty group is hidden
+  command.add_option("--prompt", a.prompt, "The prompt, as text")->type_name("TEXT")->group(group);
+  command.add_option("--tokenizer", a.tokenizer, "A tokenizer.json or its folder; by default the model's")
+      ->type_name("PATH")
+      ->group(group);
   command.add_option("--decode", a.decode, decode)->type_name("N");
 }
 
@@ -131,8 +135,8 @@ void add_commands(CLI::App& app, Arguments& a) {
 
 }  // namespace
 
-std::optional<Arguments> parse_arguments(int argc, const char* const* argv) {
-  Arguments a{argv[0]};
+std::optional<Arguments> parse_arguments(int argc, const char* const* argv, const Host& host) {
+  Arguments a{argv[0], &host};
   CLI::App app(
       "Runs an inference engine beside a float64 reference, and names the first tensor that is wrong.",
       "firstdiff");
@@ -161,9 +165,12 @@ std::optional<Arguments> parse_arguments(int argc, const char* const* argv) {
     throw InputError("--decode must be from 0 to " + std::to_string(kMaxDecode));
   if (a.timeout && !(*a.timeout > 0)) throw InputError("--timeout must be more than 0");
   if (a.max_kl && !(*a.max_kl >= 0)) throw InputError("--max-kl must be 0 or more");
-  if (a.prompt)
+  if ((a.prompt || a.tokenizer) && !host.encode) {
     throw InputError(
-        "--prompt needs a tokenizer, and this program has none; give token numbers with --tokens");
+        "--prompt needs a tokenizer, which only the Python package's firstdiff command has; give token "
+        "numbers with --tokens");
+  }
+  if (a.prompt && a.tokens) throw InputError("give --prompt or --tokens, not both");
   return a;
 }
 

@@ -6,16 +6,19 @@
 #include <string>
 #include <vector>
 
+#include "harness/cli/host.h"
+
 namespace firstdiff::cli {
 
 struct Arguments {
   std::string program;  // as it was called
+  const Host* host = nullptr;
   std::string command;
   std::string model;
   std::string engine = "auto";
   std::string precision;  // empty for the command's default
   std::string scenario = "basic";
-  std::optional<std::string> tokens, stop, prompt;
+  std::optional<std::string> tokens, stop, prompt, tokenizer;
   std::optional<int> decode;
   uint64_t seed = 0;
   std::string fault;
@@ -30,6 +33,6 @@ struct Arguments {
 };
 
 // Nothing if help or the version was asked for, and printed. Throws InputError.
-std::optional<Arguments> parse_arguments(int argc, const char* const* argv);
+std::optional<Arguments> parse_arguments(int argc, const char* const* argv, const Host& host);
 
 }  // namespace firstdiff::cli

@@ -61,7 +61,11 @@ std::vector<Item> all_stages() {
 
 std::vector<Item> items_for(const Arguments& a) {
   EngineOptions engine = engine_options(a);
-  if (a.subject == "engines") return items_of(list_engines(engine.home));
+  if (a.subject == "engines") {
+    std::vector<EngineListing> engines = list_engines(engine.home);
+    engines.insert(engines.end(), a.host->engines.begin(), a.host->engines.end());
+    return items_of(engines);
+  }
   if (a.subject == "models") return items_of(models::presets());
   if (a.subject == "scenarios") return items_of(builtin_scenarios());
   if (a.subject == "conventions") return items_of(known_conventions());

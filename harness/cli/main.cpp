@@ -1,11 +1,7 @@
 #include <csignal>
-#include <cstdio>
-#include <map>
 
-#include "core/error.h"
 #include "core/interrupt.h"
-#include "harness/cli/commands.h"
-#include "harness/cli/options.h"
+#include "harness/cli/command_line.h"
 
 namespace {
 
@@ -24,30 +20,17 @@ void catch_signals() {
 }  // namespace
 
 int main(int argc, char** argv) {
-  using namespace firstdiff::cli;
-  const std::map<std::string, int (*)(const Arguments&)> commands{{"run", run_command},
-                                                                  {"record", record_command},
-                                                                  {"check", check_command},
-                                                                  {"shrink", shrink_command},
-                                                                  {"generate", generate_command},
-                                                                  {"selftest", selftest_command},
-                                                                  {"make-model", make_model_command},
-                                                                  {"list", list_command}};
   catch_signals();
   const firstdiff::InterruptScope interruptible([] {
     if (caught_signal != 0) throw Interrupted();
   });
   try {
-    const auto arguments = parse_arguments(argc, argv);
-    const int status = arguments ? commands.at(arguments->command)(*arguments) : 0;
-    if (std::fflush(stdout) != 0) throw firstdiff::InputError("the output could not be written");
-    return status;
+    std::error_code ignored;
+    const std::filesystem::path program = std::filesystem::read_symlink("/proc/self/exe", ignored);
+    return firstdiff::cli::run_command_line(argc, argv,
+                                            {program.parent_path().parent_path() / "lib" / "firstdiff"});
   } catch (const Interrupted&) {
     std::raise(caught_signal);
-  } catch (const std::bad_alloc&) {
-    note("out of memory");
-  } catch (const std::exception& error) {
-    note(error.what());
   }
   return 2;
 }

@@ -8,16 +8,15 @@
 #include <sstream>
 
 #include "core/error.h"
+#include "harness/cli/prompt.h"
 #include "harness/report/terminal.h"
 #include "harness/trace/conventions.h"
 
 namespace firstdiff::cli {
 
 EngineOptions engine_options(const Arguments& a) {
-  const std::filesystem::path program = std::filesystem::read_symlink("/proc/self/exe");
-  EngineOptions options{.home = program.parent_path().parent_path() / "lib" / "firstdiff",
-                        .engine = a.engine,
-                        .fault = a.fault};
+  EngineOptions options{.home = a.host->home, .engine = a.engine, .fault = a.fault};
+  if (a.host->find_engine) options.make = a.host->find_engine(a.engine);
   if (!a.precision.empty()) {
     const auto type = parse_float_type(a.precision);
     if (!type || type == DType::f64)
@@ -43,9 +42,7 @@ CheckOptions check_options(const Arguments& a) {
 }
 
 std::vector<Scenario> scenarios_of(const Arguments& a, const Model& model) {
-  return select_scenarios(
-      a.scenario, model,
-      {a.seed, a.tokens ? parse_tokens("--tokens", *a.tokens, model) : Tokens(), a.decode});
+  return select_scenarios(a.scenario, model, {a.seed, prompt_of(a, model), a.decode});
 }
 
 Tokens parse_tokens(const std::string& option, const std::string& text, const Model& model) {

@@ -55,7 +55,9 @@ std::vector<EngineListing> list_engines(const fs::path& home) {
 
 Launcher::Launcher(EngineOptions options) : options_(std::move(options)), candidates_{options_.engine} {
   const std::string& engine = options_.engine;
-  if (engine == "auto") {
+  if (options_.make) {
+    if (!options_.fault.empty()) throw InputError(engine, "this engine has no faults to plant");
+  } else if (engine == "auto") {
     candidates_ = {"cuda-sim"};
     if (cuda_built(options_.home)) candidates_.insert(candidates_.begin(), "cuda");
   } else if (engine == "cuda" && !cuda_built(options_.home)) {
@@ -93,9 +95,15 @@ Launcher::Running Launcher::start(const fs::path& model, int sequences, int cont
     try {
       if (!fault_.empty() && !has_mutant(name()) && faults().empty())
         throw InputError(name(), "this engine has no faults to plant");
+      const EngineConfig config{model,  options_.precision, sequences,       context, taps,
+                                fault_, fault_layer_,       options_.options};
+      if (options_.make) {
+        auto engine = std::make_unique<InProcess>(options_.make, config);
+        EngineInfo info = engine->info();
+        return {std::move(engine), std::move(info)};
+      }
       auto worker = spawn(model, !fault_.empty());
-      EngineInfo info = worker->create(
-          {model, options_.precision, sequences, context, taps, fault_, fault_layer_, options_.options});
+      EngineInfo info = worker->create(config);
       return {std::move(worker), std::move(info)};
     } catch (const Unavailable& error) {
       if (candidates_.size() == 1)
@@ -105,6 +113,7 @@ Launcher::Running Launcher::start(const fs::path& model, int sequences, int cont
 }
 
 std::vector<FaultInfo> Launcher::faults() const {
+  if (options_.make) return {};
   const std::string origin = fmt::format("the faults of {}", name());
   const nlohmann::json list{{"faults", parse_json(spawn("", true)->faults(), origin)}};
   std::vector<FaultInfo> faults;

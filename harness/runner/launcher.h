@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 
+#include "harness/runner/in_process.h"
 #include "harness/runner/worker.h"
 
 namespace firstdiff {
@@ -15,6 +16,7 @@ struct EngineOptions {
   std::string fault;  // NAME or NAME:LAYER
   double timeout = 120;
   std::map<std::string, std::string> options;  // for the engine itself
+  EngineMaker make;                            // if set, it is the engine, and `engine` is only its name
 };
 
 struct FaultInfo {
@@ -35,7 +37,7 @@ std::vector<EngineListing> list_engines(const std::filesystem::path& home);
 class Launcher {
  public:
   struct Running {
-    std::unique_ptr<Worker> worker;
+    std::unique_ptr<Driver> driver;
     EngineInfo info;
   };
 

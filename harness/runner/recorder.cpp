@@ -20,15 +20,15 @@ int event_limit(const Op& generate) {
 }
 
 // Passes on what an engine sends, once it is known to make sense, so that every trace can be judged.
-class Recorder : public Worker::Listener {
+class Recorder : public Driver::Listener {
  public:
   Recorder(const Model& model, TraceSink& sink, std::vector<Event>& events)
       : table_(model), history_(model.vocab, [](int, int) { return true; }), sink_(sink), events_(events) {}
 
-  void run(Worker& worker, int step, const Op& op) {
+  void run(Driver& driver, int step, const Op& op) {
     outer_ = {step, op};
     inner_events_ = 0;
-    worker.apply(op, *this);
+    driver.apply(op, *this);
     commit(outer_);
   }
 
@@ -138,12 +138,12 @@ Recording record(Launcher& launcher, const Model& model, const Scenario& scenari
   TraceHeader& header = recording.header;
   int step = -1;
   try {
-    const auto [worker, info] = launcher.start(model.path, needs.sequences, needs.context, taps);
+    const auto [driver, info] = launcher.start(model.path, needs.sequences, needs.context, taps);
     describe_engine(info, header);
     recording.skipped = unmet(needs, info);
     if (!recording.skipped.empty()) return recording;
     Recorder recorder(model, sink, header.events);
-    for (step = 0; step < header.steps; ++step) recorder.run(*worker, step, scenario.steps[step]);
+    for (step = 0; step < header.steps; ++step) recorder.run(*driver, step, scenario.steps[step]);
   } catch (const EngineFailure& failure) {
     const bool loading = step < 0;
     if (loading) header.engine = launcher.name();

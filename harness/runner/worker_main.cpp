@@ -12,6 +12,7 @@
 
 #include "core/plugin.h"
 #include "harness/runner/channel.h"
+#include "harness/runner/driver.h"
 #include "harness/scenario/op_json.h"
 
 namespace firstdiff {
@@ -106,10 +107,8 @@ class Host {
             {"max_rollback", info->max_rollback}};
   }
 
-  // Of every sequence in use: an idle one's must not have changed.
   void send_states(const Op& op) {
-    if (op.kind != OpKind::eval) live_.insert(op.seq);
-    for (const Piece& piece : op.pieces) live_.insert(piece.seq);
+    mark_in_use(op, live_);
     if (!taps_ || !plugin_.states) return;
     for (const int seq : live_) require(plugin_.states(engine_, seq, &sink_));
   }

@@ -1,0 +1,34 @@
+#include "harness/cli/command_line.h"
+
+#include <cstdio>
+#include <map>
+
+#include "core/error.h"
+#include "harness/cli/commands.h"
+#include "harness/cli/options.h"
+
+namespace firstdiff::cli {
+
+int run_command_line(int argc, const char* const* argv, const Host& host) {
+  const std::map<std::string, int (*)(const Arguments&)> commands{{"run", run_command},
+                                                                  {"record", record_command},
+                                                                  {"check", check_command},
+                                                                  {"shrink", shrink_command},
+                                                                  {"generate", generate_command},
+                                                                  {"selftest", selftest_command},
+                                                                  {"make-model", make_model_command},
+                                                                  {"list", list_command}};
+  try {
+    const auto arguments = parse_arguments(argc, argv, host);
+    const int status = arguments ? commands.at(arguments->command)(*arguments) : 0;
+    if (std::fflush(stdout) != 0) throw InputError("the output could not be written");
+    return status;
+  } catch (const std::bad_alloc&) {
+    note("out of memory");
+  } catch (const std::exception& error) {
+    note(error.what());
+  }
+  return 2;
+}
+
+}  // namespace firstdiff::cli

@@ -1,0 +1,24 @@
+// What the program that holds the command line brings to it.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+
+#include "harness/runner/launcher.h"
+
+namespace firstdiff::cli {
+
+// Every member but `home` may be empty.
+struct Host {
+  std::filesystem::path home;  // holds the worker and our own plugins
+
+  // Engines that run in this process. `find_engine` returns nothing for any other name.
+  std::vector<EngineListing> engines;
+  std::function<EngineMaker(const std::string& name)> find_engine;
+
+  // `tokenizer` is a tokenizer.json that exists.
+  std::function<Tokens(const std::filesystem::path& tokenizer, const std::string& text)> encode;
+  std::function<std::string(const std::filesystem::path& tokenizer, const Tokens& tokens)> decode;
+};
+
+}  // namespace firstdiff::cli

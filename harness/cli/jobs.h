@@ -1,0 +1,32 @@
+// The work of each command, with nothing printed, for hosts that want its result as a value.
+#pragma once
+
+#include "harness/cli/arguments.h"
+#include "harness/jobs/run.h"
+
+namespace firstdiff::cli {
+
+Report run_report(const Arguments& a, const Progress& progress);
+Report check_report(const Arguments& a);
+
+struct Recorded {
+  Recording recording;
+  std::optional<Finding> failure;
+
+  std::string describe_failure() const;  // empty if there is none
+};
+
+Recorded record_trace(const Arguments& a);
+Recorded record_generation(const Arguments& a, const Model& model);
+
+struct Shrunk {
+  Report report;  // of `small`; or, if nothing diverged, of every scenario
+  std::optional<Scenario> small;
+  Scenario original;
+  std::string engine;  // with `auto` settled
+};
+
+// Shrinks the first scenario that diverges, and gives the result this name.
+Shrunk shrink_first_failure(const Arguments& a, const std::string& name, const Progress& progress);
+
+}  // namespace firstdiff::cli

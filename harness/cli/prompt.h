@@ -1,0 +1,15 @@
+// Between text and tokens, with the host's tokenizer.
+#pragma once
+
+#include "core/model.h"
+#include "harness/cli/arguments.h"
+
+namespace firstdiff::cli {
+
+// From --tokens or --prompt; empty if neither was given.
+Tokens prompt_of(const Arguments& a, const Model& model);
+
+// Nothing unless --prompt or --tokenizer was given.
+std::optional<std::string> text_of(const Arguments& a, const Model& model, const Tokens& tokens);
+
+}  // namespace firstdiff::cli

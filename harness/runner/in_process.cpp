@@ -1,0 +1,81 @@
+#include "harness/runner/in_process.h"
+
+#include "core/error.h"
+#include "core/interrupt.h"
+
+namespace firstdiff {
+
+// What the listener throws unwinds through the engine, which may swallow it or turn it into an error of its
+// own. So the relay keeps it.
+class InProcess::Relay : public Sink {
+ public:
+  Relay(InProcess& owner, Listener& listener) : owner_(owner), listener_(listener) {}
+
+  void tensor(int seq, TensorId id, const TensorView& value) override {
+    keep_error([&] { listener_.tensor(seq, name_of(id), value); });
+  }
+  void recomputed(int position) override {
+    keep_error([&] { listener_.recomputed(position); });
+  }
+  void did(const Op& op) override {
+    send_states(op);
+    keep_error([&] { listener_.did(op); });
+  }
+  void token(int32_t token) override {
+    keep_error([&] { listener_.token(token); });
+  }
+
+  void send_states(const Op& op) {
+    mark_in_use(op, owner_.in_use_);
+    if (!owner_.taps_) return;
+    for (const int seq : owner_.in_use_) owner_.engine_->states(seq, *this);
+  }
+
+  void throw_kept_error() const {
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  template <class Call>
+  void keep_error(Call call) {
+    throw_kept_error();
+    try {
+      call();
+    } catch (...) {
+      error_ = std::current_exception();
+      throw;
+    }
+  }
+
+  InProcess& owner_;
+  Listener& listener_;
+  std::exception_ptr error_;
+};
+
+InProcess::InProcess(const EngineMaker& make, const EngineConfig& config) : taps_(config.taps) {
+  try {
+    engine_ = make(config);
+  } catch (const InputError&) {
+    throw;
+  } catch (const Unavailable&) {
+    throw;
+  } catch (const std::exception& error) {
+    throw EngineFailure(Cause::engine_error, error.what());
+  }
+}
+
+void InProcess::apply(const Op& op, Listener& listener) {
+  poll_interrupt();
+  Relay relay(*this, listener);
+  try {
+    engine_->apply(op, relay);
+    relay.send_states(op);
+  } catch (const std::exception& error) {
+    relay.throw_kept_error();
+    throw EngineFailure(dynamic_cast<const NoProgress*>(&error) ? Cause::no_progress : Cause::engine_error,
+                        error.what());
+  }
+  relay.throw_kept_error();
+}
+
+}  // namespace firstdiff
