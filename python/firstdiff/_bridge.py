@@ -1,0 +1,130 @@
+"""Turns the harness's operations into calls of a Python engine's methods."""
+
+import functools
+import json
+import operator
+from typing import Any
+
+import numpy as np
+
+from . import _native
+from ._engine import EngineConfig, EngineInfo, Generation, Tap
+from ._errors import InputError
+
+# By the names of fd_capability.
+_METHODS = {
+    "batch": ["eval_batch"],
+    "reset": ["reset"],
+    "fork": ["fork"],
+    "snapshot": ["save", "restore"],
+    "rollback": ["rollback"],
+    "generate": ["generate"],
+}
+
+
+def _as_array(value: Any) -> tuple[str, np.ndarray[Any, Any]]:
+    """The name of a tensor's type, and its bits on the host."""
+    if hasattr(value, "detach"):  # torch, whose bfloat16 NumPy lacks
+        value = value.detach().cpu()
+        if str(value.dtype) == "torch.bfloat16":
+            import torch
+
+            return "bfloat16", value.contiguous().view(torch.int16).numpy()
+        value = value.numpy()
+    array = np.asarray(value)
+    return array.dtype.name, np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+
+
+def _as_json(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"{value!r} is not a number or a list of numbers")
+
+
+class Bridge:
+    def __init__(self, engine: Any, config: EngineConfig) -> None:
+        self._engine = engine
+        self._config = config
+        self._wants_states = self._has("states")
+        self._unseen: set[int] = set()  # sequences that generate left in a state that it did not report
+        name = type(engine).__qualname__
+        if not self._has("eval"):
+            raise InputError(f"{name} is not an engine: it has no method eval(seq, tokens, tap)")
+        if self._has("save") != self._has("restore"):
+            raise InputError(f"{name} must have both of save and restore, or neither")
+        info = getattr(engine, "info", EngineInfo())
+        if not isinstance(info, EngineInfo):
+            raise InputError(f"{name}.info must be a firstdiff.EngineInfo, not {type(info).__name__}")
+        can = [what for what, methods in _METHODS.items() if all(map(self._has, methods))]
+        if info.multi_sequence or "fork" in can or "batch" in can:
+            can.append("sequences")
+        self.info = _native.EngineInfo(
+            name=info.name or name,
+            gpu=info.gpu or "",
+            precision=json.dumps(dict(info.precision or {"activations": config.precision})),
+            conventions=list(info.conventions),
+            capabilities=can,
+            max_rollback=-1 if info.max_rollback is None else info.max_rollback,
+        )
+
+    def apply(self, text: str, sink: _native.Sink) -> None:
+        step = json.loads(text)
+        engine, seq = self._engine, step.get("seq")
+        if step["op"] in ("reset", "fork", "restore"):
+            self._unseen.discard(seq)
+        match step["op"]:
+            case "eval" if "batch" in step:
+                tokens = {piece["seq"]: piece["tokens"] for piece in step["batch"]}
+                engine.eval_batch(tokens, {each: self._tap(sink, each) for each in tokens})
+            case "eval":
+                engine.eval(seq, step["tokens"], self._tap(sink, seq))
+            case "reset":
+                engine.reset(seq)
+            case "fork":
+                engine.fork(seq, step["from"])
+            case "save":
+                engine.save(seq, step["snapshot"])
+            case "restore":
+                engine.restore(seq, step["snapshot"])
+            case "rollback":
+                position = engine.rollback(seq, step["count"])
+                if position is not None:
+                    sink.recomputed(operator.index(position))
+            case "generate":
+                self._generate(step, sink)
+
+    def states(self, seq: int, sink: _native.Sink) -> None:
+        if self._wants_states and seq not in self._unseen:
+            self._engine.states(seq, self._tap(sink, seq))
+
+    def _has(self, method: str) -> bool:
+        return callable(getattr(self._engine, method, None))
+
+    def _tap(self, sink: _native.Sink, seq: int) -> Tap:
+        return functools.partial(self._send, sink, seq)
+
+    def _send(self, sink: _native.Sink, seq: int, name: str, value: Any) -> None:
+        if self._config.taps or name == "logits":
+            dtype, array = _as_array(value)
+            if dtype not in ("bfloat16", "float16", "float32", "float64"):
+                raise TypeError(f"{name} is of {dtype}, not of a floating-point type")
+            sink.tensor(seq, name, dtype, array.shape, array.reshape(-1).view(np.uint8).data)
+
+    def _generate(self, step: dict[str, Any], sink: _native.Sink) -> None:
+        seq = step["seq"]
+
+        def did(op: str, /, **fields: Any) -> None:
+            self._unseen.discard(seq)
+            sink.did(json.dumps({"op": op, "seq": seq, **fields}, default=_as_json))
+
+        self._unseen.add(seq)
+        request = Generation(
+            seq=seq,
+            prompt=step["prompt"],
+            max_tokens=step["max_tokens"],
+            stop=step.get("stop", []),
+            tap=self._tap(sink, seq),
+            did=did,
+        )
+        for token in self._engine.generate(request):
+            sink.token(operator.index(token))

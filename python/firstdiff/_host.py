@@ -1,0 +1,96 @@
+"""What Python adds to the C++ command line: its engines, and a tokenizer."""
+
+import importlib
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from . import _native
+from ._bridge import Bridge
+from ._engine import EngineConfig, EngineFactory
+from ._errors import InputError, describe
+
+_Result = TypeVar("_Result")
+
+
+def _import_engine(name: str) -> EngineFactory:
+    module, _, attributes = name.partition(":")
+    try:
+        found: Any = importlib.import_module(module)
+        for attribute in attributes.split("."):
+            found = getattr(found, attribute)
+    except Exception as error:
+        raise InputError(f"engine {name} cannot be imported: {describe(error)}") from error
+    if not callable(found):
+        raise InputError(f"engine {name} is not a class or a function")
+    return cast(EngineFactory, found)
+
+
+def _import_transformers() -> EngineFactory:
+    try:
+        from .transformers import TransformersEngine
+    except ImportError as error:
+        raise InputError(
+            f"the transformers engine cannot run here: {error}; install firstdiff[transformers]"
+        ) from error
+    return TransformersEngine
+
+
+class Host:
+    """Serves one job. C++ calls its methods."""
+
+    home = os.fsencode(Path(_native.__file__).parent / "lib")
+
+    def __init__(self, factory: EngineFactory | None = None) -> None:
+        self._factory = factory
+        self.exception: BaseException | None = None  # the first that an engine raised
+
+    def find_engine(self, name: str) -> bool:
+        """Whether the engine is a Python one. If so, `create` makes it."""
+        if self._factory is None and name == "transformers":
+            self._factory = _import_transformers()
+        elif self._factory is None and re.fullmatch(r"[\w.]+:[\w.]+", name) and not os.path.isfile(name):
+            self._factory = _import_engine(name)
+        return self._factory is not None
+
+    def create(self, model: bytes, **settings: Any) -> Bridge:
+        factory, config = self._factory, EngineConfig(model=Path(os.fsdecode(model)), **settings)
+        assert factory is not None
+        return self._blame(lambda: Bridge(factory(config), config), unless=(InputError,))
+
+    def apply(self, bridge: Bridge, step: str, sink: _native.Sink) -> None:
+        self._blame(lambda: bridge.apply(step, sink))
+
+    def states(self, bridge: Bridge, seq: int, sink: _native.Sink) -> None:
+        self._blame(lambda: bridge.states(seq, sink))
+
+    def encode(self, file: bytes, text: bytes) -> list[int]:
+        try:
+            prompt = text.decode()
+        except UnicodeDecodeError as error:
+            raise InputError("--prompt is not UTF-8 text") from error
+        return list(_tokenizer(file).encode(prompt).ids)
+
+    def decode(self, file: bytes, tokens: list[int]) -> str:
+        return str(_tokenizer(file).decode(tokens, skip_special_tokens=False))
+
+    def _blame(self, call: Callable[[], _Result], unless: tuple[type[Exception], ...] = ()) -> _Result:
+        try:
+            return call()
+        except unless:
+            raise
+        except (Exception, SystemExit) as error:
+            self.exception = self.exception or error
+            raise _native.EngineFailed(describe(error)) from error
+
+
+def _tokenizer(file: bytes) -> Any:
+    from tokenizers import Tokenizer
+
+    path = os.fsdecode(file)
+    try:
+        return Tokenizer.from_file(path)
+    except Exception as error:  # the library raises nothing narrower
+        raise InputError(f"{path}: not a tokenizer.json: {error}") from error

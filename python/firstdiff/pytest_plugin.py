@@ -1,0 +1,144 @@
+"""Fixtures and markers for testing an engine with pytest, which finds this module by itself."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import itertools
+import re
+import shutil
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+import firstdiff
+
+_FOLDER = pytest.StashKey[Path]()
+_FAILED = pytest.StashKey[bool]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("firstdiff")
+    for what, default in (("model", "one tiny preset of each family"), ("scenario", "every built-in one")):
+        about = f"for the fixture firstdiff_{what}; by default, {default}"
+        group.addoption(
+            f"--firstdiff-{what}", action="append", metavar=what.upper(), help=f"a {what} {about}"
+        )
+        parser.addini(f"firstdiff_{what}s", f"{what}s {about}", type="args")
+    group.addoption(
+        "--firstdiff-reports",
+        metavar="DIR",
+        help="where the traces and reports of failed tests are kept; by default, firstdiff-reports",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "firstdiff(models=, scenarios=): the values of firstdiff_model and firstdiff_scenario"
+    )
+    config.addinivalue_line("markers", "firstdiff_gpu: skips the test where there is no NVIDIA GPU")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    markers = list(metafunc.definition.iter_markers("firstdiff"))
+    if any(marker.args or marker.kwargs.keys() - {"models", "scenarios"} for marker in markers):
+        pytest.fail("the firstdiff marker takes only models= and scenarios=", pytrace=False)
+    for what in ("model", "scenario"):
+        if f"firstdiff_{what}" not in metafunc.fixturenames:
+            continue
+        marked = [marker.kwargs[f"{what}s"] for marker in markers if f"{what}s" in marker.kwargs]
+        values = (
+            (marked and marked[0])
+            or metafunc.config.getoption(f"firstdiff_{what}")
+            or metafunc.config.getini(f"firstdiff_{what}s")
+            or _defaults(what)
+        )
+        if isinstance(values, str | Path | firstdiff.Scenario):
+            values = [values]
+        metafunc.parametrize(f"firstdiff_{what}", values, indirect=True, ids=_name)
+
+
+def _defaults(what: str) -> list[str]:
+    if what == "scenario":
+        return firstdiff.scenarios()
+    return [name for name in firstdiff.models() if re.fullmatch(r"tiny:\w+", name)]
+
+
+def _name(value: object) -> str:
+    return value.name if isinstance(value, firstdiff.Scenario | Path) else str(value)
+
+
+@pytest.fixture
+def firstdiff_model(request: pytest.FixtureRequest) -> Any:
+    """Each model in turn."""
+    return request.param
+
+
+@pytest.fixture
+def firstdiff_scenario(request: pytest.FixtureRequest) -> Any:
+    """Each scenario in turn."""
+    return request.param
+
+
+@pytest.fixture
+def firstdiff_run(request: pytest.FixtureRequest) -> Iterator[Callable[..., firstdiff.Report]]:
+    """firstdiff.run, but it keeps the files if the test fails, and skips what the engine cannot run."""
+    node = request.node
+    digest = hashlib.sha256(node.nodeid.encode()).hexdigest()[:8]
+    name = re.sub(r"[^\w.-]+", "-", node.name).strip("-")[:100]
+    folder = node.stash[_FOLDER] = _reports(request.config) / f"{name}-{digest}"
+    node.stash[_FAILED] = False
+    shutil.rmtree(folder, ignore_errors=True)
+    numbers = itertools.count()
+
+    def run(*args: Any, **options: Any) -> firstdiff.Report:
+        __tracebackhide__ = True
+        options.setdefault("out", folder / str(next(numbers)))
+        report = firstdiff.run(*args, **options)
+        if not options.get("require_all") and all(s.verdict == "skipped" for s in report.scenarios):
+            pytest.skip(report.scenarios[0].reason or "")
+        return report
+
+    yield run
+    if not node.stash[_FAILED]:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _reports(config: pytest.Config) -> Path:
+    chosen = config.getoption("firstdiff_reports")
+    return config.invocation_params.dir / str(chosen) if chosen else config.rootpath / "firstdiff-reports"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.failed and _FOLDER in item.stash and item.stash[_FOLDER].exists():
+        item.stash[_FAILED] = True
+        report.sections.append(("firstdiff", f"traces and reports are in {item.stash[_FOLDER]}"))
+    return report
+
+
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    # Under xdist, only the controller knows that no test is about to write there.
+    if not hasattr(session.config, "workerinput") and not session.config.getoption("firstdiff_reports"):
+        with contextlib.suppress(OSError):
+            _reports(session.config).rmdir()
+
+
+@functools.cache
+def _why_no_gpu() -> str | None:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return "the driver's libcuda.so.1 is not installed"
+    count = ctypes.c_int()
+    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return f"the driver finds none (CUDA status {status})" if status or count.value == 0 else None
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    for item in items:
+        if item.get_closest_marker("firstdiff_gpu") and (why := _why_no_gpu()):
+            item.add_marker(pytest.mark.skip(reason=f"needs an NVIDIA GPU: {why}"))

@@ -1,0 +1,151 @@
+#include "python/native/host.h"
+
+#include <pybind11/stl.h>
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/json.h"
+#include "harness/scenario/op_json.h"
+#include "harness/trace/trace.h"
+
+namespace firstdiff::python {
+namespace {
+
+using namespace pybind11::literals;
+
+py::handle engine_failed;  // the exception type, which lives as long as the interpreter
+
+// As with_python, but EngineFailed becomes an exception that the runner blames on the engine.
+template <class Call>
+auto call_engine(Call call) {
+  return with_python([&] {
+    try {
+      return call();
+    } catch (const py::error_already_set& error) {
+      if (!error.matches(engine_failed)) throw;
+      throw std::runtime_error(py::str(error.value()).attr("encode")("utf-8", "replace").cast<std::string>());
+    }
+  });
+}
+
+// A Sink for one call. Python may keep it for longer, so it can be closed.
+class SinkHandle {
+ public:
+  SinkHandle(Sink& sink, std::string model) : sink_(&sink), model_(std::move(model)) {}
+  void close() { sink_ = nullptr; }
+
+  void tensor(int seq, const std::string& name, const std::string& dtype, const Shape& shape,
+              const py::buffer& data) {
+    const py::buffer_info buffer = data.request();
+    const TensorView value{parse_float_type(dtype).value(),
+                           shape,
+                           {static_cast<const std::byte*>(buffer.ptr), static_cast<size_t>(buffer.size)}};
+    const std::optional<TensorId> id = parse_tensor_name(name);
+    // The model is opened only to refuse the name with a suggestion.
+    open().tensor(seq, id ? *id : stage_named(name, StageTable(load_model(model_))).id, value);
+  }
+  void recomputed(int position) { open().recomputed(position); }
+  void did(const std::string& op) { open().did(op_from_json(parse_json(op, "did"), "did")); }
+  void token(int32_t token) { open().token(token); }
+
+ private:
+  Sink& open() const {
+    if (!sink_) throw std::runtime_error("a tap works only until the call that was given it returns");
+    return *sink_;
+  }
+
+  Sink* sink_;
+  std::string model_;
+};
+
+class PythonEngine : public Engine {
+ public:
+  PythonEngine(py::handle host, const EngineConfig& config) : host_(host), model_(config.model) {
+    call_engine([&] {
+      py::object bridge =
+          host.attr("create")(py::bytes(config.model), "precision"_a = firstdiff::info(config.precision).name,
+                              "sequences"_a = config.sequences, "context"_a = config.context,
+                              "taps"_a = config.taps, "options"_a = config.options);
+      info_ = bridge.attr("info").cast<EngineInfo>();
+      bridge_ = std::move(bridge);
+    });
+  }
+  PythonEngine(const PythonEngine&) = delete;
+  PythonEngine& operator=(const PythonEngine&) = delete;
+  ~PythonEngine() override {
+    const py::gil_scoped_acquire gil;
+    bridge_ = py::object();
+  }
+
+  EngineInfo info() const override { return info_; }
+  void apply(const Op& op, Sink& sink) override { call("apply", op_to_json(op).dump(), sink); }
+  void states(int seq, Sink& sink) override { call("states", seq, sink); }
+
+ private:
+  template <class Argument>
+  void call(const char* method, const Argument& argument, Sink& sink) {
+    call_engine([&] {
+      const auto handle = std::make_shared<SinkHandle>(sink, model_);
+      const std::shared_ptr<void> closer(nullptr, [&](void*) { handle->close(); });
+      host_.attr(method)(bridge_, argument, handle);
+    });
+  }
+
+  py::handle host_;
+  std::string model_;
+  py::object bridge_;
+  EngineInfo info_;
+};
+
+EngineInfo make_info(const std::string& name, const std::string& gpu, const std::string& precision,
+                     const std::vector<std::string>& conventions,
+                     const std::vector<std::string>& capabilities, int max_rollback) {
+  const std::map<std::string, uint32_t> flags{{"sequences", FD_CAN_SEQUENCES}, {"batch", FD_CAN_BATCH},
+                                              {"reset", FD_CAN_RESET},         {"fork", FD_CAN_FORK},
+                                              {"snapshot", FD_CAN_SNAPSHOT},   {"rollback", FD_CAN_ROLLBACK},
+                                              {"generate", FD_CAN_GENERATE}};
+  EngineInfo info{.name = name,
+                  .device = gpu.empty() ? "CPU" : gpu,
+                  .kernels = gpu.empty() ? FD_ON_CPU : FD_ON_GPU,
+                  .precision = precision,
+                  .max_rollback = max_rollback,
+                  .conventions = conventions};
+  for (const std::string& capability : capabilities) info.capabilities |= flags.at(capability);
+  return info;
+}
+
+}  // namespace
+
+cli::Host adapt_host(py::handle host) {
+  cli::Host adapted{.home = host.attr("home").cast<std::string>(),
+                    .engines = {{"transformers", "Hugging Face transformers, on the CPU or a GPU"},
+                                {"module:Class", "your own engine, in Python"}}};
+  adapted.find_engine = [host](const std::string& name) -> EngineMaker {
+    if (!with_python([&] { return host.attr("find_engine")(text(name)).cast<bool>(); })) return nullptr;
+    return [host](const EngineConfig& config) { return std::make_unique<PythonEngine>(host, config); };
+  };
+  adapted.encode = [host](const std::filesystem::path& file, const std::string& prompt) {
+    return with_python(
+        [&] { return host.attr("encode")(py::bytes(file.string()), py::bytes(prompt)).cast<Tokens>(); });
+  };
+  adapted.decode = [host](const std::filesystem::path& file, const Tokens& tokens) {
+    return with_python(
+        [&] { return host.attr("decode")(py::bytes(file.string()), tokens).cast<std::string>(); });
+  };
+  return adapted;
+}
+
+void bind_engines(py::module_& module) {
+  engine_failed = py::exception<EngineFailure>(module, "EngineFailed").release();
+  py::class_<EngineInfo>(module, "EngineInfo")
+      .def(py::init(&make_info), py::kw_only(), "name"_a, "gpu"_a, "precision"_a, "conventions"_a,
+           "capabilities"_a, "max_rollback"_a);
+  py::class_<SinkHandle, std::shared_ptr<SinkHandle>>(module, "Sink")
+      .def("tensor", &SinkHandle::tensor)
+      .def("recomputed", &SinkHandle::recomputed)
+      .def("did", &SinkHandle::did)
+      .def("token", &SinkHandle::token);
+}
+
+}  // namespace firstdiff::python

@@ -1,0 +1,15 @@
+// The C++ side of firstdiff._host and firstdiff._bridge.
+#pragma once
+
+#include "harness/cli/host.h"
+#include "python/native/job.h"
+
+namespace firstdiff::python {
+
+// `host` is a firstdiff._host.Host, which must outlive the result. Needs the GIL.
+cli::Host adapt_host(py::handle host);
+
+// Adds EngineFailed, EngineInfo and Sink.
+void bind_engines(py::module_& module);
+
+}  // namespace firstdiff::python

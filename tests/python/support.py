@@ -1,0 +1,32 @@
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+HERE = Path(__file__).parent
+FIXTURES = HERE.parent.parent / "fixtures"
+FULL = "FIRSTDIFF_FULL" in os.environ
+COMMAND = Path(sysconfig.get_path("scripts")) / "firstdiff"
+
+
+def oracles():
+    """Every oracle folder, by name."""
+    roots = [FIXTURES, *map(Path, filter(None, [os.environ.get("FIRSTDIFF_EXTRA_DATA")]))]
+    return {folder.name: folder for root in roots for folder in sorted((root / "oracles").glob("*/"))}
+
+
+def command(*words):
+    """Runs the installed command where it can import this folder's engines."""
+    return subprocess.run([COMMAND, *map(str, words)], cwd=HERE, capture_output=True, text=True, timeout=300)
+
+
+def python(source):
+    return subprocess.run(
+        [sys.executable, "-c", source], cwd=HERE, capture_output=True, text=True, timeout=300
+    )
+
+
+def place(report):
+    assert report.first, report
+    return report.first.step, report.first.layer, report.first.stage, report.first.cause

@@ -1,0 +1,84 @@
+import json
+from pathlib import Path
+
+import pytest
+from support import command
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import firstdiff
+
+TINY = ["--model", "tiny:qwen2"]
+
+
+@pytest.fixture
+def model(tmp_path):
+    """A checkpoint whose token n is the word "wn"."""
+    folder = firstdiff.make_model("tiny:qwen2", tmp_path / "model")
+    tokenizer = Tokenizer(models.WordLevel({f"w{n}": n for n in range(300)}, unk_token="w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def test_exit_statuses():
+    assert command("run", *TINY, "--engine", "cuda-sim").returncode == 0
+    assert command("run", *TINY, "--engine", "cuda-sim", "--fault", "bad-cache-offset").returncode == 1
+    assert command("run", *TINY, "--engine", "numpy_engine:Minimal", "--scenario", "fork").returncode == 3
+    result = command("run", *TINY, "--engine", "numpy_engine:Absent")
+    assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (2, "", 1)
+
+
+def test_version_and_engines():
+    assert command("--version").stdout == f"firstdiff {firstdiff.__version__}\n"
+    names = {item["name"] for item in json.loads(command("list", "engines", "--json").stdout)["engines"]}
+    assert {"cuda-sim", "llama.cpp", "PLUGIN.so", "transformers", "module:Class"} <= names
+
+
+def test_a_plugin_is_taken_by_its_path():
+    plugin = Path(firstdiff.__file__).parent / "lib" / "reference.so"
+    assert command("run", *TINY, "--engine", plugin).returncode == 0
+
+
+def test_an_engines_prints_and_traceback_go_to_stderr():
+    result = command("run", *TINY, "--engine", "numpy_engine:Raising", "--json")
+    assert (result.returncode, json.loads(result.stdout)["first"]["cause"]) == (1, "engine_error")
+    assert "chatter" in result.stderr
+    assert 'raise ZeroDivisionError("no room")' in result.stderr
+
+
+def test_a_prompt_becomes_tokens(model, tmp_path):
+    out = tmp_path / "trace.h5"
+    result = command(
+        "record", "--model", model, "--engine", "reference", "--prompt", "w5 w9 w2", "--out", out
+    )
+    assert result.returncode == 0, result.stderr
+    assert firstdiff.Trace(out).events[0]["tokens"] == [5, 9, 2]
+
+
+def test_generate_prints_text_for_text(model):
+    generate = ["generate", "--engine", "numpy_engine:Generating", "--decode", 3]
+    tokens = command(*generate, "--model", model, "--tokens", "5,9").stdout.strip().split(",")
+    text = " ".join(f"w{token}" for token in tokens)
+    assert command(*generate, "--model", model, "--prompt", "w5 w9").stdout == text + "\n"
+    result = command(*generate, *TINY, "--tokenizer", model, "--prompt", "w5 w9", "--json")
+    assert json.loads(result.stdout)["text"] == text
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--prompt", "w1", "--tokens", "1"], "--tokens"),
+        (["--prompt", " "], "no tokens"),
+        (["--prompt", "w299"], "outside the vocabulary"),
+        (["--prompt", "w1", "--tokenizer", __file__], "not a tokenizer.json"),
+        (["--prompt", "w1", "--tokenizer", "absent.json"], "no such file"),
+    ],
+)
+def test_bad_prompts(model, words, message):
+    result = command("run", "--model", model, *words)
+    assert result.returncode == 2
+    assert message in result.stderr
+
+
+def test_a_model_without_a_tokenizer_asks_for_one():
+    assert "--tokenizer" in command("run", *TINY, "--prompt", "hello").stderr

@@ -1,0 +1,154 @@
+import functools
+import json
+import os
+
+import pytest
+from support import FULL, command, oracles, place
+
+import firstdiff
+
+torch = pytest.importorskip("torch", reason="torch is not installed")
+transformers = pytest.importorskip("transformers", reason="transformers is not installed")
+
+from transformers.models.llama import modeling_llama  # noqa: E402
+from transformers.models.qwen3_5 import modeling_qwen3_5  # noqa: E402
+
+from firstdiff.torch import tap_modules  # noqa: E402
+from firstdiff.transformers import TransformersEngine  # noqa: E402
+
+FAMILIES = ["qwen3_5", "qwen3", "qwen2", "llama"]
+PRECISIONS = ["f32", "bf16", "f16"]
+ORACLES = {
+    name: folder
+    for name, folder in oracles().items()
+    if (folder / "config.json").exists()
+    and json.loads((folder / "config.json").read_text())["model_type"] in FAMILIES
+}
+MATRIX = [
+    (name, scenario, precision)
+    for name in ORACLES
+    for scenario in firstdiff.scenarios()
+    for precision in PRECISIONS
+]
+
+
+@pytest.mark.parametrize(("name", "scenario", "precision"), MATRIX if FULL else MATRIX[::11])
+def test_it_passes_on_the_oracles(firstdiff_run, name, scenario, precision):
+    firstdiff_run(ORACLES[name], "transformers", scenario=scenario, precision=precision).assert_passed()
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_stage_is_tapped(family, attention):
+    report = firstdiff.run(
+        f"tiny:{family}", "transformers", engine_options={"attention": attention}, decode=1
+    )
+    report.assert_passed()
+    assert report.data["coverage"]["tensors_tapped"] == report.data["coverage"]["tensors"]
+
+
+def test_a_monkeypatched_bug_is_placed(monkeypatch):
+    def interleaved(x):
+        return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
+
+    def rope(q, k, cos, sin):
+        cos, sin = (t[..., : t.shape[-1] // 2].repeat_interleave(2, -1)[:, None] for t in (cos, sin))
+        return q * cos + interleaved(q) * sin, k * cos + interleaved(k) * sin
+
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", rope)
+    assert place(firstdiff.run("tiny:llama", "transformers")) == (0, 0, "q_rope", "rope_layout")
+
+
+def test_a_monkeypatched_decode_path_is_placed(monkeypatch):
+    update = modeling_qwen3_5.causal_conv1d_update
+
+    def forgetful(x, state, *rest):
+        return update(x, state.clone(), *rest)
+
+    monkeypatch.setattr(modeling_qwen3_5, "causal_conv1d_update", forgetful)
+    assert place(firstdiff.run("tiny:qwen3_5", "transformers")) == (2, 0, "conv_state", "state_not_written")
+    assert modeling_qwen3_5.causal_conv1d_update is forgetful
+
+
+def test_a_loaded_model_is_left_as_it_was_even_after_an_exception(tmp_path, monkeypatch):
+    folder = firstdiff.make_model("tiny:qwen3_5", tmp_path / "model")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    functions, settings = dict(vars(modeling_qwen3_5)), model.generation_config
+    monkeypatch.setattr(model.model.layers[4].mlp, "forward", lambda x: 1 / 0)
+    report = firstdiff.run(
+        folder, functools.partial(TransformersEngine, model=model), scenario="generate-same-prompt"
+    )
+    assert isinstance(report.exception, ZeroDivisionError)
+    assert all(vars(modeling_qwen3_5)[name] is value for name, value in functions.items())
+    assert model.generation_config is settings
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("f16", torch.float16)])
+def test_a_cast_model_declares_its_rounded_rope_frequencies(tmp_path, name, dtype):
+    folder = firstdiff.make_model("tiny:llama", tmp_path / "model")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).to(dtype)
+    run = functools.partial(
+        firstdiff.run, folder, lambda c: TransformersEngine(c, model), scenario="prompt-129"
+    )
+    report = run()
+    report.assert_passed()
+    assert report.data["engine"]["conventions"] == [f"rope-frequencies-{name}"]
+    assert place(run(no_conventions=True))[:3] == (0, 0, "q_rope")
+
+
+def test_a_checkpoints_sampling_settings_are_ignored(tmp_path):
+    folder = firstdiff.make_model("tiny:qwen2", tmp_path / "model")
+    settings = {"do_sample": True, "repetition_penalty": 9.0, "eos_token_id": list(range(200))}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    firstdiff.run(folder, "transformers", scenario="generate-same-prompt").assert_passed()
+
+
+@pytest.mark.firstdiff_gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_it_passes_on_a_gpu(firstdiff_run, family):
+    report = firstdiff_run(f"tiny:{family}", "transformers", engine_options={"device": "cuda"})
+    report.assert_passed()
+    assert report.data["engine"]["kernels"] == "gpu"
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        ("tiny:rwkv6qwen2", {}, "not rwkv6qwen2"),
+        (oracles()["qwen3_gguf"] / "model.gguf", {}, "takes a Hugging Face folder"),
+        ("tiny:llama", {"devise": "cpu"}, "no option devise"),
+        ("tiny:llama", {"device": "abacus"}, "expected cpu"),
+        ("tiny:llama", {"device": "cuda:99"}, "torch finds"),
+        ("tiny:llama", {"attention": "flash"}, "expected sdpa or eager"),
+    ],
+)
+def test_what_it_cannot_run_is_refused(model, options, message):
+    with pytest.raises(firstdiff.InputError, match=message):
+        firstdiff.run(model, "transformers", engine_options=options)
+
+
+def test_the_command_has_it():
+    result = command("run", "--model", "tiny:qwen3", "--engine", "transformers", "--json")
+    assert (result.returncode, json.loads(result.stdout)["verdict"]) == (0, "pass")
+
+
+def test_tap_modules_sends_inputs_and_outputs_within_its_block():
+    root = torch.nn.ModuleDict({"blocks": torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Softsign())})
+    sent = {}
+    with tap_modules(root, {"blocks.*": "layers.*.output", "blocks:input": "embed"}, sent.__setitem__):
+        root["blocks"](torch.tensor([-1.0, 1.0]))
+    root["blocks"](torch.zeros(2))
+    expected = {"embed": [-1, 1], "layers.0.output": [0, 1], "layers.1.output": [0, 0.5]}
+    assert {name: value.tolist() for name, value in sent.items()} == expected
+    with pytest.raises(ValueError, match=r"did you mean 'blocks\.\*'"):
+        tap_modules(root, {"block.*": "layers.*.output"}, print).__enter__()
+
+
+@pytest.mark.skipif("FIRSTDIFF_TRAINED_MODEL" not in os.environ, reason="FIRSTDIFF_TRAINED_MODEL is not set")
+@pytest.mark.parametrize("precision", PRECISIONS if FULL else ["bf16"])
+def test_it_passes_on_trained_weights(precision):
+    words = ["--engine", "transformers", "--precision", precision, "--decode", 2]
+    model = os.environ["FIRSTDIFF_TRAINED_MODEL"]
+    result = command("run", "--model", model, "--prompt", "The capital of France is", *words)
+    assert result.returncode == 0, result.stdout + result.stderr
