@@ -49,6 +49,8 @@ class Rounding {
   virtual void carried(Stage, Values) {}     // a running state, between two tokens
   virtual void parameters(Site, Values) {}   // small weights
   virtual void angles(Site, Values) {}       // RoPE's frequencies and angles
+  // One for each pair of a head, in order
+  virtual void frequencies(Site site, Values f) { angles(site, f); }
   // exp(g) - 1 or ln(1 + x), whose error is a share of 1 rather than of the result
   virtual void near_one(Site, Values) {}
   virtual void chunked(Site, Matrix& /*log_decay*/, const Segment&) {}

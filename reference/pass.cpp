@@ -12,7 +12,7 @@ Matrix rotate(Rounding& rounding, Site site, Rotation rotation, Matrix x) {
     rounding.angles(site, {&rounded, 1});
     if (frequency != 0) frequency *= std::exp(rounded - exact);
   }
-  rounding.angles(site, rotation.frequencies);
+  rounding.frequencies(site, rotation.frequencies);
   Matrix angles = rotation.angles();
   rounding.angles(site, elements(angles));
   Matrix cos = angles.array().cos(), sin = angles.array().sin();

@@ -138,6 +138,19 @@ void Noise::parameters(Site site, Values w) {
 
 void Noise::angles(Site site, Values x) { round(at_least_f32(arithmetics_.of(site.stage)), x); }
 
+void Noise::frequencies(Site site, Values f) {
+  angles(site, f);
+  const Arithmetic& arithmetic = arithmetics_.of(site.stage);
+  if (!arithmetic.stepped_rope) return;
+  // Pair m's angle is m products away from the position. The ratio's one rounding error enters every product,
+  // so it grows as m. Those of the products are independent, so they grow as √m.
+  const double u = roundoff(at_least_f32(arithmetic)).u, ratio = *draw();
+  for (size_t pair = 0; pair < f.size(); ++pair) {
+    const auto m = static_cast<double>(pair);
+    f[pair] *= 1 + u * (m * ratio + std::sqrt(m) * *draw());
+  }
+}
+
 void Noise::near_one(Site site, Values x) {
   add(x, std::vector<double>(x.size(), roundoff(arithmetics_.of(site.stage).accumulate).u));
 }

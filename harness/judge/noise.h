@@ -40,6 +40,7 @@ class Noise : public reference::Rounding {
   void carried(Stage state, Values x) override;
   void parameters(Site site, Values w) override;
   void angles(Site site, Values x) override;
+  void frequencies(Site site, Values f) override;
   void near_one(Site site, Values x) override;
   void chunked(Site site, Matrix& log_decay, const reference::Segment& segment) override;
   void dot(Site site, Matrix& y, const reference::Block& a, const reference::Block& b) override;

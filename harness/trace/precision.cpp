@@ -16,7 +16,8 @@ namespace {
 using nlohmann::json;
 
 constexpr int kStages = static_cast<int>(Stage::output) + 1;
-const std::vector<std::string> kStageKeys{"activations", "accumulate", "weights", "matmul_input", "chunk"};
+const std::vector<std::string> kStageKeys{"activations",  "accumulate", "weights",
+                                          "matmul_input", "chunk",      "rope"};
 
 DType type_at(const json& object, const std::string& key, const std::string& origin) {
   if (const auto type = parse_float_type(text_at(object, key, origin))) return *type;
@@ -37,6 +38,12 @@ MatmulInput matmul_input_at(const json& object, const std::string& origin) {
   }
   throw InputError(origin, fmt::format("\"matmul_input\" is {}, not a float type, tf32, int8 or int8:<block>",
                                        object["matmul_input"].dump()));
+}
+
+bool stepped_rope_at(const json& object, const std::string& origin) {
+  const std::string text = text_at(object, "rope", origin);
+  if (text == "direct" || text == "stepped") return text == "stepped";
+  throw InputError(origin, fmt::format("\"rope\" is {}, not direct or stepped", object["rope"].dump()));
 }
 
 // The key that gives a state's type.
@@ -83,6 +90,7 @@ Arithmetic resolve(const json& whole, const json& phase, Stage stage, const std:
   if (s.contains("matmul_input")) arithmetic.matmul_input = matmul_input_at(s, origin);
   if (s.contains("chunk")) arithmetic.chunk = count_at(s, "chunk", origin);
   if (arithmetic.chunk < 1) throw InputError(origin, "\"chunk\" must be 1 or more");
+  if (s.contains("rope")) arithmetic.stepped_rope = stepped_rope_at(s, origin);
   return arithmetic;
 }
 
@@ -97,6 +105,7 @@ Arithmetic either(const Arithmetic& a, const Arithmetic& b) {
   }
   both.matmul_input = a.matmul_input.kind > b.matmul_input.kind ? a.matmul_input : b.matmul_input;
   both.chunk = std::max(a.chunk, b.chunk);
+  both.stepped_rope = a.stepped_rope || b.stepped_rope;
   return both;
 }
 

@@ -31,6 +31,7 @@ struct Arithmetic {
   std::optional<DType> maybe_weights;  // what they may have been rounded to, in an unknown phase
   MatmulInput matmul_input;
   int chunk = 64;
+  bool stepped_rope = false;  // each pair's angle is the previous pair's times θ^(-2/R)
 
   bool operator==(const Arithmetic&) const = default;
 };
