@@ -4,7 +4,7 @@ firstdiff_library(test_support SOURCES support/support.cpp support/oracle.cpp PR
 target_compile_definitions(test_support PRIVATE
   FIRSTDIFF_SOURCE_DIR="${PROJECT_SOURCE_DIR}" FIRSTDIFF_BINARY_DIR="${PROJECT_BINARY_DIR}")
 
-foreach(part core models reference sim engine dump harness cli)
+foreach(part core models reference sim engine dump harness cli llama)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
     add_subdirectory(${part})
   endif()

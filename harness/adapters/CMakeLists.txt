@@ -1,0 +1,44 @@
+set(FIRSTDIFF_LLAMA "" CACHE PATH
+  "Build the llama.cpp engine against this install prefix, source checkout or build folder")
+if(NOT FIRSTDIFF_LLAMA)
+  return()
+endif()
+
+# A build folder has the libraries, and knows which checkout has the headers.
+set(llama_source ${FIRSTDIFF_LLAMA})
+if(EXISTS ${FIRSTDIFF_LLAMA}/CMakeCache.txt)
+  load_cache(${FIRSTDIFF_LLAMA} READ_WITH_PREFIX llama_ CMAKE_HOME_DIRECTORY)
+  set(llama_source ${llama_CMAKE_HOME_DIRECTORY})
+endif()
+
+# Nothing is cached or taken from the system: the engine must be the very build that the user named.
+set(llama_includes "")
+foreach(header llama.h ggml.h)
+  unset(found)
+  find_path(found ${header} PATHS ${llama_source} PATH_SUFFIXES include ggml/include NO_DEFAULT_PATH NO_CACHE)
+  if(NOT found)
+    message(FATAL_ERROR "${llama_source} has no ${header}. Name llama.cpp's install prefix, checkout or build folder.")
+  endif()
+  list(APPEND llama_includes ${found})
+endforeach()
+
+set(llama_libraries "")
+foreach(library libllama.so libggml.so libggml-base.so)
+  unset(found)
+  find_file(found ${library} PATHS ${FIRSTDIFF_LLAMA} PATH_SUFFIXES lib lib64 bin build/bin NO_DEFAULT_PATH NO_CACHE)
+  if(NOT found)
+    message(FATAL_ERROR "${FIRSTDIFF_LLAMA} has no ${library}. Build llama.cpp first, with -DBUILD_SHARED_LIBS=ON.")
+  endif()
+  list(APPEND llama_libraries ${found})
+endforeach()
+cmake_path(GET found PARENT_PATH llama_library_dir)
+
+firstdiff_plugin(llama.cpp
+  SOURCES
+    llama/arithmetic.cpp llama/engine.cpp llama/graph.cpp llama/saved_state.cpp llama/session.cpp
+    llama/settings.cpp llama/taps.cpp
+  PRIVATE core ${llama_libraries})
+target_include_directories(plugin_llama.cpp SYSTEM PRIVATE ${llama_includes})
+set_source_files_properties(llama/session.cpp PROPERTIES
+  COMPILE_DEFINITIONS FIRSTDIFF_LLAMA_LIBRARY_DIR="${llama_library_dir}")
+set_target_properties(plugin_llama.cpp PROPERTIES INSTALL_RPATH ${llama_library_dir})

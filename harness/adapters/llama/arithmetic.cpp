@@ -1,0 +1,99 @@
+#include "harness/adapters/llama/arithmetic.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "core/stage.h"
+
+namespace firstdiff::llama {
+namespace {
+
+using nlohmann::json;
+
+// ggml converts a product's input to suit the weight: to its float type, or to int8 in blocks of its size.
+enum class Input { f32, f16, bf16, int8_by_32, int8_by_256 };  // from fine to coarse
+constexpr std::array kInputNames{"activations", "f16", "bf16", "int8:32", "int8:256"};
+
+Input input_for(DType weight) {
+  if (is_quantised(weight)) return info(weight).block_elements == 32 ? Input::int8_by_32 : Input::int8_by_256;
+  if (weight == DType::bf16) return Input::bf16;
+  return weight == DType::f16 ? Input::f16 : Input::f32;
+}
+
+// A declaration is by stage, so each stage gets the coarsest input that it has in any layer.
+struct Products {
+  std::map<Stage, Input> inputs;
+
+  void add(Stage stage, const Linear& linear) {
+    inputs[stage] = std::max(inputs[stage], input_for(linear.weight.dtype));
+  }
+  void operator()(const Attention& m) {
+    add(Stage::q_proj, m.q);
+    add(Stage::k_proj, m.k);
+    add(Stage::v_proj, m.v);
+    add(Stage::mixer_out, m.out);
+  }
+  void operator()(const GatedDeltaNet& m) {
+    add(Stage::qkv_proj, m.qkv);
+    add(Stage::z_proj, m.z);
+    add(Stage::b_proj, m.b);
+    add(Stage::a_proj, m.a);
+    add(Stage::mixer_out, m.out);
+  }
+  void operator()(const Rwkv6& m) {
+    const auto shifted = [&](Stage stage, Rwkv6::Input input, const Linear& linear) {
+      for (const Linear* product : {&m.mix[input].down, &m.mix[input].up, &linear}) add(stage, *product);
+    };
+    shifted(Stage::r_proj, Rwkv6::kR, m.r);
+    shifted(Stage::k_proj, Rwkv6::kK, m.k);
+    shifted(Stage::v_proj, Rwkv6::kV, m.v);
+    shifted(Stage::gate_proj, Rwkv6::kG, m.gate);
+    shifted(Stage::log_decay, Rwkv6::kW, m.decay_down);
+    add(Stage::log_decay, m.decay_up);
+    add(Stage::mixer_out, m.out);
+  }
+};
+
+// Attention rounds the query to the keys' type, and the softmax weights to the values' type. Flash attention
+// first narrows an f32 cache to f16, and then keeps its running sum of f16 values in f16.
+json attention(const Settings& settings) {
+  const auto as_read = [&](DType cache) {
+    return settings.flash_attention && cache == DType::f32 ? DType::f16 : cache;
+  };
+  const DType keys = as_read(settings.key_cache), values = as_read(settings.value_cache);
+  const DType coarser = values == DType::bf16 || keys == DType::f32 ? values : keys;
+  return {{"activations", info(coarser).name},
+          {"accumulate", settings.flash_attention && values == DType::f16 ? "f16" : "f32"}};
+}
+
+}  // namespace
+
+std::string declare_arithmetic(const Model& model, const Settings& settings) {
+  Products products;
+  bool attends = false;
+  for (const Layer& layer : model.layers) {
+    attends = attends || std::holds_alternative<Attention>(layer.mixer);
+    std::visit(products, layer.mixer);
+    products.add(Stage::mlp_gate, layer.mlp.gate);
+    products.add(Stage::mlp_up, layer.mlp.up);
+    products.add(Stage::mlp_out, layer.mlp.down);
+  }
+  products.add(Stage::logits, model.head);
+
+  json stages = json::object();
+  for (const auto& [stage, input] : products.inputs) {
+    if (input != Input::f32)
+      stages[std::string(name_of(stage))]["matmul_input"] = kInputNames.at(static_cast<size_t>(input));
+  }
+  if (attends) {
+    stages["k_cache"] = info(settings.key_cache).name;
+    stages["v_cache"] = info(settings.value_cache).name;
+    stages["attn"] = attention(settings);
+  }
+  // The fused scans go token by token.
+  return json{{"activations", "f32"}, {"chunk", 1}, {"rope", "stepped"}, {"stages", stages}}.dump();
+}
+
+}  // namespace firstdiff::llama

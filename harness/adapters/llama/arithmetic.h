@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+#include "core/model.h"
+#include "harness/adapters/llama/settings.h"
+
+namespace firstdiff::llama {
+
+// The `precision` object for what ggml's CPU kernels do with this model under these settings.
+std::string declare_arithmetic(const Model& model, const Settings& settings);
+
+}  // namespace firstdiff::llama

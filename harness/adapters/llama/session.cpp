@@ -1,0 +1,174 @@
+#include "harness/adapters/llama/session.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <mutex>
+#include <utility>
+
+#include "core/error.h"
+
+namespace firstdiff::llama {
+namespace {
+
+// llama.cpp gives the reason for a failure only in its log, which is otherwise hundreds of lines of chatter.
+class ErrorLog {
+ public:
+  static void write(ggml_log_level level, const char* text, void*) {
+    const std::lock_guard lock(mutex_);
+    if (level == GGML_LOG_LEVEL_ERROR) errors_ += text;
+  }
+  // `what`, then the errors since the last call, on one line.
+  static std::string explain(const std::string& what) {
+    const std::lock_guard lock(mutex_);
+    std::string errors = std::exchange(errors_, {});
+    errors.erase(errors.find_last_not_of(" \n") + 1);
+    for (size_t at = 0; (at = errors.find('\n', at)) != std::string::npos;) errors.replace(at, 1, "; ");
+    return errors.empty() ? what : what + ": " + errors;
+  }
+
+ private:
+  static inline std::mutex mutex_;
+  static inline std::string errors_;
+};
+
+void start_library() {
+  llama_log_set(ErrorLog::write, nullptr);
+  // A build whose back ends are modules looks for them beside the program, which here is ours.
+  if (ggml_backend_reg_count() == 0) ggml_backend_load_all_from_path(FIRSTDIFF_LLAMA_LIBRARY_DIR);
+  llama_backend_init();
+}
+
+ggml_backend_dev_t choose_device(bool gpu) {
+  ggml_backend_dev_t device =
+      ggml_backend_dev_by_type(gpu ? GGML_BACKEND_DEVICE_TYPE_GPU : GGML_BACKEND_DEVICE_TYPE_CPU);
+  if (!device && gpu) device = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_IGPU);
+  if (device) return device;
+  throw Unavailable(ErrorLog::explain(gpu ? "gpu-layers is set, but this llama.cpp finds no GPU"
+                                          : "this llama.cpp has no CPU back end"));
+}
+
+ggml_type to_ggml(DType type) {
+  return type == DType::f32 ? GGML_TYPE_F32 : type == DType::f16 ? GGML_TYPE_F16 : GGML_TYPE_BF16;
+}
+
+// Snapshots of a recurrent state are experimental, so the user's llama.cpp may not have them.
+void ask_for_snapshots(auto& params, [[maybe_unused]] int count) {
+  if constexpr (requires { params.n_rs_seq; }) params.n_rs_seq = count;
+}
+
+int snapshots_granted([[maybe_unused]] auto* context) {
+  if constexpr (requires { llama_n_rs_seq(context); }) return static_cast<int>(llama_n_rs_seq(context));
+  return 0;
+}
+
+llama_context_params context_params(const EngineConfig& config, const Settings& settings) {
+  llama_context_params params = llama_context_default_params();
+  params.n_seq_max = config.sequences;
+  params.n_ubatch = std::max(settings.micro_batch, config.sequences);
+  params.n_ctx = std::max(config.context, 1) * config.sequences;
+  params.n_batch = params.n_ctx;
+  params.n_threads = params.n_threads_batch = settings.threads;
+  params.flash_attn_type =
+      settings.flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
+  params.type_k = to_ggml(settings.key_cache);
+  params.type_v = to_ggml(settings.value_cache);
+  params.kv_unified = settings.unified_cache;
+  ask_for_snapshots(params, settings.rollback_snapshots);
+  return params;
+}
+
+}  // namespace
+
+Session::Session(const EngineConfig& config, const Settings& settings, Taps* taps) {
+  start_library();
+  const bool gpu = settings.gpu_layers > 0;
+  ggml_backend_dev_t device = choose_device(gpu);
+  device_ = ggml_backend_dev_description(device);
+  device_.erase(device_.find_last_not_of(' ') + 1);
+
+  // Left to itself, llama.cpp would send large products to any GPU, even with no layers there.
+  std::array<ggml_backend_dev_t, 2> devices{gpu ? device : nullptr, nullptr};
+  llama_model_params loading = llama_model_default_params();
+  loading.devices = devices.data();
+  loading.n_gpu_layers = settings.gpu_layers;
+  model_.reset(llama_model_load_from_file(config.model.c_str(), loading));
+  if (!model_) throw InputError(config.model, ErrorLog::explain("llama.cpp cannot load it"));
+  if (const int layers = llama_model_n_layer(model_.get()); gpu && settings.gpu_layers <= layers)
+    device_ += fmt::format(" with gpu-layers={}, and the CPU for the rest", settings.gpu_layers);
+
+  llama_context_params params = context_params(config, settings);
+  params.cb_eval = taps ? Taps::callback : nullptr;
+  params.cb_eval_user_data = taps;
+  context_.reset(llama_init_from_model(model_.get(), params));
+  if (!context_) throw InputError(ErrorLog::explain("llama.cpp refuses these settings"));
+}
+
+int Session::rollback_snapshots() const { return snapshots_granted(context_.get()); }
+
+bool Session::planar_positions() const {
+  const llama_rope_type rope = llama_model_rope_type(model_.get());
+  return rope == LLAMA_ROPE_TYPE_MROPE || rope == LLAMA_ROPE_TYPE_IMROPE;
+}
+
+std::vector<Evaluated> Session::evaluate(const std::vector<Piece>& pieces) {
+  Tokens tokens;
+  std::vector<llama_seq_id> seqs;
+  for (const Piece& piece : pieces) {
+    tokens.insert(tokens.end(), piece.tokens.begin(), piece.tokens.end());
+    seqs.resize(tokens.size(), piece.seq);
+  }
+  std::vector<llama_seq_id*> owners(tokens.size());
+  for (size_t i = 0; i < tokens.size(); ++i) owners[i] = &seqs[i];
+  std::vector<int32_t> owner_counts(tokens.size(), 1);
+  // The last layer computes only the rows whose logits are wanted.
+  std::vector<int8_t> wanted(tokens.size(), 1);
+
+  // With no positions given, llama.cpp takes them from its memory, which is then under test too.
+  const llama_batch batch{.n_tokens = static_cast<int32_t>(tokens.size()),
+                          .token = tokens.data(),
+                          .n_seq_id = owner_counts.data(),
+                          .seq_id = owners.data(),
+                          .logits = wanted.data()};
+  if (const int status = llama_decode(context_.get(), batch); status != 0)
+    throw std::runtime_error(ErrorLog::explain(fmt::format("llama_decode returned {}", status)));
+
+  const auto vocab = static_cast<size_t>(llama_vocab_n_tokens(llama_model_get_vocab(model_.get())));
+  std::vector<Evaluated> evaluated;
+  for (int i = 0; i < batch.n_tokens; ++i) {
+    const float* logits = llama_get_logits_ith(context_.get(), i);
+    if (!logits) throw std::runtime_error(ErrorLog::explain("llama.cpp returned no logits"));
+    evaluated.push_back({tokens[i], {logits, vocab}});
+  }
+  return evaluated;
+}
+
+void Session::truncate(int seq, int length) {
+  if (!llama_memory_seq_rm(memory(), seq, length, -1)) {
+    throw std::runtime_error(
+        ErrorLog::explain(fmt::format("llama.cpp cannot cut sequence {} to {} tokens", seq, length)));
+  }
+}
+
+void Session::fork(int seq, int source) {
+  truncate(seq, 0);  // a copy adds to what is there
+  llama_memory_seq_cp(memory(), source, seq, -1, -1);
+}
+
+std::vector<std::byte> Session::save(int seq) {
+  std::vector<std::byte> saved(llama_state_seq_get_size(context_.get(), seq));
+  auto* data = reinterpret_cast<uint8_t*>(saved.data());
+  if (saved.empty() || llama_state_seq_get_data(context_.get(), data, saved.size(), seq) != saved.size())
+    throw std::runtime_error(ErrorLog::explain(fmt::format("llama.cpp cannot save sequence {}", seq)));
+  return saved;
+}
+
+void Session::restore(int seq, std::span<const std::byte> saved) {
+  truncate(seq, 0);  // an empty snapshot would leave the sequence as it is
+  const auto* data = reinterpret_cast<const uint8_t*>(saved.data());
+  if (llama_state_seq_set_data(context_.get(), data, saved.size(), seq) != saved.size())
+    throw std::runtime_error(ErrorLog::explain(fmt::format("llama.cpp cannot restore sequence {}", seq)));
+}
+
+}  // namespace firstdiff::llama

@@ -1,0 +1,70 @@
+#include "harness/adapters/llama/settings.h"
+
+#include <fmt/format.h>
+
+#include <charconv>
+
+#include "core/error.h"
+
+namespace firstdiff::llama {
+namespace {
+
+struct Option {
+  const std::string& key;
+  const std::string& value;
+
+  [[noreturn]] void refuse(const std::string& wanted) const {
+    throw InputError(fmt::format("llama.cpp's option {} is '{}', not {}", key, value, wanted));
+  }
+  bool flag() const {
+    if (value != "on" && value != "off") refuse("on or off");
+    return value == "on";
+  }
+  DType type() const {
+    const auto parsed = parse_float_type(value);
+    if (!parsed || parsed == DType::f64) refuse("f16, bf16 or f32");
+    return *parsed;
+  }
+  int number(int least, int most) const {
+    int parsed = 0;
+    const char* end = value.data() + value.size();
+    const auto [last, error] = std::from_chars(value.data(), end, parsed);
+    if (error != std::errc() || last != end || parsed < least || parsed > most)
+      refuse(fmt::format("a number from {} to {}", least, most));
+    return parsed;
+  }
+};
+
+}  // namespace
+
+Settings read_settings(const EngineConfig& config) {
+  Settings settings;
+  for (const auto& [key, value] : config.options) {
+    const Option option{key, value};
+    if (key == "flash-attn") {
+      settings.flash_attention = option.flag();
+    } else if (key == "kv-unified") {
+      settings.unified_cache = option.flag();
+    } else if (key == "cache-type-k") {
+      settings.key_cache = option.type();
+    } else if (key == "cache-type-v") {
+      settings.value_cache = option.type();
+    } else if (key == "gpu-layers") {
+      settings.gpu_layers = option.number(0, 9999);
+    } else if (key == "threads") {
+      settings.threads = option.number(1, 512);
+    } else if (key == "ubatch-size") {
+      settings.micro_batch = option.number(1, 1 << 16);
+    } else if (key == "rollback-snapshots") {
+      settings.rollback_snapshots = option.number(0, 64);
+    } else {
+      throw InputError(
+          fmt::format("llama.cpp has no option '{}'; it takes flash-attn, kv-unified, cache-type-k, "
+                      "cache-type-v, gpu-layers, threads, ubatch-size and rollback-snapshots",
+                      key));
+    }
+  }
+  return settings;
+}
+
+}  // namespace firstdiff::llama

@@ -1,0 +1,51 @@
+// Copies activations out of llama.cpp's graph as it runs, and gives each row back to its sequence.
+#pragma once
+
+#include <exception>
+#include <map>
+#include <span>
+
+#include "core/engine.h"
+#include "harness/adapters/llama/graph.h"
+
+namespace firstdiff::llama {
+
+// A token of a batch, with the logits that llama.cpp returned for it.
+struct Evaluated {
+  int32_t token;
+  std::span<const float> logits;
+};
+
+class Taps {
+ public:
+  explicit Taps(const StageTable& table) : table_(table), reader_(table) {}
+
+  // llama.cpp's `cb_eval`, with a Taps as its user data.
+  static bool callback(ggml_tensor* node, bool ask, void* taps) noexcept;
+
+  // Sends and forgets all that one decode call showed, but for the logits. `batch` has the pieces' tokens.
+  void send(const std::vector<Piece>& pieces, const std::vector<Evaluated>& batch, Sink& sink);
+
+ private:
+  // One run of the graph. llama.cpp cuts a batch into as many as it likes, in any order of sequences.
+  struct MicroBatch {
+    Tokens tokens;
+    std::map<TensorId, std::vector<float>> tensors;
+  };
+  struct Row {
+    const MicroBatch* from;
+    int64_t index;
+  };
+
+  void capture(const Tap& tap);
+  std::span<const float> values(Row row, TensorId id) const;  // empty if the graph did not show it
+  std::vector<Row> rows_in_batch_order(const std::vector<Evaluated>& batch, bool one_sequence) const;
+
+  const StageTable& table_;
+  GraphReader reader_;
+  std::vector<Tap> asked_;
+  std::vector<MicroBatch> runs_;
+  std::exception_ptr failure_;
+};
+
+}  // namespace firstdiff::llama

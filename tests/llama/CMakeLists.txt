@@ -1,0 +1,5 @@
+firstdiff_test(llama_test SOURCES llama_test.cpp PRIVATE core)
+add_dependencies(llama_test firstdiff)
+if(TARGET plugin_llama.cpp)
+  add_dependencies(llama_test plugin_llama.cpp)
+endif()

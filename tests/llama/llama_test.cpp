@@ -1,0 +1,260 @@
+// The llama.cpp engine, through the command line. The findings are those of release b9222.
+#include <fmt/format.h>
+#include <gmock/gmock.h>
+#include <sys/wait.h>
+
+#include <cstring>
+#include <nlohmann/json.hpp>
+#include <random>
+
+#include "core/formats/checkpoint.h"
+#include "core/temp_dir.h"
+#include "tests/core/edit.h"
+#include "tests/support/support.h"
+
+namespace firstdiff::test {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+using testing::HasSubstr;
+
+fs::path stored(const std::string& oracle) { return fixtures_dir() / "oracles" / oracle / "model.gguf"; }
+
+struct Outcome {
+  int status;
+  json report;
+  std::string errors;
+
+  std::string first() const {
+    const json& found = report.at("first");
+    if (found.is_null()) return "nothing";
+    return fmt::format("step {}, sequence {}, layer {}, {}", found["step"].dump(), found["seq"].dump(),
+                       found["layer"].dump(), found["stage"].dump());
+  }
+};
+
+class Llama : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (!fs::exists(build_dir() / "lib/firstdiff/llama.cpp.so"))
+      GTEST_SKIP() << "the llama.cpp engine is not built: ./dev llama PREFIX builds it";
+  }
+
+  fs::path write(const std::string& name, const std::string& content) const {
+    write_file(dir_.path() / name, content);
+    return dir_.path() / name;
+  }
+
+  Outcome run(const fs::path& model, const std::string& arguments = "") const {
+    const fs::path out = dir_.path() / "stdout", err = dir_.path() / "stderr";
+    const int status = std::system(
+        fmt::format("'{}/bin/firstdiff' run --json --engine llama.cpp --model '{}' {} >'{}' 2>'{}'",
+                    build_dir().string(), model.string(), arguments, out.string(), err.string())
+            .c_str());
+    return {WEXITSTATUS(status), json::parse(read_file(out), nullptr, false), read_file(err)};
+  }
+
+  std::string steps(const std::string& list) const {
+    return fmt::format("--scenario '{}'", write("steps.json", R"({"steps": [)" + list + "]}").string());
+  }
+
+  void expect_pass(const fs::path& model, const std::string& arguments) const {
+    SCOPED_TRACE(model.string() + " " + arguments);
+    const Outcome outcome = run(model, arguments);
+    ASSERT_EQ(outcome.status, 0) << outcome.errors << outcome.report.dump(1);
+    EXPECT_EQ(outcome.report["coverage"]["tensors_tapped"], outcome.report["coverage"]["tensors"]);
+  }
+
+ private:
+  TempDir dir_;
+};
+
+// One layer with one head of 128 and θ = 10000, as in Llama 2.
+std::string wide_head_model() {
+  constexpr uint64_t kSize = 128;
+  const std::map<std::string, uint32_t> counts{{"block_count", 1},          {"context_length", 512},
+                                               {"embedding_length", kSize}, {"feed_forward_length", kSize},
+                                               {"attention.head_count", 1}, {"vocab_size", kSize}};
+  std::vector<std::string> tensors{"token_embd", "output_norm"};
+  for (const std::string name : {"attn_norm", "attn_q", "attn_k", "attn_v", "attn_output", "ffn_norm",
+                                 "ffn_gate", "ffn_up", "ffn_down"})
+    tensors.push_back("blk.0." + name);
+
+  std::string header = "GGUF" + bytes_of(3, uint64_t{tensors.size()}, uint64_t{counts.size() + 4}), data;
+  header += gguf_string("general.architecture") + bytes_of(8) + gguf_string("llama");
+  header += gguf_string("tokenizer.ggml.model") + bytes_of(8) + gguf_string("none");
+  header += gguf_string("llama.attention.layer_norm_rms_epsilon") + bytes_of(6, 1e-6F);
+  header += gguf_string("llama.rope.freq_base") + bytes_of(6, 1e4F);
+  for (const auto& [key, count] : counts) header += gguf_string("llama." + key) + bytes_of(4, count);
+  std::mt19937 random(0);
+  for (const std::string& name : tensors) {
+    const bool norm = name.ends_with("norm");
+    header += gguf_string(name + ".weight") + (norm ? bytes_of(1, kSize) : bytes_of(2, kSize, kSize));
+    header += bytes_of(0, uint64_t{data.size()});
+    for (uint64_t i = 0; i < (norm ? kSize : kSize * kSize); ++i)
+      data += bytes_of(norm ? 1.0F : static_cast<float>(random() % 2001) / 8000 - 0.125F);
+  }
+  header.resize((header.size() + 31) / 32 * 32);
+  return header + data;
+}
+
+// The stored Qwen3.5, with layer 0's conv kernel scaled so that its q and k are near 1e-3.
+std::string small_qk_model() {
+  const Model model = load_model(stored("qwen3_5_mtp_gguf"));
+  const auto& net = std::get<GatedDeltaNet>(model.layers[0].mixer);
+  std::string kernel, scaled;
+  for (int i = 0; i < 2 * net.map.sources * net.key_size * net.conv_taps; ++i) {
+    kernel += bytes_of(static_cast<float>(net.conv[i]));
+    scaled += bytes_of(static_cast<float>(net.conv[i] * 1e-3));
+  }
+  std::string file = read_file(model.path);
+  return file.replace(file.find(kernel), kernel.size(), scaled);
+}
+
+TEST_F(Llama, PassesWithEveryTensorTapped) {
+  const std::vector<std::string> sample{"basic", "prompt-65", "fork", "save-restore"};
+  int models = 0;
+  for (const fs::path& folder : data_folders("oracles")) {
+    const std::string name = folder.filename();
+    const bool ours = name.starts_with("llama") || name.starts_with("qwen") || name.starts_with("rwkv6");
+    if (!ours || name.find("moe") != std::string::npos || !fs::exists(folder / "model.gguf")) continue;
+    ++models;
+    for (const std::string flash : {"on", "off"}) {
+      const std::string options = "--engine-option flash-attn=" + flash;
+      if (!full()) {
+        const size_t turn = 2 * models + (flash == "on" ? 1 : 0);
+        expect_pass(folder, options + " --scenario " + sample[turn % sample.size()]);
+        continue;
+      }
+      const Outcome outcome = run(folder, options + " --scenario all");
+      for (const json& scenario : outcome.report.at("scenarios")) {
+        const bool known = name.starts_with("rwkv6") && scenario["name"] == "ragged-batch";
+        EXPECT_THAT(scenario["verdict"].get<std::string>(),
+                    testing::MatchesRegex(known ? "diverged" : "pass|skipped"))
+            << name << ", flash attention " << flash << ": " << scenario.dump(1);
+      }
+    }
+  }
+  EXPECT_GE(models, 5);
+}
+
+TEST_F(Llama, GivesRowsBackToTheirSequencesHoweverTheBatchIsCut) {
+  for (const char* model : {"qwen3_5_mtp_gguf", "qwen3_gguf"}) {
+    expect_pass(stored(model), "--scenario ragged-batch");
+    expect_pass(stored(model),
+                "--scenario ragged-batch --engine-option kv-unified=off --engine-option ubatch-size=5");
+  }
+  expect_pass(stored("qwen3_5_mtp_gguf"), steps(R"({"op": "eval", "seq": 0, "tokens": [3]},
+      {"op": "eval", "batch": [{"seq": 2, "tokens": [7, 7, 7]}, {"seq": 0, "tokens": [7, 7]},
+                               {"seq": 1, "tokens": [7, 7, 7, 7]}]})"));
+}
+
+TEST_F(Llama, RollsBackOnlyWhereItsMemoryCan) {
+  expect_pass(stored("qwen3_gguf"), "--scenario rollback");
+  const Outcome outcome = run(stored("qwen3_5_mtp_gguf"), "--scenario rollback");
+  EXPECT_EQ(outcome.status, 3);
+  EXPECT_THAT(outcome.report["scenarios"][0]["reason"].get<std::string>(), HasSubstr("rollback"));
+}
+
+TEST_F(Llama, ResetsRestoresNothingAndRunsWithoutTaps) {
+  for (const char* model : {"qwen3_5_mtp_gguf", "rwkv6qwen2_fast_decay_gguf", "llama3_rope_gguf"}) {
+    expect_pass(stored(model), "--scenario taps-off");
+    expect_pass(stored(model), steps(R"({"op": "eval", "tokens": [1, 2]}, {"op": "reset"},
+        {"op": "save", "snapshot": 0}, {"op": "eval", "tokens": [3, 4]}, {"op": "restore", "snapshot": 0},
+        {"op": "eval", "tokens": [5]})"));
+  }
+}
+
+TEST_F(Llama, DeclaresItsOwnArithmetic) {
+  const json engine =
+      run(stored("qwen3_5_q4_k_m"), "--precision bf16 --tokens 1 --decode 0").report.at("engine");
+  EXPECT_EQ(engine["kernels"], "cpu");
+  EXPECT_EQ(engine["precision"]["activations"], "f32");
+  EXPECT_EQ(engine["precision"]["stages"]["k_cache"], "f16");
+  EXPECT_EQ(engine["precision"]["stages"]["mlp_out"]["matmul_input"], "int8:256");
+}
+
+TEST_F(Llama, WiderCachesShowSmallerErrors) {
+  const auto worst = [&](const std::string& type) {
+    const Outcome outcome =
+        run(stored("qwen3_gguf"), fmt::format("--engine-option flash-attn=off --engine-option "
+                                              "cache-type-k={0} --engine-option cache-type-v={0}",
+                                              type));
+    EXPECT_EQ(outcome.status, 0) << type;
+    return outcome.report.at("sensitivity").at("worst").get<double>();
+  };
+  const double f16 = worst("f16");
+  EXPECT_LT(worst("f32"), f16 / 100);
+  EXPECT_GT(worst("bf16"), f16);
+}
+
+TEST_F(Llama, SteppedRopeIsWithinNoiseOnWideHeads) {
+  expect_pass(write("wide.gguf", wide_head_model()), "--scenario prompt-129");
+}
+
+TEST_F(Llama, FindsTheL2NormFloorUnlessItIsDeclared) {
+  const fs::path model = write("small-qk.gguf", small_qk_model());
+  const Outcome unaided = run(model, "--no-conventions");
+  ASSERT_EQ(unaided.status, 1) << unaided.errors;
+  EXPECT_EQ(unaided.first(), R"(step 0, sequence 0, layer 0, "scan")");
+  EXPECT_EQ(unaided.report["first"]["cause"], "norm_eps");
+  EXPECT_GT(unaided.report["impact"]["max_kl"], 1e-3);
+  expect_pass(model, "");
+}
+
+TEST_F(Llama, FindsTheWrongTokenShiftOfABatchedRwkv6Prefill) {
+  const fs::path model = stored("rwkv6qwen2_fast_decay_gguf");
+  const auto batch = [&](const char* a, const char* b) {
+    return steps(fmt::format(
+        R"({{"op": "eval", "batch": [{{"seq": 0, "tokens": {}}}, {{"seq": 1, "tokens": {}}}]}})", a, b));
+  };
+  EXPECT_EQ(run(model, batch("[1, 2]", "[3, 4]")).first(), R"(step 0, sequence 1, layer 0, "shift_state")");
+  expect_pass(model, batch("[1]", "[3]"));
+}
+
+TEST_F(Llama, FindsThatAForkBetweenStreamsIsSavedBeforeItIsCopied) {
+  const std::string scenario = steps(R"({"op": "eval", "tokens": [1, 2]}, {"op": "fork", "seq": 1, "from": 0},
+      {"op": "save", "seq": 1, "snapshot": 0}, {"op": "restore", "snapshot": 0}, {"op": "eval", "tokens": [3]})");
+  const Outcome outcome = run(stored("qwen3_gguf"), scenario + " --engine-option kv-unified=off");
+  EXPECT_EQ(outcome.first(), R"(step 1, sequence 1, layer 0, "k_cache")");
+  EXPECT_GT(outcome.report.at("impact").at("max_kl"), 0.1);
+  expect_pass(stored("qwen3_gguf"), scenario);
+}
+
+TEST_F(Llama, FindsThatSnapshotsReachBackOnlyWithinTheLastBatch) {
+  const fs::path model = stored("qwen3_5_mtp_gguf");
+  const auto roll_back = [&](int count) {
+    return "--engine-option rollback-snapshots=4 " +
+           steps(fmt::format(R"({{"op": "eval", "tokens": [1, 2]}}, {{"op": "eval", "tokens": [3, 4]}},
+               {{"op": "rollback", "count": {}}}, {{"op": "eval", "tokens": [5]}})",
+                             count));
+  };
+  expect_pass(model, roll_back(1));
+  const Outcome outcome = run(model, roll_back(2));
+  EXPECT_EQ(outcome.report.at("first").at("step"), 2);
+  EXPECT_GT(outcome.report.at("impact").at("max_kl"), 0.1);
+}
+
+TEST_F(Llama, RefusesBadInputInOneLine) {
+  const fs::path model = stored("qwen3_gguf");
+  std::string file = read_file(model);
+  const std::string key = "tokenizer.ggml.model";
+  const fs::path no_tokenizer = write("bad.gguf", file.replace(file.find(key), 1, "x"));
+  const std::vector<std::pair<Outcome, std::string>> cases{
+      {run(fixtures_dir() / "oracles/qwen2"), "takes a GGUF file"},
+      {run(model, "--engine-option flash=on"), "no option 'flash'"},
+      {run(model, "--engine-option flash-attn=maybe"), "not on or off"},
+      {run(model, "--engine-option cache-type-k=q8_0"), "not f16, bf16 or f32"},
+      {run(model, "--engine-option threads=0"), "from 1 to"},
+      {run(no_tokenizer), key},  // the reason is in llama.cpp's log
+  };
+  for (const auto& [outcome, reason] : cases) {
+    EXPECT_EQ(outcome.status, 2) << reason;
+    EXPECT_THAT(outcome.errors, HasSubstr(reason));
+    EXPECT_LE(std::ranges::count(outcome.errors, '\n'), 2) << outcome.errors;  // after a line of progress
+  }
+}
+
+}  // namespace
+}  // namespace firstdiff::test
