@@ -44,7 +44,7 @@ struct Arithmetics : std::array<Arithmetic, static_cast<size_t>(Stage::output) +
 class Precision {
  public:
   // Throws InputError, starting with `origin`.
-  static Precision parse(const nlohmann::json& json, const std::string& origin);
+  static Precision parse(const nlohmann::json& declared, const std::string& origin);
   static Precision of(DType activations);
 
   const std::string& json_text() const { return text_; }
