@@ -44,7 +44,7 @@ class Noise : public reference::Rounding {
   void near_one(Site site, Values x) override;
   void chunked(Site site, Matrix& log_decay, const reference::Segment& segment) override;
   void dot(Site site, Matrix& y, const reference::Block& a, const reference::Block& b) override;
-  void positive_sum(Site site, double& total, std::span<const double> terms) override;
+  void positive_sum(Site site, double& total, std::span<const double> values) override;
   std::optional<DType> weight_type(Site site) const override { return arithmetics_.of(site.stage).weights; }
   Matrix product(Site site, const Linear& linear, const Matrix& x) override;
 
