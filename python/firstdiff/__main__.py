@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 import traceback
 
@@ -10,8 +11,17 @@ from ._errors import InputError
 from ._host import Host
 
 
+class _Terminated(BaseException):
+    """Unwinds the job as Ctrl-C does, which removes its temporary files."""
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
+
+
 def main() -> int:
     sys.path.insert(0, os.getcwd())  # for --engine module:Class
+    signal.signal(signal.SIGTERM, _terminate)
     host = Host()
     try:
         # What an engine prints must not mix with the report, which C++ writes.
@@ -21,7 +31,12 @@ def main() -> int:
         print(f"firstdiff: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT
+    except _Terminated:
+        return 128 + signal.SIGTERM
+    except Exception:  # Python's own status would be 1, which means a divergence
+        traceback.print_exc()
+        return 2
     finally:
         if host.exception:
             traceback.print_exception(host.exception)

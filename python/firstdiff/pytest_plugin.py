@@ -111,13 +111,13 @@ def _reports(config: pytest.Config) -> Path:
     return config.invocation_params.dir / str(chosen) if chosen else config.rootpath / "firstdiff-reports"
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    report = yield
+# The older kind of wrapper, since this module must load in whatever pytest is installed beside it.
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+    report = (yield).get_result()
     if report.failed and _FOLDER in item.stash and item.stash[_FOLDER].exists():
         item.stash[_FAILED] = True
         report.sections.append(("firstdiff", f"traces and reports are in {item.stash[_FOLDER]}"))
-    return report
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:

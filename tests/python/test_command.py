@@ -2,7 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support import command
+from support import command, oracles
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import firstdiff
@@ -37,6 +37,13 @@ def test_version_and_engines():
 def test_a_plugin_is_taken_by_its_path():
     plugin = Path(firstdiff.__file__).parent / "lib" / "reference.so"
     assert command("run", *TINY, "--engine", plugin).returncode == 0
+
+
+def test_llama_cpp_runs_where_the_package_was_built_with_it():
+    if not (Path(firstdiff.__file__).parent / "lib" / "llama.cpp.so").exists():
+        pytest.skip("the package was built without FIRSTDIFF_LLAMA")
+    result = command("run", "--model", oracles()["qwen3_gguf"] / "model.gguf", "--engine", "llama.cpp")
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def test_an_engines_prints_and_traceback_go_to_stderr():

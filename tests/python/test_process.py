@@ -77,13 +77,14 @@ def test_ctrl_c_ends_the_judge():
     assert out == []
 
 
-def test_ctrl_c_ends_the_command_and_leaves_no_files(tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_the_command_and_leaves_no_files(tmp_path, number):
     words = [COMMAND, "run", "--model", "tiny:qwen2", *(f"--{key}={value}" for key, value in HANG.items())]
     with subprocess.Popen(words, env={**os.environ, "TMPDIR": tmp_path}, stderr=subprocess.PIPE) as process:
         while process.poll() is None and not children(process.pid):
             time.sleep(0.01)
-        process.send_signal(signal.SIGINT)
-        assert (process.wait(HANG["timeout"] / 2), process.stderr.read()) == (130, b"")
+        process.send_signal(number)
+        assert (process.wait(HANG["timeout"] / 2), process.stderr.read()) == (128 + number, b"")
     assert list(tmp_path.iterdir()) == []
 
 
