@@ -113,10 +113,9 @@ Words names_of(const std::vector<Listed>& all) {
   return names;
 }
 
-void translate(
-    std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param): pybind11's signature
+void translate(std::exception_ptr thrown) {
   try {
-    std::rethrow_exception(thrown);
+    std::rethrow_exception(std::move(thrown));
   } catch (Unwinding& unwinding) {
     unwinding.error.restore();
   } catch (const InputError& error) {
