@@ -15,9 +15,11 @@ Matrix attend(Pass& pass, const Mask& mask, const Block& q, const Block& keys, c
 
   Matrix weights = Matrix::Zero(scores.rows(), scores.cols());
   for (Index t = 0; t < scores.rows(); ++t) {
-    auto visible = weights.row(t).segment(mask.begin[t], mask.end[t] - mask.begin[t]);
-    visible = scores.row(t).segment(mask.begin[t], visible.size());
-    pass.softmax(site, elements(visible));
+    const Index seen = mask.end[t] - mask.begin[t];
+    Eigen::RowVectorXd p = Eigen::RowVectorXd::Zero(seen + mask.padding);
+    p.head(seen) = scores.row(t).segment(mask.begin[t], seen);
+    pass.softmax(site, elements(p));
+    weights.row(t).segment(mask.begin[t], seen) = p.head(seen);
   }
   return pass.dot(Stage::attn, pass.value({Stage::attn, "the softmax weights"}, weights), values);
 }

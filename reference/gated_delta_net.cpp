@@ -37,7 +37,7 @@ Matrix log_decay(Pass& pass, const GatedDeltaNet& m, const Matrix& a) {
 }
 
 Matrix scan(Pass& pass, const GatedDeltaNet& m, const Matrix& q, const Matrix& k, const Matrix& v,
-            const Matrix& beta, Matrix g) {
+            const Matrix& beta, const Matrix& g) {
   const Index dk = m.key_size, dv = m.value_size;
   const HeadMap map = pass.heads(Stage::scan, m.map);
   const bool recall_first =
@@ -47,8 +47,7 @@ Matrix scan(Pass& pass, const GatedDeltaNet& m, const Matrix& q, const Matrix& k
       pass.departs({Stage::scan, "the output is read before the update"}, Departure::order);
   const bool no_recall =
       pass.departs({Stage::scan, "the update adds β v without subtracting Sᵀk"}, Departure::term);
-  for (const Segment& s : pass.segments()) pass.rounding().chunked(Stage::scan, g, s);
-  const Matrix decay = pass.inner({Stage::scan, "the decay"}, evaluate(Activation::exp, g));
+  const Matrix decay = pass.decay({Stage::scan, "the decay"}, g);
 
   Matrix y(v.rows(), v.cols());
   for (const Segment& s : pass.segments()) {

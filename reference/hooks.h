@@ -17,6 +17,7 @@ struct Site {
   std::string_view part;
 
   Site(Stage stage, std::string_view part = {}) : stage(stage), part(part) {}
+  // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 takes the generated comparison with 0 for a pointer
   auto operator<=>(const Site&) const = default;
 };
 
@@ -51,7 +52,7 @@ class Rounding {
   virtual void angles(Site, Values) {}       // RoPE's frequencies and angles
   // One for each pair of a head, in order
   virtual void frequencies(Site site, Values f) { angles(site, f); }
-  // exp(g) - 1 or ln(1 + x), whose error is a share of 1 rather than of the result
+  // 1 - exp(g) or ln(1 + x), whose error is a share of 1 rather than of the result
   virtual void near_one(Site, Values) {}
   virtual void chunked(Site, Matrix& /*log_decay*/, const Segment&) {}
   virtual void dot(Site, Matrix& /*a b*/, const Block& /*a*/, const Block& /*b*/) {}
@@ -83,6 +84,12 @@ struct Mask {
   const Segment& segment;
   Index length;
   std::vector<Index> begin, end;
+  Index padding = 0;  // zero keys and values past the end that are seen as well
+};
+
+// What a recurrence multiplies its state by, one row for each token.
+struct Decay {
+  Matrix& value;
 };
 
 // A wrong turn that a mixer knows how to take. The site's part describes it.
@@ -106,7 +113,7 @@ struct StateWritten {
 class Edits {
  public:
   using Subject = std::variant<Result*, Terms*, Product*, Normalisation*, Rotation*, Activation*, Slice*,
-                               HeadMap*, Mask*, Departure*, StateRead*, StateWritten*>;
+                               HeadMap*, Mask*, Decay*, Departure*, StateRead*, StateWritten*>;
 
   virtual ~Edits() = default;
   virtual void edit(Site site, Subject subject) = 0;

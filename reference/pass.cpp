@@ -76,6 +76,12 @@ Matrix Pass::activate(Site site, Activation function, const Matrix& x) {
   Matrix y = evaluate(function, x);
   rounding_.accumulated(site, elements(y));  // library functions are not correctly rounded
   if (function == Activation::softplus) rounding_.near_one(site, elements(y));
+  if (function == Activation::gelu ||
+      function == Activation::gelu_tanh) {  // x (1 + erf) / 2 cancels for x < 0
+    Matrix error = Matrix::Zero(x.rows(), x.cols());
+    rounding_.near_one(site, elements(error));
+    y += x.cwiseProduct(error);
+  }
   return finish(site, x, std::move(y));
 }
 
@@ -119,6 +125,13 @@ void Pass::softmax(Site site, std::span<double> scores) {
   double total = p.sum();
   rounding_.positive_sum(site, total, scores);
   p /= total;
+}
+
+Matrix Pass::decay(Site site, Matrix log_decay) {
+  for (const Segment& segment : segments_) rounding_.chunked(site, log_decay, segment);
+  Matrix value = evaluate(Activation::exp, log_decay);
+  edit(site, Decay{value});
+  return inner(site, value);
 }
 
 Matrix Pass::parameters(Site site, const Parameters& values, Index rows) {

@@ -32,6 +32,7 @@ class Pass {
   Matrix inner(Site site, const Matrix& x);
   Matrix dot(Site site, const Block& a, const Block& b);
   void softmax(Site site, std::span<double> scores);
+  Matrix decay(Site site, Matrix log_decay);
 
   // These do no arithmetic.
   Matrix parameters(Site site, const Parameters& values, Index rows = 1);

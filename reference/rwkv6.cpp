@@ -48,7 +48,7 @@ Matrix log_decay(Pass& pass, const Rwkv6& m, const Matrix& x) {
                     -pass.activate({Stage::log_decay, "the rate"}, Activation::exp, exponent));
 }
 
-Matrix scan(Pass& pass, const Rwkv6& m, const Matrix& r, const Matrix& k, const Matrix& v, Matrix g) {
+Matrix scan(Pass& pass, const Rwkv6& m, const Matrix& r, const Matrix& k, const Matrix& v, const Matrix& g) {
   const Index d = m.head_size;
   const HeadMap map = pass.heads(Stage::scan, m.map);
   const bool decay_last = pass.departs({Stage::scan, "the state decays after the update"}, Departure::order);
@@ -58,8 +58,7 @@ Matrix scan(Pass& pass, const Rwkv6& m, const Matrix& r, const Matrix& k, const 
   pass.rounding().near_one(Stage::scan, elements(share));
   if (pass.departs({Stage::scan, "k is not multiplied by 1 - w"}, Departure::term)) share.setOnes();
   share = pass.value({Stage::scan, "1 - w"}, share);
-  for (const Segment& s : pass.segments()) pass.rounding().chunked(Stage::scan, g, s);
-  const Matrix w = pass.inner({Stage::scan, "the decay"}, evaluate(Activation::exp, g));
+  const Matrix w = pass.decay({Stage::scan, "the decay"}, g);
 
   Matrix y(r.rows(), r.cols());
   for (const Segment& s : pass.segments()) {

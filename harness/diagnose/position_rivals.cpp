@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <set>
 
@@ -103,6 +104,13 @@ void propose_layouts(Rivals& rivals, std::optional<Site> site, const std::string
                              : fmt::format(" has the base {:g}, not {:g}", theta, right.theta),
         with(frequencies(theta, span / 2, span), neighbours, span / 2));
   }
+  for (const DType type : {DType::bf16, DType::f16}) {
+    rivals.add<Rotation>(
+        Cause::precision, site,
+        fmt::format("{0} has its frequencies rounded to {1} (the convention rope-frequencies-{1})", name,
+                    info(type).name),
+        [type](Rotation& r) { round_to(type, r.frequencies); });
+  }
   Rotation backwards = right;
   for (double& f : backwards.frequencies) f = -f;
   add(" turns the wrong way", backwards);
@@ -159,6 +167,13 @@ void propose(Rivals& rivals, Site site, const Mask& mask) {
                     n < 0 ? "fewer positions" : "more positions"),
         [n](Index, Index at) { return std::pair(0, at + 1 + n); });
   }
+  for (Index tile = 2; tile <= kLargestTile; tile *= 2) {
+    rivals.add<Mask>(Cause::mask, site,
+                     fmt::format("attention also sees empty rows, up to a multiple of {}", tile),
+                     [tile](Mask& m) { m.padding = (tile - m.length % tile) % tile; });
+  }
+  rivals.add<Mask>(Cause::mask, site, "attention also sees one empty row past the end",
+                   [](Mask& m) { m.padding = 1; });
   for (const Index n : likely_lengths(rivals, mask.length)) {
     add(Cause::mask, fmt::format("attention sees only the first {} of {} positions", n, mask.length),
         [n](Index, Index at) { return std::pair(0, std::min(n, at + 1)); });

@@ -9,6 +9,8 @@ namespace firstdiff {
 
 using reference::Site;
 
+constexpr Index kLargestTile = 256;  // kernels work in tiles and chunks of powers of two, up to this
+
 struct Rival {
   using Subject = reference::Edits::Subject;
 
@@ -76,6 +78,7 @@ void propose(Rivals& rivals, Site site, const reference::Rotation& rotation);
 void propose(Rivals& rivals, Site site, const reference::Mask& mask);
 void propose(Rivals& rivals, Site site, const HeadMap& map);
 // state_rivals.cpp
+void propose(Rivals& rivals, Site site, const reference::Decay& decay);
 void propose(Rivals& rivals, Site site, const reference::StateRead& read);
 void propose(Rivals& rivals, Site site, const reference::StateWritten& written);
 

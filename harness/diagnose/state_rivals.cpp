@@ -120,7 +120,6 @@ bool propose_cache_offset(Rivals& rivals, Site site, const StageInfo& stage) {
 }
 
 void propose_window_offsets(Rivals& rivals, Site site, const StageInfo& stage) {
-  if (rivals.target.check.stage != &stage) return;
   for (Index shift = 1 - stage.rows; shift < stage.rows; ++shift) {
     if (shift == 0) continue;
     rivals.add<StateWritten>(
@@ -132,6 +131,49 @@ void propose_window_offsets(Rivals& rivals, Site site, const StageInfo& stage) {
           if (rows.isZero(0)) return;  // zeros before the start prove nothing
           w.value = engine;
           w.value.middleRows(std::max<Index>(shift, 0), kept) = rows;
+        });
+  }
+}
+
+// A window copies a few rows of its source, so it can be worked out for positions at which no step ended.
+void propose_other_windows(Rivals& rivals, Site site, const StageInfo& stage) {
+  const Evidence& evidence = *rivals.of.evidence;
+  const History& history = evidence.history();
+  const int node = rivals.target.node;
+  int from = history[node].kind == Node::eval ? node : history[node].before;
+  while (from != kEmpty && history[from].kind != Node::eval) from = history[from].parent;
+  if (!evidence.has(from, *stage.source)) return;
+  const Matrix rows =
+      reference::to_matrix(evidence.trace.read(evidence.key(from, *stage.source)).view(), stage.width());
+  for (Index end = stage.rows; end <= rows.rows(); ++end) {
+    const Index length = history[from].position + end;
+    if (length == history[node].length() || std::min(end, rows.rows() - end) > kLargestTile) continue;
+    rivals.add<StateWritten>(
+        Cause::state_stale, site,
+        fmt::format("{} is as it was after {} tokens, not {}", describe(site), length,
+                    history[node].length()),
+        [node, window = Matrix(rows.middleRows(end - stage.rows, stage.rows))](StateWritten& w) {
+          if (w.segment.id == node) w.value = window;
+        });
+  }
+}
+
+// Another sequence in the same event may have written its new rows here.
+void propose_foreign_rows(Rivals& rivals, Site site, const StageInfo& stage) {
+  const Evidence& evidence = *rivals.of.evidence;
+  const History& history = evidence.history();
+  const int node = rivals.target.node;
+  for (int other = 0; other < history.size(); ++other) {
+    if (other == node || history[other].event != history[node].event || !evidence.has(other, *stage.source))
+      continue;
+    Matrix rows =
+        reference::to_matrix(evidence.trace.read(evidence.key(other, *stage.source)).view(), stage.width());
+    rivals.add<StateWritten>(
+        Cause::state_leaked, site,
+        fmt::format("sequence {} wrote its new rows into this {}", history[other].seq, describe(site)),
+        [node, rows = std::move(rows), first = history[other].position](StateWritten& w) {
+          const Index count = std::min(rows.rows(), w.value.rows() - first);
+          if (w.segment.id == node && count > 0) w.value.middleRows(first, count) = rows.topRows(count);
         });
   }
 }
@@ -159,6 +201,21 @@ void propose_not_written(Rivals& rivals, Site site, const StageInfo& stage) {
 }
 
 }  // namespace
+
+void propose(Rivals& rivals, Site site, const reference::Decay& decay) {
+  const auto segments = rivals.of.window.segments(rivals.of.evidence->history());
+  for (Index chunk = 2; chunk < decay.value.rows(); chunk *= 2) {
+    rivals.add<reference::Decay>(
+        Cause::state_not_read, site,
+        fmt::format("each chunk of {} tokens after the first starts from a zero state", chunk),
+        [=](reference::Decay& d) {
+          for (const auto& s : segments) {
+            for (Index t = chunk; t < s.rows && s.first + t < d.value.rows(); t += chunk)
+              d.value.row(s.first + t).setZero();
+          }
+        });
+  }
+}
 
 void propose(Rivals& rivals, Site site, const StateRead& read) {
   const Evidence& evidence = *rivals.of.evidence;
@@ -196,25 +253,21 @@ void propose(Rivals& rivals, Site site, const StateRead& read) {
 void propose(Rivals& rivals, Site site, const StateWritten&) {
   const StageInfo& stage = stage_of(rivals, site);
   if (rivals.target.check.stage != &stage) return;
-  if (stage.kind == StageKind::window) propose_window_offsets(rivals, site, stage);
+  if (stage.kind == StageKind::window) {
+    propose_window_offsets(rivals, site, stage);
+    propose_other_windows(rivals, site, stage);
+  }
+  if (stage.kind == StageKind::cache) propose_foreign_rows(rivals, site, stage);
   if (stage.kind != StageKind::cache || !propose_cache_offset(rivals, site, stage))
     propose_not_written(rivals, site, stage);
 
   const int node = rivals.target.node;
   for_each_other(rivals, stage, [&](int other, Matrix state) {
     const auto [cause, what] = relation(rivals.of.evidence->history(), node, other);
-    // Another sequence's step may have written just its own new rows here.
-    const Node& writer = rivals.of.evidence->history()[other];
-    for (const Index first : {0, stage.kind == StageKind::cache ? writer.position : 0}) {
-      rivals.add<StateWritten>(
-          cause, site, fmt::format("{} {} {}", describe(site), first > 0 ? "has rows of" : "equals", what),
-          [node, state, first](StateWritten& w) {
-            const Index rows = std::min(w.value.rows(), state.rows()) - first;
-            if (w.segment.id == node && rows > 0)
-              w.value.middleRows(first, rows) = state.middleRows(first, rows);
-          });
-      if (stage.kind != StageKind::cache || writer.position == 0) break;
-    }
+    rivals.add<StateWritten>(cause, site, fmt::format("{} equals {}", describe(site), what),
+                             [node, state = std::move(state)](StateWritten& w) {
+                               if (w.segment.id == node) overlay(w.value, state, w.value.rows());
+                             });
   });
   propose_layouts<StateWritten>(rivals, site, stage, "stored");
 }

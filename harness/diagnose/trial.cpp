@@ -13,8 +13,9 @@ namespace {
 constexpr double kScreenShare =
     0.5;                            // a rival is worth its noisy lanes if it leaves less of the squared error
 constexpr size_t kConfirmEach = 4;  // the best rivals of each cause get them
-constexpr double kLeftShare = 0.25;   // an explanation leaves no more of the squared error than this,
-constexpr double kMaxMeanSquare = 2;  // and what it leaves looks like noise, where mean z² is 1 or less
+constexpr double kLeftShare = 0.25;    // an explanation leaves no more of the squared error than this,
+constexpr double kMaxMeanSquare = 2;   // and what it leaves looks like noise, where mean z² is 1 or less
+constexpr double kStrongShare = 0.02;  // a fit that leaves less than this is no accident
 constexpr int kFitSteps = 8;
 constexpr double kLeastFactor = 0.02;  // any smaller, and the value is missing rather than scaled
 
@@ -45,11 +46,10 @@ auto under(const Case& c, const Rival& rival, double factor, ReplayOptions optio
   return use(rounded, replay(rounded, options));
 }
 
-std::set<StateKey> divergences(const Case& c, const Replay& replayed) {
-  std::set<StateKey> found;
-  for (const NodeRows& part : split_by_node(c, replayed)) {
-    if (compare_noise(c, part).diverged()) found.emplace(part.node, part.check.stage->id.stage);
-  }
+std::map<StateKey, Comparison> scores(const Case& c, const Replay& replayed) {
+  std::map<StateKey, Comparison> found;
+  for (const NodeRows& part : split_by_node(c, replayed))
+    found[{part.node, part.check.stage->id.stage}] = compare_noise(c, part);
   return found;
 }
 
@@ -105,10 +105,23 @@ std::optional<Trial::Screened> Trial::screen(const Rival& rival) const {
   return Screened{&rival, factor, left};
 }
 
-std::optional<Explanation> Trial::confirm(const Screened& screened,
-                                          const std::set<StateKey>& diverged) const {
+// A factor is fitted to one step, where it may absorb any small error. A constant fits the later steps too:
+// it mends those that diverge and, unless the fit is beyond doubt, makes no step of the same phase worse.
+bool Trial::holds_later(const Scores& before, const Scores& after, bool strong) const {
+  return std::ranges::none_of(before, [&](const auto& each) {
+    const auto& [key, was] = each;
+    if (key.second != stage_) return false;
+    const Comparison& now = after.at(key);
+    const bool alike = whole_.evidence->phase(key.first) == whole_.evidence->phase(target_.node);
+    return (was.diverged() && now.diverged()) ||
+           (!strong && alike && now.mean_square > 2 * was.mean_square + 0.5);
+  });
+}
+
+std::optional<Explanation> Trial::confirm(const Screened& screened, const Scores& before) const {
   const Rival& rival = *screened.rival;
   Explanation found{rival.cause, rival.message, 0, 0, rival.site == Site(stage_)};
+  double left_share = 1;
   const bool explains = under(
       first_, rival, screened.factor, {.lanes = 2 * kLanes, .only = stage_},
       [&](const Case& c, const Replay& replayed) {
@@ -116,20 +129,19 @@ std::optional<Explanation> Trial::confirm(const Screened& screened,
         const Comparison result = compare_noise(c, part);
         found.mean_square = result.mean_square;
         // By the rival's own noise: it must remove the error, not merely widen the allowance.
-        const double before =
-            (part.engine() - target_.exact()).cwiseAbs2().cwiseQuotient(part.variance()).mean();
-        return !result.diverged() && result.mean_square <= std::min(kMaxMeanSquare, kLeftShare * before);
+        left_share = result.mean_square /
+                     (part.engine() - target_.exact()).cwiseAbs2().cwiseQuotient(part.variance()).mean();
+        return !result.diverged() && result.mean_square <= kMaxMeanSquare && left_share <= kLeftShare;
       });
   if (!explains) return std::nullopt;
 
-  const std::set<StateKey> left = under(whole_, rival, screened.factor, {}, divergences);
-  for (const StateKey& key : diverged) {
-    // The factor was fitted to one step. If it does not fit the next ones, it is no constant.
-    if (rival.fitted && key.second == stage_ && left.contains(key)) return std::nullopt;
-    found.merit += left.contains(key) ? 0 : 1;
+  const Scores after = under(whole_, rival, screened.factor, {}, scores);
+  if (rival.fitted && !holds_later(before, after, left_share < kStrongShare)) return std::nullopt;
+  for (const auto& [key, was] : before) {
+    const bool diverges = after.at(key).diverged();
+    if (was.diverged() && !diverges) ++found.merit;
+    if (!was.diverged() && diverges && key.first == target_.node) --found.merit;
   }
-  for (const StateKey& key : left)
-    found.merit -= key.first == target_.node && !diverged.contains(key) ? 1 : 0;
   if (rival.fitted) {
     const double digits = std::clamp(2 - std::log10(std::abs(screened.factor - 1)), 3.0, 9.0);
     found.message += fmt::format(" {:.{}g}", screened.factor, static_cast<int>(std::ceil(digits)));
@@ -145,13 +157,12 @@ std::vector<Explanation> Trial::explanations() const {
   }
   std::ranges::stable_sort(passed, {}, &Screened::misfit);
 
-  const std::set<StateKey> diverged =
-      passed.empty() ? std::set<StateKey>() : divergences(whole_, replay(whole_));
+  const Scores before = passed.empty() ? Scores() : scores(whole_, replay(whole_));
   std::map<Cause, size_t> tried;
   std::vector<Explanation> found;
   for (const Screened& screened : passed) {
     if (++tried[screened.rival->cause] > kConfirmEach) continue;
-    if (auto explanation = confirm(screened, diverged)) found.push_back(*std::move(explanation));
+    if (auto explanation = confirm(screened, before)) found.push_back(*std::move(explanation));
   }
   return found;
 }

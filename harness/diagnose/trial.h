@@ -1,8 +1,6 @@
 // Tries rivals against the first diverging tensor.
 #pragma once
 
-#include <set>
-
 #include "harness/diagnose/rival.h"
 
 namespace firstdiff {
@@ -29,6 +27,8 @@ class Trial {
   bool passes_as(DType type) const;
 
  private:
+  using Scores = std::map<StateKey, Comparison>;
+
   struct Screened {
     const Rival* rival;
     double factor;
@@ -38,7 +38,8 @@ class Trial {
   Matrix predict(const Rival& rival, double factor) const;
   double misfit(const Matrix& prediction) const;
   std::optional<Screened> screen(const Rival& rival) const;
-  std::optional<Explanation> confirm(const Screened& screened, const std::set<StateKey>& diverged) const;
+  std::optional<Explanation> confirm(const Screened& screened, const Scores& before) const;
+  bool holds_later(const Scores& before, const Scores& after, bool strong) const;
 
   const Case& whole_;
   Stage stage_;

@@ -66,6 +66,19 @@ void propose_layouts(Rivals& rivals, Site site, const Matrix& value) {
                      });
 }
 
+// A clamp leaves several values at exactly its bound.
+void propose_clamps(Rivals& rivals, Site site) {
+  const Matrix engine = rivals.target.engine();
+  const auto bound = [&](double value, double none) {
+    return (engine.array() == value).count() > 2 && value != 0 ? value : none;
+  };
+  const double low = bound(engine.minCoeff(), -INFINITY), high = bound(engine.maxCoeff(), INFINITY);
+  if (low == high || (std::isinf(low) && std::isinf(high))) return;
+  rivals.add<Result>(Cause::activation, site,
+                     fmt::format("{} is clamped to [{:g}, {:g}]", describe(site), low, high),
+                     [=](Result& r) { r.value = r.value.cwiseMax(low).cwiseMin(high); });
+}
+
 // Runs of 32 weights, read with the two nibbles of a byte as neighbours rather than 16 apart.
 void interleave_blocks(Matrix& x) {
   for (auto block : Matrix::Map(x.data(), x.size() / 32, 32).rowwise())
@@ -99,6 +112,7 @@ void propose(Rivals& rivals, Site site, const Result& result) {
         [type](Result& r) { round_to(type, elements(r.value)); });
   }
   propose_layouts(rivals, site, result.value);
+  if (site == Site(rivals.target.check.stage->id.stage)) propose_clamps(rivals, site);
 }
 
 void propose(Rivals& rivals, Site site, const Terms&) {
@@ -138,6 +152,13 @@ void propose(Rivals& rivals, Site site, const Product& product) {
     const auto transposed = std::make_shared<Tensor>(Tensor::from_values(DType::f32, weight.shape, values));
     rivals.add<Product>(Cause::layout, site, "the weight of " + name + " is transposed",
                         [transposed](Product& p) { p.linear.weight = transposed->view(); });
+  }
+  for (Index tile = 4; tile <= kLargestTile; tile *= 2) {
+    const Index all = product.linear.inputs(), tail = all % tile;
+    if (tail == 0 || tail == all) continue;
+    rivals.add<Product>(Cause::term_dropped, site,
+                        fmt::format("{} sums only the first {} of its {} inputs", name, all - tail, all),
+                        [tail](Product& p) { p.input.rightCols(tail).setZero(); });
   }
   if (is_quantised(weight.dtype)) {
     rivals.add<Product>(

@@ -95,7 +95,7 @@ std::string doubt(const Evidence& evidence, const Judgement& judgement, const Sc
   if (result.compared + result.tokens == 0) return "the trace has no tensors, so nothing was compared";
   const bool whole =
       !header.events.empty() && header.events.back().step + 1 >= header.steps && !header.events.back().inner;
-  if (!whole) return fmt::format("the trace is partial: it ends before its {} steps do", header.steps);
+  if (!whole) return "the trace is partial: it ends before its last step";
 
   const int last_layer = static_cast<int>(evidence.model.layers.size()) - 1;
   std::map<int, int> deepest;  // by node, in dataflow order

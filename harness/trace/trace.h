@@ -37,6 +37,7 @@ struct TensorKey {
   int seq = 0;
   TensorId id;
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 takes the generated comparison with 0 for a pointer
   auto operator<=>(const TensorKey&) const = default;
 };
 
