@@ -14,7 +14,11 @@ namespace {
 
 constexpr std::array kPrecisions{DType::bf16, DType::f16, DType::f32};
 
-Launcher emulated(DType precision) { return Launcher({FIRSTDIFF_PLUGIN_DIR, "cuda-sim", precision}); }
+Launcher emulated(DType precision) {
+  const std::filesystem::path build =
+      std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path();
+  return Launcher({build / "lib" / "firstdiff", "cuda-sim", precision});
+}
 
 void all_scenarios(benchmark::State& state, const char* preset) {
   for ([[maybe_unused]] auto iteration : state) {

@@ -23,7 +23,7 @@ harness_library(judge SOURCES bias declared evidence impact judge noise replay s
 harness_library(diagnose
   SOURCES diagnose norm_rivals position_rivals state_rivals survey suspects trial value_rivals
   PUBLIC judge)
-harness_library(jobs SOURCES check model_source repeat run selftest shrink
+harness_library(jobs SOURCES check model_source reach repeat run selftest shrink
   PUBLIC report runner PRIVATE diagnose models)
 
 add_executable(firstdiff-worker runner/worker_main.cpp)

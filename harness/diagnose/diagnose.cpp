@@ -72,14 +72,22 @@ Diagnosis find_cause(const Trial& trial, const Case& c, const Comparison& first)
   const std::string_view name = name_of(first.id.stage);
   if (const Index bad = target.engine().size() - target.engine().array().isFinite().count(); bad > 0) {
     return {Cause::non_finite,
-            fmt::format("{} of the {} values of {} are NaN or infinite, though its inputs are finite", bad,
-                        target.engine().size(), name)};
+            fmt::format("{} of the {} values of {} are NaN or infinite", bad, target.engine().size(), name)};
   }
+  if (!target.exact().allFinite())
+    return {Cause::non_finite, fmt::format("an input of {} is NaN or infinite", name)};
   if (first.test == Comparison::narrow) return {Cause::precision, first.note};
   if (first.test == Comparison::bias) return {Cause::unexplained, "a steady bias: " + first.note};
 
   std::vector<Explanation> found = trial.explanations();
+  // Many a wrong formula gives zeros, and so does a kernel that never ran.
+  if (target.engine().isZero(0)) {
+    std::erase_if(found, [](const Explanation& e) {
+      return e.cause != Cause::state_not_written && e.cause != Cause::state_not_read;
+    });
+  }
   if (found.empty()) {
+    if (target.engine().isZero(0)) return {Cause::unexplained, fmt::format("{} is all zeros", name)};
     const DType declared = c.arithmetics.of(first.id.stage).type;
     for (const DType type : {DType::bf16, DType::f16}) {
       if (type != declared && fits(type, target.engine()) && !fits(type, target.exact()) &&
@@ -89,7 +97,6 @@ Diagnosis find_cause(const Trial& trial, const Case& c, const Comparison& first)
                             name, info(declared).name, info(type).name)};
       }
     }
-    if (target.engine().isZero(0)) return {Cause::unexplained, fmt::format("{} is all zeros", name)};
     return {Cause::unexplained,
             first.note.empty() ? fmt::format("no hypothesis explains {}", name) : first.note};
   }

@@ -145,6 +145,8 @@ void propose_stray_rotation(Rivals& rivals, Site site, Rotation rotation) {
 void propose(Rivals& rivals, Site site, const Mask& mask) {
   // `range` gives the positions that the query at `position` sees, in a step that began at `start`.
   const auto add = [&](Cause cause, const std::string& message, auto range) {
+    const std::pair<Index, Index> last = range(mask.segment.position, mask.length - 1);
+    if (last.second <= std::max<Index>(last.first, 0)) return;  // all zeros say nothing of a mask
     rivals.add<Mask>(cause, site, message, [range](Mask& m) {
       for (Index t = 0; t < m.segment.rows; ++t) {
         const std::pair<Index, Index> seen = range(m.segment.position, m.segment.position + t);

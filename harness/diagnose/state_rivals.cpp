@@ -89,11 +89,21 @@ std::string displaced(Site site, Index shift) {
                      std::abs(shift) == 1 ? "" : "s", shift < 0 ? "early" : "late");
 }
 
-// Looks for the step's first new row anywhere else in the engine's cache, spare rows included.
+// What a node's slot held before the step. No rows for an empty slot, and nothing if it is not known.
+std::optional<Matrix> content_before(const Rivals& rivals, int node, const StageInfo& stage) {
+  const Evidence& evidence = *rivals.of.evidence;
+  const int old = evidence.history()[node].before;
+  if (old == kEmpty) return Matrix(0, stage.width());
+  if (evidence.has(old, stage.id)) return read_state(evidence, old, stage, true);
+  const auto replayed = rivals.of.states.find({old, stage.id.stage});
+  return replayed == rivals.of.states.end() ? std::nullopt : std::optional(replayed->second->in(0));
+}
+
+// Looks for the step's new rows elsewhere in the engine's cache, spare rows included.
 bool propose_cache_offset(Rivals& rivals, Site site, const StageInfo& stage) {
   const NodeRows& target = rivals.target;
   const Node& node = rivals.of.evidence->history()[target.node];
-  if (target.check.stage != &stage || node.rows() == 0) return false;
+  if (node.rows() == 0) return false;
   const Matrix whole = read_state(*rivals.of.evidence, target.node, stage, true);
   const Index position = node.position;
   const auto matches = [&](Index row, Index right) {
@@ -101,7 +111,11 @@ bool propose_cache_offset(Rivals& rivals, Site site, const StageInfo& stage) {
            kRowMatch * target.variance().row(right).sum();
   };
   for (Index row = 0; row < whole.rows(); ++row) {
-    if (!matches(row, position) || (row < target.rows && matches(row, row))) continue;
+    const Index shown =
+        std::min<Index>(node.rows(), whole.rows() - row);  // the rest fell off the trace's end
+    Index found = 0;
+    while (found < shown && matches(row + found, position + found)) ++found;
+    if (found < shown || 2 * shown < node.rows() || (row < target.rows && matches(row, row))) continue;
     const std::string message =
         fmt::format("{}: position {} is in row {}", displaced(site, row - position), position, row);
     rivals.add<StateWritten>(
@@ -119,19 +133,28 @@ bool propose_cache_offset(Rivals& rivals, Site site, const StageInfo& stage) {
   return false;
 }
 
+// The rows that a shifted write misses are zero, or as they were, or have wrapped round.
 void propose_window_offsets(Rivals& rivals, Site site, const StageInfo& stage) {
-  for (Index shift = 1 - stage.rows; shift < stage.rows; ++shift) {
-    if (shift == 0) continue;
-    rivals.add<StateWritten>(
-        Cause::cache_offset, site, displaced(site, shift),
-        [shift, id = rivals.target.node, engine = Matrix(rivals.target.engine())](StateWritten& w) {
-          if (w.segment.id != id) return;
-          const Index kept = w.value.rows() - std::abs(shift);
-          const Matrix rows = w.value.middleRows(std::max<Index>(-shift, 0), kept);
-          if (rows.isZero(0)) return;  // zeros before the start prove nothing
-          w.value = engine;
-          w.value.middleRows(std::max<Index>(shift, 0), kept) = rows;
-        });
+  const Index rows = stage.rows;
+  Matrix old = Matrix::Zero(rows, stage.width());
+  if (const auto before = content_before(rivals, rivals.target.node, stage)) overlay(old, *before, rows);
+  for (Index shift = 1 - rows; shift < rows; ++shift) {
+    for (const int missed : {0, 1, 2}) {
+      if (shift == 0) continue;
+      rivals.add<StateWritten>(Cause::cache_offset, site, displaced(site, shift),
+                               [=, id = rivals.target.node](StateWritten& w) {
+                                 if (w.segment.id != id) return;
+                                 const Matrix right = w.value;
+                                 for (Index row = 0; row < rows; ++row) {
+                                   const Index from = row - shift;
+                                   if (missed == 2 || (from >= 0 && from < rows)) {
+                                     w.value.row(row) = right.row((from + rows) % rows);
+                                   } else {
+                                     w.value.row(row) = missed * old.row(row);
+                                   }
+                                 }
+                               });
+    }
   }
 }
 
@@ -143,11 +166,19 @@ void propose_other_windows(Rivals& rivals, Site site, const StageInfo& stage) {
   int from = history[node].kind == Node::eval ? node : history[node].before;
   while (from != kEmpty && history[from].kind != Node::eval) from = history[from].parent;
   if (!evidence.has(from, *stage.source)) return;
-  const Matrix rows =
+  const Matrix source =
       reference::to_matrix(evidence.trace.read(evidence.key(from, *stage.source)).view(), stage.width());
+  const int parent = history[from].parent;
+  const Matrix past = evidence.has(parent, stage.id)
+                          ? read_state(evidence, parent, stage)
+                          : Matrix::Zero(parent == kEmpty ? stage.rows : 0, stage.width());
+  Matrix rows(past.rows() + source.rows(), stage.width());
+  rows.topRows(past.rows()) = past;
+  rows.bottomRows(source.rows()) = source;
   for (Index end = stage.rows; end <= rows.rows(); ++end) {
-    const Index length = history[from].position + end;
-    if (length == history[node].length() || std::min(end, rows.rows() - end) > kLargestTile) continue;
+    const Index length = history[from].position + end - past.rows();
+    if (length == 0 || length == history[node].length() || std::min(end, rows.rows() - end) > kLargestTile)
+      continue;
     rivals.add<StateWritten>(
         Cause::state_stale, site,
         fmt::format("{} is as it was after {} tokens, not {}", describe(site), length,
@@ -181,14 +212,13 @@ void propose_foreign_rows(Rivals& rivals, Site site, const StageInfo& stage) {
 void propose_not_written(Rivals& rivals, Site site, const StageInfo& stage) {
   const Evidence& evidence = *rivals.of.evidence;
   const Node& target = evidence.history()[rivals.target.node];
-  std::map<int, Matrix> before;  // by node
+  const OpKind op = evidence.trace.header().events[target.event].op.kind;
+  if (op == OpKind::rollback && stage.kind == StageKind::cache) return;  // leaving its rows alone is right
+  std::map<int, Matrix> before;                                          // by node
   for (const Span& span : rivals.of.window.spans) {
-    const int old = evidence.history()[span.node].before;
-    if (old == kEmpty) before[span.node].resize(0, stage.width());
-    if (evidence.has(old, stage.id)) before[span.node] = read_state(evidence, old, stage, true);
+    if (auto content = content_before(rivals, span.node, stage)) before[span.node] = *std::move(content);
   }
-  const bool reset =
-      evidence.trace.header().events[target.event].op.kind == OpKind::reset && target.length() == 0;
+  const bool reset = op == OpKind::reset && target.length() == 0;
   rivals.add<StateWritten>(
       reset ? Cause::state_leaked : Cause::state_not_written, site,
       describe(site) + (reset ? " was not cleared: it still has the state of the slot's last user"

@@ -6,13 +6,12 @@
 
 #include "harness/diagnose/diagnose.h"
 #include "harness/diagnose/suspects.h"
+#include "harness/jobs/reach.h"
 #include "harness/judge/impact.h"
 #include "harness/scenario/op_json.h"
 
 namespace firstdiff {
 namespace {
-
-constexpr double kBlind = 0.5;  // an error of this share of a tensor must not be able to pass
 
 Finding finding_of(const Failure& failure) {
   return {.step = failure.step, .seq = failure.seq, .cause = failure.cause, .message = failure.message};
@@ -72,57 +71,6 @@ Excuse excuse_by(const std::vector<Waiver>& waivers, std::vector<int>& counts) {
     }
     return false;
   };
-}
-
-void summarise(const Evidence& evidence, const Judgement& judgement, ScenarioResult& result) {
-  result.tokens = static_cast<int>(evidence.history().choices().size());
-  std::map<TensorId, std::vector<double>> sensitivities;
-  for (const Comparison& c : judgement.comparisons) {
-    ++result.compared;
-    result.tapped.insert(c.id);
-    result.diverged += c.diverged() ? 1 : 0;
-    if (c.diverged() || c.waived) continue;
-    if (!result.worst || c.score > result.worst->value) result.worst = {c.id, c.score};
-    if (evidence.history()[c.node].kind == Node::eval && c.sensitivity > 0)
-      sensitivities[c.id].push_back(c.sensitivity);
-  }
-  for (const auto& [id, values] : sensitivities) result.sensitivity[id] = median(values);
-}
-
-// Why the absence of a divergence is no pass; empty if it is one.
-std::string doubt(const Evidence& evidence, const Judgement& judgement, const ScenarioResult& result) {
-  const TraceHeader& header = evidence.trace.header();
-  if (result.compared + result.tokens == 0) return "the trace has no tensors, so nothing was compared";
-  const bool whole =
-      !header.events.empty() && header.events.back().step + 1 >= header.steps && !header.events.back().inner;
-  if (!whole) return "the trace is partial: it ends before its last step";
-
-  const int last_layer = static_cast<int>(evidence.model.layers.size()) - 1;
-  std::map<int, int> deepest;  // by node, in dataflow order
-  for (const Comparison& c : judgement.comparisons) deepest[c.node] = evidence.table.order(c.id);
-  // Generated tokens have been through the whole model.
-  int overall = result.tokens > 0 ? evidence.table.order({kNoLayer, Stage::logits}) : 0;
-  for (int n = 0; n < evidence.history().size(); ++n) {
-    const Node& node = evidence.history()[n];
-    if (node.kind != Node::eval) continue;
-    if (!deepest.contains(n))
-      return fmt::format("the trace is partial: step {} has no tensors for sequence {}", node.step, node.seq);
-    if (deepest[n] < evidence.table.order({last_layer, Stage::input})) {
-      return fmt::format("step {} has nothing after {}, so any later error would pass", node.step,
-                         name_of(evidence.table.all()[deepest[n]].id));
-    }
-    overall = std::max(overall, deepest[n]);
-  }
-  if (overall < evidence.table.order({last_layer, Stage::output})) {
-    return fmt::format(
-        "no step has layers.{}.output, final_norm or logits, so an error at the end would pass", last_layer);
-  }
-  for (const auto& [id, value] : result.sensitivity) {
-    if (value >= kBlind)
-      return fmt::format("the taps are too coarse: an error of {:.0f} % in {} could pass", 100 * value,
-                         name_of(id));
-  }
-  return {};
 }
 
 }  // namespace

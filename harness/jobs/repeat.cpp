@@ -12,7 +12,12 @@ namespace firstdiff {
 namespace {
 
 // How the second differs from the first; empty if it does not.
-std::string difference(const Tensor& a, const Tensor& b) {
+std::string difference(Tensor a, Tensor b, const StageInfo& stage) {
+  if (stage.id.stage == Stage::logits && a.dtype == b.dtype &&
+      a.bytes.size() != b.bytes.size()) {  // one has only the last row
+    for (Tensor* each : {&a, &b})
+      each->bytes.erase(each->bytes.begin(), each->bytes.end() - byte_size(a.dtype, stage.width()));
+  }
   if (a.dtype != b.dtype || a.bytes.size() != b.bytes.size()) return "its type or shape differs";
   const auto size = static_cast<size_t>(byte_size(a.dtype, 1));
   size_t differing = 0;
@@ -27,7 +32,7 @@ void compare_repeat(const Model& model, const Trace& once, const Trace& again, S
                     ScenarioResult& result) {
   const bool taps_off = how == Scenario::Repeat::taps_off;
   const std::string when = taps_off ? "in a second run with taps off" : "in a second run of the same steps";
-  const Evidence evidence(model, once);
+  const Evidence evidence(model, once), second(model, again);
   const auto order = [&](const Finding& f) {
     return std::pair(f.step, f.tensor ? evidence.table.order(*f.tensor) : INT32_MAX);
   };
@@ -46,7 +51,7 @@ void compare_repeat(const Model& model, const Trace& once, const Trace& again, S
       if (!once.has(key) || key.event >= std::ssize(again.header().events)) continue;
       ++compared;
       const std::string differs =
-          again.has(key) ? difference(once.read(key), again.read(key)) : "it is missing";
+          again.has(key) ? difference(once.read(key), again.read(key), stage) : "it is missing";
       if (differs.empty()) continue;
       Finding finding = locate(model, once.header(), evidence.history()[n], stage.id);
       finding.cause = Cause::nondeterministic;
@@ -55,7 +60,7 @@ void compare_repeat(const Model& model, const Trace& once, const Trace& again, S
       break;
     }
   }
-  if (auto failure = control_failure(again.header(), Evidence(model, again).history())) {
+  if (auto failure = control_failure(again.header(), second.history())) {
     failure->message += ", " + when;
     report(*failure);
   }

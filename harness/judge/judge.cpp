@@ -98,6 +98,11 @@ class Sweep {
           const double gap = values.row(at).maxCoeff(&best) - values(at, choice.token);
           const double noise =
               logits.engine ? 0 : std::sqrt(logits.variance(at, best) + logits.variance(at, choice.token));
+          if (!logits.engine) {
+            const double share =
+                kAlarm * std::sqrt(logits.variance.row(at).sum() / values.row(at).squaredNorm());
+            judgement_.token_sensitivities.push_back(std::isnan(share) ? INFINITY : share);
+          }
           if (gap > kAlarm * noise &&
               (!judgement_.wrong_token || choice.step < judgement_.wrong_token->step)) {
             judgement_.wrong_token = {

@@ -12,6 +12,8 @@ struct Judgement {
   std::optional<Case> first_case;
   // The first generated token that the logits do not bear out.
   std::optional<Failure> wrong_token;
+  // Of the untraced logits that each token was judged by; see Comparison::sensitivity.
+  std::vector<double> token_sensitivities;
 
   const Comparison* first() const;
 };

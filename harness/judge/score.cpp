@@ -34,6 +34,16 @@ std::pair<Index, Index> copied_rows(const Case& c, const NodeRows& part) {
   return {from_parent ? 0 : kept, from_source ? part.rows : kept};
 }
 
+// A rollback may simply keep the first rows of a cache, and those have been judged.
+bool is_truncated_cache(const Evidence& evidence, const NodeRows& part) {
+  const StageInfo& stage = *part.check.stage;
+  const Node& node = evidence.history()[part.node];
+  return stage.kind == StageKind::cache && node.kind == Node::replay &&
+         evidence.trace.header().events[node.event].op.kind == OpKind::rollback &&
+         evidence.has(node.before, stage.id) &&
+         read_state(evidence, node.before, stage).topRows(part.rows) == part.engine();
+}
+
 // These tests allow no noise, so any failure scores above the alarm.
 void fail(Comparison& result, Comparison::Test test, std::string note) {
   result.test = test;
@@ -86,6 +96,7 @@ Comparison compare_noise(const Case& c, const NodeRows& part) {
 
 Comparison compare(const Case& c, const NodeRows& part) {
   Comparison result = compare_noise(c, part);
+  if (is_truncated_cache(*c.evidence, part)) result.score = 0;
   if (result.diverged()) return result;
   const StageInfo& stage = *part.check.stage;
   const DType type = c.arithmetics.of(stage.id.stage).type;

@@ -81,19 +81,24 @@ std::optional<TensorFigure> Report::worst() const {
 Coverage Report::coverage() const {
   Coverage coverage{0, static_cast<int>(tensors.size())};
   std::vector<Stage> order;
-  std::map<Stage, std::pair<int, int>> counts;  // tapped, and not
+  std::map<Stage, std::pair<bool, bool>> seen;  // somewhere, and everywhere
   for (const TensorId id : tensors) {
-    const bool tapped =
-        std::ranges::any_of(scenarios, [&](const ScenarioResult& s) { return s.tapped.contains(id); });
-    if (!counts.contains(id.stage)) order.push_back(id.stage);
-    ++(tapped ? counts[id.stage].first : counts[id.stage].second);
-    coverage.tapped += tapped ? 1 : 0;
+    bool somewhere = false, always = true;
+    for (const ScenarioResult& s : scenarios) {
+      const auto found = s.tapped.find(id);
+      somewhere = somewhere || found != s.tapped.end();
+      always = always && (s.tapped.empty() || (found != s.tapped.end() && found->second));
+    }
+    const auto [stage, fresh] = seen.try_emplace(id.stage, false, true);
+    if (fresh) order.push_back(id.stage);
+    stage->second = {stage->second.first || somewhere, stage->second.second && somewhere && always};
+    coverage.tapped += somewhere && always ? 1 : 0;
   }
   for (const Stage stage : order) {
-    const auto [tapped, untapped] = counts[stage];
-    (tapped == 0     ? coverage.nowhere
-     : untapped == 0 ? coverage.everywhere
-                     : coverage.partly)
+    const auto [somewhere, always] = seen[stage];
+    (always      ? coverage.everywhere
+     : somewhere ? coverage.partly
+                 : coverage.nowhere)
         .emplace_back(name_of(stage));
   }
   return coverage;

@@ -57,8 +57,8 @@ struct ScenarioResult {
   std::vector<int> waived;  // divergences, by waiver
   std::optional<Finding> first;
   std::optional<Impact> impact;
-  std::optional<TensorFigure> worst;  // the highest score under the alarm
-  std::set<TensorId> tapped;
+  std::optional<TensorFigure> worst;       // the highest score under the alarm
+  std::map<TensorId, bool> tapped;         // true if in every step that evaluates tokens
   std::map<TensorId, double> sensitivity;  // the relative error that would have shown, at a typical step
 };
 
@@ -73,7 +73,8 @@ struct EngineFacts {
 
 struct Coverage {
   int tapped = 0, tensors = 0;
-  std::vector<std::string> everywhere, partly, nowhere;  // stages, by the layers in which they were tapped
+  std::vector<std::string> everywhere, partly,
+      nowhere;  // stages, by the layers and steps in which they were tapped
 };
 
 struct Sensitivity {

@@ -34,7 +34,7 @@ void add_coverage(Lines& out, const Coverage& coverage) {
   } else if (!coverage.nowhere.empty()) {
     gaps = fmt::format("; not {}", fmt::join(coverage.nowhere, ", "));
   }
-  out.add("tapped    {} of the model's {} tensors{}", coverage.tapped, coverage.tensors, gaps);
+  out.add("tapped    {} of the model's {} tensors in every step{}", coverage.tapped, coverage.tensors, gaps);
 }
 
 void add_scenario_table(Lines& out, const Report& report) {

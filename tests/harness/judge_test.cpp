@@ -186,6 +186,9 @@ TEST_F(Judge, SilenceIsInconclusive) {
               HasSubstr("nothing after layers.0.output"));
   EXPECT_THAT(reason_keeping([](const TensorKey& key) { return key.id.stage == Stage::input; }),
               HasSubstr("an error at the end"));
+  EXPECT_THAT(
+      reason_keeping([](const TensorKey& key) { return key.event < 2 || key.id.stage == Stage::input; }),
+      HasSubstr("no decode step"));
 
   trace = whole;
   trace.mutable_header().steps += 1;
@@ -196,6 +199,70 @@ TEST_F(Judge, SilenceIsInconclusive) {
   trace.mutable_header().precision =
       Precision::parse(R"({"activations": "bf16", "accumulate": "bf16"})"_json, "test");
   EXPECT_THAT(check().reason, HasSubstr("too coarse"));
+}
+
+TEST_F(Judge, FineStepsDoNotVouchForCoarseOnes) {
+  record_on("tiny:qwen3_5", DType::bf16);
+  trace.keep([](const TensorKey& key) { return key.event < 5 || key.id == kLogits; });
+  trace.mutable_header().precision =
+      Precision::parse(R"({"activations": "bf16", "accumulate": "bf16"})"_json, "test");
+  EXPECT_THAT(check().reason, HasSubstr("in logits could pass"));
+  EXPECT_FALSE(check().tapped.at({0, Stage::output}));
+}
+
+TEST_F(Judge, TokensAloneAreInconclusiveWhereNoiseSwampsTheLogits) {
+  record_on("tiny:qwen3_5", DType::f32, "", "generate-same-prompt");
+  keep_stages({});
+  std::erase_if(trace.mutable_header().events, [](const Event& event) { return event.inner; });
+  EXPECT_EQ(first(), "pass");
+  trace.mutable_header().precision =
+      Precision::parse(R"({"activations": "bf16", "accumulate": "bf16"})"_json, "test");
+  EXPECT_THAT(check().reason, HasSubstr("too coarse"));
+}
+
+TEST_F(Judge, WaivingEverythingIsNoPass) {
+  record_on("tiny:llama", DType::f32);
+  keep_stages({Stage::logits});
+  for (int step = 0; step < 6; ++step) scale({step, 0, kLogits}, -1);
+  EXPECT_EQ(first({.waivers = {{.stage = Stage::logits, .reason = "r"}}}), "inconclusive");
+}
+
+TEST_F(Judge, ATruncatedCacheNeedsNoSecondWaiver) {
+  record_on("tiny:llama", DType::f32, "norm-in-place", "speculate");
+  EXPECT_EQ(first({.waivers = {{0, Stage::mixer_residual, {}, "r"}}}), "pass");
+}
+
+TEST_F(Judge, OneMatchingRowIsNotAnOffset) {
+  record_on("tiny:qwen3_5", DType::bf16);
+  const MemoryTrace clean = trace;
+  const auto with_rows = [&](int step, TensorId id,
+                             const std::function<size_t(size_t row, size_t rows)>& source) {
+    const size_t width = StageTable(model).at(id).width();
+    trace = clean;
+    trace.change({step, 0, id}, [&](Values& v) {
+      const Values old = v;
+      for (size_t i = 0; i < v.size(); ++i)
+        v[i] = old[source(i / width, v.size() / width) * width + i % width];
+    });
+    return first();
+  };
+  const auto reversed = [](size_t row, size_t rows) { return rows - 1 - row; };
+  EXPECT_EQ(with_rows(0, {1, Stage::k_cache}, reversed), "0 layers.1.k_cache unexplained");
+  EXPECT_EQ(with_rows(2, {0, Stage::conv_state}, reversed), "2 layers.0.conv_state layout");
+  EXPECT_EQ(with_rows(2, {0, Stage::conv_state}, [](size_t, size_t rows) { return rows - 1; }),
+            "2 layers.0.conv_state unexplained");
+  EXPECT_EQ(with_rows(2, {0, Stage::conv_state}, [](size_t row, size_t rows) { return (row + 1) % rows; }),
+            "2 layers.0.conv_state cache_offset");
+
+  record_on("tiny:qwen3_5", DType::bf16, "rollback-one-too-many", "speculate");
+  EXPECT_EQ(first(), "2 layers.0.conv_state state_stale");
+}
+
+TEST_F(Judge, AKernelThatNeverRanIsNotBlamedOnAFormula) {
+  record_on("tiny:llama", DType::bf16);
+  scale({0, 0, {1, Stage::attn}}, 0);
+  EXPECT_EQ(first(), "0 layers.1.attn unexplained");
+  EXPECT_EQ(check().first->message, "attn is all zeros");
 }
 
 TEST_F(Judge, AnotherModelsTraceIsRefused) {

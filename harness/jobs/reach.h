@@ -1,0 +1,15 @@
+// How much of an engine a judgement has seen, and whether that is enough to call it a pass.
+#pragma once
+
+#include "harness/judge/judge.h"
+#include "harness/report/report.h"
+
+namespace firstdiff {
+
+// Fills in the counts, the coverage and the sensitivity.
+void summarise(const Evidence& evidence, const Judgement& judgement, ScenarioResult& result);
+
+// Why the absence of a divergence is no pass; empty if it is one.
+std::string doubt(const Evidence& evidence, const Judgement& judgement, const ScenarioResult& summary);
+
+}  // namespace firstdiff
