@@ -5,7 +5,5 @@ target_compile_definitions(test_support PRIVATE
   FIRSTDIFF_SOURCE_DIR="${PROJECT_SOURCE_DIR}" FIRSTDIFF_BINARY_DIR="${PROJECT_BINARY_DIR}")
 
 foreach(part core models reference sim engine dump harness cli llama)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
-    add_subdirectory(${part})
-  endif()
+  add_subdirectory(${part})
 endforeach()

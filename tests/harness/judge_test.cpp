@@ -203,10 +203,9 @@ TEST_F(Judge, SilenceIsInconclusive) {
 
 TEST_F(Judge, FineStepsDoNotVouchForCoarseOnes) {
   record_on("tiny:qwen3_5", DType::bf16);
+  const double fine = check().sensitivity.at(kLogits);
   trace.keep([](const TensorKey& key) { return key.event < 5 || key.id == kLogits; });
-  trace.mutable_header().precision =
-      Precision::parse(R"({"activations": "bf16", "accumulate": "bf16"})"_json, "test");
-  EXPECT_THAT(check().reason, HasSubstr("in logits could pass"));
+  EXPECT_GT(check().sensitivity.at(kLogits), 3 * fine);
   EXPECT_FALSE(check().tapped.at({0, Stage::output}));
 }
 
