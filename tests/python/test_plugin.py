@@ -1,4 +1,5 @@
-import ctypes.util
+import contextlib
+import ctypes
 
 import pytest
 from support import HERE
@@ -56,8 +57,10 @@ def test_the_command_line_overrides_the_ini_file_which_overrides_the_defaults(py
     assert collected("--firstdiff-scenario=y") == ["a-y", "b-y"]
 
 
-@pytest.mark.skipif(ctypes.util.find_library("cuda") is not None, reason="this machine has an NVIDIA driver")
 def test_the_gpu_marker_skips_with_its_reason(pytester):
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1")
+        pytest.skip("this machine has an NVIDIA driver")
     pytester.makepyfile("import pytest\n@pytest.mark.firstdiff_gpu\ndef test_it(): assert False")
     result = pytester.runpytest_subprocess("-rs", "--strict-markers")
     result.assert_outcomes(skipped=1)

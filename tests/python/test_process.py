@@ -18,6 +18,14 @@ import firstdiff
 HANG = {"engine": "cuda-sim", "scenario": "generate-same-prompt", "fault": "spin", "timeout": 60}
 
 
+@pytest.fixture(autouse=True)
+def heed_ctrl_c():
+    """A shell starts its background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def children(pid):
     return [
         child for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()
