@@ -174,8 +174,11 @@ void propose(Rivals& rivals, Site site, const Mask& mask) {
                      fmt::format("attention also sees empty rows, up to a multiple of {}", tile),
                      [tile](Mask& m) { m.padding = (tile - m.length % tile) % tile; });
   }
-  rivals.add<Mask>(Cause::mask, site, "attention also sees one empty row past the end",
-                   [](Mask& m) { m.padding = 1; });
+  for (Index rows = 1; rows <= 8; ++rows) {
+    rivals.add<Mask>(Cause::mask, site,
+                     fmt::format("attention also sees empty rows past the end, {} of them", rows),
+                     [rows](Mask& m) { m.padding = rows; });
+  }
   for (const Index n : likely_lengths(rivals, mask.length)) {
     add(Cause::mask, fmt::format("attention sees only the first {} of {} positions", n, mask.length),
         [n](Index, Index at) { return std::pair(0, std::min(n, at + 1)); });

@@ -145,6 +145,8 @@ void propose(Rivals& rivals, Site site, const Product& product) {
   if (!product.linear.bias.empty()) {
     rivals.add<Product>(Cause::term_dropped, site, "the bias is missing from " + name,
                         [](Product& p) { p.linear.bias.clear(); });
+    rivals.add_scale<Product>(site, name + ", before its bias,",
+                              [](Product& p) -> Matrix& { return p.input; });
   }
   if (product.linear.inputs() == product.linear.outputs()) {
     std::vector<double> values = weight.values();
