@@ -163,7 +163,11 @@ void propose_other_windows(Rivals& rivals, Site site, const StageInfo& stage) {
   const Evidence& evidence = *rivals.of.evidence;
   const History& history = evidence.history();
   const int node = rivals.target.node;
-  int from = history[node].kind == Node::eval ? node : history[node].before;
+  // After any other operation, the slot's earlier tokens may be another sequence's.
+  const bool rollback = history[node].kind == Node::replay &&
+                        evidence.trace.header().events[history[node].event].op.kind == OpKind::rollback;
+  if (history[node].kind != Node::eval && !rollback) return;
+  int from = rollback ? history[node].before : node;
   while (from != kEmpty && history[from].kind != Node::eval) from = history[from].parent;
   if (!evidence.has(from, *stage.source)) return;
   const Matrix source =

@@ -98,7 +98,7 @@ void add_pass(Lines& out, const Report& report) {
   int waived = 0;
   for (size_t i = 0; i < report.waivers.size(); ++i) waived += report.waived(i);
   out.add("PASS  {} tensors{} are within rounding noise{}{}", report.compared() - waived,
-          tokens > 0 ? fmt::format(" and {} generated tokens", tokens) : "",
+          tokens > 0 ? fmt::format(" and {} generated token{}", tokens, tokens > 1 ? "s" : "") : "",
           waived > 0 ? fmt::format("; {} more were waived", waived) : "",
           skipped > 0 ? fmt::format("; {} scenarios were skipped", skipped) : "");
   if (const auto worst = report.worst())
