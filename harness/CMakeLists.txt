@@ -21,7 +21,7 @@ harness_library(report SOURCES json report terminal waiver PUBLIC trace)
 harness_library(runner SOURCES channel in_process launcher process recorder worker PUBLIC trace)
 harness_library(judge SOURCES bias declared evidence impact judge noise replay score window PUBLIC reference report)
 harness_library(diagnose
-  SOURCES diagnose norm_rivals position_rivals state_rivals survey suspects trial value_rivals
+  SOURCES diagnose norm_rivals position_rivals row_rivals state_rivals survey suspects trial value_rivals
   PUBLIC judge)
 harness_library(jobs SOURCES check model_source reach repeat run selftest shrink
   PUBLIC report runner PRIVATE diagnose models)
