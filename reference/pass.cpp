@@ -76,10 +76,13 @@ Matrix Pass::activate(Site site, Activation function, const Matrix& x) {
   Matrix y = evaluate(function, x);
   rounding_.accumulated(site, elements(y));  // library functions are not correctly rounded
   if (function == Activation::softplus) rounding_.near_one(site, elements(y));
-  if (function == Activation::gelu ||
-      function == Activation::gelu_tanh) {  // x (1 + erf) / 2 cancels for x < 0
+  // These are x times a gate, whose absolute error x magnifies. The gate underflows before the product does,
+  // and GELU's, (1 + erf) / 2, cancels as well.
+  const bool gelu = function == Activation::gelu || function == Activation::gelu_tanh;
+  if (gelu || function == Activation::silu) {
     Matrix error = Matrix::Zero(x.rows(), x.cols());
-    rounding_.near_one(site, elements(error));
+    rounding_.stored(site, elements(error));
+    if (gelu) rounding_.near_one(site, elements(error));
     y += x.cwiseProduct(error);
   }
   return finish(site, x, std::move(y));

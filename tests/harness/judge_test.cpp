@@ -303,6 +303,13 @@ TEST_F(Judge, ASerialNormWithAnOutlierIsNoAlarm) {
   EXPECT_NE(judge(evidence).first(), nullptr);
 }
 
+// Some gates here are below -88, where exp(-x) overflows and SiLU gives 0 for a value that f32 could hold.
+TEST_F(Judge, AGateThatUnderflowsIsNoAlarm) {
+  record_on("tiny:rwkv6qwen2:outliers", DType::f32, "", "prompt-129");
+  EXPECT_LT(std::ranges::min(trace.read({0, 0, {3, Stage::mlp_gate}}).view().values()), -89);
+  EXPECT_EQ(first(), "pass");
+}
+
 // The next step starts from the changed state, so a growing factor is a steady bias for each step.
 TEST_F(Judge, ASteadyBiasUnderEachStepsNoiseShowsWhenPooled) {
   record_on("tiny:rwkv6qwen2", DType::bf16, "", "long-decode");
