@@ -64,7 +64,7 @@ void narrow_down(std::vector<Explanation>& found) {
   std::erase_if(found, [&](const Explanation& e) { return e.mean_square > 2 * best + 0.5; });
   const int merit = std::ranges::max(found, {}, &Explanation::merit).merit;
   std::erase_if(found, [&](const Explanation& e) { return e.merit < merit; });
-  std::ranges::stable_partition(found, &Explanation::direct);
+  std::ranges::stable_sort(found, std::greater(), &Explanation::direct);
 }
 
 Diagnosis find_cause(const Trial& trial, const Case& c, const Comparison& first) {

@@ -177,7 +177,7 @@ void run_noisy_lanes(const Case& c, const ReplayOptions& options, const Exact& e
       for (Check& check : checks)
         add_lane(check, result.computed.at({check.node, check.stage->id.stage}), options.lanes);
       result.computed.clear();
-      if (lane <= kLanes) kept.push_back(std::move(result));
+      if (lane <= kLanes) std::swap(kept.emplace_back(), result);
     }
   }
   if (failure) std::rethrow_exception(failure);

@@ -33,8 +33,8 @@ using States = std::map<StateKey, CarriedPtr>;
 
 // All that a window's replay needs.
 struct Case {
-  // `residuals` is by node; `states` has those of every earlier node that may be a parent.
-  Case(const Evidence& evidence, Window window, const std::vector<Residual>& residuals, const States& states);
+  // `residuals` is by node; `known` has the states of every earlier node that may be a parent.
+  Case(const Evidence& evidence, Window from, const std::vector<Residual>& residuals, const States& known);
 
   const Evidence* evidence;
   Window window;

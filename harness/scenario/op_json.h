@@ -12,11 +12,11 @@ std::string_view name_of(OpKind kind);
 
 // Readers throw InputError, starting with `origin`.
 nlohmann::json op_to_json(const Op& op);
-Op op_from_json(const nlohmann::json& json, const std::string& origin);
+Op op_from_json(const nlohmann::json& step, const std::string& origin);
 
 // An op with what the engine said about it. The step number is the caller's business.
 nlohmann::json event_to_json(const Event& event);
-Event event_from_json(const nlohmann::json& json, const std::string& origin);
+Event event_from_json(const nlohmann::json& step, const std::string& origin);
 
 // object[key], which must be there and have that type.
 int count_at(const nlohmann::json& object, const std::string& key, const std::string& origin);  // 0 or more

@@ -53,9 +53,11 @@ class Hdf5Trace : public Trace {
       cached_layer_ = key.id.layer;
     }
     const Series& series = series_.at({key.id, key.seq});
-    const auto runs = std::ranges::equal_range(series.runs, key.event, {}, &Run::event);
-    const size_t begin = runs.begin() - series.runs.begin(), end = begin + runs.size();
-    const bool whole = runs.front().count == runs.front().rows;
+    const size_t begin =
+        std::ranges::lower_bound(series.runs, key.event, {}, &Run::event) - series.runs.begin();
+    const size_t end =
+        std::ranges::upper_bound(series.runs, key.event, {}, &Run::event) - series.runs.begin();
+    const bool whole = series.runs[begin].count == series.runs[begin].rows;
     Cursor alone{begin};
     Cursor& cursor = whole ? alone : cursors_[{key.id, key.seq}];
     if (cursor.applied > end) cursor = {};

@@ -96,7 +96,7 @@ class Hdf5Writer : public TraceSink {
   }
 
   // A dataset that is written all at once needs no chunks.
-  Id create(const StageInfo& stage, const std::string& name, DType dtype, std::vector<hsize_t> extent,
+  Id create(const StageInfo& stage, const std::string& name, DType dtype, const std::vector<hsize_t>& extent,
             bool whole) {
     const Id properties(H5Pcreate(H5P_DATASET_CREATE));
     std::vector<hsize_t> limit = extent, chunk = extent;
