@@ -4,6 +4,4 @@ firstdiff_library(test_support SOURCES support/support.cpp support/oracle.cpp PR
 target_compile_definitions(test_support PRIVATE
   FIRSTDIFF_SOURCE_DIR="${PROJECT_SOURCE_DIR}" FIRSTDIFF_BINARY_DIR="${PROJECT_BINARY_DIR}")
 
-foreach(part core models reference sim engine dump harness cli llama)
-  add_subdirectory(${part})
-endforeach()
+add_each_subdirectory()

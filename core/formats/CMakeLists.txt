@@ -1,0 +1,2 @@
+target_sources(core PRIVATE
+  gguf.cpp hf_folder.cpp mapped_file.cpp npy.cpp safetensors.cpp safetensors_writer.cpp stored_array.cpp zip.cpp)

@@ -1,0 +1,2 @@
+harness_library(jobs SOURCES check model_source reach repeat run selftest shrink
+  PUBLIC report runner PRIVATE diagnose models)

@@ -1,0 +1,1 @@
+harness_library(judge SOURCES bias declared evidence impact judge noise replay score window PUBLIC reference report)

@@ -1,0 +1,1 @@
+harness_library(report SOURCES json report terminal waiver PUBLIC trace)

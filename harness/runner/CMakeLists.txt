@@ -1,0 +1,6 @@
+harness_library(runner SOURCES channel in_process launcher process recorder worker PUBLIC trace)
+
+add_executable(firstdiff-worker worker_main.cpp)
+target_link_libraries(firstdiff-worker PRIVATE runner nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(firstdiff-worker PRIVATE LINKER:--as-needed)
+set_target_properties(firstdiff-worker PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${FIRSTDIFF_PLUGIN_DIR})
