@@ -1,4 +1,5 @@
 add_subdirectory(sim)
+include(tuned/sources.cmake)
 
 # Makes library `<name>_cuda-sim`, and with nvcc also `<name>_cuda`, each with a plugin named for its build and
 # PLUGIN_SUFFIX. HOST sources include no CUDA header, so both builds share their objects.
@@ -37,4 +38,5 @@ firstdiff_cuda_engine(engine
     gpu/device.cu
     kernels/argmax.cu kernels/attention.cu kernels/conv.cu kernels/copy.cu kernels/delta_scan.cu
     kernels/gather.cu kernels/matmul.cu kernels/matvec.cu kernels/rms_norm.cu kernels/rope.cu
-    kernels/rwkv6_scan.cu kernels/swiglu.cu kernels/token_shift.cu kernels/window.cu)
+    kernels/rwkv6_scan.cu kernels/swiglu.cu kernels/token_shift.cu kernels/window.cu
+    ${tuned_kernels})
