@@ -1,4 +1,4 @@
-// What firstdiff has to say about an engine. json.h and terminal.h say it.
+// What firstdiff has to say about an engine. The other headers here say it, each in one format.
 #pragma once
 
 #include <map>
@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/stage.h"
+#include "harness/report/measure.h"
 #include "harness/report/waiver.h"
 
 namespace firstdiff {
@@ -31,6 +32,18 @@ struct Finding {
   std::optional<TensorId> last_sound;  // the tensor compared just before it in the same step
   std::vector<TensorId> untapped;      // on the way to it, so the bug may be in any of them
   std::vector<TensorId> next_taps;
+  std::optional<int> moment;  // an index into ScenarioResult::moments
+};
+
+// One sequence after one event: a column of the map. Most steps have one; a batch or a generate has more.
+struct Moment {
+  int step = 0;
+  int seq = 0;
+  int position = 0;             // of the first token
+  std::vector<int32_t> tokens;  // that it evaluated
+  std::string during;           // "decode, position 22"
+  std::optional<double> kl;     // the largest over its rows of logits
+  std::optional<double> top1;   // the share of those rows whose top token agrees
 };
 
 // Over every row of logits in the trace.
@@ -60,6 +73,10 @@ struct ScenarioResult {
   std::optional<TensorFigure> worst;       // the highest score under the alarm
   std::map<TensorId, bool> tapped;         // true if in every step that evaluates tokens
   std::map<TensorId, double> sensitivity;  // the relative error that would have shown, at a typical step
+  std::vector<Moment> moments;
+  std::vector<Measured> tensors;     // every compared one, by moment and then in dataflow order
+  std::vector<Finding> divergences;  // the earliest of each tensor name, in order, up to a cap
+  std::vector<Detail> details;       // from a DetailKeeper
 };
 
 struct EngineFacts {
@@ -82,6 +99,13 @@ struct Sensitivity {
   TensorFigure worst;
 };
 
+// What `diff` compared the engine with. Its scores are in units of the bound.
+struct Baseline {
+  std::string path, other_path;  // A and B
+  EngineFacts engine;            // of A
+  double atol = 0, rtol = 0;
+};
+
 struct Report {
   std::string model, family, fingerprint;
   std::vector<TensorId> tensors;  // all that the model has, in dataflow order
@@ -89,7 +113,11 @@ struct Report {
   std::vector<ScenarioResult> scenarios;
   bool require_all = false;
   std::vector<Waiver> waivers;
-  std::string file;  // where the JSON report was written, if it was
+  std::string file;                  // where the JSON report was written, if it was
+  std::vector<std::string> mixers;   // by layer
+  std::string command;               // that reproduces it
+  std::string prompt;                // if the tokens came from one
+  std::optional<Baseline> baseline;  // only for `diff`
 
   // These sum up the scenarios.
   Verdict verdict() const;

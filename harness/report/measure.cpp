@@ -1,0 +1,186 @@
+#include "harness/report/measure.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+namespace firstdiff {
+namespace {
+
+// Orders NaN above every number.
+bool worse(double a, double b) { return std::isnan(a) ? !std::isnan(b) : a > b; }
+
+template <class T>
+void raise_to(T& largest, double value) {
+  if (worse(value, largest)) largest = static_cast<T>(value);
+}
+
+int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+ErrorSums careful_sums(std::span<const double> actual, std::span<const double> expected) {
+  ErrorSums sums;
+  for (size_t i = 0; i < actual.size(); ++i) {
+    const double a = actual[i], e = expected[i];
+    if (a != e || !std::isinf(a)) sums += {std::abs(a - e), (a - e) * (a - e), a * a, e * e};
+  }
+  return sums;
+}
+
+void keep_if_worst(std::vector<Detail::Element>& worst, const Detail::Element& element) {
+  const auto place = std::ranges::find_if(
+      worst, [&](const Detail::Element& kept) { return worse(element.error, kept.error); });
+  worst.insert(place, element);
+  if (worst.size() > Detail::kWorst) worst.pop_back();
+}
+
+}  // namespace
+
+ErrorSums ErrorSums::of(std::span<const double> actual, std::span<const double> expected) {
+  // The compiler may not reorder a sum by itself, so the lanes are spelt out.
+  constexpr size_t kLanes = 4;
+  using Lanes = double __attribute__((vector_size(kLanes * sizeof(double))));
+  Lanes largest{}, errors{}, actuals{}, expecteds{};
+  const size_t whole = actual.size() / kLanes * kLanes;
+  for (size_t i = 0; i < whole; i += kLanes) {
+    Lanes a, e;
+    std::memcpy(&a, &actual[i], sizeof a);
+    std::memcpy(&e, &expected[i], sizeof e);
+    const Lanes d = a - e, size = d < 0 ? -d : d;
+    largest = size > largest ? size : largest;
+    errors += d * d;
+    actuals += a * a;
+    expecteds += e * e;
+  }
+  ErrorSums sums = careful_sums(actual.subspan(whole), expected.subspan(whole));
+  for (size_t i = 0; i < kLanes; ++i) sums += {largest[i], errors[i], actuals[i], expecteds[i]};
+  return std::isfinite(sums.error) ? sums : careful_sums(actual, expected);
+}
+
+ErrorSums& ErrorSums::operator+=(const ErrorSums& other) {
+  raise_to(max_abs, other.max_abs);
+  error += other.error;
+  actual += other.actual;
+  expected += other.expected;
+  return *this;
+}
+
+double ErrorSums::relative_l2() const { return error == 0 ? 0 : std::sqrt(error / expected); }
+
+// |a - e|² = (|a| - |e|)² + 2 |a| |e| (1 - cosine)
+double ErrorSums::cosine_gap() const {
+  if (error == 0) return 0;
+  const double a = std::sqrt(actual), e = std::sqrt(expected);
+  if (a == 0 || e == 0) return 1;
+  return std::clamp((error - (a - e) * (a - e)) / (2 * a * e), 0.0, 2.0);
+}
+
+Measured Measured::of(int moment, TensorId id, Status status, double score, const ErrorSums& sums) {
+  return {moment,
+          id,
+          status,
+          static_cast<float>(score),
+          static_cast<float>(sums.max_abs),
+          static_cast<float>(sums.relative_l2()),
+          static_cast<float>(sums.cosine_gap())};
+}
+
+CacheRows cache_rows(std::span<const double> before, std::span<const double> after, int64_t width,
+                     RowRun due) {
+  CacheRows cache{std::max(std::ssize(after) / width, due.end), due};
+  for (int64_t row = 0; row < std::ssize(after) / width; ++row) {
+    bool changed = false;
+    for (int64_t i = row * width; i < (row + 1) * width && !changed; ++i) {
+      const double old = i < std::ssize(before) ? before[i] : 0;
+      changed = old != after[i] && !(std::isnan(old) && std::isnan(after[i]));
+    }
+    if (!changed) continue;
+    if (cache.written.empty() ||
+        (cache.written.back().end < row && cache.written.size() < CacheRows::kMostRuns))
+      cache.written.push_back({row, row});
+    cache.written.back().end = row + 1;
+  }
+  return cache;
+}
+
+Detail Detail::of(const ValuePair& values) {
+  Detail d{.in_noise = !values.variance.empty(),
+           .first_row = values.first_row,
+           .rows = std::ssize(values.actual) / values.width,
+           .width = values.width,
+           .head_width = values.head_width};
+  const int64_t head_count = d.width / d.head_width;
+  d.rows_per_bin = std::max<int64_t>(1, divide_up(d.rows, kRowBins));
+  d.columns_per_bin = divide_up(d.width, kColumnBins);
+  d.heads_per_bin = divide_up(head_count, kHeadBins);
+  const int64_t column_bins = divide_up(d.width, d.columns_per_bin);
+  d.grid.resize(divide_up(d.rows, d.rows_per_bin) * column_bins);
+  if (head_count > 1) d.heads.resize(divide_up(head_count, d.heads_per_bin));
+
+  std::vector<double> errors(d.width);
+  for (int64_t row = 0; row < d.rows; ++row) {
+    for (int64_t column = 0, i = row * d.width; column < d.width; ++column, ++i) {
+      const double a = values.actual[i], e = values.expected[i];
+      double error = a == e ? 0 : std::abs(a - e);
+      if (d.in_noise && error != 0) error /= std::sqrt(values.variance[i]);
+      errors[column] = error;
+      if (worse(error, d.worst.size() < kWorst ? 0 : d.worst.back().error))
+        keep_if_worst(d.worst, {row, column, a, e, error});
+    }
+    float* bin = &d.grid[row / d.rows_per_bin * column_bins];
+    for (int64_t first = 0; first < d.width; first += d.columns_per_bin, ++bin) {
+      for (int64_t column = first; column < std::min(first + d.columns_per_bin, d.width); ++column)
+        raise_to(*bin, errors[column]);
+    }
+    for (int64_t head = 0; head < head_count && head_count > 1; ++head) {
+      double squares = 0;
+      for (const double error : std::span(errors).subspan(head * d.head_width, d.head_width))
+        squares += error * error;
+      raise_to(d.heads[head / d.heads_per_bin], std::sqrt(squares / static_cast<double>(d.head_width)));
+    }
+  }
+  return d;
+}
+
+void DetailKeeper::offer(const Measured& tensor, const std::function<Detail()>& make) {
+  const auto made = [&] {
+    Kept kept{tensor.score, make()};
+    kept.detail.moment = tensor.moment;
+    kept.detail.id = tensor.id;
+    return kept;
+  };
+  const auto keep_worse = [&](auto& all, const auto& key) {
+    const auto found = all.find(key);
+    if (found == all.end() || worse(tensor.score, found->second.score)) all[key] = made();
+  };
+  if (tensor.status != Measured::diverged) return keep_worse(worst_pass_, tensor.id);
+
+  const Place place{tensor.moment, tensor.id};
+  const auto first = earliest_.find(tensor.id);
+  if (first == earliest_.end() || first->second.detail.moment == tensor.moment) {
+    keep_worse(earliest_, tensor.id);
+  } else if (tensor.moment < first->second.detail.moment) {
+    const Place later{first->second.detail.moment, tensor.id};
+    repeats_[later] = std::exchange(first->second, made());
+  } else if (repeats_.size() < kMostRepeats || place <= repeats_.rbegin()->first) {
+    keep_worse(repeats_, place);
+  }
+  if (repeats_.size() > kMostRepeats) repeats_.erase(std::prev(repeats_.end()));
+}
+
+std::vector<Detail> DetailKeeper::take() && {
+  std::vector<Detail> all;
+  for (auto& [id, kept] : earliest_) all.push_back(std::move(kept.detail));
+  std::ranges::stable_sort(all, {}, &Detail::moment);
+  for (auto& [place, kept] : repeats_) all.push_back(std::move(kept.detail));
+  for (auto& [id, kept] : worst_pass_) {
+    // One part of a tensor may pass where another diverges.
+    const auto first = earliest_.find(id);
+    const bool diverged = repeats_.contains({kept.detail.moment, id}) ||
+                          (first != earliest_.end() && first->second.detail.moment == kept.detail.moment);
+    if (!diverged) all.push_back(std::move(kept.detail));
+  }
+  return all;
+}
+
+}  // namespace firstdiff
