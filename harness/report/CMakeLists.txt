@@ -1,1 +1,1 @@
-harness_library(report SOURCES files json measure report terminal waiver PUBLIC trace)
+harness_library(report SOURCES files json measure moment report terminal waiver PUBLIC trace)
