@@ -28,16 +28,28 @@ struct Linear {
   int inputs() const { return static_cast<int>(weight.shape[1]); }
 };
 
-// y = (offset + w) ⊙ x / sqrt(mean(x²) + ε), over each run of weight.size() channels
+// y = (offset + w) ⊙ x / sqrt(mean(x²) + ε) + b, with one mean for each run of group_size() channels
 struct Norm {
-  Parameters weight;
+  Parameters weight;  // repeats along the row
   double offset = 0;  // 1 where the checkpoint stores w - 1
   double eps = 0;
+  Parameters bias;       // as long as the weight, or empty
+  bool centred = false;  // LayerNorm: x first loses its run's mean
+  int group = 0;         // 0 for weight.size()
+
+  int group_size() const { return group > 0 ? group : static_cast<int>(weight.size()); }
+};
+
+// y_t[c] = Σ_j kernel[c, j] · u_{t-(K-1)+j}[c] + bias[c], so the last tap multiplies the current token
+struct Convolution {
+  int taps = 0;       // K
+  Parameters kernel;  // [C, K]
+  Parameters bias;    // [C], or empty
 };
 
 // Pair m of each head turns by position · frequencies[m]. R = 2 · frequencies.size() channels turn.
 struct Rope {
-  Parameters frequencies;    // θ^(-2m/R), with any scaling applied
+  Parameters frequencies;    // θ^(-2m/R), with any scaling applied; none where nothing turns
   double theta = 0;          // θ
   bool interleaved = false;  // pairs are (2m, 2m+1) rather than (m, m+R/2)
 };
@@ -60,6 +72,9 @@ struct Attention {
   Linear out;                          // [D, H·d]
   std::optional<Norm> q_norm, k_norm;  // [d]
   Rope rope;
+  double scale = 0;  // of the scores; usually 1/√d
+
+  bool rotates() const { return !rope.frequencies.empty(); }
 };
 
 // C = 2·Hk·dk + Hv·dv channels: all q heads, all k heads, all v heads.
@@ -69,11 +84,10 @@ struct GatedDeltaNet {
   HeadMap map;         // Hv value heads over Hk key heads
   int key_size = 0;    // dk
   int value_size = 0;  // dv
-  int conv_taps = 0;   // K
   Linear qkv;          // [C, D]
   Linear z;            // [Hv·dv, D]
   Linear b, a;         // [Hv, D]
-  Parameters conv;     // [C, K]; the last tap multiplies the current token
+  Convolution conv;    // over C channels
   Parameters a_log;    // [Hv]; the log decay is -exp(a_log) · softplus(W_a x + dt_bias)
   Parameters dt_bias;  // [Hv]
   Norm norm;           // [dv]
@@ -101,31 +115,102 @@ struct Rwkv6 {
   Linear out;         // [D, D]
 };
 
-using Mixer = std::variant<Attention, GatedDeltaNet, Rwkv6>;
+// I = Hm·P channels. The convolution has C = I + 2·Gm·N: all heads of u, all groups of B, all groups of C.
+struct Mamba2 {
+  HeadMap map;         // Hm heads over Gm groups
+  int head_size = 0;   // P
+  int state_size = 0;  // N
+  Linear z;            // [I, D]; checkpoints stack these three as one matrix, in this order
+  Linear conv_in;      // [C, D]
+  Linear dt;           // [Hm, D]
+  Convolution conv;
+  Parameters a_log;    // [Hm]; the log decay is -exp(a_log) · Δ, with Δ = softplus(W_dt x + dt_bias)
+  Parameters dt_bias;  // [Hm]
+  Parameters skip;     // [Hm]; D, the share of u that goes round the state
+  Norm norm;           // [I], after the gate; its group is I in Hugging Face, and I / Gm in GGUF
+  Linear out;          // [D, I]
+};
 
+// W_out (c ⊙ conv(b ⊙ u))
+struct ShortConv {
+  Linear in;  // [3D, D]: b, c, u
+  Convolution conv;
+  Linear out;  // [D, D]
+};
+
+// H·d = D. Input s is x_s = x + (x_{t-1} - x) ⊙ mix[s].
+struct Rwkv7 {
+  static constexpr double kL2Floor = 1e-12;  // κ is divided by max(‖κ‖, kL2Floor)
+
+  struct LowRank {
+    Linear down;  // [rank, D]
+    Linear up;    // [D, rank], with w0, a0 or v0 as its bias
+  };
+  enum Input { kR, kW, kK, kV, kA, kG, kInputs };
+
+  int heads = 0;
+  int head_size = 0;
+  std::array<Parameters, kInputs> mix;  // [D]
+  Linear r, k, v;                       // [D, D]
+  LowRank decay;                        // ln w = -e^(-1/2) σ(up tanh(down x_w))
+  LowRank a;                            // a = σ(up down x_a)
+  LowRank gate;                         // g = up σ(down x_g)
+  std::optional<LowRank> value_mix;  // v += (v⁰ - v) ⊙ σ(up down x_v); none in layer 0, whose v is v⁰
+  Parameters k_k, k_a, r_k;          // [D]
+  Norm norm;                         // [D], centred, with a group of d
+  Linear out;                        // [D, D]
+};
+
+using Mixer = std::variant<Attention, GatedDeltaNet, Rwkv6, Mamba2, ShortConv, Rwkv7>;
+
+// W_down (silu(W_gate x) ⊙ W_up x)
 struct Mlp {
   Linear gate, up;  // [F, D]
   Linear down;      // [D, F]
 };
 
+// Σ_e p_e routed_e(x) + σ(W_shared_gate x) shared(x), where p is the softmax of the `used` largest of the X
+// router logits, and zero for the others.
+struct Experts {
+  Linear router;  // [X, D]
+  int used = 0;
+  std::vector<Mlp> routed;  // X of one shape, without biases
+  Mlp shared;
+  Linear shared_gate;  // [1, D]
+};
+
+// RWKV-7's W_down relu(W_up (x + (x_{t-1} - x) ⊙ mix))²
+struct ChannelMix {
+  Parameters mix;  // [D]
+  Linear up;       // [F, D]
+  Linear down;     // [D, F]
+};
+
+using FeedForward = std::variant<Mlp, Experts, ChannelMix>;
+
+// h += residual_scale · mixer(mixer_norm(h));   h += residual_scale · mlp(mlp_norm(h))
 struct Layer {
   Norm mixer_norm;
   Mixer mixer;
   Norm mlp_norm;
-  Mlp mlp;
+  FeedForward mlp;
+  double residual_scale = 1;
 };
 
 // Copies are cheap, and share the mapped files.
 struct Model {
   std::filesystem::path path;
-  std::string family;       // qwen3_5, rwkv6qwen2, qwen3, qwen2 or llama
+  std::string family;       // Hugging Face's model_type, such as qwen3_5
   std::string fingerprint;  // 16 hex digits, from the settings and a sample of every weight
   int hidden = 0;
   int vocab = 0;
-  TensorView embedding;  // [vocab, D]
+  TensorView embedding;  // [vocab, D]; the first layer gets embedding_norm(embedding_scale · row)
+  double embedding_scale = 1;
+  std::optional<Norm> embedding_norm;
   std::vector<Layer> layers;
   Norm final_norm;
   Linear head;                          // [vocab, D]; the bytes of `embedding` when tied
+  double logit_scale = 1;               // multiplies the head's result
   std::shared_ptr<const void> storage;  // keeps every view valid
 };
 

@@ -14,8 +14,11 @@ constexpr auto kNames = std::to_array<std::string_view>({
   "input", "mixer_norm",
   "q_proj", "k_proj", "v_proj", "q_norm", "k_norm", "q_rope", "k_rope", "k_cache", "v_cache", "attn", "attn_gated",
   "qkv_proj", "z_proj", "b_proj", "a_proj", "conv", "conv_state", "scan", "recurrent_state", "scan_gated",
-  "shift_state", "r_proj", "gate_proj", "log_decay",
-  "mixer_out", "mixer_residual", "mlp_norm", "mlp_gate", "mlp_up", "mlp_act", "mlp_out", "output",
+  "shift_state", "r_proj", "gate_proj", "log_decay", "v_mixed",
+  "in_proj", "dt_proj", "conv_in", "conv_gated",
+  "mixer_out", "mixer_residual", "mlp_norm",
+  "mlp_shift_state", "router", "expert_weights", "experts_out", "mlp_gate", "mlp_up", "mlp_act", "shared_out",
+  "mlp_out", "output",
 });
 // clang-format on
 static_assert(kNames.size() == static_cast<size_t>(Stage::output) + 1);
@@ -47,6 +50,10 @@ struct Builder {
   void window(Stage stage, Stage source, int rows, int width) const {
     add(stage, {source}, {{}, StageKind::window, {width}, {"tap", "channel"}, rows, {{layer, source}}});
   }
+  void convolution(Stage source, const Convolution& c, int width) const {
+    channels(conv, {source, conv_state}, width);
+    window(conv_state, source, c.taps - 1, width);
+  }
   void recurrence(From from, Stage gate, int count, int keys, int values) const {
     heads(scan, from, count, values);
     table.back().inputs.push_back({layer, recurrent_state});
@@ -60,6 +67,11 @@ struct Builder {
     table.back().inputs = {previous};
     if (stage == input) table.back().source = previous;
   }
+  // The last stage is computed from a tensor of an earlier layer as well.
+  void also_reads(TensorId earlier) const {
+    table.back().inputs.push_back(earlier);
+    for (StageInfo& stage : table) stage.read_later = stage.read_later || stage.id == earlier;
+  }
 
   void operator()(const Attention& m) const {
     const int h = m.map.heads, g = m.map.sources, d = m.head_size;
@@ -68,11 +80,14 @@ struct Builder {
     heads(v_proj, {mixer_norm}, g, d);
     if (m.q_norm) heads(q_norm, {q_proj}, h, d);
     if (m.k_norm) heads(k_norm, {k_proj}, g, d);
-    heads(q_rope, {m.q_norm ? q_norm : q_proj}, h, d);
-    heads(k_rope, {m.k_norm ? k_norm : k_proj}, g, d);
-    cache(k_cache, k_rope, g, d);
+    const Stage q = m.q_norm ? q_norm : q_proj, k = m.k_norm ? k_norm : k_proj;
+    if (m.rotates()) {
+      heads(q_rope, {q}, h, d);
+      heads(k_rope, {k}, g, d);
+    }
+    cache(k_cache, m.rotates() ? k_rope : k, g, d);
     cache(v_cache, v_proj, g, d);
-    heads(attn, {q_rope, k_cache, v_cache}, h, d);
+    heads(attn, {m.rotates() ? q_rope : q, k_cache, v_cache}, h, d);
     if (m.gated) heads(attn_gated, {attn, q_proj}, h, d);
   }
   void operator()(const GatedDeltaNet& m) const {
@@ -80,8 +95,7 @@ struct Builder {
     heads(z_proj, {mixer_norm}, m.map.heads, m.value_size);
     channels(b_proj, {mixer_norm}, m.map.heads);
     channels(a_proj, {mixer_norm}, m.map.heads);
-    channels(conv, {qkv_proj, conv_state}, m.qkv.outputs());
-    window(conv_state, qkv_proj, m.conv_taps - 1, m.qkv.outputs());
+    convolution(qkv_proj, m.conv, m.qkv.outputs());
     recurrence({conv, b_proj, a_proj}, z_proj, m.map.heads, m.key_size, m.value_size);
   }
   void operator()(const Rwkv6& m) const {
@@ -92,6 +106,53 @@ struct Builder {
     }
     recurrence({r_proj, k_proj, v_proj, log_decay}, gate_proj, m.map.heads, m.head_size, m.head_size);
   }
+  void operator()(const Mamba2& m) const {
+    heads(z_proj, {mixer_norm}, m.map.heads, m.head_size);
+    channels(conv_in, {mixer_norm}, m.conv_in.outputs());
+    channels(dt_proj, {mixer_norm}, m.map.heads);
+    convolution(conv_in, m.conv, m.conv_in.outputs());
+    recurrence({conv, dt_proj}, z_proj, m.map.heads, m.state_size, m.head_size);
+  }
+  void operator()(const ShortConv& m) const {
+    channels(in_proj, {mixer_norm}, m.in.outputs());
+    channels(conv_in, {in_proj}, hidden);
+    convolution(conv_in, m.conv, hidden);
+    channels(conv_gated, {conv, in_proj}, hidden);
+  }
+  void operator()(const Rwkv7& m) const {
+    window(shift_state, mixer_norm, 1, hidden);
+    for (const Stage stage : {r_proj, k_proj, v_proj, a_proj, gate_proj, log_decay})
+      heads(stage, {mixer_norm, shift_state}, m.heads, m.head_size);
+    if (m.value_mix) {
+      heads(v_mixed, {v_proj, mixer_norm, shift_state}, m.heads, m.head_size);
+      also_reads({0, v_proj});
+    }
+    const Stage v = m.value_mix ? v_mixed : v_proj;
+    recurrence({r_proj, k_proj, v, a_proj, log_decay}, gate_proj, m.heads, m.head_size, m.head_size);
+    for (const Stage bonus : {r_proj, k_proj, v, a_proj}) table.back().inputs.push_back({layer, bonus});
+  }
+
+  void gated_mlp(const Mlp& m, Stage result) const {
+    for (const Stage stage : {mlp_gate, mlp_up}) channels(stage, {mlp_norm}, m.up.outputs());
+    channels(mlp_act, {mlp_gate, mlp_up}, m.up.outputs());
+    next(result, hidden);
+  }
+  void operator()(const Mlp& m) const { gated_mlp(m, mlp_out); }
+  void operator()(const Experts& m) const {
+    next(router, m.router.outputs());
+    next(expert_weights, m.router.outputs());
+    table.back().chosen = m.used;
+    channels(experts_out, {mlp_norm, expert_weights}, hidden);
+    gated_mlp(m.shared, shared_out);
+    channels(mlp_out, {mlp_norm, experts_out, shared_out}, hidden);
+  }
+  void operator()(const ChannelMix& m) const {
+    window(mlp_shift_state, mlp_norm, 1, hidden);
+    channels(mlp_up, {mlp_norm, mlp_shift_state}, m.up.outputs());
+    next(mlp_act, m.up.outputs());
+    next(mlp_out, hidden);
+  }
+
   void operator()(const Layer& l) const {
     next(input, hidden);
     next(mixer_norm, hidden);
@@ -99,9 +160,7 @@ struct Builder {
     next(mixer_out, hidden);
     channels(mixer_residual, {input, mixer_out}, hidden);
     next(mlp_norm, hidden);
-    for (const Stage stage : {mlp_gate, mlp_up}) channels(stage, {mlp_norm}, l.mlp.up.outputs());
-    channels(mlp_act, {mlp_gate, mlp_up}, l.mlp.up.outputs());
-    next(mlp_out, hidden);
+    std::visit(*this, l.mlp);
     channels(output, {mixer_residual, mlp_out}, hidden);
   }
 };
@@ -174,8 +233,8 @@ const StageInfo& StageTable::at(TensorId id) const {
 }
 
 std::string_view mixer_name(const Mixer& mixer) {
-  constexpr std::array<std::string_view, std::variant_size_v<Mixer>> kMixers{"attention", "gated delta net",
-                                                                             "RWKV6"};
+  constexpr std::array<std::string_view, std::variant_size_v<Mixer>> kMixers{
+      "attention", "gated delta net", "RWKV6", "Mamba-2", "short convolution", "RWKV-7"};
   return kMixers[mixer.index()];
 }
 

@@ -11,14 +11,18 @@
 
 namespace firstdiff {
 
+// Only the names are ever stored or exchanged. The model's own stages come first, and `output` is the last.
 // clang-format off
 enum class Stage {
   embed, final_norm, logits,
   input, mixer_norm,
   q_proj, k_proj, v_proj, q_norm, k_norm, q_rope, k_rope, k_cache, v_cache, attn, attn_gated,
   qkv_proj, z_proj, b_proj, a_proj, conv, conv_state, scan, recurrent_state, scan_gated,
-  shift_state, r_proj, gate_proj, log_decay,
-  mixer_out, mixer_residual, mlp_norm, mlp_gate, mlp_up, mlp_act, mlp_out, output,
+  shift_state, r_proj, gate_proj, log_decay, v_mixed,
+  in_proj, dt_proj, conv_in, conv_gated,
+  mixer_out, mixer_residual, mlp_norm,
+  mlp_shift_state, router, expert_weights, experts_out, mlp_gate, mlp_up, mlp_act, shared_out,
+  mlp_out, output,
 };
 // clang-format on
 
@@ -53,6 +57,8 @@ struct StageInfo {
   int rows = 0;                        // for a window or an accumulated state
   std::optional<TensorId> source;      // the tensor that this one merely copies
   std::vector<TensorId> inputs;        // the tensors that it is computed from
+  bool read_later = false;             // later layers read it, beside the residual stream
+  int chosen = 0;                      // for a choice among a row's channels: so many are not zero
 
   bool is_state() const { return kind != StageKind::activation; }
   int64_t width() const { return element_count(row); }
@@ -76,6 +82,6 @@ class StageTable {
   std::vector<size_t> layer_starts_;  // one more than there are layers
 };
 
-std::string_view mixer_name(const Mixer& mixer);  // "attention", "gated delta net", "RWKV6"
+std::string_view mixer_name(const Mixer& mixer);  // "attention", "gated delta net", "RWKV6", ...
 
 }  // namespace firstdiff

@@ -10,12 +10,12 @@ namespace {
 
 // conv(u)_t[c] = Σ_j W[c, j] · u_{t-(K-1)+j}[c]
 Matrix convolve(Pass& pass, const GatedDeltaNet& m, const Matrix& u) {
-  const Matrix kernel = pass.parameters({Stage::conv, "the kernel"}, m.conv, u.cols()).transpose();
+  const Matrix kernel = pass.parameters({Stage::conv, "the kernel"}, m.conv.kernel, u.cols()).transpose();
   Matrix y = Matrix::Zero(u.rows(), u.cols());
   for (const Segment& s : pass.segments()) {
-    const Matrix inputs = pass.extend_window(Stage::conv_state, s, u, m.conv_taps - 1);
+    const Matrix inputs = pass.extend_window(Stage::conv_state, s, u, m.conv.taps - 1);
     auto sum = y.middleRows(s.first, s.rows);
-    for (Index j = 0; j < m.conv_taps; ++j) {
+    for (Index j = 0; j < m.conv.taps; ++j) {
       sum.array() += inputs.middleRows(j, s.rows).array().rowwise() * kernel.row(j).array();
       pass.rounding().accumulated(Stage::conv, elements(sum));
     }

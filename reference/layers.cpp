@@ -29,7 +29,8 @@ Matrix layer(Pass& pass, const Layer& layer, const Matrix& input) {
   const Matrix x = pass.norm(Stage::mixer_norm, layer.mixer_norm, h);
   h = pass.add(Stage::mixer_residual, h,
                std::visit([&](const auto& m) { return mix(pass, m, x); }, layer.mixer));
-  return pass.add(Stage::output, h, mlp(pass, layer.mlp, pass.norm(Stage::mlp_norm, layer.mlp_norm, h)));
+  return pass.add(Stage::output, h,
+                  mlp(pass, std::get<Mlp>(layer.mlp), pass.norm(Stage::mlp_norm, layer.mlp_norm, h)));
 }
 
 Matrix final_norm(Pass& pass, const Model& model, const Matrix& h) {

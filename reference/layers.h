@@ -16,5 +16,9 @@ Matrix head(Pass& pass, const Model& model, const Matrix& x);
 Matrix mix(Pass& pass, const Attention& m, const Matrix& x);
 Matrix mix(Pass& pass, const GatedDeltaNet& m, const Matrix& x);
 Matrix mix(Pass& pass, const Rwkv6& m, const Matrix& x);
+template <class Other>
+Matrix mix(Pass&, const Other& m, const Matrix&) {
+  throw std::invalid_argument("the reference has no " + std::string(mixer_name(m)));
+}
 
 }  // namespace firstdiff::reference

@@ -51,6 +51,7 @@ Attention bind_attention(const Spec& spec, const Scope& layer) {
     mixer.k_norm = layer.norm(names.k_norm, d, spec.norm_offset, spec.eps);
   }
   mixer.rope = bind_rope(spec, layer.weights);
+  mixer.scale = 1 / std::sqrt(d);
   return mixer;
 }
 
@@ -59,12 +60,12 @@ GatedDeltaNet bind_delta_net(const Spec& spec, const Scope& layer) {
   const auto& [map, key_size, value_size, taps] = spec.delta_net;
   const int64_t values = int64_t{map.heads} * value_size,
                 channels = 2 * int64_t{map.sources} * key_size + values;
-  GatedDeltaNet mixer{.map = map, .key_size = key_size, .value_size = value_size, .conv_taps = taps};
+  GatedDeltaNet mixer{.map = map, .key_size = key_size, .value_size = value_size};
   mixer.qkv = layer.linear(names.qkv, channels, spec.hidden);
   mixer.z = layer.linear(names.z, values, spec.hidden);
   mixer.b = layer.linear(names.b, map.heads, spec.hidden);
   mixer.a = layer.linear(names.a, map.heads, spec.hidden);
-  mixer.conv = layer.parameters(names.conv, {channels, 1, taps});
+  mixer.conv = {taps, layer.parameters(names.conv, {channels, 1, taps})};
   mixer.a_log = layer.parameters(names.a_log, {map.heads});
   if (layer.is_gguf()) {
     for (double& a : mixer.a_log) {
@@ -97,9 +98,10 @@ Layer bind_layer(MixerKind kind, const Spec& spec, const Scope& scope) {
   layer.mixer_norm = scope.norm(names.mixer_norm, spec.hidden, spec.norm_offset, spec.eps);
   layer.mixer = bind_mixer(kind, spec, scope);
   layer.mlp_norm = scope.norm(names.mlp_norm, spec.hidden, spec.norm_offset, spec.eps);
-  layer.mlp.gate = scope.linear(names.mlp.gate, spec.feed_forward, spec.hidden, spec.mlp_bias);
-  layer.mlp.up = scope.linear(names.mlp.up, spec.feed_forward, spec.hidden, spec.mlp_bias);
-  layer.mlp.down = scope.linear(names.mlp.down, spec.hidden, spec.feed_forward, spec.mlp_bias);
+  Mlp& mlp = layer.mlp.emplace<Mlp>();
+  mlp.gate = scope.linear(names.mlp.gate, spec.feed_forward, spec.hidden, spec.mlp_bias);
+  mlp.up = scope.linear(names.mlp.up, spec.feed_forward, spec.hidden, spec.mlp_bias);
+  mlp.down = scope.linear(names.mlp.down, spec.hidden, spec.feed_forward, spec.mlp_bias);
   return layer;
 }
 

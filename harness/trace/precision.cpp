@@ -49,6 +49,7 @@ bool stepped_rope_at(const json& object, const std::string& origin) {
 // The key that gives a state's type.
 const char* state_key(Stage stage) {
   if (stage == Stage::k_cache || stage == Stage::v_cache) return "kv_cache";
+  if (stage == Stage::mlp_shift_state) return "shift_state";
   const bool own =
       stage == Stage::conv_state || stage == Stage::shift_state || stage == Stage::recurrent_state;
   return own ? name_of(stage).data() : nullptr;

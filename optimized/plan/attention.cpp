@@ -1,7 +1,6 @@
 #include "optimized/kernels/attention.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "optimized/kernels/rope.h"
 #include "optimized/plan/mixers.h"
@@ -63,7 +62,7 @@ MixerTail plan_mixer(PlanBuilder& b, const Attention& mixer, const Named<RmsNorm
       .batch = b.batch,
       .map = mixer.map,
       .head_size = d,
-      .scale = static_cast<float>(1 / std::sqrt(d)),
+      .scale = static_cast<float>(mixer.scale),
       .q = rope.q.rotated.buffer,
       .k_cache = rope.k_cache,
       .v_cache = rope.v_cache,

@@ -17,17 +17,18 @@ Rows add_residual(PlanBuilder& b, Named<Projection>& projection, const Rows& add
 
 // Returns silu(gate) ⊙ up.
 Rows plan_mlp_activation(PlanBuilder& b, const Layer& layer, const Rows& residual) {
+  const Mlp& mlp = std::get<Mlp>(layer.mlp);
   const auto norm = b.norm(Stage::mlp_norm, layer.mlp_norm, residual);
   const Output act = b.stage(Stage::mlp_act);
   if (b.decoding()) {
-    b.add("mlp_act", GatedMatVec{norm.params, b.projection(layer.mlp.gate, b.tap_only(Stage::mlp_gate)),
-                                 b.projection(layer.mlp.up, b.tap_only(Stage::mlp_up)), act});
+    b.add("mlp_act", GatedMatVec{norm.params, b.projection(mlp.gate, b.tap_only(Stage::mlp_gate)),
+                                 b.projection(mlp.up, b.tap_only(Stage::mlp_up)), act});
   } else {
-    const auto gate = b.projection(Stage::mlp_gate, layer.mlp.gate);
-    const auto up = b.projection(Stage::mlp_up, layer.mlp.up);
+    const auto gate = b.projection(Stage::mlp_gate, mlp.gate);
+    const auto up = b.projection(Stage::mlp_up, mlp.up);
     b.project({}, norm, {gate, up});
     b.add("mlp_act",
-          SwiGlu{b.batch.rows, layer.mlp.up.outputs(), gate.params.out.buffer, up.params.out.buffer, act});
+          SwiGlu{b.batch.rows, mlp.up.outputs(), gate.params.out.buffer, up.params.out.buffer, act});
   }
   return act.buffer;
 }
@@ -40,7 +41,8 @@ Rows plan_layer(PlanBuilder& b, const Layer& layer, const Rows& hidden) {
   const Rows residual = add_residual(b, tail.out, hidden, Stage::mixer_residual);
   b.project("mixer_out", tail.norm, {tail.out});
 
-  auto down = b.projection(Stage::mlp_out, layer.mlp.down, plan_mlp_activation(b, layer, residual));
+  auto down =
+      b.projection(Stage::mlp_out, std::get<Mlp>(layer.mlp).down, plan_mlp_activation(b, layer, residual));
   const Rows output = add_residual(b, down, residual, Stage::output);
   b.project("mlp_out", {}, {down});
   return output;

@@ -17,9 +17,9 @@ MixerTail plan_mixer(PlanBuilder& b, const GatedDeltaNet& mixer, const Named<Rms
   const Conv conv{
       .batch = b.batch,
       .width = mixer.qkv.outputs(),
-      .taps = mixer.conv_taps,
-      .weight = b.vector(mixer.conv),
-      .channel_stride = mixer.conv_taps,
+      .taps = mixer.conv.taps,
+      .weight = b.vector(mixer.conv.kernel),
+      .channel_stride = mixer.conv.taps,
       .tap_stride = 1,
       .history = {qkv.params.out.buffer, window},
       .out = b.stage(Stage::conv),

@@ -14,5 +14,9 @@ struct MixerTail {
 MixerTail plan_mixer(PlanBuilder& b, const Attention& mixer, const Named<RmsNorm>& input);
 MixerTail plan_mixer(PlanBuilder& b, const GatedDeltaNet& mixer, const Named<RmsNorm>& input);
 MixerTail plan_mixer(PlanBuilder& b, const Rwkv6& mixer, const Named<RmsNorm>& input);
+template <class Other>
+MixerTail plan_mixer(PlanBuilder&, const Other& mixer, const Named<RmsNorm>&) {
+  throw std::invalid_argument("the CUDA engine has no " + std::string(mixer_name(mixer)));
+}
 
 }  // namespace firstdiff::gpu

@@ -158,8 +158,8 @@ TEST(Load, GgufBiasesAndHalfTypesAreTakenAsStored) {
                           .load();
   EXPECT_EQ(attention(model).q.bias, Parameters(48, 0.5));
   EXPECT_TRUE(attention(model).k.bias.empty());
-  EXPECT_EQ(model.layers[0].mlp.up.weight.dtype, DType::f16);
-  EXPECT_THAT(model.layers[0].mlp.up.weight.values(), Each(0.25));
+  EXPECT_EQ(std::get<Mlp>(model.layers[0].mlp).up.weight.dtype, DType::f16);
+  EXPECT_THAT(std::get<Mlp>(model.layers[0].mlp).up.weight.values(), Each(0.25));
 }
 
 }  // namespace

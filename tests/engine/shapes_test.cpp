@@ -23,7 +23,7 @@ void narrow_values(GatedDeltaNet& m, int value_size) {
   m.value_size = value_size;
   m.qkv.weight = m.qkv.weight.slice_rows(0, channels);
   m.z.weight = m.z.weight.slice_rows(0, values);
-  m.conv.resize(channels * m.conv_taps);
+  m.conv.kernel.resize(channels * m.conv.taps);
   m.norm.weight.resize(value_size);
   TensorView& out = m.out.weight;
   out.shape[1] = values;

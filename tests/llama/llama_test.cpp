@@ -104,9 +104,9 @@ std::string small_qk_model() {
   const Model model = load_model(stored("qwen3_5_mtp_gguf"));
   const auto& net = std::get<GatedDeltaNet>(model.layers[0].mixer);
   std::string kernel, scaled;
-  for (int i = 0; i < 2 * net.map.sources * net.key_size * net.conv_taps; ++i) {
-    kernel += bytes_of(static_cast<float>(net.conv[i]));
-    scaled += bytes_of(static_cast<float>(net.conv[i] * 1e-3));
+  for (int i = 0; i < 2 * net.map.sources * net.key_size * net.conv.taps; ++i) {
+    kernel += bytes_of(static_cast<float>(net.conv.kernel[i]));
+    scaled += bytes_of(static_cast<float>(net.conv.kernel[i] * 1e-3));
   }
   std::string file = read_file(model.path);
   return file.replace(file.find(kernel), kernel.size(), scaled);

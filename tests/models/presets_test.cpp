@@ -82,13 +82,17 @@ struct ExpectTelling {
     expect_grouped(m.map);
     expect_slow_decays(m);
     expect_not_neutral(m.norm);
-    EXPECT_THAT(m.conv, Each(Not(DoubleNear(0, 0.2))));
+    EXPECT_THAT(m.conv.kernel, Each(Not(DoubleNear(0, 0.2))));
   }
   void operator()(const Rwkv6& m) const {
     expect_grouped(m.map);
     expect_slow_decays(m);
     EXPECT_THAT(m.mix_x, Each(between(0.1, 0.9)));
     for (const Rwkv6::Mix& mix : m.mix) EXPECT_THAT(mix.base, Each(between(0.1, 0.9)));
+  }
+  template <class Other>
+  void operator()(const Other&) const {
+    ADD_FAILURE();
   }
 };
 
@@ -126,7 +130,7 @@ TEST(Presets, ExtremeDecays) {
 TEST(Presets, SmallQkShrinksOnlyTheFirstLayersQueriesAndKeys) {
   const Model model = load("tiny:qwen3_5:small-qk");
   const auto taps = [&](int layer) {
-    return std::span(std::get<GatedDeltaNet>(model.layers[layer].mixer).conv);
+    return std::span(std::get<GatedDeltaNet>(model.layers[layer].mixer).conv.kernel);
   };
   EXPECT_THAT(rms(taps(0).first(64 * 4)), between(5e-4, 2e-3));
   EXPECT_GT(rms(taps(0).last(64 * 4)), 0.4);

@@ -54,6 +54,10 @@ struct Products {
     add(Stage::log_decay, m.decay_up);
     add(Stage::mixer_out, m.out);
   }
+  template <class Other>
+  void operator()(const Other& m) {
+    throw std::invalid_argument("the llama.cpp adapter has no " + std::string(mixer_name(m)));
+  }
 };
 
 // Attention rounds the query to the keys' type, and the softmax weights to the values' type. Flash attention
@@ -76,9 +80,10 @@ std::string declare_arithmetic(const Model& model, const Settings& settings) {
   for (const Layer& layer : model.layers) {
     attends = attends || std::holds_alternative<Attention>(layer.mixer);
     std::visit(products, layer.mixer);
-    products.add(Stage::mlp_gate, layer.mlp.gate);
-    products.add(Stage::mlp_up, layer.mlp.up);
-    products.add(Stage::mlp_out, layer.mlp.down);
+    const Mlp& mlp = std::get<Mlp>(layer.mlp);
+    products.add(Stage::mlp_gate, mlp.gate);
+    products.add(Stage::mlp_up, mlp.up);
+    products.add(Stage::mlp_out, mlp.down);
   }
   products.add(Stage::logits, model.head);
 
