@@ -30,7 +30,7 @@ endfunction()
 firstdiff_cuda_engine(engine
   PLUGIN plugin.cpp
   HOST
-    engine.cpp passes.cpp sequences.cpp
+    engine.cpp passes.cpp sequences.cpp switches.cpp
     generate/loop.cpp generate/prefix_cache.cpp
     memory/state_store.cpp memory/weights.cpp memory/workspace.cpp
     plan/attention.cpp plan/builder.cpp plan/forward.cpp plan/gated_delta_net.cpp plan/plan.cpp plan/rwkv6.cpp

@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "core/plugin.h"
 #include "optimized/kernels/argmax.h"
 #include "optimized/sequences.h"
 
@@ -23,6 +22,7 @@ void require_valid(const EngineConfig& config) {
         fmt::format("the CUDA engine needs at least 1 sequence and a context of 1, not {} and {}",
                     config.sequences, config.context));
   }
+  parse_switches(config.options);
 }
 
 class CudaEngine : public Engine {
@@ -98,7 +98,7 @@ class CudaEngine : public Engine {
   const Model model_;
   const EngineConfig config_;
   const StageTable stages_{model_};
-  const Device device_;
+  const Device device_{parse_switches(config_.options)};
   Weights weights_{device_};
   const StateStore state_{stages_, config_, device_};
   const Resources resources_{model_, stages_, config_, device_, weights_, state_};
@@ -113,7 +113,6 @@ class CudaEngine : public Engine {
 
 Model open_model(const EngineConfig& config) {
   require_valid(config);
-  refuse_options(config);
   require_device();
   return load_model(config.model);
 }

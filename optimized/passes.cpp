@@ -9,8 +9,10 @@ Passes::Passes(const Resources& resources, PlanHook edit_plan)
       edit_plan_(std::move(edit_plan)),
       decode_space_(resources.stages, resources.config, 1) {
   const BatchPiece one_token{.length = 1};
-  const Plan plan = make_plan(decode_space_, PlanKind::decode, {&one_token, 1});
-  decode_graph_.emplace(resources.device, [&] { plan.launch(resources.device); });
+  decode_plan_ = make_plan(decode_space_, PlanKind::decode, {&one_token, 1});
+  if (resources.device.switches().graphs) {
+    decode_graph_.emplace(resources.device, [&] { decode_plan_.launch(resources.device); });
+  }
 }
 
 Plan Passes::make_plan(Workspace& workspace, PlanKind kind, std::span<const BatchPiece> pieces) const {
@@ -50,10 +52,12 @@ Tokens Passes::pass(PlanKind kind, std::span<const Extension> extensions, Sink* 
   Workspace& workspace = decoding ? decode_space_ : *prefill_space_;
   const Device& device = resources_.device;
   workspace.upload(rows, pieces, device);
-  if (decoding) {
+  if (!decoding) {
+    make_plan(workspace, kind, pieces).launch(device);
+  } else if (decode_graph_) {
     decode_graph_->replay();
   } else {
-    make_plan(workspace, kind, pieces).launch(device);
+    decode_plan_.launch(device);
   }
 
   Tokens chosen(pieces.size());

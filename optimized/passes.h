@@ -33,7 +33,8 @@ class Passes {
   const Resources& resources_;
   PlanHook edit_plan_;
   Workspace decode_space_;
-  std::optional<Graph> decode_graph_;
+  Plan decode_plan_;
+  std::optional<Graph> decode_graph_;       // absent with graphs off
   std::optional<Workspace> prefill_space_;  // as large as the largest prefill so far
 };
 

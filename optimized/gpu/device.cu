@@ -57,10 +57,19 @@ Buffer::Buffer(int64_t bytes) : size_(bytes) {
 
 void Buffer::Free::operator()(std::byte* data) const { cudaFree(data); }
 
-Device::Device() : handles_(std::make_unique<Handles>()) {
+HostBuffer::HostBuffer(int64_t bytes) {
+  void* data = nullptr;
+  require_success(cudaMallocHost(&data, bytes), ("pinning " + std::to_string(bytes) + " bytes").c_str());
+  data_.reset(static_cast<std::byte*>(data));
+}
+
+void HostBuffer::Free::operator()(std::byte* data) const { cudaFreeHost(data); }
+
+Device::Device(Switches switches) : handles_(std::make_unique<Handles>()), switches_(switches) {
   const cudaDeviceProp card = properties();
   name_ = is_emulated() ? "SIMT emulator on the CPU" : card.name;
   multiprocessors_ = card.multiProcessorCount;
+  shared_limit_ = static_cast<int>(card.sharedMemPerBlockOptin);
 
   cudaStream_t stream = nullptr;
   require_success(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
@@ -77,15 +86,23 @@ Device::Device() : handles_(std::make_unique<Handles>()) {
 
 Device::~Device() = default;
 
-void Device::upload(void* to, const void* host, int64_t bytes) const {
+void Device::start_upload(void* to, const void* host, int64_t bytes) const {
   if (bytes == 0) return;
   require_success(cudaMemcpyAsync(to, host, bytes, cudaMemcpyHostToDevice, stream_of(*this)), "upload");
+}
+
+void Device::start_download(void* host, const void* from, int64_t bytes) const {
+  if (bytes == 0) return;
+  require_success(cudaMemcpyAsync(host, from, bytes, cudaMemcpyDeviceToHost, stream_of(*this)), "download");
+}
+
+void Device::upload(void* to, const void* host, int64_t bytes) const {
+  start_upload(to, host, bytes);
   synchronise();
 }
 
 void Device::download(void* host, const void* from, int64_t bytes) const {
-  if (bytes == 0) return;
-  require_success(cudaMemcpyAsync(host, from, bytes, cudaMemcpyDeviceToHost, stream_of(*this)), "download");
+  start_download(host, from, bytes);
   synchronise();
 }
 

@@ -8,6 +8,8 @@
 #include <memory>
 #include <string>
 
+#include "optimized/switches.h"
+
 namespace firstdiff::gpu {
 
 // Whether this build runs its kernels on the emulator.
@@ -37,17 +39,37 @@ class Buffer {
   int64_t size_ = 0;
 };
 
+// Pinned host memory, which the device writes directly.
+class HostBuffer {
+ public:
+  explicit HostBuffer(int64_t bytes);
+
+  std::byte* data() const { return data_.get(); }
+
+ private:
+  struct Free {
+    void operator()(std::byte* data) const;
+  };
+  std::unique_ptr<std::byte, Free> data_;
+};
+
 // One stream, which orders all of an engine's work, and a cuBLAS handle bound to it.
 class Device {
  public:
   struct Handles;  // in runtime.cuh
 
-  Device();
+  explicit Device(Switches switches = {});
   ~Device();
 
   const Handles& handles() const { return *handles_; }
   const std::string& name() const { return name_; }
   int multiprocessors() const { return multiprocessors_; }
+  int shared_limit() const { return shared_limit_; }  // bytes, for a kernel that opts in
+  Switches switches() const { return switches_; }
+
+  // These only enqueue. Pageable memory is read before the call returns.
+  void start_upload(void* to, const void* host, int64_t bytes) const;
+  void start_download(void* host, const void* from, int64_t bytes) const;
 
   // These wait for the stream.
   void upload(void* to, const void* host, int64_t bytes) const;
@@ -58,6 +80,8 @@ class Device {
   std::unique_ptr<Handles> handles_;
   std::string name_;
   int multiprocessors_ = 0;
+  int shared_limit_ = 0;
+  Switches switches_;
 };
 
 // Work captured once and replayed with the same arguments.

@@ -34,6 +34,7 @@ class PlanBuilder {
       : resources(resources), workspace(workspace), batch(batch), plan{kind} {}
 
   bool decoding() const { return plan.kind == PlanKind::decode; }
+  bool tuned() const { return resources.device.switches().tuned; }
 
   template <class Params>
   void add(std::string_view name, const Params& params) {
