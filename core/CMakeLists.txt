@@ -2,7 +2,7 @@ find_package(ZLIB REQUIRED)
 
 firstdiff_library(core
   SOURCES
-    decode.cpp dtype.cpp encode.cpp interrupt.cpp json.cpp plugin.cpp stage.cpp suggest.cpp temp_dir.cpp tensor.cpp text.cpp
+    decode.cpp dtype.cpp encode.cpp interrupt.cpp inventory.cpp json.cpp plugin.cpp stage.cpp stage_facts.cpp suggest.cpp temp_dir.cpp tensor.cpp text.cpp
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json
   PRIVATE ZLIB::ZLIB)
 add_subdirectory(formats)
