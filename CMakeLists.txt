@@ -5,7 +5,7 @@ option(FIRSTDIFF_CUDA "Build the cuda engine with nvcc (cuda-sim needs no toolki
 option(FIRSTDIFF_PYTHON "Build the Python package's extension module" OFF)
 option(FIRSTDIFF_TESTS "Build the tests and benchmarks" ON)
 option(FIRSTDIFF_WERROR "Treat warnings as errors" OFF)
-option(FIRSTDIFF_AVX2 "Use AVX2 and FMA if the building machine has them" ON)
+option(FIRSTDIFF_AVX2 "Use AVX2 throughout if the building machine has it; OFF makes a build for any machine" ON)
 
 include(cmake/Targets.cmake)
 if(FIRSTDIFF_CUDA)
@@ -28,6 +28,9 @@ foreach(part core reference optimized fixtures harness)
   add_subdirectory(${part})
 endforeach()
 add_dependencies(product firstdiff)
+if(FIRSTDIFF_NEEDS_AVX2)
+  target_sources(firstdiff PRIVATE core/require_avx2.c)
+endif()
 
 include(cmake/Install.cmake)
 

@@ -31,9 +31,14 @@ if(FIRSTDIFF_AVX2)
   check_c_source_runs(
     "int main(void) { return !(__builtin_cpu_supports(\"avx2\") && __builtin_cpu_supports(\"fma\")); }"
     FIRSTDIFF_HOST_HAS_AVX2)
-  if(FIRSTDIFF_HOST_HAS_AVX2)
-    list(APPEND cxx_flags -mavx2 -mfma)
-  endif()
+endif()
+if(FIRSTDIFF_AVX2 AND FIRSTDIFF_HOST_HAS_AVX2)
+  set(FIRSTDIFF_NEEDS_AVX2 ON)
+  list(APPEND cxx_flags -mavx2 -mfma)
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  # It runs on any x86-64, and picks AVX2 versions of its hot loops where the CPU has them: see core/simd.h.
+  set(FIRSTDIFF_PORTABLE ON)
+  list(APPEND cxx_flags -DFIRSTDIFF_PORTABLE -Wno-psabi)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_flags}>")
 include_directories(${PROJECT_SOURCE_DIR})

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "core/dtype.h"
+#include "core/simd.h"
 
 namespace firstdiff {
 namespace {
@@ -96,14 +97,17 @@ void q6_k(const uint8_t* __restrict in, double* __restrict out) {
 }
 
 template <auto kBlock, int kElements, int kBytes>
+FIRSTDIFF_ALSO_AVX2 void each_block(const uint8_t* in, double* out, size_t count) {
+  for (size_t i = 0; i < count; ++i) kBlock(in + i * kBytes, out + i * kElements);
+}
+
+template <auto kBlock, int kElements, int kBytes>
 void blocks(std::span<const std::byte> bytes, std::span<double> values) {
   const size_t count = values.size() / kElements;
   if (values.size() % kElements != 0 || bytes.size() < count * kBytes) {
     throw std::invalid_argument("decode: the values do not fit whole blocks of the given bytes");
   }
-  const auto* in = reinterpret_cast<const uint8_t*>(bytes.data());
-  double* out = values.data();
-  for (size_t i = 0; i < count; ++i) kBlock(in + i * kBytes, out + i * kElements);
+  each_block<kBlock, kElements, kBytes>(reinterpret_cast<const uint8_t*>(bytes.data()), values.data(), count);
 }
 
 }  // namespace

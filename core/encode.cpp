@@ -7,6 +7,7 @@
 #include <string>
 
 #include "core/dtype.h"
+#include "core/simd.h"
 
 namespace firstdiff {
 namespace {
@@ -58,7 +59,7 @@ void store_all(std::span<const double> values, std::span<std::byte> out) {
 }
 
 template <auto kRound>
-void round_all(std::span<double> values) {
+FIRSTDIFF_ALSO_AVX2 void round_all(std::span<double> values) {
   for (double& value : values) value = kRound(value);
 }
 

@@ -1,23 +1,52 @@
 #include "reference/matrix.h"
 
 #include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "core/simd.h"
+#include "reference/gemm.h"
+#include "reference/parallel.h"
 
 namespace firstdiff::reference {
 namespace {
 
+using Floats = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+
 constexpr Index kTileElements = Index{1} << 17;  // 1 MB, so that a tile stays in cache
+constexpr Index kTileRows = 48;                  // a multiple of the rows that Eigen's kernels take at once
+
+// With the largest factor scaled to 1, a float32 sum above this has lost nothing that matters to underflow.
+constexpr float kLeastSoundSum = 1e-25F;
+
+const Gemm& gemm() {
+#ifdef FIRSTDIFF_PORTABLE
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return kAvx2Gemm;
+#endif
+  return kBuiltInGemm;
+}
+
+template <class Dense>
+auto strided(Dense&& m) {
+  return Strided<std::remove_pointer_t<decltype(m.data())>>{m.data(), m.rows(), m.cols(), m.outerStride()};
+}
 
 // Calls use(first row, tile) for each tile of the weights. Threads share out the tiles, whose bounds do
 // not depend on their number, so neither does any result.
 template <class Use>
 void for_each_tile(const Weights& weights, Use use) {
   const Index rows = weights.stored.rows();
-  const Index step = std::max<Index>(48, kTileElements / weights.stored.row_elements());
-#pragma omp parallel for schedule(dynamic) if (rows > step)
-  for (Index first = 0; first < rows; first += step) {
-    Matrix tile = weights.rows(first, std::min(step, rows - first));
-    use(first, tile);
-  }
+  const Index step =
+      kTileRows * std::max<Index>(1, kTileElements / kTileRows / weights.stored.row_elements());
+  parallel_for((rows + step - 1) / step, [&](Index i) {
+    const Matrix tile = weights.rows(i * step, std::min(step, rows - i * step));
+    use(i * step, tile);
+  });
+}
+
+FIRSTDIFF_ALSO_AVX2 void square(std::span<const double> values, float* squares) {
+#pragma omp simd
+  for (size_t i = 0; i < values.size(); ++i) squares[i] = static_cast<float>(values[i] * values[i]);
 }
 
 }  // namespace
@@ -31,13 +60,21 @@ Matrix to_matrix(const TensorView& tensor, Index width) {
 Tensor to_tensor(const Block& matrix, const Shape& row) {
   Shape shape{matrix.rows()};
   shape.insert(shape.end(), row.begin(), row.end());
-  const Matrix dense = matrix;
-  return Tensor::from_values(DType::f64, shape, elements(dense));
+  if (matrix.outerStride() == matrix.cols()) return Tensor::from_values(DType::f64, shape, elements(matrix));
+  return Tensor::from_values(DType::f64, shape, elements(Matrix(matrix)));
 }
 
-Matrix times(const Block& a, const Block& b) { return a * b; }
+Matrix times(const Block& a, const Block& b) {
+  Matrix y(a.rows(), b.cols());
+  gemm().times(strided(y), strided(a), strided(b));
+  return y;
+}
 
-Matrix times_transposed(const Block& a, const Block& b) { return a * b.transpose(); }
+Matrix times_transposed(const Block& a, const Block& b) {
+  Matrix y(a.rows(), b.rows());
+  gemm().times_transposed(strided(y), strided(a), strided(b));
+  return y;
+}
 
 Matrix Weights::rows(Index first, Index count) const {
   Matrix tile = to_matrix(stored.slice_rows(first, count), stored.row_elements());
@@ -48,20 +85,28 @@ Matrix Weights::rows(Index first, Index count) const {
 Matrix Weights::apply(const Matrix& x) const {
   Matrix y(x.rows(), stored.rows());
   if (x.rows() == 0) return y;
-  for_each_tile(*this, [&](Index first, Matrix& tile) {
-    y.middleCols(first, tile.rows()) = times_transposed(x, tile);
+  for_each_tile(*this, [&](Index first, const Matrix& tile) {
+    gemm().times_transposed(strided(y.middleCols(first, tile.rows())), strided(x), strided(tile));
   });
   return y;
 }
 
 Matrix Weights::apply(const Matrix& x, Matrix& squares) const {
-  Matrix y(x.rows(), stored.rows());
-  Matrix sums(x.rows(), stored.rows());
+  Matrix y(x.rows(), stored.rows()), sums(x.rows(), stored.rows());
   if (x.rows() > 0) {
-    for_each_tile(*this, [&](Index first, Matrix& tile) {
-      y.middleCols(first, tile.rows()) = times_transposed(x, tile);
-      tile = tile.cwiseAbs2();
-      sums.middleCols(first, tile.rows()) = times_transposed(squares, tile);
+    // A variance needs few digits, so this product is in float32 wherever its range will do.
+    const Eigen::VectorXd scale = squares.rowwise().maxCoeff().cwiseMax(std::numeric_limits<double>::min());
+    const Floats scaled = (scale.cwiseInverse().asDiagonal() * squares).cast<float>();
+    for_each_tile(*this, [&](Index first, const Matrix& tile) {
+      gemm().times_transposed(strided(y.middleCols(first, tile.rows())), strided(x), strided(tile));
+      Floats tile_squares(tile.rows(), tile.cols()), rough(x.rows(), tile.rows());
+      square(elements(tile), tile_squares.data());
+      gemm().times_transposed_f32(strided(rough), strided(scaled), strided(std::as_const(tile_squares)));
+      if (rough.allFinite() && rough.minCoeff() > kLeastSoundSum) {
+        sums.middleCols(first, tile.rows()) = scale.asDiagonal() * rough.cast<double>();
+      } else {
+        sums.middleCols(first, tile.rows()) = times_transposed(squares, tile.cwiseAbs2());
+      }
     });
   }
   squares = std::move(sums);

@@ -8,47 +8,51 @@
 #include "harness/diagnose/suspects.h"
 #include "harness/jobs/reach.h"
 #include "harness/judge/impact.h"
-#include "harness/scenario/op_json.h"
+#include "harness/report/moment.h"
 
 namespace firstdiff {
 namespace {
+
+// Beside the first divergence: a diagnosis takes seconds on a real model, and a list must end somewhere.
+constexpr size_t kMostDiagnosed = 6, kMostListed = 100;
 
 Finding finding_of(const Failure& failure) {
   return {.step = failure.step, .seq = failure.seq, .cause = failure.cause, .message = failure.message};
 }
 
-std::string describe_event(const Event& event, const Node& node) {
-  std::string what(name_of(event.op.kind));
-  if (node.kind == Node::eval) {
-    what = node.rows() == 1 ? fmt::format("decode, position {}", node.position)
-                            : fmt::format("prefill, positions {} to {}", node.position, node.length() - 1);
-    if (event.op.pieces.size() > 1) what = "batched " + what;
-  }
-  if (event.inner)
-    what = event.op.name.empty() ? "generate: " + what
-                                 : fmt::format("generate, pass '{}': {}", event.op.name, what);
-  const bool idle = node.kind == Node::copy && (event.op.kind == OpKind::eval || event.op.seq != node.seq);
-  if (idle) return fmt::format("{}, with sequence {} idle", what, node.seq);
-  return node.seq == 0 && event.op.pieces.size() <= 1 ? what : fmt::format("{}, sequence {}", what, node.seq);
-}
-
-Finding first_divergence(const Evidence& evidence, const Judgement& judgement) {
-  const Comparison& first = *judgement.first();
+Finding finding_of(const Evidence& evidence, const Judgement& judgement, const Comparison& first) {
   const Node& node = evidence.history()[first.node];
-  Diagnosis diagnosis = diagnose(*judgement.first_case, first);
   Finding finding = locate(evidence.model, evidence.trace.header(), node, first.id);
+  finding.moment = first.node;
   finding.score = first.score;
-  finding.cause = diagnosis.cause;
-  finding.message = std::move(diagnosis.message);
-  finding.candidates = std::move(diagnosis.candidates);
-  finding.extent = std::move(diagnosis.extent);
+  if (const auto scene = judgement.scenes.find(first.id); scene != judgement.scenes.end()) {
+    Diagnosis diagnosis = diagnose(Case(evidence, scene->second), first);
+    finding.cause = diagnosis.cause;
+    finding.message = std::move(diagnosis.message);
+    finding.candidates = std::move(diagnosis.candidates);
+    finding.extent = std::move(diagnosis.extent);
+  } else {
+    finding.message = fmt::format("not diagnosed, as {} other divergences were", judgement.scenes.size());
+  }
   if (node.kind == Node::eval) finding.untapped = untapped_sources(evidence, first.node, first.id);
   finding.next_taps = next_taps(finding.untapped);
   for (const Comparison* before = judgement.comparisons.data(); before != &first; ++before) {
-    if (evidence.history()[before->node].event == node.event && before->id != first.id && !before->waived)
+    if (evidence.history()[before->node].event == node.event && before->id != first.id && !before->waived &&
+        !before->diverged())
       finding.last_sound = before->id;
   }
   return finding;
+}
+
+// The earliest divergence of each tensor name.
+std::vector<Finding> divergences(const Evidence& evidence, const Judgement& judgement, size_t most) {
+  std::vector<Finding> found;
+  std::set<TensorId> seen;
+  for (const Comparison& c : judgement.comparisons) {
+    if (c.diverged() && seen.insert(c.id).second && (found.size() < most || judgement.scenes.contains(c.id)))
+      found.push_back(finding_of(evidence, judgement, c));
+  }
+  return found;
 }
 
 std::vector<std::string> conventions_in_force(const TraceHeader& header, const CheckOptions& options) {
@@ -76,10 +80,7 @@ Excuse excuse_by(const std::vector<Waiver>& waivers, std::vector<int>& counts) {
 }  // namespace
 
 Finding locate(const Model& model, const TraceHeader& header, const Node& node, TensorId id) {
-  Finding finding{.step = node.step,
-                  .seq = node.seq,
-                  .tensor = id,
-                  .during = describe_event(header.events[node.event], node)};
+  Finding finding{.step = node.step, .seq = node.seq, .tensor = id, .during = moment_of(header, node).during};
   if (id.layer != kNoLayer) finding.mixer = mixer_name(model.layers[id.layer].mixer);
   return finding;
 }
@@ -98,17 +99,28 @@ ScenarioResult check_trace(const Model& model, const Trace& trace, const CheckOp
     conventions.push_back(convention_named(name, "conventions").kind);
   const Evidence evidence(model, trace, conventions);
   ScenarioResult result{.name = trace.header().scenario, .steps = trace.header().steps};
-  const Judgement judgement = judge(evidence, excuse_by(options.waivers, result.waived));
+  std::optional<FreeRun> free_run;
+  if (options.impact) free_run.emplace(evidence, reference);
+  Judgement judgement = judge(evidence, {.excuse = excuse_by(options.waivers, result.waived),
+                                         .free_run = free_run ? &*free_run : nullptr,
+                                         .scenes = options.impact ? kMostDiagnosed : 1,
+                                         .details = options.impact});
   summarise(evidence, judgement, result);
-  if (options.impact) result.impact = measure_impact(evidence, reference);
+  result.divergences = divergences(evidence, judgement, options.impact ? kMostListed : 1);
+  if (free_run) {
+    result.moments = moments_of(trace.header(), evidence.history());
+    result.impact = measure_impact(evidence, *free_run, result.moments);
+    result.details = std::move(judgement.details);
+    for (const Comparison& c : judgement.comparisons)
+      result.tensors.emplace_back(c.measured()).accumulated = free_run->drift(c.node, c.id);
+  }
 
   // Within a step, a wrong tensor comes before what it leads to.
   result.first = control_failure(trace.header(), evidence.history());
   const auto not_later = [&](int step) { return !result.first || step <= result.first->step; };
   if (judgement.wrong_token && not_later(judgement.wrong_token->step))
     result.first = finding_of(*judgement.wrong_token);
-  if (judgement.first() && not_later(judgement.first()->step))
-    result.first = first_divergence(evidence, judgement);
+  if (judgement.first() && not_later(judgement.first()->step)) result.first = result.divergences.front();
 
   if (options.max_kl && result.impact && !result.first && result.impact->max_kl > *options.max_kl) {
     result.first = {
@@ -133,6 +145,7 @@ Report start_report(const std::string& name, const Model& model, const CheckOpti
       .model = name, .family = model.family, .fingerprint = model.fingerprint, .waivers = options.waivers};
   const StageTable table(model);
   for (const StageInfo& stage : table.all()) report.tensors.push_back(stage.id);
+  for (const Layer& layer : model.layers) report.mixers.emplace_back(mixer_name(layer.mixer));
   return report;
 }
 

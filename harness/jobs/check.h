@@ -7,7 +7,7 @@
 namespace firstdiff {
 
 struct CheckOptions {
-  bool impact = true;
+  bool impact = true;  // without it, nothing is worked out but the verdict and the first divergence
   std::optional<double> max_kl;
   bool no_conventions = false;           // ignore those that the engine declares
   std::vector<std::string> conventions;  // declared by the user

@@ -15,6 +15,22 @@ constexpr double kCoherentShare = 0.5;
 
 }  // namespace
 
+Lean lean_of(const NodeRows& part) {
+  if (part.check.stage->kind != StageKind::accumulated) return {};
+  Lean lean;
+  double size = 0;
+  for (Index head = 0; head < part.rows; ++head) {
+    const auto exact = part.check.exact.row(head);
+    const double projection = (part.check.engine->row(head) - exact).dot(exact);
+    const double variance = part.check.projected_variance[head];
+    if (variance > 0) lean.in_noise += projection / std::sqrt(variance * static_cast<double>(part.rows));
+    lean.relative += projection;
+    size += exact.squaredNorm();
+  }
+  lean.relative /= size;
+  return lean;
+}
+
 void BiasTest::add(const Evidence& evidence, const NodeRows& part, Comparison& result) {
   const Node& node = evidence.history()[part.node];
   if (part.check.stage->kind != StageKind::accumulated || evidence.phase(part.node) != Phase::decode ||
@@ -23,10 +39,9 @@ void BiasTest::add(const Evidence& evidence, const NodeRows& part, Comparison& r
   }
   if (!tokens_.insert(node.tokens[0]).second) return;  // a repeated token repeats its rounding errors
 
-  const Eigen::ArrayXd projection = (part.engine() - part.exact()).cwiseProduct(part.exact()).rowwise().sum();
-  const Eigen::ArrayXd noise = part.check.projected_variance.cwiseSqrt();
-  sum_ += (noise > 0).select(projection / noise, 0).sum() / std::sqrt(static_cast<double>(noise.size()));
-  relative_ += projection.sum() / part.exact().squaredNorm();
+  const Lean lean = lean_of(part);
+  sum_ += lean.in_noise;
+  relative_ += lean.relative;
 
   const auto steps = static_cast<double>(tokens_.size());
   const double score = std::abs(sum_ / steps) / std::sqrt(kCoherentShare + (1 - kCoherentShare) / steps);

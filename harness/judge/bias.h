@@ -8,6 +8,14 @@
 
 namespace firstdiff {
 
+// How far an accumulated state's error points along the state itself. It is zero for other tensors.
+struct Lean {
+  double in_noise = 0;  // summed over the heads, in units of that sum's noise
+  double relative = 0;  // as a share of the state
+};
+
+Lean lean_of(const NodeRows& part);
+
 class BiasTest {
  public:
   // Takes every comparison of the layer, in the order of the nodes, and may raise its score.

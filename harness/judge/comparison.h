@@ -3,6 +3,7 @@
 #include <string>
 
 #include "core/stage.h"
+#include "harness/report/measure.h"
 
 namespace firstdiff {
 
@@ -29,8 +30,16 @@ struct Comparison {
   double sensitivity = 0;  // the relative error, in every element, that would have raised the alarm
   std::string note;        // what a test other than `noise` found
   bool waived = false;
+  ErrorSums errors;
 
   bool diverged() const { return !(score <= kAlarm) && !waived; }
+  Measured measured() const {
+    return Measured::of(node, id,
+                        waived       ? Measured::waived
+                        : diverged() ? Measured::diverged
+                                     : Measured::pass,
+                        score, errors);
+  }
 };
 
 }  // namespace firstdiff

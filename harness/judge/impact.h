@@ -1,12 +1,14 @@
-// Local error says where. Whether it matters shows only against the reference run freely on the same tokens.
+// Whether the errors matter: the engine's logits beside those of the free run.
 #pragma once
 
-#include "harness/judge/evidence.h"
+#include "harness/judge/free_run.h"
 #include "harness/report/report.h"
 
 namespace firstdiff {
 
-// Nothing if the trace has no logits. The free run's own trace goes to `reference`, if given.
-std::optional<Impact> measure_impact(const Evidence& evidence, TraceSink* reference = nullptr);
+// Takes a free run that has been through the layers on through the head, and gives each moment its figures.
+// There is no impact without logits.
+std::optional<Impact> measure_impact(const Evidence& evidence, FreeRun& free_run,
+                                     std::vector<Moment>& moments);
 
 }  // namespace firstdiff

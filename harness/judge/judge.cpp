@@ -5,22 +5,69 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/interrupt.h"
 #include "harness/judge/bias.h"
 #include "harness/judge/score.h"
+#include "reference/parallel.h"
 
 namespace firstdiff {
 namespace {
+
+using reference::elements;
+using reference::parallel_for;
 
 // Sixteen lanes misjudge σ by a factor of two about once in a thousand, so a score near the alarm, on
 // either side, is taken again with more.
 constexpr int kConfirmLanes = 96;
 constexpr double kConfirmFrom = 0.6 * kAlarm, kConfirmTo = 4 * kAlarm;
 
+// Whether a check passes beyond doubt, even if its variance should grow no further.
+bool is_settled(const Case& c, const Check& check) {
+  return check.engine && std::ranges::all_of(split_by_node(c, check), [&](const NodeRows& part) {
+           return compare_noise(c, part).score <= kConfirmFrom &&
+                  !(c.evidence->phase(part.node) == Phase::decode &&
+                    std::abs(lean_of(part).in_noise) > kConfirmFrom);
+         });
+}
+
+// A window's replay, and how each of its tensors compares.
+struct Scored {
+  Replay replayed;
+  std::vector<NodeRows> parts;
+  std::vector<Comparison> results;
+
+  Scored(const Case& c, const ReplayOptions& options)
+      : replayed(replay(c, options)), parts(split_by_node(c, replayed)), results(parts.size()) {
+    parallel_for(std::ssize(parts), [&](Index i) { results[i] = compare_noise(c, parts[i]); });
+  }
+  bool in_doubt() const {
+    return std::ranges::any_of(
+        results, [](const Comparison& c) { return c.score > kConfirmFrom && c.score < kConfirmTo; });
+  }
+};
+
+Detail detail_of(const Evidence& evidence, const Case& c, const NodeRows& part) {
+  const StageInfo& stage = *part.check.stage;
+  const Node& node = evidence.history()[part.node];
+  const auto span = std::ranges::find(c.window.spans, part.node, &Span::node);
+  Detail detail =
+      Detail::of({elements(part.engine()), elements(part.exact()), elements(part.variance()), stage.width(),
+                  stage.head_width(), stage.is_state() ? 0 : node.position + span->first});
+  if (stage.kind == StageKind::cache && node.kind == Node::eval &&
+      (node.before == kEmpty || evidence.has(node.before, stage.id))) {
+    const Matrix before = node.before == kEmpty ? Matrix() : read_state(evidence, node.before, stage, true);
+    const Matrix after = read_state(evidence, part.node, stage, true);
+    detail.cache =
+        cache_rows(elements(before), elements(after), stage.width(), {node.position, node.length()});
+  }
+  return detail;
+}
+
 class Sweep {
  public:
-  Sweep(const Evidence& evidence, const Excuse& excuse)
+  Sweep(const Evidence& evidence, const JudgeOptions& options)
       : evidence_(evidence),
-        excuse_(excuse),
+        options_(options),
         last_use_(last_uses(evidence.history())),
         residuals_(evidence.history().size()) {}
 
@@ -32,6 +79,7 @@ class Sweep {
     }
     for (const Window& window : head_windows(evidence_, false)) judge_window(window);
     for (auto& [order, comparison] : comparisons_) judgement_.comparisons.push_back(std::move(comparison));
+    judgement_.details = std::move(details_).take();
     return std::move(judgement_);
   }
 
@@ -42,47 +90,86 @@ class Sweep {
     return {evidence_.history()[c.node].event, evidence_.table.order(c.id), c.seq};
   }
 
-  static bool in_doubt(const Case& c, const Replay& replayed) {
-    return std::ranges::any_of(split_by_node(c, replayed), [&](const NodeRows& part) {
-      const double score = compare_noise(c, part).score;
-      return score > kConfirmFrom && score < kConfirmTo;
-    });
+  Scene scene_from(Window window, int node) const {
+    std::erase_if(window.spans, [&](const Span& span) { return span.node < node; });
+    return Scene::of(evidence_, std::move(window), residuals_, states_);
   }
 
-  Case case_from(Window window, int node) const {
-    std::erase_if(window.spans, [&](const Span& span) { return span.node < node; });
-    return {evidence_, std::move(window), residuals_, states_};
+  std::unique_ptr<Scored> score(const Case& c) const {
+    ReplayOptions quick;
+    if (!options_.all_lanes) quick.enough = [&](const Check& check) { return is_settled(c, check); };
+    auto scored = std::make_unique<Scored>(c, quick);
+    if (scored->in_doubt()) {
+      scored.reset();
+      scored = std::make_unique<Scored>(c, ReplayOptions{.lanes = kConfirmLanes});
+    }
+    return scored;
   }
 
   void judge_window(const Window& window) {
-    const Case c(evidence_, window, residuals_, states_);
-    Replay replayed = replay(c);
-    if (in_doubt(c, replayed)) replayed = replay(c, {.lanes = kConfirmLanes});
+    poll_interrupt();
+    const Case c(evidence_, Scene::of(evidence_, window, residuals_, states_));
+    std::unique_ptr<Scored> scored;
+    const bool free_run = options_.free_run && window.part <= Window::layer;
+    parallel_for(free_run ? 2 : 1, [&](Index job) {
+      if (job == 0) {
+        scored = score(c);
+      } else {
+        options_.free_run->run(c);
+      }
+    });
+    if (free_run) options_.free_run->flush();
+    auto& [replayed, parts, results] = *scored;
     states_.merge(replayed.states);
 
-    std::optional<int> first_node;
-    for (const NodeRows& part : split_by_node(c, replayed)) {
-      Comparison result = compare(c, part);
-      bias_.add(evidence_, part, result);
-      if (result.diverged() && excuse_)
-        result.waived = excuse_(result, [&] { return case_from(window, result.node); });
-      const Order order = order_of(result);
-      if (result.diverged() && (!first_ || order < *first_)) {
-        first_ = order;
-        first_node = result.node;
-      }
-      // The head may see one node in several windows.
-      const auto [kept, fresh] = comparisons_.try_emplace(order, result);
-      if (!fresh && !kept->second.diverged() && (result.diverged() || result.score > kept->second.score))
-        kept->second = result;
+    for (size_t i = 0; i < parts.size(); ++i) {
+      if (is_truncated_cache(evidence_, parts[i])) results[i].score = 0;
     }
-    if (first_node) judgement_.first_case = case_from(window, *first_node);
+    parallel_for(std::ssize(parts),
+                 [&](Index i) { apply_exact_rules(c, scored->parts[i], scored->results[i]); });
+    for (size_t i = 0; i < parts.size(); ++i) conclude(c, parts[i], std::move(results[i]));
     if (window.part == Window::logits) check_choices(c, replayed.checks.back());
 
     for (size_t i = 0; i < replayed.outputs.size(); ++i)
       residuals_[window.spans[i].node] = replayed.outputs[i];
     std::erase_if(
         states_, [&](const auto& state) { return last_use_[state.first.first] <= window.spans.back().node; });
+  }
+
+  void conclude(const Case& c, const NodeRows& part, Comparison result) {
+    bias_.add(evidence_, part, result);
+    if (result.diverged() && options_.excuse)
+      result.waived =
+          options_.excuse(result, [&] { return Case(evidence_, scene_from(c.window, part.node)); });
+    if (options_.details) details_.offer(result.measured(), [&] { return detail_of(evidence_, c, part); });
+    const Order order = order_of(result);
+    if (result.diverged()) keep_scene(c.window, result, order);
+
+    // The head may see one node in several windows.
+    const auto [kept, fresh] = comparisons_.try_emplace(order, result);
+    if (fresh) return;
+    const ErrorSums errors = result.errors += kept->second.errors;
+    if (!kept->second.diverged() && (result.diverged() || result.score > kept->second.score))
+      kept->second = result;
+    kept->second.errors = errors;
+  }
+
+  void keep_scene(const Window& window, const Comparison& result, const Order& order) {
+    const auto [earliest, fresh] = earliest_.try_emplace(result.id, order);
+    if (!fresh && earliest->second <= order) return;
+    earliest->second = order;
+    auto& scenes = judgement_.scenes;
+    scenes[result.id] = scene_from(window, result.node);
+    if (scenes.size() <= options_.scenes) return;
+    // One faulty kernel shows at the same stage of every layer, so those repeats give way first.
+    const auto rank = [&](const auto& scene) {
+      const Order& own = earliest_.at(scene.first);
+      const bool repeat = std::ranges::any_of(earliest_, [&](const auto& other) {
+        return other.first.stage == scene.first.stage && other.second < own;
+      });
+      return std::pair(repeat, own);
+    };
+    scenes.erase(std::ranges::max_element(scenes, {}, rank));
   }
 
   // Traced logits have been judged, so the token must be their best. Otherwise it must be within noise of
@@ -118,13 +205,14 @@ class Sweep {
   }
 
   const Evidence& evidence_;
-  const Excuse& excuse_;
+  const JudgeOptions& options_;
   std::vector<int> last_use_;
   std::vector<Residual> residuals_;  // by node
   States states_;                    // of the current layer
   BiasTest bias_;
   std::map<Order, Comparison> comparisons_;
-  std::optional<Order> first_;
+  std::map<TensorId, Order> earliest_;  // divergence
+  DetailKeeper details_;
   Judgement judgement_;
 };
 
@@ -135,6 +223,10 @@ const Comparison* Judgement::first() const {
   return found == comparisons.end() ? nullptr : &*found;
 }
 
-Judgement judge(const Evidence& evidence, const Excuse& excuse) { return Sweep(evidence, excuse).run(); }
+Judgement judge(const Evidence& evidence, const JudgeOptions& options) {
+  Judgement judgement;
+  reference::with_threads([&] { judgement = Sweep(evidence, options).run(); });
+  return judgement;
+}
 
 }  // namespace firstdiff

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "core/simd.h"
+
 namespace firstdiff {
 namespace {
 
@@ -40,6 +42,20 @@ const std::vector<double>& table() {
     return drawn;
   }();
   return values;
+}
+
+FIRSTDIFF_ALSO_AVX2 void raise_to_floor(Roundoff r, std::span<const double> x, const double* squares,
+                                        double share, double* variance) {
+#pragma omp simd
+  for (size_t i = 0; i < x.size(); ++i) {
+    const double amplitude = r.u * std::abs(x[i]) + r.t, floor = amplitude * amplitude * (1.0 / 3);
+    variance[i] = share * squares[i] < floor ? floor : share * squares[i];
+  }
+}
+
+FIRSTDIFF_ALSO_AVX2 void perturb(Roundoff r, std::span<double> x, const double* xi) {
+#pragma omp simd
+  for (size_t i = 0; i < x.size(); ++i) x[i] += (r.u * std::abs(x[i]) + r.t) * xi[i];
 }
 
 DType at_least_f32(const Arithmetic& arithmetic) {
@@ -85,7 +101,13 @@ double sum_roundoff(DType accumulate, Index terms) {
 
 Matrix rounding_variance(DType type, const Matrix& x) {
   const auto [u, t] = roundoff(type);
-  return (u * x.array().abs() + t).square() / 3;
+  return (u * x.array().abs() + t).square() * (1.0 / 3);
+}
+
+Matrix at_least_one_rounding(DType type, const Matrix& x, const Matrix& squares, double share) {
+  Matrix variance(x.rows(), x.cols());
+  raise_to_floor(roundoff(type), elements(x), squares.data(), share, variance.data());
+  return variance;
 }
 
 Matrix measure_product(const Arithmetic& arithmetic, const Linear& linear, const Matrix& x,
@@ -112,11 +134,9 @@ Noise::Noise(const Arithmetics& arithmetics, const ProductNoises& products, uint
 const double* Noise::draw() { return table().data() + split_mix(state_) % kTableSize; }
 
 void Noise::round(DType type, Values x) {
-  const auto [u, t] = roundoff(type);
-  for (size_t first = 0; first < x.size(); first += kRun) {
-    auto run = Array::Map(&x[first], static_cast<Index>(std::min(kRun, x.size() - first)));
-    run += (u * run.abs() + t) * Array::Map(draw(), run.size());
-  }
+  const Roundoff r = roundoff(type);
+  for (size_t first = 0; first < x.size(); first += kRun)
+    perturb(r, x.subspan(first, std::min(kRun, x.size() - first)), draw());
 }
 
 void Noise::add(Values x, std::span<const double> amplitude) {

@@ -14,6 +14,8 @@ using reference::Site;
 
 // The variance of (u·|x| + t)·ξ, with ξ uniform on [-1, 1].
 Matrix rounding_variance(DType type, const Matrix& x);
+// share · squares, or the variance of rounding x where that is more. A NaN stays.
+Matrix at_least_one_rounding(DType type, const Matrix& x, const Matrix& squares, double share);
 
 // What the exact lane has learnt about a matrix product, for the noisy lanes.
 struct ProductNoise {

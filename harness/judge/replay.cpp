@@ -1,138 +1,19 @@
 #include "harness/judge/replay.h"
 
 #include <algorithm>
-#include <exception>
 
 #include "core/interrupt.h"
-#include "harness/judge/declared.h"
-#include "harness/judge/noise.h"
+#include "harness/judge/lane.h"
+#include "reference/parallel.h"
 
 namespace firstdiff {
 namespace {
 
-using reference::elements;
-using reference::Rounding;
+using reference::parallel_for;
 using reference::Segment;
 
-CarriedPtr carry(std::vector<Matrix> lanes) { return std::make_shared<Carried>(Carried{std::move(lanes)}); }
-
-// What one lane saw and made. An activation's key has the node kEmpty.
-struct LaneResult {
-  std::map<StateKey, Matrix> computed;  // each checked tensor, before the engine's took its place
-  std::map<StateKey, Matrix> untraced;  // states
-  Matrix h, before_mlp;
-};
-
-class Lane : public reference::Taps, public reference::Edits {
- public:
-  Lane(const Case& c, const ReplayOptions& options, int lane, Rounding& rounding)
-      : case_(c), options_(options), lane_(lane), rounding_(rounding) {}
-
-  LaneResult run() && {
-    const Window& window = case_.window;
-    const auto segments = window.segments(case_.evidence->history());
-    reference::Pass pass(segments, *this, rounding_, this);
-    result_.h = window.run(*case_.evidence, pass, window.part == Window::embed ? Matrix() : input());
-    return std::move(result_);
-  }
-
-  bool tap(Stage stage, Matrix& value) override {
-    const auto engine = case_.tapped.find(stage);
-    const bool traced = engine != case_.tapped.end();
-    if (traced || stage == Stage::logits) result_.computed[{kEmpty, stage}] = value;
-    if (traced) value = engine->second;
-    if (stage == Stage::mixer_residual) result_.before_mlp = value;
-    return traced;
-  }
-
-  Matrix load(Stage state, const Segment& segment) override {
-    const StateKey parent{case_.evidence->history()[segment.id].parent, state};
-    if (parent.first == kEmpty) return {};
-    const auto known = case_.states.find(parent);
-    return known != case_.states.end() ? known->second->in(lane_) : result_.untraced.at(parent);
-  }
-
-  bool store(Stage state, const Segment& segment, Matrix& value) override {
-    const auto engine = case_.states.find({segment.id, state});
-    const bool traced = engine != case_.states.end();
-    (traced ? result_.computed : result_.untraced)[{segment.id, state}] = value;
-    if (traced) value = engine->second->in(0);
-    return traced;
-  }
-
-  void edit(Site site, Subject subject) override {
-    apply_conventions(*case_.evidence, site, subject);
-    if (!options_.edit) return;
-    options_.edit(site, subject,
-                  {[this] { return input(); },
-                   [this] { return gather(&Residual::before_mlp, Stage::mixer_residual); }, rounding_});
-  }
-
- private:
-  Matrix input() { return gather(&Residual::h, case_.window.index == 0 ? Stage::embed : Stage::output); }
-
-  Matrix gather(CarriedPtr Residual::*member, Stage source) {
-    Matrix rows(case_.window.rows(), case_.evidence->model.hidden);
-    Index next = 0;
-    for (size_t i = 0; i < case_.inputs.size(); ++i) {
-      const Span& span = case_.window.spans[i];
-      const Carried& value = *(case_.inputs[i].*member);
-      auto block = rows.middleRows(next, span.rows);
-      block = value.in(lane_).middleRows(span.first, span.rows);
-      if (value.traced()) rounding_.stored(source, elements(block));
-      next += span.rows;
-    }
-    return rows;
-  }
-
-  const Case& case_;
-  const ReplayOptions& options_;
-  int lane_;
-  Rounding& rounding_;
-  LaneResult result_;
-};
-
-// The exact lane, which also works out the noise of each matrix product. Where a product's input and output
-// are both traced, that gives the output's variance outright, and the noisy lanes can leave it out.
-class Exact : public Rounding {
- public:
-  Exact(const Case& c, const ReplayOptions& options) : case_(c), options_(options) {}
-
-  std::optional<DType> weight_type(Site site) const override {
-    return case_.arithmetics.of(site.stage).weights;
-  }
-
-  Matrix product(Site site, const Linear& linear, const Matrix& x) override {
-    const bool traced = site.part.empty() && case_.tapped.contains(site.stage);
-    ProductNoise& noise = products[site];
-    noise.skip = traced && options_.only && options_.only != site.stage;
-    if (noise.skip) return Matrix::Zero(x.rows(), linear.outputs());
-    if (options_.lanes == 0) return Rounding::product(site, linear, x);
-
-    const Arithmetic& arithmetic = case_.arithmetics.of(site.stage);
-    const std::optional<DType> input =
-        traced && options_.edited != site.stage ? traced_type(x) : std::nullopt;
-    Matrix y = measure_product(arithmetic, linear, x, input, noise.amplitude);
-    noise.skip = input.has_value();
-    if (input)
-      closed_form[site.stage] = noise.amplitude.cwiseAbs2() / 3 + bias_variance(arithmetic, linear, y);
-    return y;
-  }
-
-  ProductNoises products;
-  std::map<Stage, Matrix> closed_form;  // before the result is rounded
-
- private:
-  std::optional<DType> traced_type(const Matrix& x) const {
-    for (const auto& [stage, value] : case_.tapped) {
-      if (value.cols() == x.cols() && value == x) return case_.arithmetics.of(stage).type;
-    }
-    return std::nullopt;
-  }
-
-  const Case& case_;
-  const ReplayOptions& options_;
-};
+constexpr int kFewestLanes = 2;
+constexpr int kLanesAtOnce = 4;  // each holds a copy of the window
 
 Check make_check(const Case& c, StateKey key, Matrix exact) {
   const auto [node, stage] = key;
@@ -145,42 +26,88 @@ Check make_check(const Case& c, StateKey key, Matrix exact) {
   return check;
 }
 
-void add_lane(Check& check, const Matrix& noisy, int lanes) {
-  check.variance += (noisy - check.exact).cwiseAbs2() / lanes;
-  if (check.stage->kind == StageKind::accumulated) {
-    check.projected_variance +=
-        (noisy - check.exact).cwiseProduct(check.exact).rowwise().sum().cwiseAbs2() / lanes;
+// The lanes' squared distances from the exact value, summed in the order of the lanes, so that the result
+// does not depend on the threads.
+class Spread {
+ public:
+  Spread(Check& check, DType type, const Matrix* closed_form)
+      : check_(check), type_(type), closed_(closed_form != nullptr) {
+    if (closed_) check.variance = *closed_form + rounding_variance(type, check.exact);
   }
+
+  void add(const LaneResult& lane) {
+    if (closed_) return;
+    const Matrix &noisy = lane.computed.at({check_.node, check_.stage->id.stage}), &exact = check_.exact;
+    if (squares_.size() == 0) {
+      squares_ = (noisy - exact).cwiseAbs2();
+      projected_.setZero(exact.rows());
+    } else {
+      squares_ += (noisy - exact).cwiseAbs2();
+    }
+    for (Index head = 0; head < exact.rows() && check_.stage->kind == StageKind::accumulated; ++head)
+      projected_[head] += std::pow((noisy.row(head) - exact.row(head)).dot(exact.row(head)), 2);
+  }
+
+  void set_variance(int lanes) {
+    if (closed_) return;
+    check_.variance = at_least_one_rounding(type_, check_.exact, squares_, 1.0 / lanes);
+    check_.projected_variance = projected_ / lanes;
+  }
+
+  bool settled = false;  // more lanes can only add to the variance, so it stays so
+
+ private:
+  Check& check_;
+  DType type_;
+  bool closed_;
+  Matrix squares_;
+  Eigen::VectorXd projected_;
+};
+
+// Whether a later window starts from something that is not traced, and so needs it from every lane.
+bool hands_on_lanes(const Case& c, const LaneResult& exact) {
+  if (c.window.part == Window::embed) return !c.tapped.contains(Stage::embed);
+  return c.window.part == Window::layer && !(exact.untraced.empty() && c.tapped.contains(Stage::output) &&
+                                             c.tapped.contains(Stage::mixer_residual));
 }
 
-// Lanes run in any order but are summed in their own, so the result does not depend on the threads.
+// Gives each check its variance. The first kLanes lanes join `kept`, without their checked tensors.
 void run_noisy_lanes(const Case& c, const ReplayOptions& options, const Exact& exact,
                      std::vector<Check>& checks, std::vector<LaneResult>& kept) {
   const uint64_t window_seed = (static_cast<uint64_t>(c.window.index + 2) << 44) +
                                (static_cast<uint64_t>(c.window.part) << 42) +
                                (static_cast<uint64_t>(c.window.spans[0].node) << 12);
-  std::exception_ptr failure;
-#pragma omp parallel for ordered schedule(static, 1)
-  for (int lane = 1; lane <= options.lanes; ++lane) {
-    LaneResult result;
-    std::exception_ptr thrown;
-    try {
+  std::vector<Spread> spreads;
+  for (Check& check : checks) {
+    const Stage stage = check.stage->id.stage;
+    const auto closed = exact.closed_form.find(stage);
+    spreads.emplace_back(check, c.arithmetics.of(stage).type,
+                         closed == exact.closed_form.end() ? nullptr : &closed->second);
+  }
+  const bool may_stop = options.enough && !hands_on_lanes(c, kept[0]);
+  int done = 0;
+  while (done < options.lanes && !(may_stop && done > 0 && std::ranges::all_of(spreads, &Spread::settled))) {
+    std::vector<LaneResult> batch(
+        std::min(options.lanes - done, may_stop && done < kLanesAtOnce ? kFewestLanes : kLanesAtOnce));
+    parallel_for(std::ssize(batch), [&](Index i) {
+      const int lane = done + 1 + static_cast<int>(i);
       Noise noise(c.arithmetics, exact.products, window_seed + lane);
-      result = Lane(c, options, lane, noise).run();
-    } catch (...) {
-      thrown = std::current_exception();
-    }
-#pragma omp ordered
-    if (thrown) {
-      failure = thrown;
-    } else {
-      for (Check& check : checks)
-        add_lane(check, result.computed.at({check.node, check.stage->id.stage}), options.lanes);
-      result.computed.clear();
-      if (lane <= kLanes) std::swap(kept.emplace_back(), result);
+      batch[i] = run_lane(c, options, lane, noise);
+    });
+    done += static_cast<int>(batch.size());
+    parallel_for(std::ssize(checks), [&](Index i) {
+      Spread& spread = spreads[i];
+      for (const LaneResult& lane : batch) spread.add(lane);
+      if (!may_stop || spread.settled || done == options.lanes) return;
+      spread.set_variance(options.lanes);
+      spread.settled = options.enough(checks[i]);
+    });
+    for (LaneResult& lane : batch) {
+      lane.computed.clear();
+      if (std::ssize(kept) <= kLanes) kept.push_back(std::move(lane));
     }
   }
-  if (failure) std::rethrow_exception(failure);
+  parallel_for(std::ssize(checks), [&](Index i) { spreads[i].set_variance(done); });
 }
 
 void keep_outputs(const Case& c, std::vector<LaneResult>& lanes, Replay& out) {
@@ -208,61 +135,18 @@ void keep_outputs(const Case& c, std::vector<LaneResult>& lanes, Replay& out) {
 
 }  // namespace
 
-Matrix read_state(const Evidence& evidence, int node, const StageInfo& stage, bool whole) {
-  Matrix state =
-      reference::to_matrix(evidence.trace.read(evidence.key(node, stage.id)).view(), stage.width());
-  if (stage.kind == StageKind::cache && !whole) {
-    state.conservativeResizeLike(Matrix::Zero(evidence.history().length(node), state.cols()));
-  }
-  return state;
-}
-
-Case::Case(const Evidence& evidence, Window from, const std::vector<Residual>& residuals, const States& known)
-    : evidence(&evidence),
-      window(std::move(from)),
-      arithmetics(evidence.trace.header().precision.in(window.phase)) {
-  for (const Stage stage : window.tapped) tapped[stage] = read_rows(evidence, window, stage);
-  for (const Span& span : window.spans) {
-    inputs.push_back(residuals[span.node]);
-    if (window.part != Window::layer) continue;
-    const int parent = evidence.history()[span.node].parent;
-    for (const StageInfo& stage : evidence.table.layer(window.index)) {
-      if (!stage.is_state()) continue;
-      if (parent != kEmpty && parent < window.spans[0].node)
-        states[{parent, stage.id.stage}] = known.at({parent, stage.id.stage});
-      if (evidence.has(span.node, stage.id))
-        states[{span.node, stage.id.stage}] = carry({read_state(evidence, span.node, stage)});
-    }
-  }
-}
-
 Replay replay(const Case& c, const ReplayOptions& options) {
   poll_interrupt();
   Exact exact(c, options);
   std::vector<LaneResult> lanes;
-  lanes.push_back(Lane(c, options, 0, exact).run());
+  lanes.push_back(run_lane(c, options, 0, exact));
   Replay out;
   for (auto& [key, value] : lanes[0].computed) {
     if (!options.only || options.only == key.second)
       out.checks.push_back(make_check(c, key, std::move(value)));
   }
   if (options.lanes == 0) return out;
-
-  for (Check& check : out.checks) {
-    check.variance.setZero(check.exact.rows(), check.exact.cols());
-    check.projected_variance.setZero(check.exact.rows());
-  }
   run_noisy_lanes(c, options, exact, out.checks, lanes);
-  for (Check& check : out.checks) {
-    const Stage stage = check.stage->id.stage;
-    const Matrix floor = rounding_variance(c.arithmetics.of(stage).type, check.exact);
-    const auto closed = exact.closed_form.find(stage);
-    if (closed != exact.closed_form.end()) {
-      check.variance = closed->second + floor;
-    } else {
-      check.variance = (check.variance.array() < floor.array()).select(floor, check.variance);  // keeps a NaN
-    }
-  }
   if (options.lanes >= kLanes) keep_outputs(c, lanes, out);
   return out;
 }

@@ -4,6 +4,8 @@
 
 #include <cmath>
 
+#include "core/simd.h"
+
 namespace firstdiff {
 namespace {
 
@@ -34,14 +36,28 @@ std::pair<Index, Index> copied_rows(const Case& c, const NodeRows& part) {
   return {from_parent ? 0 : kept, from_source ? part.rows : kept};
 }
 
-// A rollback may simply keep the first rows of a cache, and those have been judged.
-bool is_truncated_cache(const Evidence& evidence, const NodeRows& part) {
-  const StageInfo& stage = *part.check.stage;
-  const Node& node = evidence.history()[part.node];
-  return stage.kind == StageKind::cache && node.kind == Node::replay &&
-         evidence.trace.header().events[node.event].op.kind == OpKind::rollback &&
-         evidence.has(node.before, stage.id) &&
-         read_state(evidence, node.before, stage).topRows(part.rows) == part.engine();
+// Sums over a tensor, whose z is (engine - exact) / σ.
+struct ZSums {
+  double z2 = 0, worst_z2 = 0, worst_head_z2 = 0, variance = 0, exact2 = 0;
+};
+
+FIRSTDIFF_ALSO_AVX2 ZSums sum_heads(std::span<const double> engine, const double* exact,
+                                    const double* variance, size_t head) {
+  ZSums all;
+  for (size_t first = 0; first < engine.size(); first += head) {
+    double z2 = 0, worst = 0, variances = 0, exact2 = 0;
+#pragma omp simd reduction(+ : z2, variances, exact2) reduction(max : worst)
+    for (size_t i = first; i < first + head; ++i) {
+      const double error = engine[i] - exact[i], each = error * error / variance[i];
+      z2 += each;
+      worst = each > worst ? each : worst;
+      variances += variance[i];
+      exact2 += exact[i] * exact[i];
+    }
+    all = {all.z2 + z2, std::max(all.worst_z2, worst), std::max(all.worst_head_z2, z2),
+           all.variance + variances, all.exact2 + exact2};
+  }
+  return all;
 }
 
 // These tests allow no noise, so any failure scores above the alarm.
@@ -53,25 +69,44 @@ void fail(Comparison& result, Comparison::Test test, std::string note) {
 
 }  // namespace
 
-bool fits(DType type, const Matrix& values) { return rounded(type, values) == values; }
+bool fits(DType type, const reference::Block& values) {
+  for (Index row = 0; row < values.rows(); ++row) {
+    if (rounded(type, values.row(row)) != values.row(row)) return false;
+  }
+  return true;
+}
+
+bool is_truncated_cache(const Evidence& evidence, const NodeRows& part) {
+  const StageInfo& stage = *part.check.stage;
+  const Node& node = evidence.history()[part.node];
+  return stage.kind == StageKind::cache && node.kind == Node::replay &&
+         evidence.trace.header().events[node.event].op.kind == OpKind::rollback &&
+         evidence.has(node.before, stage.id) &&
+         read_state(evidence, node.before, stage).topRows(part.rows) == part.engine();
+}
 
 Matrix NodeRows::z() const {
   return variance().array().isFinite().select((engine() - exact()).array() / variance().array().sqrt(),
                                               std::nan(""));
 }
 
+std::vector<NodeRows> split_by_node(const Case& c, const Check& check) {
+  std::vector<NodeRows> parts;
+  if (!check.engine) return parts;
+  if (check.node != kEmpty) {
+    if (check.exact.rows() > 0) parts.push_back({check, check.node, 0, check.exact.rows()});
+    return parts;
+  }
+  for (const auto& segment : c.window.segments(c.evidence->history())) {
+    if (segment.rows > 0) parts.push_back({check, segment.id, segment.first, segment.rows});
+  }
+  return parts;
+}
+
 std::vector<NodeRows> split_by_node(const Case& c, const Replay& replayed) {
-  const auto segments = c.window.segments(c.evidence->history());
   std::vector<NodeRows> parts;
   for (const Check& check : replayed.checks) {
-    if (!check.engine) continue;
-    if (check.node != kEmpty) {
-      if (check.exact.rows() > 0) parts.push_back({check, check.node, 0, check.exact.rows()});
-      continue;
-    }
-    for (const auto& segment : segments) {
-      if (segment.rows > 0) parts.push_back({check, segment.id, segment.first, segment.rows});
-    }
+    for (const NodeRows& part : split_by_node(c, check)) parts.push_back(part);
   }
   return parts;
 }
@@ -79,30 +114,28 @@ std::vector<NodeRows> split_by_node(const Case& c, const Replay& replayed) {
 Comparison compare_noise(const Case& c, const NodeRows& part) {
   const Node& node = c.evidence->history()[part.node];
   Comparison result{part.node, node.step, node.seq, part.check.stage->id};
-  const Matrix squares = part.z().cwiseAbs2();
+  const auto engine = reference::elements(part.engine());
   const Index head = part.check.stage->head_width();
-  result.mean_square = squares.mean();
-  if (std::isnan(result.mean_square)) {
-    result.score = result.mean_square;
+  const ZSums sums = sum_heads(engine, part.exact().data(), part.variance().data(), head);
+  if (std::isnan(sums.z2) || !std::isfinite(sums.variance)) {
+    result.score = result.mean_square = NAN;
     return result;
   }
-  const double worst_head =
-      Matrix::Map(squares.data(), squares.size() / head, head).rowwise().mean().maxCoeff();
-  result.score = std::max(std::sqrt(worst_head), std::sqrt(squares.maxCoeff()) / kLoneElementFactor);
-  const double size = part.exact().squaredNorm();
-  if (size > 0) result.sensitivity = kAlarm * std::sqrt(part.variance().sum() / size);
+  result.mean_square = sums.z2 / static_cast<double>(engine.size());
+  result.score = std::max(std::sqrt(sums.worst_head_z2 / static_cast<double>(head)),
+                          std::sqrt(sums.worst_z2) / kLoneElementFactor);
+  if (sums.exact2 > 0) result.sensitivity = kAlarm * std::sqrt(sums.variance / sums.exact2);
   return result;
 }
 
-Comparison compare(const Case& c, const NodeRows& part) {
-  Comparison result = compare_noise(c, part);
-  if (is_truncated_cache(*c.evidence, part)) result.score = 0;
-  if (result.diverged()) return result;
+void apply_exact_rules(const Case& c, const NodeRows& part, Comparison& result) {
+  result.errors = ErrorSums::of(reference::elements(part.engine()), reference::elements(part.exact()));
+  if (result.diverged()) return;
   const StageInfo& stage = *part.check.stage;
   const DType type = c.arithmetics.of(stage.id.stage).type;
 
   const auto [first, end] = copied_rows(c, part);
-  if (end > first) {
+  if (end > first && result.errors.max_abs != 0) {
     const Index wrong = (rounded(type, part.engine().middleRows(first, end - first)).array() !=
                          rounded(type, part.exact().middleRows(first, end - first)).array())
                             .count();
@@ -120,7 +153,6 @@ Comparison compare(const Case& c, const NodeRows& part) {
       }
     }
   }
-  return result;
 }
 
 }  // namespace firstdiff

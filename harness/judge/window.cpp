@@ -9,7 +9,8 @@ namespace firstdiff {
 namespace {
 
 // What a window may hold, in float64 values for each lane, unless one node alone has more.
-constexpr int64_t kWindowValues = int64_t{1} << 22;
+constexpr int64_t kWindowValues = 6 << 20;
+constexpr int kUntracedStateWeight = 3;  // every lane keeps its own until the window ends
 
 constexpr TensorId kFinalNorm{kNoLayer, Stage::final_norm}, kLogits{kNoLayer, Stage::logits};
 
@@ -57,9 +58,11 @@ std::vector<Window> cut_nodes(const Evidence& evidence, Window::Part part, int i
     int64_t values = 0;
     for (const StageInfo& stage : stages) {
       if (!stage.is_state() && evidence.has(n, stage.id)) tapped.push_back(stage.id.stage);
-      values += stage.width() * (stage.kind == StageKind::cache ? node.length()
-                                 : stage.is_state()             ? stage.rows
-                                                                : node.rows());
+      const int rows = stage.kind == StageKind::cache ? node.length()
+                       : stage.is_state()             ? stage.rows
+                                                      : node.rows();
+      values +=
+          stage.width() * rows * (stage.is_state() && !evidence.has(n, stage.id) ? kUntracedStateWeight : 1);
     }
     cutter.add(part, {n, 0, node.rows()}, tapped, values);
   }

@@ -1,0 +1,56 @@
+// All that the replay of one window starts from.
+#pragma once
+
+#include <memory>
+
+#include "harness/judge/window.h"
+
+namespace firstdiff {
+
+constexpr int kLanes = 16;  // the noisy ones
+
+// A value that outlives its window: the engine's if it is traced, else one for each lane, the exact one
+// first.
+struct Carried {
+  std::vector<Matrix> lanes;
+
+  bool traced() const { return lanes.size() == 1; }
+  const Matrix& in(int lane) const { return lanes[traced() || lane == 0 ? 0 : 1 + (lane - 1) % kLanes]; }
+};
+using CarriedPtr = std::shared_ptr<const Carried>;
+
+CarriedPtr carry(std::vector<Matrix> lanes);
+
+// One node's rows between two layers.
+struct Residual {
+  CarriedPtr h;
+  CarriedPtr before_mlp;  // the last layer's mixer_residual; null after the embedding
+};
+
+using StateKey = std::pair<int, Stage>;  // node and stage
+using States = std::map<StateKey, CarriedPtr>;
+
+// What earlier windows hand on. It is small, so a divergence can keep its scene until it is diagnosed.
+struct Scene {
+  // `residuals` is by node; `known` has the states of every earlier node that may be a parent.
+  static Scene of(const Evidence& evidence, Window window, const std::vector<Residual>& residuals,
+                  const States& known);
+
+  Window window;
+  std::vector<Residual> inputs;  // by span
+  States states;                 // of the parents
+};
+
+// A scene with the window's own part of the trace, whose states join those of the parents.
+struct Case : Scene {
+  Case(const Evidence& evidence, Scene scene);
+
+  const Evidence* evidence;
+  Arithmetics arithmetics;
+  std::map<Stage, Matrix> tapped;
+};
+
+// The engine's state, with a cache cut or padded with zeros to the node's length unless `whole`.
+Matrix read_state(const Evidence& evidence, int node, const StageInfo& stage, bool whole = false);
+
+}  // namespace firstdiff

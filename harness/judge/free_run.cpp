@@ -1,0 +1,98 @@
+#include "harness/judge/free_run.h"
+
+namespace firstdiff {
+
+using reference::elements;
+using reference::Segment;
+
+FreeRun::FreeRun(const Evidence& evidence, TraceSink* sink)
+    : evidence_(evidence),
+      sink_(sink),
+      last_use_(last_uses(evidence.history())),
+      residuals_(evidence.history().size()) {}
+
+Matrix FreeRun::run(const Case& c) {
+  case_ = &c;
+  const Window& window = c.window;
+  segments_ = window.segments(evidence_.history());
+  Matrix h(window.rows(), evidence_.model.hidden);
+  for (size_t i = 0; i < segments_.size() && window.part != Window::embed; ++i) {
+    const Span& span = window.spans[i];
+    h.middleRows(segments_[i].first, span.rows) = residuals_[span.node].middleRows(span.first, span.rows);
+  }
+  reference::Rounding exact;
+  reference::Pass pass(segments_, *this, exact);
+  h = window.run(evidence_, pass, h);
+  if (window.part <= Window::layer) {
+    for (const Segment& segment : segments_)
+      residuals_[segment.id] = h.middleRows(segment.first, segment.rows);
+  }
+  std::erase_if(states_,
+                [&](const auto& state) { return last_use_[state.first.first] <= window.spans.back().node; });
+  return h;
+}
+
+void FreeRun::flush() {
+  for (const auto& [key, tensor] : pending_) sink_->add(key, tensor.view());
+  pending_.clear();
+}
+
+void FreeRun::finish() {
+  if (!sink_) return;
+  TraceHeader header = evidence_.trace.header();
+  header.engine = "reference";
+  header.device = "CPU";
+  header.kernels = "cpu";
+  header.precision = Precision::of(DType::f64);
+  header.failure.reset();
+  sink_->finish(header);
+}
+
+std::optional<double> FreeRun::drift(int node, TensorId id) const {
+  const auto found = drifts_.find({node, id});
+  return found == drifts_.end() ? std::nullopt : std::optional(found->second.relative_l2());
+}
+
+bool FreeRun::tap(Stage stage, Matrix& value) {
+  const auto engine = case_->tapped.find(stage);
+  for (const Segment& s : segments_) {
+    const Node& node = evidence_.history()[s.id];
+    if (node.kind != Node::eval) continue;
+    const auto rows = value.middleRows(s.first, s.rows);
+    if (engine != case_->tapped.end()) {
+      drifts_[{s.id, {case_->window.index, stage}}] +=
+          ErrorSums::of(elements(engine->second.middleRows(s.first, s.rows)), elements(rows));
+    }
+    if (case_->window.part <= Window::layer) {
+      write(s.id, stage, rows);
+    } else if (case_->window.part == Window::logits && s.position + s.rows == node.length()) {
+      write(s.id, stage, rows.bottomRows(1));
+    }
+  }
+  return false;
+}
+
+Matrix FreeRun::load(Stage state, const Segment& segment) {
+  const int parent = evidence_.history()[segment.id].parent;
+  if (parent == kEmpty) return {};
+  Matrix& value = states_.at({parent, state});
+  return last_use_[parent] == segment.id ? std::move(value) : value;
+}
+
+bool FreeRun::store(Stage state, const Segment& segment, Matrix& value) {
+  if (evidence_.has(segment.id, {case_->window.index, state})) {
+    drifts_[{segment.id, {case_->window.index, state}}] =
+        ErrorSums::of(elements(case_->states.at({segment.id, state})->in(0)), elements(value));
+  }
+  write(segment.id, state, value);
+  states_[{segment.id, state}] = value;
+  return false;
+}
+
+void FreeRun::write(int node, Stage stage, const reference::Block& rows) {
+  const TensorId id{case_->window.index, stage};
+  if (sink_)
+    pending_.emplace_back(evidence_.key(node, id), reference::to_tensor(rows, evidence_.table.at(id).row));
+}
+
+}  // namespace firstdiff

@@ -1,0 +1,40 @@
+// The reference, run on the trace's tokens but on none of its values. It shows how far the engine's errors
+// have added up, and can write a trace of its own.
+#pragma once
+
+#include "harness/judge/case.h"
+#include "harness/report/measure.h"
+
+namespace firstdiff {
+
+class FreeRun : private reference::Taps {
+ public:
+  FreeRun(const Evidence& evidence, TraceSink* sink);
+
+  bool writes() const { return sink_ != nullptr; }
+  // Takes the windows in the judge's order. It touches no file, so any thread may call it.
+  Matrix run(const Case& c);
+  void flush();  // hands the sink what `run` has made
+  void finish();
+
+  // The relative L2 error of a traced tensor that `run` has seen.
+  std::optional<double> drift(int node, TensorId id) const;
+
+ private:
+  bool tap(Stage stage, Matrix& value) override;
+  Matrix load(Stage state, const reference::Segment& segment) override;
+  bool store(Stage state, const reference::Segment& segment, Matrix& value) override;
+  void write(int node, Stage stage, const reference::Block& rows);
+
+  const Evidence& evidence_;
+  TraceSink* sink_;
+  std::vector<int> last_use_;
+  std::vector<Matrix> residuals_;  // by node
+  std::map<StateKey, Matrix> states_;
+  std::map<std::pair<int, TensorId>, ErrorSums> drifts_;
+  std::vector<std::pair<TensorKey, Tensor>> pending_;
+  const Case* case_ = nullptr;
+  std::vector<reference::Segment> segments_;
+};
+
+}  // namespace firstdiff

@@ -1,0 +1,119 @@
+#include "harness/judge/lane.h"
+
+#include <utility>
+
+#include "harness/judge/declared.h"
+
+namespace firstdiff {
+namespace {
+
+using reference::elements;
+using reference::Rounding;
+using reference::Segment;
+
+class Lane : public reference::Taps, public reference::Edits {
+ public:
+  Lane(const Case& c, const ReplayOptions& options, int lane, Rounding& rounding)
+      : case_(c), options_(options), lane_(lane), rounding_(rounding) {}
+
+  LaneResult run() && {
+    const Window& window = case_.window;
+    const auto segments = window.segments(case_.evidence->history());
+    reference::Pass pass(segments, *this, rounding_, this);
+    result_.h = window.run(*case_.evidence, pass, window.part == Window::embed ? Matrix() : input());
+    return std::move(result_);
+  }
+
+  bool tap(Stage stage, Matrix& value) override {
+    const auto engine = case_.tapped.find(stage);
+    const bool traced = engine != case_.tapped.end();
+    if (traced) {
+      result_.computed[{kEmpty, stage}] = std::exchange(value, engine->second);
+    } else if (stage == Stage::logits) {
+      result_.computed[{kEmpty, stage}] = value;
+    }
+    if (stage == Stage::mixer_residual) result_.before_mlp = value;
+    return traced;
+  }
+
+  Matrix load(Stage state, const Segment& segment) override {
+    const StateKey parent{case_.evidence->history()[segment.id].parent, state};
+    if (parent.first == kEmpty) return {};
+    const auto known = case_.states.find(parent);
+    return known != case_.states.end() ? known->second->in(lane_) : result_.untraced.at(parent);
+  }
+
+  bool store(Stage state, const Segment& segment, Matrix& value) override {
+    const auto engine = case_.states.find({segment.id, state});
+    if (engine == case_.states.end()) {
+      result_.untraced[{segment.id, state}] = value;
+      return false;
+    }
+    result_.computed[{segment.id, state}].swap(value);
+    // Only a cache is used again in the step that writes it.
+    if (case_.evidence->table.at({case_.window.index, state}).kind == StageKind::cache)
+      value = engine->second->in(0);
+    return true;
+  }
+
+  void edit(Site site, Subject subject) override {
+    apply_conventions(*case_.evidence, site, subject);
+    if (!options_.edit) return;
+    options_.edit(site, subject,
+                  {[this] { return input(); },
+                   [this] { return gather(&Residual::before_mlp, Stage::mixer_residual); }, rounding_});
+  }
+
+ private:
+  Matrix input() { return gather(&Residual::h, case_.window.index == 0 ? Stage::embed : Stage::output); }
+
+  Matrix gather(CarriedPtr Residual::*member, Stage source) {
+    Matrix rows(case_.window.rows(), case_.evidence->model.hidden);
+    Index next = 0;
+    for (size_t i = 0; i < case_.inputs.size(); ++i) {
+      const Span& span = case_.window.spans[i];
+      const Carried& value = *(case_.inputs[i].*member);
+      auto block = rows.middleRows(next, span.rows);
+      block = value.in(lane_).middleRows(span.first, span.rows);
+      if (value.traced()) rounding_.stored(source, elements(block));
+      next += span.rows;
+    }
+    return rows;
+  }
+
+  const Case& case_;
+  const ReplayOptions& options_;
+  int lane_;
+  Rounding& rounding_;
+  LaneResult result_;
+};
+
+}  // namespace
+
+LaneResult run_lane(const Case& c, const ReplayOptions& options, int lane, Rounding& rounding) {
+  return Lane(c, options, lane, rounding).run();
+}
+
+Matrix Exact::product(Site site, const Linear& linear, const Matrix& x) {
+  const bool traced = site.part.empty() && case_.tapped.contains(site.stage);
+  ProductNoise& noise = products[site];
+  noise.skip = traced && options_.only && options_.only != site.stage;
+  if (noise.skip) return Matrix::Zero(x.rows(), linear.outputs());
+  if (options_.lanes == 0) return Rounding::product(site, linear, x);
+
+  const Arithmetic& arithmetic = case_.arithmetics.of(site.stage);
+  const std::optional<DType> input = traced && options_.edited != site.stage ? traced_type(x) : std::nullopt;
+  Matrix y = measure_product(arithmetic, linear, x, input, noise.amplitude);
+  noise.skip = input.has_value();
+  if (input) closed_form[site.stage] = noise.amplitude.cwiseAbs2() / 3 + bias_variance(arithmetic, linear, y);
+  return y;
+}
+
+std::optional<DType> Exact::traced_type(const Matrix& x) const {
+  for (const auto& [stage, value] : case_.tapped) {
+    if (value.cols() == x.cols() && value == x) return case_.arithmetics.of(stage).type;
+  }
+  return std::nullopt;
+}
+
+}  // namespace firstdiff

@@ -1,0 +1,40 @@
+// One evaluation of a case, exact or noisy. At each traced tensor it goes on from the engine's value.
+#pragma once
+
+#include "harness/judge/noise.h"
+#include "harness/judge/replay.h"
+
+namespace firstdiff {
+
+// What one lane saw and made. An activation's key has the node kEmpty.
+struct LaneResult {
+  std::map<StateKey, Matrix> computed;  // each checked tensor, before the engine's took its place
+  std::map<StateKey, Matrix> untraced;  // states
+  Matrix h, before_mlp;
+};
+
+// Lane 0 is the exact one.
+LaneResult run_lane(const Case& c, const ReplayOptions& options, int lane, reference::Rounding& rounding);
+
+// The exact lane, which also works out the noise of each matrix product. Where a product's input and output
+// are both traced, that gives the output's variance outright, and the noisy lanes can leave it out.
+class Exact : public reference::Rounding {
+ public:
+  Exact(const Case& c, const ReplayOptions& options) : case_(c), options_(options) {}
+
+  std::optional<DType> weight_type(Site site) const override {
+    return case_.arithmetics.of(site.stage).weights;
+  }
+  Matrix product(Site site, const Linear& linear, const Matrix& x) override;
+
+  ProductNoises products;
+  std::map<Stage, Matrix> closed_form;  // before the result is rounded
+
+ private:
+  std::optional<DType> traced_type(const Matrix& x) const;
+
+  const Case& case_;
+  const ReplayOptions& options_;
+};
+
+}  // namespace firstdiff
