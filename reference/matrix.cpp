@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <stdexcept>
 #include <utility>
 
 #include "core/simd.h"
@@ -31,16 +32,31 @@ auto strided(Dense&& m) {
   return Strided<std::remove_pointer_t<decltype(m.data())>>{m.data(), m.rows(), m.cols(), m.outerStride()};
 }
 
+// Rows that are a power of two apart would fall into the same sets of the cache.
+template <class Dense>
+Dense padded(Index rows, Index cols) {
+  return Dense(rows, cols + 64 / sizeof(typename Dense::Scalar));
+}
+
+void decode_row(const Weights& weights, Index row, std::span<double> values) {
+  const TensorView& stored = weights.stored;
+  if (row < 0 || row >= stored.rows()) throw std::out_of_range("no such row of a weight matrix");
+  decode(stored.dtype, stored.bytes.subspan(row * byte_size(stored.dtype, std::ssize(values))), values);
+  if (weights.rounded_to && *weights.rounded_to != stored.dtype) round_to(*weights.rounded_to, values);
+}
+
 // Calls use(first row, tile) for each tile of the weights. Threads share out the tiles, whose bounds do
 // not depend on their number, so neither does any result.
 template <class Use>
 void for_each_tile(const Weights& weights, Use use) {
-  const Index rows = weights.stored.rows();
-  const Index step =
-      kTileRows * std::max<Index>(1, kTileElements / kTileRows / weights.stored.row_elements());
+  const Index rows = weights.stored.rows(), cols = weights.stored.row_elements();
+  const Index step = kTileRows * std::max<Index>(1, kTileElements / kTileRows / cols);
   parallel_for((rows + step - 1) / step, [&](Index i) {
-    const Matrix tile = weights.rows(i * step, std::min(step, rows - i * step));
-    use(i * step, tile);
+    auto memory = padded<Matrix>(std::min(step, rows - i * step), cols);
+    auto tile = memory.leftCols(cols);
+    for (Index row = 0; row < tile.rows(); ++row)
+      decode_row(weights, i * step + row, elements(tile.row(row)));
+    use(i * step, Block(tile));
   });
 }
 
@@ -77,15 +93,15 @@ Matrix times_transposed(const Block& a, const Block& b) {
 }
 
 Matrix Weights::rows(Index first, Index count) const {
-  Matrix tile = to_matrix(stored.slice_rows(first, count), stored.row_elements());
-  if (rounded_to && *rounded_to != stored.dtype) round_to(*rounded_to, elements(tile));
+  Matrix tile(count, stored.row_elements());
+  for (Index row = 0; row < count; ++row) decode_row(*this, first + row, elements(tile.row(row)));
   return tile;
 }
 
 Matrix Weights::apply(const Matrix& x) const {
   Matrix y(x.rows(), stored.rows());
   if (x.rows() == 0) return y;
-  for_each_tile(*this, [&](Index first, const Matrix& tile) {
+  for_each_tile(*this, [&](Index first, const Block& tile) {
     gemm().times_transposed(strided(y.middleCols(first, tile.rows())), strided(x), strided(tile));
   });
   return y;
@@ -97,11 +113,13 @@ Matrix Weights::apply(const Matrix& x, Matrix& squares) const {
     // A variance needs few digits, so this product is in float32 wherever its range will do.
     const Eigen::VectorXd scale = squares.rowwise().maxCoeff().cwiseMax(std::numeric_limits<double>::min());
     const Floats scaled = (scale.cwiseInverse().asDiagonal() * squares).cast<float>();
-    for_each_tile(*this, [&](Index first, const Matrix& tile) {
+    for_each_tile(*this, [&](Index first, const Block& tile) {
       gemm().times_transposed(strided(y.middleCols(first, tile.rows())), strided(x), strided(tile));
-      Floats tile_squares(tile.rows(), tile.cols()), rough(x.rows(), tile.rows());
-      square(elements(tile), tile_squares.data());
-      gemm().times_transposed_f32(strided(rough), strided(scaled), strided(std::as_const(tile_squares)));
+      auto tile_squares = padded<Floats>(tile.rows(), tile.cols());
+      for (Index row = 0; row < tile.rows(); ++row) square(elements(tile.row(row)), &tile_squares(row, 0));
+      Floats rough(x.rows(), tile.rows());
+      gemm().times_transposed_f32(strided(rough), strided(scaled),
+                                  strided(std::as_const(tile_squares).leftCols(tile.cols())));
       if (rough.allFinite() && rough.minCoeff() > kLeastSoundSum) {
         sums.middleCols(first, tile.rows()) = scale.asDiagonal() * rough.cast<double>();
       } else {

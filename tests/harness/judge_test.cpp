@@ -81,6 +81,30 @@ TEST_F(Judge, OneBugDoesNotCondemnWhatFollows) {
   EXPECT_EQ(check().diverged, 4);  // that layer's output, in each decode step
 }
 
+TEST_F(Judge, IndependentBugsAreEachDiagnosed) {
+  record_on("tiny:qwen3_5", DType::f32, "dropped-mlp-residual:2");
+  scale({4, 0, {1, Stage::attn}}, 1.02);
+  const ScenarioResult result = check_trace(model, trace);
+  ASSERT_GE(result.divergences.size(), 2);
+  EXPECT_EQ(result.divergences[0].cause, Cause::term_dropped);
+  EXPECT_EQ(result.divergences[1].tensor, (TensorId{1, Stage::attn}));
+  EXPECT_EQ(result.divergences[1].cause, Cause::scale);
+}
+
+TEST_F(Judge, AccumulatedErrorSpreadsWhereLocalErrorDoesNot) {
+  record_on("tiny:qwen3_5", DType::f32, "dropped-mlp-residual:2");
+  const ScenarioResult result = check_trace(model, trace);
+  ASSERT_EQ(std::ssize(result.tensors), result.compared);
+  for (const Measured& tensor : result.tensors) {
+    if (tensor.id.stage != Stage::output && tensor.id != kLogits) continue;
+    const bool decoding = result.moments.at(tensor.moment).step >= 2;
+    EXPECT_EQ(tensor.relative_l2 > 0.01, decoding && tensor.id.layer == 2);
+    EXPECT_EQ(tensor.accumulated.value() > 0.01, decoding && (tensor.id.layer >= 2 || tensor.id == kLogits));
+  }
+  EXPECT_LT(result.moments.at(1).kl.value(), 1e-6);
+  EXPECT_GT(result.moments.at(2).kl.value(), 1e-3);
+}
+
 TEST_F(Judge, AConstantFactorIsNamedWithItsValue) {
   record_on("tiny:llama", DType::f32);
   scale({1, 0, {2, Stage::attn}}, 1.02);
