@@ -1,17 +1,16 @@
-// y_n = Σ_{s≤t} softmax_s(q_n · k_{g,s} / √d) v_{g,s},  for head n with key/value head g
-#include <cmath>
-
+// y_n = Σ_{s≤t} softmax_s(q_n · k_{g,s} · scale) v_{g,s},  for head n with key/value head g
 #include "reference/layers.h"
 
 namespace firstdiff::reference {
 namespace {
 
 // One head of one segment: q is [token, d]; keys and values are [position, d].
-Matrix attend(Pass& pass, const Mask& mask, const Block& q, const Block& keys, const Block& values) {
+Matrix attend(Pass& pass, const Mask& mask, double scale, const Block& q, const Block& keys,
+              const Block& values) {
   const Site site{Stage::attn, "the scores"};
   Matrix scores = pass.dot(site, q, keys.transpose());
   pass.rounding().stored(site, elements(scores));
-  scores = pass.value(site, scores / std::sqrt(q.cols()));
+  scores = pass.value(site, scores * scale);
 
   Matrix weights = Matrix::Zero(scores.rows(), scores.cols());
   for (Index t = 0; t < scores.rows(); ++t) {
@@ -34,8 +33,10 @@ Matrix mix(Pass& pass, const Attention& m, const Matrix& x) {
   const Matrix v = pass.linear(Stage::v_proj, m.v, x);
   if (m.q_norm) q = pass.norm(Stage::q_norm, *m.q_norm, q);
   if (m.k_norm) k = pass.norm(Stage::k_norm, *m.k_norm, k);
-  q = pass.rotate(Stage::q_rope, m.rope, d, q);
-  k = pass.rotate(Stage::k_rope, m.rope, d, k);
+  if (m.rotates()) {
+    q = pass.rotate(Stage::q_rope, m.rope, d, q);
+    k = pass.rotate(Stage::k_rope, m.rope, d, k);
+  }
 
   const HeadMap map = pass.heads(Stage::attn, m.map);
   Matrix y(x.rows(), heads * d);
@@ -46,7 +47,7 @@ Matrix mix(Pass& pass, const Attention& m, const Matrix& x) {
     const Mask mask = pass.causal_mask(Stage::attn, s);
     for (int n = 0; n < heads; ++n) {
       const Index g = map.source(n);
-      y.block(s.first, n * d, s.rows, d) = attend(pass, mask, q.block(s.first, n * d, s.rows, d),
+      y.block(s.first, n * d, s.rows, d) = attend(pass, mask, m.scale, q.block(s.first, n * d, s.rows, d),
                                                   keys.middleCols(g * d, d), values.middleCols(g * d, d));
     }
   }

@@ -21,11 +21,13 @@ class SequenceTaps : public Taps {
   int layer = kNoLayer;
 
   bool tap(Stage stage, Matrix& value) override {
+    if (table_.at({layer, stage}).read_later) kept_[{layer, stage}] = value;
     if (sink_ && (all_ || stage == Stage::logits)) {
       sink_->tensor(seq_, {layer, stage}, to_tensor(value, table_.at({layer, stage}).row).view());
     }
     return false;
   }
+  Matrix earlier(TensorId id) override { return kept_.at(id); }
   Matrix load(Stage state, const Segment&) override { return sequence_.states[{layer, state}]; }
   bool store(Stage state, const Segment&, Matrix& value) override {
     sequence_.states[{layer, state}] = value;
@@ -38,6 +40,7 @@ class SequenceTaps : public Taps {
   int seq_;
   Sink* sink_;
   bool all_;
+  std::map<TensorId, Matrix> kept_;
 };
 
 class ReferenceEngine : public Engine {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
 namespace firstdiff::reference {
 
@@ -31,6 +32,14 @@ Matrix evaluate(Activation function, const Matrix& x) {
       return x.cwiseMax(0);
   }
   return x;
+}
+
+std::vector<Index> ranking(const Matrix& x, Index row) {
+  std::vector<Index> columns(x.cols());
+  std::iota(columns.begin(), columns.end(), 0);
+  std::ranges::stable_sort(columns, std::greater(),
+                           [&](Index c) { return std::isnan(x(row, c)) ? -HUGE_VAL : x(row, c); });
+  return columns;
 }
 
 double Normalisation::divisor(double sum_of_squares) const {

@@ -8,9 +8,14 @@
 
 namespace firstdiff::reference {
 
+using Flags = Eigen::Array<bool, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+
 enum class Activation { identity, sigmoid, silu, softplus, tanh, exp, gelu, gelu_tanh, relu };
 
 Matrix evaluate(Activation function, const Matrix& x);
+
+// The columns of a row from its largest value down. The first of equals comes first, and NaN last.
+std::vector<Index> ranking(const Matrix& x, Index row);
 
 struct Normalisation {
   enum class EpsRule { under_root, after_root, floor };  // √(s + ε), √s + ε, max(√s, ε)
@@ -21,6 +26,8 @@ struct Normalisation {
   double offset = 0;
   double eps = 0;
   EpsRule rule = EpsRule::under_root;
+  bool centred = false;  // each group first loses its mean
+  Parameters bias;       // as long as the weight; empty for none
 
   double divisor(double sum_of_squares) const;
 };

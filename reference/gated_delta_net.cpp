@@ -4,37 +4,10 @@
 #include <cmath>
 
 #include "reference/layers.h"
+#include "reference/operations.h"
 
 namespace firstdiff::reference {
 namespace {
-
-// conv(u)_t[c] = Σ_j W[c, j] · u_{t-(K-1)+j}[c]
-Matrix convolve(Pass& pass, const GatedDeltaNet& m, const Matrix& u) {
-  const Matrix kernel = pass.parameters({Stage::conv, "the kernel"}, m.conv.kernel, u.cols()).transpose();
-  Matrix y = Matrix::Zero(u.rows(), u.cols());
-  for (const Segment& s : pass.segments()) {
-    const Matrix inputs = pass.extend_window(Stage::conv_state, s, u, m.conv.taps - 1);
-    auto sum = y.middleRows(s.first, s.rows);
-    for (Index j = 0; j < m.conv.taps; ++j) {
-      sum.array() += inputs.middleRows(j, s.rows).array().rowwise() * kernel.row(j).array();
-      pass.rounding().accumulated(Stage::conv, elements(sum));
-    }
-  }
-  return pass.value({Stage::conv, "the convolution"}, y);
-}
-
-// g = -exp(A_log) ⊙ softplus(a + dt_bias)
-Matrix log_decay(Pass& pass, const GatedDeltaNet& m, const Matrix& a) {
-  const auto per_token = [&](Site site, const Parameters& values) -> Matrix {
-    return pass.parameters(site, values).replicate(a.rows(), 1);
-  };
-  const Matrix biased =
-      pass.add({Stage::scan, "a + dt_bias"}, a, per_token({Stage::scan, "dt_bias"}, m.dt_bias));
-  const Matrix step = pass.activate({Stage::scan, "the time step"}, Activation::softplus, biased);
-  const Matrix rate = pass.activate({Stage::scan, "the decay rate"}, Activation::exp,
-                                    per_token({Stage::scan, "A_log"}, m.a_log));
-  return pass.multiply({Stage::scan, "the log decay"}, -rate, step);
-}
 
 Matrix scan(Pass& pass, const GatedDeltaNet& m, const Matrix& q, const Matrix& k, const Matrix& v,
             const Matrix& beta, const Matrix& g) {
@@ -84,7 +57,7 @@ Matrix mix(Pass& pass, const GatedDeltaNet& m, const Matrix& x) {
   const Matrix z = pass.linear(Stage::z_proj, m.z, x);
   const Matrix b = pass.linear(Stage::b_proj, m.b, x);
   const Matrix a = pass.linear(Stage::a_proj, m.a, x);
-  const Matrix conv = pass.activate(Stage::conv, Activation::silu, convolve(pass, m, qkv));
+  const Matrix conv = pass.activate(Stage::conv, Activation::silu, convolve(pass, m.conv, qkv));
 
   const Index dk = m.key_size, keys = m.map.sources * dk;
   const Site qk{Stage::scan, "q and k"};
@@ -93,7 +66,7 @@ Matrix mix(Pass& pass, const GatedDeltaNet& m, const Matrix& x) {
   const Matrix k = pass.inner({Stage::scan, "k"}, unit.rightCols(keys));
   const Matrix v = pass.inner({Stage::scan, "v"}, conv.rightCols(z.cols()));
   const Matrix beta = pass.activate({Stage::scan, "β"}, Activation::sigmoid, b);
-  const Matrix y = scan(pass, m, q, k, v, beta, log_decay(pass, m, a));
+  const Matrix y = scan(pass, m, q, k, v, beta, log_decay_over(pass, time_step(pass, a, m.dt_bias), m.a_log));
 
   const Matrix gate = pass.activate({Stage::scan_gated, "the gate"}, Activation::silu, z);
   const Site norm{Stage::scan_gated, "the norm"};

@@ -2,6 +2,7 @@
 // hypothesis about what an engine computed.
 #pragma once
 
+#include <stdexcept>
 #include <string_view>
 #include <variant>
 #include <vector>
@@ -15,8 +16,9 @@ namespace firstdiff::reference {
 struct Site {
   Stage stage;
   std::string_view part;
+  int branch = 0;  // tells apart the products of different experts, for Rounding alone
 
-  Site(Stage stage, std::string_view part = {}) : stage(stage), part(part) {}
+  Site(Stage stage, std::string_view part = {}, int branch = 0) : stage(stage), part(part), branch(branch) {}
   // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 takes the generated comparison with 0 for a pointer
   auto operator<=>(const Site&) const = default;
 };
@@ -29,6 +31,13 @@ struct Segment {
   Index position = 0;  // of its first token
 };
 
+// Each row's choice among the columns of its scores.
+struct Routing {
+  int count = 0;  // of columns in a choice
+  Flags taken;
+  Flags evaluated;  // the branches to compute, which include those taken
+};
+
 // Sees every stage, and keeps the states. Where `tap` or `store` returns true, it has put an engine's value
 // in place of the computed one.
 class Taps {
@@ -37,6 +46,11 @@ class Taps {
   virtual bool tap(Stage stage, Matrix& value) = 0;
   virtual Matrix load(Stage state, const Segment& segment) = 0;  // no rows for a new sequence
   virtual bool store(Stage state, const Segment& segment, Matrix& value) = 0;
+  // The pass's rows of a stage that StageInfo::read_later marks, from its own layer.
+  virtual Matrix earlier(TensorId id) { throw std::invalid_argument(name_of(id) + " was not kept"); }
+  // May put an engine's choice in place of the best scores.
+  virtual void route(Stage, const Matrix& /*scores*/, Routing&) {}
+  virtual void branch(int /*column*/, const Matrix& /*result, for the rows that evaluate it*/) {}
 };
 
 // Told of every place where an engine would round. As it stands, it is exact.
@@ -54,6 +68,7 @@ class Rounding {
   virtual void frequencies(Site site, Values f) { angles(site, f); }
   // 1 - exp(g) or ln(1 + x), whose error is a share of 1 rather than of the result
   virtual void near_one(Site, Values) {}
+  virtual void kink(Site, Matrix& /*what a ReLU is about to cut at zero*/) {}
   virtual void chunked(Site, Matrix& /*log_decay*/, const Segment&) {}
   virtual void dot(Site, Matrix& /*a b*/, const Block& /*a*/, const Block& /*b*/) {}
   virtual void positive_sum(Site, double& /*total*/, std::span<const double> /*terms*/) {}
@@ -74,9 +89,14 @@ struct Product {
   Matrix& input;
 };
 
+struct TermNames {
+  std::string_view a = "the first term", b = "the second term";
+};
+
 struct Terms {
   Matrix& a;
   Matrix& b;
+  TermNames names;
 };
 
 // Row t of the segment attends to positions [begin[t], end[t]) of a cache with `length` rows.
@@ -94,7 +114,7 @@ struct Decay {
 
 // A wrong turn that a mixer knows how to take. The site's part describes it.
 struct Departure {
-  enum Kind { order, function, term };
+  enum Kind { order, function, term, layout, mapping, scale };
   Kind kind;
   bool taken = false;
 };

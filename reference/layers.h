@@ -16,9 +16,13 @@ Matrix head(Pass& pass, const Model& model, const Matrix& x);
 Matrix mix(Pass& pass, const Attention& m, const Matrix& x);
 Matrix mix(Pass& pass, const GatedDeltaNet& m, const Matrix& x);
 Matrix mix(Pass& pass, const Rwkv6& m, const Matrix& x);
-template <class Other>
-Matrix mix(Pass&, const Other& m, const Matrix&) {
-  throw std::invalid_argument("the reference has no " + std::string(mixer_name(m)));
-}
+Matrix mix(Pass& pass, const Mamba2& m, const Matrix& x);
+Matrix mix(Pass& pass, const ShortConv& m, const Matrix& x);
+Matrix mix(Pass& pass, const Rwkv7& m, const Matrix& x);
+
+// These take `mlp_norm` and return `mlp_out`.
+Matrix feed_forward(Pass& pass, const Mlp& m, const Matrix& x);
+Matrix feed_forward(Pass& pass, const Experts& m, const Matrix& x);
+Matrix feed_forward(Pass& pass, const ChannelMix& m, const Matrix& x);
 
 }  // namespace firstdiff::reference

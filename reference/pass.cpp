@@ -48,6 +48,11 @@ Matrix Pass::normalise(Site site, Normalisation norm, const Matrix& x) {
     const Eigen::RowVectorXd squares = group.cwiseAbs2();
     double total = squares.sum();
     rounding_.positive_sum(site, total, elements(squares));
+    if (norm.centred) {
+      // An engine may take the variance as mean(x²) - mean(x)², so the first sum's error stays.
+      group.array() -= dot(site, group, Matrix::Ones(norm.group, 1))(0, 0) / static_cast<double>(norm.group);
+      total = std::max(0.0, group.squaredNorm() + (total - squares.sum()));
+    }
     double divisor = norm.divisor(total);
     rounding_.accumulated(site, {&divisor, 1});
     group /= divisor;
@@ -59,21 +64,39 @@ Matrix Pass::normalise(Site site, Normalisation norm, const Matrix& x) {
     Matrix::Map(y.data(), y.size() / size, size).array().rowwise() *=
         Eigen::RowVectorXd::Map(norm.weight.data(), size).array() + norm.offset;
   }
+  if (!norm.bias.empty()) {
+    rounding_.stored(site, elements(y));
+    rounding_.parameters(site, norm.bias);
+    const auto size = static_cast<Index>(norm.bias.size());
+    Matrix::Map(y.data(), y.size() / size, size).rowwise() += Eigen::RowVectorXd::Map(norm.bias.data(), size);
+  }
   return finish(site, x, std::move(y));
 }
 
 Matrix Pass::norm(Site site, const Norm& norm, const Matrix& x) {
-  const auto group = static_cast<Index>(norm.weight.size());
-  return normalise(site, {.group = group, .weight = norm.weight, .offset = norm.offset, .eps = norm.eps}, x);
+  return normalise(site,
+                   {.group = norm.group_size(),
+                    .weight = norm.weight,
+                    .offset = norm.offset,
+                    .eps = norm.eps,
+                    .centred = norm.centred,
+                    .bias = norm.bias},
+                   x);
 }
 
-Matrix Pass::unit_length(Site site, Index head_size, double eps, const Matrix& x) {
-  return normalise(site, {.group = head_size, .mean = false, .eps = eps}, x);
+Matrix Pass::unit_length(Site site, Index head_size, double eps, const Matrix& x,
+                         Normalisation::EpsRule rule) {
+  return normalise(site, {.group = head_size, .mean = false, .eps = eps, .rule = rule}, x);
 }
 
 Matrix Pass::activate(Site site, Activation function, const Matrix& x) {
   edit(site, function);
   Matrix y = evaluate(function, x);
+  if (function == Activation::relu) {
+    Matrix near = x;
+    rounding_.kink(site, near);
+    y = evaluate(function, near);
+  }
   rounding_.accumulated(site, elements(y));  // library functions are not correctly rounded
   if (function == Activation::softplus) rounding_.near_one(site, elements(y));
   // These are x times a gate, whose absolute error x magnifies. The gate underflows before the product does,
@@ -88,8 +111,8 @@ Matrix Pass::activate(Site site, Activation function, const Matrix& x) {
   return finish(site, x, std::move(y));
 }
 
-Matrix Pass::add(Site site, Matrix a, Matrix b) {
-  edit(site, Terms{a, b});
+Matrix Pass::add(Site site, Matrix a, Matrix b, TermNames names) {
+  edit(site, Terms{a, b, names});
   return finish(site, a, a + b);
 }
 
@@ -143,6 +166,24 @@ Matrix Pass::parameters(Site site, const Parameters& values, Index rows) {
   edit(site, Result{value, stored});
   rounding_.parameters(site, elements(value));
   return value;
+}
+
+Matrix Pass::per_token(Site site, const Parameters& values) {
+  const Index rows = segments_.empty() ? 0 : segments_.back().first + segments_.back().rows;
+  return parameters(site, values).replicate(rows, 1);
+}
+
+Matrix Pass::earlier(Site site, TensorId id) { return inner(site, taps_.earlier(id)); }
+
+Routing Pass::route(Stage stage, const Matrix& scores, int count) {
+  Routing routing{count, Flags::Zero(scores.rows(), scores.cols())};
+  for (Index t = 0; t < scores.rows(); ++t) {
+    const std::vector<Index> best = ranking(scores, t);
+    for (int i = 0; i < count; ++i) routing.taken(t, best[i]) = true;
+  }
+  routing.evaluated = routing.taken;
+  taps_.route(stage, scores, routing);
+  return routing;
 }
 
 Matrix Pass::pick(Site site, Slice slice, const Matrix& x) {

@@ -22,9 +22,11 @@ class Pass {
   Matrix value(Site site, const Matrix& x) { return finish(site, x, x); }
   Matrix linear(Site site, Linear linear, Matrix x);
   Matrix norm(Site site, const Norm& norm, const Matrix& x);
-  Matrix unit_length(Site site, Index head_size, double eps, const Matrix& x);  // x / sqrt(Σx² + ε)
+  // x / sqrt(Σx² + ε), or as `rule` says
+  Matrix unit_length(Site site, Index head_size, double eps, const Matrix& x,
+                     Normalisation::EpsRule rule = Normalisation::EpsRule::under_root);
   Matrix activate(Site site, Activation function, const Matrix& x);
-  Matrix add(Site site, Matrix a, Matrix b);
+  Matrix add(Site site, Matrix a, Matrix b, TermNames names = {});
   Matrix multiply(Site site, const Matrix& a, const Matrix& b) { return finish(site, a, a.cwiseProduct(b)); }
   Matrix rotate(Site site, const Rope& rope, Index head_size, const Matrix& x);
 
@@ -36,6 +38,10 @@ class Pass {
 
   // These do no arithmetic.
   Matrix parameters(Site site, const Parameters& values, Index rows = 1);
+  Matrix per_token(Site site, const Parameters& values);  // the same row for each of the pass's
+  Matrix earlier(Site site, TensorId id);                 // a stage of an earlier layer
+  Routing route(Stage stage, const Matrix& scores, int count);
+  void branch(int column, const Matrix& result) { taps_.branch(column, result); }
   Matrix pick(Site site, Slice slice, const Matrix& x);
   HeadMap heads(Site site, HeadMap map);
   Mask causal_mask(Site site, const Segment& segment);
@@ -51,7 +57,7 @@ class Pass {
  private:
   template <class Subject>
   void edit(Site site, Subject&& subject) {
-    if (edits_) edits_->edit(site, &subject);
+    if (edits_) edits_->edit({site.stage, site.part}, &subject);
   }
   Matrix finish(Site site, const Matrix& input, Matrix value);
   Matrix normalise(Site site, Normalisation norm, const Matrix& x);

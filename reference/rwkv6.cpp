@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "reference/layers.h"
+#include "reference/operations.h"
 
 namespace firstdiff::reference {
 namespace {
@@ -13,18 +14,11 @@ namespace {
 std::array<Matrix, Rwkv6::kInputs> token_shift(Pass& pass, const Rwkv6& m, const Matrix& x) {
   constexpr std::array kFeeds{Stage::r_proj, Stage::k_proj, Stage::v_proj, Stage::log_decay,
                               Stage::gate_proj};
-  const auto per_token = [&](Site site, const Parameters& values) -> Matrix {
-    return pass.parameters(site, values).replicate(x.rows(), 1);
-  };
-  Matrix previous(x.rows(), x.cols());
-  for (const Segment& s : pass.segments()) {
-    previous.middleRows(s.first, s.rows) = pass.extend_window(Stage::shift_state, s, x, 1).topRows(s.rows);
-  }
   const Stage first = kFeeds[0];
-  const Matrix delta = pass.value({first, "the difference from the previous token"}, previous - x);
-  const Matrix shift =
-      pass.multiply({first, "the first shift"}, delta, per_token({first, "time_maa_x"}, m.mix_x));
-  const Matrix blend = pass.add({first, "the first blend"}, x, shift);
+  const Matrix delta = difference_from_previous(pass, first, Stage::shift_state, x);
+  const Matrix first_shift =
+      pass.multiply({first, "the first shift"}, delta, pass.per_token({first, "time_maa_x"}, m.mix_x));
+  const Matrix blend = pass.add({first, "the first blend"}, x, first_shift);
 
   std::array<Matrix, Rwkv6::kInputs> inputs;
   for (int s = 0; s < Rwkv6::kInputs; ++s) {
@@ -32,9 +26,8 @@ std::array<Matrix, Rwkv6::kInputs> token_shift(Pass& pass, const Rwkv6& m, const
     Matrix mix = pass.linear({stage, "the mix's down projection"}, m.mix[s].down, blend);
     mix = pass.activate({stage, "the mix's low rank"}, Activation::tanh, mix);
     mix = pass.linear({stage, "the mix's up projection"}, m.mix[s].up, mix);
-    mix = pass.add({stage, "the mix"}, per_token({stage, "time_maa"}, m.mix[s].base), mix);
-    inputs[s] =
-        pass.add({stage, "the shifted input"}, x, pass.multiply({stage, "the token shift"}, delta, mix));
+    mix = pass.add({stage, "the mix"}, pass.per_token({stage, "time_maa"}, m.mix[s].base), mix);
+    inputs[s] = shift(pass, stage, x, delta, mix);
   }
   return inputs;
 }

@@ -1,2 +1,3 @@
 target_sources(core PRIVATE
-  bind.cpp bind_rwkv6.cpp family.cpp gguf_spec.cpp hf_spec.cpp load.cpp settings.cpp weights.cpp)
+  bind.cpp family.cpp gguf_spec.cpp hf_spec.cpp load.cpp settings.cpp weights.cpp
+  attention.cpp delta_net.cpp granite.cpp lfm2.cpp mlp.cpp rwkv6.cpp rwkv7.cpp)

@@ -10,6 +10,4 @@ namespace firstdiff::loader {
 // Fills everything but `path`. Throws InputError for a tensor that is missing, misshapen or left over.
 Model bind_model(const Spec& spec, Weights& weights);
 
-Rwkv6 bind_rwkv6(const Spec& spec, const Scope& layer);
-
 }  // namespace firstdiff::loader

@@ -95,6 +95,21 @@ std::vector<std::string> Settings::texts(std::string_view key) const {
   return texts;
 }
 
+std::vector<int> Settings::integers(std::string_view key, int least, int most) const {
+  if (!at(key).is_array()) expected(key, "a list of whole numbers");
+  std::vector<int> numbers;
+  for (const json& item : at(key)) numbers.push_back(to_integer(key, item, least, most));
+  return numbers;
+}
+
+std::vector<int> Settings::per_layer(std::string_view key, size_t layers) const {
+  std::vector<int> counts = at(key).is_array() ? integers(key, 0, limits::kSize)
+                                               : std::vector(layers, integer(key, 0, limits::kSize));
+  if (counts.size() != layers)
+    fail(key, fmt::format("has {} entries, but there are {} layers", counts.size(), layers));
+  return counts;
+}
+
 int Settings::uniform_size(std::string_view key, std::optional<int> fallback) const {
   const json* list = find(key);
   if (!list || !list->is_array() || list->empty()) return size(key, fallback);

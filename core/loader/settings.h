@@ -39,6 +39,9 @@ class Settings {
   bool flag(std::string_view key, bool fallback) const;
   std::string text(std::string_view key, std::optional<std::string_view> fallback = {}) const;
   std::vector<std::string> texts(std::string_view key) const;
+  std::vector<int> integers(std::string_view key, int least, int most) const;
+  // A list of one count for each layer, or one count for them all.
+  std::vector<int> per_layer(std::string_view key, size_t layers) const;
   // A size, or a list that gives every layer the same one.
   int uniform_size(std::string_view key, std::optional<int> fallback = {}) const;
 

@@ -72,17 +72,43 @@ const StoredTensor& Weights::find(const std::string& name) const {
   return tensor;
 }
 
-Linear Scope::linear(const Name& name, int64_t outputs, int64_t inputs, Presence bias) const {
-  Linear linear{weights.take(full(name) + ".weight", {outputs, inputs})};
+Parameters Scope::bias_of(const Name& name, int64_t size, Presence bias) const {
   const std::string bias_name = full(name) + ".bias";
-  if (bias == Presence::present || (bias == Presence::as_stored && weights.has(bias_name))) {
-    linear.bias = weights.take(bias_name, {outputs}).values();
-  }
-  return linear;
+  if (bias == Presence::absent || (bias == Presence::as_stored && !weights.has(bias_name))) return {};
+  return weights.take(bias_name, {size}).values();
+}
+
+Linear Scope::linear(const Name& name, int64_t outputs, int64_t inputs, Presence bias) const {
+  return {weights.take(full(name) + ".weight", {outputs, inputs}), bias_of(name, outputs, bias)};
 }
 
 Norm Scope::norm(const Name& name, int64_t size, double offset, double eps) const {
   return {weights.take(full(name) + ".weight", {size}).values(), offset, eps};
+}
+
+Norm Scope::layer_norm(const Name& name, int64_t size, double eps) const {
+  Norm result = norm(name, size, 0, eps);
+  result.bias = bias_of(name, size, Presence::present);
+  result.centred = true;
+  return result;
+}
+
+Convolution Scope::convolution(const Name& name, int64_t channels, int taps, Presence bias) const {
+  return {taps, weights.take(full(name) + ".weight", {channels, 1, taps}).values(),
+          bias_of(name, channels, bias)};
+}
+
+TensorView entry(const TensorView& stack, int index) {
+  TensorView view = stack.slice_rows(index, 1);
+  view.shape.erase(view.shape.begin());
+  return view;
+}
+
+Linear rows_of(const Linear& linear, int64_t first, int64_t count) {
+  Linear part{linear.weight.slice_rows(first, count)};
+  if (!linear.bias.empty())
+    part.bias.assign(linear.bias.begin() + first, linear.bias.begin() + first + count);
+  return part;
 }
 
 }  // namespace firstdiff::loader

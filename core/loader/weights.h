@@ -46,14 +46,25 @@ class Weights {
 struct Scope {
   Weights& weights;
   std::string prefix;
+  int index = 0;  // of the layer
 
   bool is_gguf() const { return weights.format() == Format::gguf; }
   std::string full(const Name& name) const { return prefix + std::string(is_gguf() ? name.gguf : name.hf); }
+  bool knows(const Name& name) const { return full(name) != prefix; }  // the family has it in this format
 
   TensorView tensor(const Name& name, const Shape& shape) const { return weights.take(full(name), shape); }
   Parameters parameters(const Name& name, const Shape& shape) const { return tensor(name, shape).values(); }
   Linear linear(const Name& name, int64_t outputs, int64_t inputs, Presence bias = Presence::absent) const;
   Norm norm(const Name& name, int64_t size, double offset, double eps) const;
+  Norm layer_norm(const Name& name, int64_t size, double eps) const;
+  Convolution convolution(const Name& name, int64_t channels, int taps,
+                          Presence bias = Presence::absent) const;
+  Parameters bias_of(const Name& name, int64_t size, Presence bias) const;
 };
+
+// Entry `index` of a stack, without the stack's axis.
+TensorView entry(const TensorView& stack, int index);
+// One of several maps that are stored as one.
+Linear rows_of(const Linear& linear, int64_t first, int64_t count);
 
 }  // namespace firstdiff::loader

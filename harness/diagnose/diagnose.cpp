@@ -11,7 +11,7 @@
 namespace firstdiff {
 namespace {
 
-using Flags = Eigen::Array<bool, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+using reference::Flags;
 
 // Where both explain the data, the first is a special case of the second.
 constexpr std::pair<Cause, Cause> kSpecialCases[]{

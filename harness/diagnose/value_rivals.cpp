@@ -115,10 +115,10 @@ void propose(Rivals& rivals, Site site, const Result& result) {
   if (site == Site(rivals.target.check.stage->id.stage)) propose_clamps(rivals, site);
 }
 
-void propose(Rivals& rivals, Site site, const Terms&) {
+void propose(Rivals& rivals, Site site, const Terms& terms) {
   const std::string name = describe(site);
-  std::string without_a = "the first term is missing from " + name,
-              without_b = "the second term is missing from " + name;
+  std::string without_a = fmt::format("{} is missing from {}", terms.names.a, name),
+              without_b = fmt::format("{} is missing from {}", terms.names.b, name);
   if (site == Site(Stage::output)) {
     without_a = "the residual was not added: output equals mlp_out";
     without_b = "the MLP output was not added: output equals mixer_residual";
@@ -135,8 +135,10 @@ void propose(Rivals& rivals, Site site, const Terms&) {
   }
   rivals.add<Terms>(Cause::term_dropped, site, without_a, [](Terms& t) { t.a.setZero(); });
   rivals.add<Terms>(Cause::term_dropped, site, without_b, [](Terms& t) { t.b.setZero(); });
-  rivals.add_scale<Terms>(site, "the first term of " + name, [](Terms& t) -> Matrix& { return t.a; });
-  rivals.add_scale<Terms>(site, "the second term of " + name, [](Terms& t) -> Matrix& { return t.b; });
+  rivals.add_scale<Terms>(site, fmt::format("{} of {}", terms.names.a, name),
+                          [](Terms& t) -> Matrix& { return t.a; });
+  rivals.add_scale<Terms>(site, fmt::format("{} of {}", terms.names.b, name),
+                          [](Terms& t) -> Matrix& { return t.b; });
 }
 
 void propose(Rivals& rivals, Site site, const Product& product) {
@@ -216,7 +218,8 @@ void propose(Rivals& rivals, Site site, Activation function) {
 }
 
 void propose(Rivals& rivals, Site site, const reference::Departure& departure) {
-  constexpr std::array kCauses{Cause::update_order, Cause::activation, Cause::term_dropped};
+  constexpr std::array kCauses{Cause::update_order, Cause::activation,   Cause::term_dropped,
+                               Cause::layout,       Cause::head_mapping, Cause::scale};
   rivals.add<reference::Departure>(kCauses.at(departure.kind), site, std::string(site.part),
                                    [](reference::Departure& d) { d.taken = true; });
 }

@@ -60,7 +60,7 @@ TEST(Load, TheReleasedQwen35ConfigGivesThePublishedSizes) {
   EXPECT_EQ(std::tuple(spec.hidden, spec.feed_forward, spec.vocab), std::tuple(2560, 9216, 248320));
   EXPECT_EQ(std::tuple(spec.map.heads, spec.map.sources, spec.head_size), std::tuple(16, 4, 256));
   EXPECT_EQ(std::tuple(spec.rope.width, spec.rope.theta, spec.eps), std::tuple(64, 1e7, 1e-6));
-  const loader::DeltaNetSpec& net = spec.delta_net;
+  const loader::ScanSpec& net = spec.delta_net;
   EXPECT_EQ(std::tuple(net.map.sources, net.map.heads, net.key_size, net.value_size, net.conv_taps),
             std::tuple(16, 32, 128, 128, 4));
   EXPECT_EQ(spec.own_head, loader::Presence::absent);

@@ -29,7 +29,10 @@ using testing::Ne;
 using testing::Not;
 using testing::ThrowsMessage;
 
-constexpr const char* kFamilies[] = {"qwen3_5", "rwkv6qwen2", "qwen3", "qwen2", "llama"};
+constexpr const char* kFamilies[] = {"qwen3_5",          "rwkv6qwen2", "qwen3", "qwen2",      "llama",
+                                     "granitemoehybrid", "lfm2",       "rwkv7", "qwen3_5_moe"};
+constexpr const char* kPatterns[] = {"DADDAD", "RRRR", "AAAA", "AAAA", "AAAA",
+                                     "MMAM",   "CCAC", "7777", "DDAD"};
 
 // The mapping outlives the folder.
 Model load(const std::string& preset, uint64_t seed = 0) {
@@ -49,10 +52,16 @@ double rms(std::span<const double> values) {
 // -ln(decay) of each head or channel when the input is zero.
 std::vector<double> decay_rates(const Mixer& mixer) {
   std::vector<double> rates;
+  const auto stepped = [&](const auto& m) {
+    for (int n = 0; n < m.map.heads; ++n)
+      rates.push_back(std::exp(m.a_log[n]) * std::log1p(std::exp(m.dt_bias[n])));
+  };
   if (const auto* net = std::get_if<GatedDeltaNet>(&mixer)) {
-    for (int n = 0; n < net->map.heads; ++n) {
-      rates.push_back(std::exp(net->a_log[n]) * std::log1p(std::exp(net->dt_bias[n])));
-    }
+    stepped(*net);
+  } else if (const auto* mamba = std::get_if<Mamba2>(&mixer)) {
+    stepped(*mamba);
+  } else if (const auto* rwkv7 = std::get_if<Rwkv7>(&mixer)) {
+    for (const double bias : rwkv7->decay.up.bias) rates.push_back(std::exp(-0.5) / (1 + std::exp(-bias)));
   } else {
     for (const double bias : std::get<Rwkv6>(mixer).decay_up.bias) rates.push_back(std::exp(bias));
   }
@@ -73,7 +82,11 @@ void expect_slow_decays(const Mixer& mixer) {
 struct ExpectTelling {
   void operator()(const Attention& m) const {
     expect_grouped(m.map);
-    EXPECT_EQ(m.rope.frequencies.size(), m.gated ? 4U : 16U);
+    if (!m.rotates()) {
+      EXPECT_THAT(m.scale * std::sqrt(m.head_size), Not(DoubleNear(1, 0.2)));
+      return;
+    }
+    EXPECT_EQ(std::ssize(m.rope.frequencies), m.head_size / (m.gated ? 8 : 2));
     EXPECT_GT(30 * m.rope.frequencies.back(), 0.3);
     if (m.q_norm) return expect_not_neutral(*m.q_norm);
     EXPECT_THAT(m.k.bias, AllOf(testing::SizeIs(64), Each(Ne(0))));
@@ -90,29 +103,41 @@ struct ExpectTelling {
     EXPECT_THAT(m.mix_x, Each(between(0.1, 0.9)));
     for (const Rwkv6::Mix& mix : m.mix) EXPECT_THAT(mix.base, Each(between(0.1, 0.9)));
   }
-  template <class Other>
-  void operator()(const Other&) const {
-    ADD_FAILURE();
+  void operator()(const Mamba2& m) const {
+    expect_grouped(m.map);
+    expect_slow_decays(m);
+    expect_not_neutral(m.norm);
+    EXPECT_NE(m.state_size, m.head_size);
+    for (const Parameters* values : {&m.conv.kernel, &m.conv.bias, &m.skip})
+      EXPECT_THAT(*values, Each(Not(DoubleNear(0, 0.09))));
+  }
+  void operator()(const ShortConv& m) const { EXPECT_THAT(m.conv.kernel, Each(Not(DoubleNear(0, 0.2)))); }
+  void operator()(const Rwkv7& m) const {
+    expect_slow_decays(m);
+    expect_not_neutral(m.norm);
+    for (const Parameters& mix : m.mix) EXPECT_THAT(mix, Each(between(0.1, 0.9)));
   }
 };
 
 TEST(Presets, TinyModelsMakeStateMatter) {
-  for (const std::string family : kFamilies) {
+  for (size_t i = 0; i < std::size(kFamilies); ++i) {
+    const std::string family = kFamilies[i];
     SCOPED_TRACE(family);
     const Model model = load("tiny:" + family);
     EXPECT_EQ(model.family, family);
     std::string pattern;
     for (const Layer& layer : model.layers) {
-      pattern += "ADR"[layer.mixer.index()];
+      pattern += "ADRMC7"[layer.mixer.index()];
       expect_not_neutral(layer.mixer_norm);
       expect_not_neutral(layer.mlp_norm);
       std::visit(ExpectTelling(), layer.mixer);
     }
-    EXPECT_EQ(pattern, family == "qwen3_5" ? "DADDAD" : family == "rwkv6qwen2" ? "RRRR" : "AAAA");
+    EXPECT_EQ(pattern, kPatterns[i]);
     expect_not_neutral(model.final_norm);
 
     const std::vector<double> head = model.head.weight.values();
-    EXPECT_THAT(rms(head) * std::sqrt(model.hidden), between(2, 3));  // the deviation of a logit
+    EXPECT_THAT(rms(head) * std::sqrt(model.hidden) * model.logit_scale,
+                between(2, 3));  // the deviation of a logit
     std::vector<double> narrowed = head;
     round_to(DType::bf16, narrowed);
     EXPECT_TRUE(narrowed != head);
@@ -120,10 +145,10 @@ TEST(Presets, TinyModelsMakeStateMatter) {
 }
 
 TEST(Presets, ExtremeDecays) {
-  for (const std::string family : {"tiny:qwen3_5", "tiny:rwkv6qwen2"}) {
-    EXPECT_THAT(decay_rates(load(family + ":strong-decay").layers[2].mixer),
+  for (const std::string family : {"tiny:qwen3_5", "tiny:rwkv6qwen2", "tiny:granitemoehybrid"}) {
+    EXPECT_THAT(decay_rates(load(family + ":strong-decay").layers[3].mixer),
                 AllOf(Contains(DoubleNear(-std::log(1e-12), 1)), Contains(Lt(0.1))));
-    EXPECT_THAT(decay_rates(load(family + ":weak-decay").layers[2].mixer), Each(DoubleNear(1e-4, 2e-5)));
+    EXPECT_THAT(decay_rates(load(family + ":weak-decay").layers[3].mixer), Each(DoubleNear(1e-4, 2e-5)));
   }
 }
 
@@ -154,12 +179,13 @@ TEST(Presets, TheSameSeedGivesTheSameBytesEverywhere) {
     const TempDir dir;
     write_preset(preset.name, dir.path());
     EXPECT_EQ(load_model(dir.path()).vocab, 256);
-    for (const char* file : {"config.json", "model.safetensors"}) {
+    for (const char* file : {"config.json", "model.safetensors", "model.gguf"}) {
+      if (!fs::exists(dir.path() / file)) continue;
       const std::string content = test::read_file(dir.path() / file);
       hash.add_bytes(std::as_bytes(std::span(content)));
     }
   }
-  EXPECT_EQ(hash.value(), 0x0255bbee00342450U);
+  EXPECT_EQ(hash.value(), 0xa81ff76de2814c59U);
   EXPECT_NE(load("tiny:llama", 1).fingerprint, load("tiny:llama", 2).fingerprint);
 }
 

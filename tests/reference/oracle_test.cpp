@@ -58,9 +58,13 @@ class ReferenceOracle : public testing::TestWithParam<test::Oracle> {
       const std::string layer = std::to_string(stage.id.layer);
       if (stage.id.stage == Stage::output) {
         expect_close(got.values[stage.id], expected("layer_out/" + layer), name_of(stage.id));
-      } else if (stage.is_state()) {
-        expect_close(got.values[stage.id], expected("state/" + layer + "/" + states.at(stage.id.stage)),
-                     name_of(stage.id));
+      } else if (stage.is_state() && stage.id.stage != Stage::mlp_shift_state) {
+        std::vector<double> state = got.values[stage.id];
+        if (stage.id.stage == Stage::shift_state) {  // an oracle has both shifts in one dataset
+          const std::vector<double>& second = got.values[{stage.id.layer, Stage::mlp_shift_state}];
+          state.insert(state.end(), second.begin(), second.end());
+        }
+        expect_close(state, expected("state/" + layer + "/" + states.at(stage.id.stage)), name_of(stage.id));
       }
     }
   }
@@ -70,7 +74,7 @@ TEST_P(ReferenceOracle, MatchesInOnePrefill) { compare(80); }
 
 TEST_P(ReferenceOracle, MatchesTokenByToken) { compare(1); }
 
-INSTANTIATE_TEST_SUITE_P(Folders, ReferenceOracle, testing::ValuesIn(test::oracles()),
+INSTANTIATE_TEST_SUITE_P(Folders, ReferenceOracle, testing::ValuesIn(test::all_oracles()),
                          [](const auto& each) { return each.param.name; });
 
 }  // namespace

@@ -10,22 +10,28 @@ namespace firstdiff::test {
 
 namespace fs = std::filesystem;
 
-std::vector<Oracle> oracles() {
+std::vector<Oracle> all_oracles() {
   std::vector<Oracle> found;
   for (const fs::path& folder : data_folders("oracles")) {
     const std::string name = folder.filename();
-    const bool supported =
-        (name.starts_with("llama") || name.starts_with("qwen") || name.starts_with("rwkv6")) &&
-        name.find("moe") == std::string::npos;
-    if (!supported || !fs::exists(folder / "expected.h5")) continue;
+    if (!fs::exists(folder / "expected.h5")) continue;
     const fs::path gguf = folder / "model.gguf";
     found.push_back({name, fs::exists(gguf) ? gguf : folder, folder / "expected.h5"});
   }
   return found;
 }
 
+std::vector<Oracle> oracles() {
+  std::vector<Oracle> found = all_oracles();
+  std::erase_if(found, [](const Oracle& each) {
+    return each.name.starts_with("lfm2") || each.name.starts_with("rwkv7") ||
+           each.name.find("moe") != std::string::npos;
+  });
+  return found;
+}
+
 Oracle oracle(const std::string& name) {
-  for (const Oracle& each : oracles()) {
+  for (const Oracle& each : all_oracles()) {
     if (each.name == name) return each;
   }
   throw std::runtime_error("no oracle named " + name);

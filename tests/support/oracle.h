@@ -13,7 +13,8 @@ struct Oracle {
   std::filesystem::path expected;  // expected.h5
 };
 
-// Every oracle of a supported family.
+std::vector<Oracle> all_oracles();
+// Those of a family that the CUDA engine runs.
 std::vector<Oracle> oracles();
 Oracle oracle(const std::string& name);
 

@@ -1,7 +1,8 @@
-// RWKV6's low-rank matrices, which the two formats lay out differently.
+// RWKV6, whose low-rank matrices the two formats lay out differently.
 #include <cstring>
 
-#include "core/loader/bind.h"
+#include "core/formats/limits.h"
+#include "core/loader/parts.h"
 
 namespace firstdiff::loader {
 namespace {
@@ -23,13 +24,6 @@ Tensor transposed(const TensorView& matrix) {
     }
   }
   return result;
-}
-
-// Entry `index` of a stack, without the stack's axis.
-TensorView entry(const TensorView& stack, int index) {
-  TensorView view = stack.slice_rows(index, 1);
-  view.shape.erase(view.shape.begin());
-  return view;
 }
 
 // As [outputs, inputs]. Hugging Face stores these to multiply from the right.
@@ -63,7 +57,31 @@ std::array<Rwkv6::Mix, kInputs> bind_mixes(const Spec& spec, const Scope& layer)
 
 }  // namespace
 
-Rwkv6 bind_rwkv6(const Spec& spec, const Scope& layer) {
+void read_hf_rwkv6(const Settings& config, Spec& spec) {
+  if (int64_t{spec.head_size} * spec.map.heads != spec.hidden) {
+    config.refuse("head_dim", "RWKV heads that do not add up to hidden_size");
+  }
+  const int rank = spec.hidden < 4096 ? 32 : 64;
+  spec.rwkv6 = {config.size("lora_rank_tokenshift", rank), config.size("lora_rank_decay", 2 * rank)};
+}
+
+void read_gguf_rwkv_heads(const Settings& keys, Spec& spec) {
+  spec.head_size = keys.size("wkv.head_size");
+  keys.require_multiple("embedding_length", spec.hidden, "wkv.head_size", spec.head_size);
+  spec.map.heads = spec.hidden / spec.head_size;
+  const int stated = keys.integer("attention.head_count", 0, limits::kSize, 0);
+  if (stated != 0 && stated != spec.map.heads) {
+    keys.refuse("attention.head_count", "RWKV heads that do not add up to embedding_length");
+  }
+}
+
+void read_gguf_rwkv6(const Settings& keys, Spec& spec) {
+  spec.map = read_gguf_head_map(keys, spec.map.heads);
+  spec.rwkv6 = {keys.size("time_mix_extra_dim"), keys.size("time_decay_extra_dim")};
+  keys.positive("rope.freq_base", 1);  // inherited from Qwen2; nothing rotates
+}
+
+Mixer bind_rwkv6(const Spec& spec, const Scope& layer) {
   const Names::Rwkv6& names = spec.family->names.rwkv6;
   const int64_t hidden = spec.hidden, kv_width = int64_t{spec.map.sources} * spec.head_size;
   Rwkv6 mixer{.map = spec.map, .head_size = spec.head_size};

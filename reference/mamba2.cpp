@@ -1,0 +1,84 @@
+// Mamba-2. Each head keeps S [N, P], and shares B and C with its group:
+//
+//   S ← exp(-exp(A_log) Δ) S + B (Δ u)ᵀ;   y = SᵀC + D u
+#include "reference/layers.h"
+#include "reference/operations.h"
+
+namespace firstdiff::reference {
+namespace {
+
+// Gives each head's value to all of its channels.
+Matrix per_channel(const Matrix& by_head, Index head_size) {
+  Matrix wide(by_head.rows(), by_head.cols() * head_size);
+  for (Index c = 0; c < wide.cols(); ++c) wide.col(c) = by_head.col(c / head_size);
+  return wide;
+}
+
+Matrix scan(Pass& pass, const Mamba2& m, const Matrix& input, const Matrix& b, const Matrix& c,
+            const Matrix& g) {
+  const Index size = m.state_size, p = m.head_size;
+  const HeadMap map = pass.heads(Stage::scan, m.map);
+  const bool decay_last = pass.departs({Stage::scan, "the state decays after the update"}, Departure::order);
+  const bool output_first =
+      pass.departs({Stage::scan, "the output is read before the update"}, Departure::order);
+  const Matrix decay = pass.decay({Stage::scan, "the decay"}, g);
+
+  Matrix y(input.rows(), input.cols());
+  for (const Segment& s : pass.segments()) {
+    Matrix state = pass.load(Stage::recurrent_state, s, map.heads, size * p);
+    for (int n = 0; n < map.heads; ++n) {
+      auto S = Matrix::Map(state.row(n).data(), size, p);
+      for (Index t = s.first; t < s.first + s.rows; ++t) {
+        const auto b_t = b.block(t, map.source(n) * size, 1, size),
+                   c_t = c.block(t, map.source(n) * size, 1, size);
+        auto y_t = y.block(t, n * p, 1, p);
+
+        if (output_first) y_t = pass.dot(Stage::scan, c_t, S);
+        if (!decay_last) S *= decay(t, n);
+        pass.rounding().accumulated(Stage::scan, elements(S));
+        for (Index i = 0; i < size; ++i) S.row(i) += b_t(0, i) * input.block(t, n * p, 1, p);
+        if (decay_last) S *= decay(t, n);
+        pass.rounding().carried(Stage::recurrent_state, elements(S));
+        if (!output_first) y_t = pass.dot(Stage::scan, c_t, S);
+      }
+    }
+    pass.store(Stage::recurrent_state, s, std::move(state));
+  }
+  return pass.value({Stage::scan, "SᵀC"}, y);
+}
+
+}  // namespace
+
+Matrix mix(Pass& pass, const Mamba2& m, const Matrix& x) {
+  const Matrix z = pass.linear(Stage::z_proj, m.z, x);
+  const Matrix conv_in = pass.linear(Stage::conv_in, m.conv_in, x);
+  const Matrix dt = pass.linear(Stage::dt_proj, m.dt, x);
+  const Matrix conv = pass.activate(Stage::conv, Activation::silu, convolve(pass, m.conv, conv_in));
+
+  const Index inner = z.cols(), groups = Index{m.map.sources} * m.state_size;
+  const Matrix u = pass.inner({Stage::scan, "u"}, conv.leftCols(inner));
+  Matrix b = pass.inner({Stage::scan, "B"}, conv.middleCols(inner, groups));
+  Matrix c = pass.inner({Stage::scan, "C"}, conv.rightCols(groups));
+  if (pass.departs({Stage::scan, "B and C have changed places"}, Departure::layout)) b.swap(c);
+
+  Matrix step = time_step(pass, dt, m.dt_bias);
+  if (pass.departs({Stage::scan, "dt goes through its bias and softplus twice"}, Departure::function))
+    step = time_step(pass, step, m.dt_bias);
+  const Matrix input = pass.departs({Stage::scan, "the input is not multiplied by Δ"}, Departure::term)
+                           ? u
+                           : pass.multiply({Stage::scan, "Δ u"}, u, per_channel(step, m.head_size));
+  const Matrix read = scan(pass, m, input, b, c, log_decay_over(pass, step, m.a_log));
+  const Matrix skip = per_channel(pass.per_token({Stage::scan, "D"}, m.skip), m.head_size);
+  const Matrix y =
+      pass.add(Stage::scan, read, pass.multiply({Stage::scan, "D u"}, u, skip), {"SᵀC", "the skip term D u"});
+
+  const Matrix gate = pass.activate({Stage::scan_gated, "the gate"}, Activation::silu, z);
+  const Matrix gated =
+      pass.departs({Stage::scan_gated, "the norm is applied before the gate"}, Departure::order)
+          ? pass.multiply(Stage::scan_gated, pass.norm({Stage::scan_gated, "the norm"}, m.norm, y), gate)
+          : pass.norm(Stage::scan_gated, m.norm,
+                      pass.multiply({Stage::scan_gated, "the gated scan"}, y, gate));
+  return pass.linear(Stage::mixer_out, m.out, gated);
+}
+
+}  // namespace firstdiff::reference
