@@ -32,7 +32,7 @@ firstdiff_cuda_engine(engine
   HOST
     engine.cpp passes.cpp sequences.cpp switches.cpp
     generate/loop.cpp generate/prefix_cache.cpp
-    memory/state_store.cpp memory/weights.cpp memory/workspace.cpp
+    memory/repack.cpp memory/state_store.cpp memory/weights.cpp memory/workspace.cpp
     plan/attention.cpp plan/builder.cpp plan/forward.cpp plan/gated_delta_net.cpp plan/plan.cpp plan/rwkv6.cpp
   KERNELS
     gpu/device.cu

@@ -1,5 +1,8 @@
 #include "optimized/passes.h"
 
+#include <utility>
+
+#include "optimized/kernels/argmax.h"
 #include "optimized/plan/forward.h"
 
 namespace firstdiff::gpu {
@@ -7,7 +10,8 @@ namespace firstdiff::gpu {
 Passes::Passes(const Resources& resources, PlanHook edit_plan)
     : resources_(resources),
       edit_plan_(std::move(edit_plan)),
-      decode_space_(resources.stages, resources.config, 1) {
+      decode_space_(resources.stages, resources.config, 1),
+      chosen_(resources.config.sequences * sizeof(int32_t)) {
   const BatchPiece one_token{.length = 1};
   decode_plan_ = make_plan(decode_space_, PlanKind::decode, {&one_token, 1});
   if (resources.device.switches().graphs) {
@@ -17,6 +21,7 @@ Passes::Passes(const Resources& resources, PlanHook edit_plan)
 
 Plan Passes::make_plan(Workspace& workspace, PlanKind kind, std::span<const BatchPiece> pieces) const {
   Plan plan = plan_forward(resources_, workspace, kind, pieces);
+  if (kind == PlanKind::decode) plan.get<Argmax>(kNoLayer, "argmax").next = workspace.row_table();
   if (edit_plan_) edit_plan_(plan);
   return plan;
 }
@@ -46,38 +51,52 @@ Tokens Passes::pass(PlanKind kind, std::span<const Extension> extensions, Sink* 
   }
 
   const bool decoding = kind == PlanKind::decode;
-  if (!decoding && (!prefill_space_ || prefill_space_->rows() < std::ssize(rows))) {
-    prefill_space_.emplace(resources_.stages, resources_.config, static_cast<int>(rows.size()));
-  }
-  Workspace& workspace = decoding ? decode_space_ : *prefill_space_;
-  const Device& device = resources_.device;
-  workspace.upload(rows, pieces, device);
-  if (!decoding) {
-    make_plan(workspace, kind, pieces).launch(device);
-  } else if (decode_graph_) {
-    decode_graph_->replay();
-  } else {
-    decode_plan_.launch(device);
-  }
+  if (decoding) start_decode(rows.front(), pieces.front());
+  Workspace& workspace = decoding ? decode_space_ : start_prefill(rows, pieces);
 
-  Tokens chosen(pieces.size());
-  device.download(chosen.data(), workspace.chosen_tokens(), chosen.size() * sizeof(int32_t));
+  // With taps off the host waits once, for the tokens and the logits together.
+  resources_.device.start_download(chosen_.data(), workspace.chosen_tokens(),
+                                   pieces.size() * sizeof(int32_t));
   for (int i = 0; sink && i < std::ssize(pieces); ++i) send_taps(workspace, i, pieces[i], *sink);
-  return chosen;
+  resources_.device.synchronise();
+  const auto* chosen = reinterpret_cast<const int32_t*>(chosen_.data());
+  if (decoding && *chosen != kNoToken) next_row_ = {*chosen, rows.front().position + 1, rows.front().slot};
+  return {chosen, chosen + pieces.size()};
 }
 
-void Passes::send_taps(Workspace& workspace, int index, const BatchPiece& piece, Sink& sink) const {
-  std::vector<std::byte> host;
+// A step that goes on from the last one's own token, as in generation, uploads nothing.
+void Passes::start_decode(const BatchRow& row, const BatchPiece& piece) {
+  if (std::exchange(next_row_, std::nullopt) != row) decode_space_.upload({row}, {piece}, resources_.device);
+  if (decode_graph_) {
+    decode_graph_->replay();
+  } else {
+    decode_plan_.launch(resources_.device);
+  }
+}
+
+Workspace& Passes::start_prefill(const std::vector<BatchRow>& rows, const std::vector<BatchPiece>& pieces) {
+  if (!prefill_space_ || prefill_space_->rows() < std::ssize(rows)) {
+    prefill_space_.emplace(resources_.stages, resources_.config, static_cast<int>(rows.size()));
+  }
+  prefill_space_->upload(rows, pieces, resources_.device);
+  make_plan(*prefill_space_, PlanKind::prefill, pieces).launch(resources_.device);
+  return *prefill_space_;
+}
+
+void Passes::send_taps(Workspace& workspace, int index, const BatchPiece& piece, Sink& sink) {
   for (const StageInfo& stage : resources_.stages.all()) {
     const Rows tap = stage.is_state() ? Rows{} : workspace.tap(stage.id);
     if (!tap.data) continue;
     const bool last_only = is_per_piece(stage.id.stage);
     Shape shape = stage.row;
     shape.insert(shape.begin(), last_only ? 1 : piece.length);
-    host.resize(byte_size(tap.type, element_count(shape)));
-    resources_.device.download(host.data(), tap.from(last_only ? index : piece.first_row, 0).data,
-                               std::ssize(host));
-    sink.tensor(piece.slot, stage.id, {tap.type, shape, host});
+    const int64_t bytes = byte_size(tap.type, element_count(shape));
+    if (bytes > tap_bytes_) {
+      tap_ = HostBuffer(bytes);
+      tap_bytes_ = bytes;
+    }
+    resources_.device.download(tap_->data(), tap.from(last_only ? index : piece.first_row, 0).data, bytes);
+    sink.tensor(piece.slot, stage.id, {tap.type, shape, std::span(tap_->data(), bytes)});
   }
 }
 

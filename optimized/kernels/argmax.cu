@@ -1,12 +1,12 @@
 #include "optimized/kernels/argmax.h"
 
-#include "optimized/kernels/math.cuh"
-#include "optimized/kernels/views.cuh"
+#include "optimized/kernels/pack.cuh"
 
 namespace firstdiff::gpu {
 namespace {
 
 constexpr int kMostThreads = 1024;
+constexpr int kPacksAtOnce = 4;
 
 struct Candidate {
   float value;
@@ -18,11 +18,25 @@ struct Candidate {
   }
 };
 
+// One block reads half a megabyte of logits from L2 in a few microseconds. It finds the first pack with the
+// largest value, and then the column in it.
+template <int N>
 __global__ void __launch_bounds__(kMostThreads) argmax(const Argmax p) {
   const int row = static_cast<int>(blockIdx.x);
   Candidate best{-INFINITY, p.width};
-#pragma unroll 4
-  for (int i = thread_index(); i < p.width; i += thread_count()) best.consider({load(p.x, row, i), i});
+  await_inputs();
+  const int step = thread_count() * N;
+  for (int first = thread_index() * N; first < p.width; first += kPacksAtOnce * step) {
+    const auto column = [&](int j) { return min(first + j * step, p.width - N); };
+    Fetched<N> packs[kPacksAtOnce];
+    unrolled<kPacksAtOnce>([&](int j) { packs[j] = fetch<N>(p.x, row, column(j)); });
+    unrolled<kPacksAtOnce>([&](int j) {
+      const Pack<N> x = packs[j].values();
+      float largest = x[0];
+      unrolled<N>([&](int i) { largest = fmaxf(largest, x[i]); });
+      best.consider({largest, column(j)});
+    });
+  }
 
   auto* shared = dynamic_shared<Candidate>();
   shared[thread_index()] = best;
@@ -34,14 +48,26 @@ __global__ void __launch_bounds__(kMostThreads) argmax(const Argmax p) {
   __syncthreads();
   if (thread_index() != 0) return;
   for (int i = 0; i < kLanes; ++i) best.consider(shared[i]);
-  p.chosen[row] = best.column < p.width ? best.column : kNoToken;
+  int32_t token = kNoToken;
+  if (best.column < p.width) {
+    const Pack<N> x = fetch<N>(p.x, row, best.column).values();
+    unrolled<N>([&](int i) {
+      if (token == kNoToken && x[i] == best.value) token = best.column + i;
+    });
+  }
+  p.chosen[row] = token;
+  if (p.next && token != kNoToken) {
+    p.next->token = token;
+    ++p.next->position;
+  }
 }
 
 }  // namespace
 
 void enqueue(const Argmax& params, const Device& device) {
-  const int threads = threads_for(params.width, 8, kMostThreads);
-  launch(argmax, dim3(params.rows), dim3(threads), threads * sizeof(Candidate), stream_of(device), params);
+  const int threads = threads_for(params.width, kPacksAtOnce * kPack, kMostThreads);
+  launch_overlapped(takes_packs(device, params.width, params.x) ? argmax<kPack> : argmax<1>,
+                    dim3(params.rows), dim3(threads), threads * sizeof(Candidate), device, params);
 }
 
 }  // namespace firstdiff::gpu

@@ -12,6 +12,7 @@ struct Argmax {
   int width = 0;
   Rows x;
   int32_t* chosen = nullptr;
+  BatchRow* next = nullptr;  // of one row: if there is a token, this moves on to it and to the next position
 };
 
 void enqueue(const Argmax& params, const Device& device);

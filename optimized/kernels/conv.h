@@ -4,7 +4,7 @@
 
 namespace firstdiff::gpu {
 
-// out_t[c] = silu(Σ_j weight[c · channel_stride + j · tap_stride] · x_{t-(taps-1)+j}[c])
+// out_t[c] = silu(Σ_j weight[c · channel_stride + j · tap_stride] · x_{t-(taps-1)+j}[c] + bias[c])
 struct Conv {
   Batch batch;
   int width = 0;
@@ -15,6 +15,10 @@ struct Conv {
   History history;
   Output out;
   SlotRows next;  // decode only: with longer pieces, other blocks would still be reading the window
+  const float* bias = nullptr;
+  bool activated = true;  // otherwise there is no silu
+  Rows gate;
+  Output gated;  // gate ⊙ out, if there is a gate
 };
 
 void enqueue(const Conv& params, const Device& device);

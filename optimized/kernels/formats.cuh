@@ -1,170 +1,157 @@
-// Decoders of the eleven weight types. A format's decode(row, chunk, out) gives the `kChunk` values that
-// start at chunk · kChunk, with the widest loads that the type's block size keeps aligned.
+// Decoders of the eleven weight types. A row is read in chunks, which decode to quads of four values.
 #pragma once
 
-#include "optimized/kernels/views.cuh"
+#include "optimized/kernels/pack.cuh"
 
 namespace firstdiff::gpu {
 
-__device__ __forceinline__ uint32_t load_u16(const std::byte* at) {
-  return *reinterpret_cast<const uint16_t*>(at);
+template <class T>
+__device__ __forceinline__ T load_entry(const std::byte* plane, int index) {
+  return __ldg(reinterpret_cast<const T*>(plane) + index);
 }
 
-__device__ __forceinline__ float half_from_bits(uint32_t bits) {
-  return __half2float(__ushort_as_half(static_cast<uint16_t>(bits)));
+// An index that is not known at compile time would move an array out of the registers.
+__device__ __forceinline__ uint32_t word_of(const uint4& words, int i) {
+  return i < 2 ? (i == 0 ? words.x : words.y) : (i == 2 ? words.z : words.w);
 }
 
-// Sixteen bytes in registers.
-struct Bytes16 {
-  uint32_t word[4];
+// 32 quantised values, as views.h lays them out. Where `coding` is a constant, its branches fold away.
+struct QuantisedChunk {
+  static constexpr int kValues = 32;
 
-  template <int kAlignment>
-  static __device__ __forceinline__ Bytes16 from(const std::byte* at) {
-    if constexpr (kAlignment == 16) {
-      const uint4 all = *reinterpret_cast<const uint4*>(at);
-      return {{all.x, all.y, all.z, all.w}};
-    } else {
-      const auto pair = [at](int i) { return load_u16(at + 4 * i) | load_u16(at + 4 * i + 2) << 16; };
-      return {{pair(0), pair(1), pair(2), pair(3)}};
+  uint4 low, high;
+  uint32_t factors, groups;
+
+  static __device__ __forceinline__ QuantisedChunk read(Coding coding, const Planes& planes,
+                                                        const std::byte* row, int index) {
+    QuantisedChunk chunk{load_entry<uint4>(row, index)};
+    if (coding.bits == 5) chunk.high.x = load_entry<uint32_t>(row + planes.high, index);
+    if (coding.bits == 6) {
+      const auto pair = load_entry<uint2>(row + planes.high, index);
+      chunk.high = {pair.x, pair.y};
     }
+    if (coding.bits == 8) chunk.high = load_entry<uint4>(row + planes.high, index);
+    const int block = coding.grouped ? index >> 3 : index;
+    chunk.factors = coding.minimum ? load_entry<uint32_t>(row + planes.factors, block)
+                                   : load_entry<uint16_t>(row + planes.factors, block);
+    if (coding.grouped) chunk.groups = load_entry<uint16_t>(row + planes.groups, index);
+    return chunk;
   }
-  // `i` must be known after unrolling, or the words leave the registers.
-  __device__ __forceinline__ int operator[](int i) const {
-    return static_cast<int>(word[i / 4] >> (8 * (i % 4)) & 255);
+
+  // The q of a quad, one in each byte.
+  __device__ __forceinline__ uint32_t codes(Coding coding, int quad) const {
+    const int word = quad & 3, part = quad >> 2;
+    if (coding.bits == 8) return part == 0 ? word_of(low, word) : word_of(high, word);
+    const uint32_t nibbles = word_of(low, word) >> 4 * part & 0x0f0f0f0fU;
+    const auto to_bit_4 = [](uint32_t bits, int from) {
+      return from < 4 ? bits << (4 - from) : bits >> (from - 4);
+    };
+    if (coding.bits == 5) return nibbles | (to_bit_4(high.x, quad) & 0x10101010U);
+    if (coding.bits == 6) return nibbles | (to_bit_4(word_of(high, part), 2 * word) & 0x30303030U);
+    return nibbles;
+  }
+
+  // The values of a quad, which scale() has yet to multiply.
+  __device__ __forceinline__ Pack<4> unscaled(Coding coding, int quad) const {
+    // A byte in the mantissa of 2^23 is exact, and costs a quarter of a conversion from an integer.
+    const uint32_t bytes = codes(coding, quad);
+    const float zero = 0x1p23f + static_cast<float>(coding.minimum ? 0 : 1 << (coding.bits - 1));
+    const Pack<4> q = pack_of<4>(
+        [&](int i) { return __uint_as_float(__byte_perm(bytes, 0x4b000000U, 0x7440 + i)) - zero; });
+    if (!coding.minimum) return q;
+    const float2 both = widen_pair(DType::f16, factors);
+    const float d = coding.grouped ? both.x * static_cast<float>(groups & 255) : both.x;
+    const float m = coding.grouped ? -both.y * static_cast<float>(groups >> 8) : both.y;
+    return pack_of<4>([&](int i) { return d * q[i] + m; });
+  }
+
+  // For quads 4 · part to 4 · part + 3.
+  __device__ __forceinline__ float scale(Coding coding, int part) const {
+    if (coding.minimum) return 1;
+    const float d = widen_pair(DType::f16, factors).x;
+    return coding.grouped ? d * static_cast<float>(static_cast<int8_t>(groups >> 8 * part)) : d;
   }
 };
 
+// The N values of a row from `column`. With N = kPack, a floating-point matrix must be packable.
+template <int N>
+__device__ __forceinline__ Pack<N> decode_pack(const Matrix& w, const std::byte* row, int column) {
+  if (w.coding.bits == 0) return fetch<N>({const_cast<std::byte*>(row), 0, w.type}, 0, column).values();
+  const auto chunk = QuantisedChunk::read(w.coding, w.planes, row, column / QuantisedChunk::kValues);
+  const int quad = column % QuantisedChunk::kValues / 4;
+  const float scale = chunk.scale(w.coding, quad / 4);
+  const Pack<4> a = chunk.unscaled(w.coding, quad);
+  if constexpr (N == 1) {
+    const int i = column % 4;
+    return {{scale * (i < 2 ? (i == 0 ? a[0] : a[1]) : (i == 2 ? a[2] : a[3]))}};
+  } else {
+    const Pack<4> b = chunk.unscaled(w.coding, quad + 1);
+    return pack_of<N>([&](int i) { return scale * (i < 4 ? a[i] : b[i - 4]); });
+  }
+}
+
+inline bool is_packable(const Matrix& w) {
+  return is_packable(w.columns) && w.row_bytes % 16 == 0 && reinterpret_cast<uintptr_t>(w.data) % 16 == 0;
+}
+
+// A format fixes a type at compile time, for inner loops. It has kChunk values in a Chunk.
 template <DType type>
 struct FloatFormat {
   static constexpr DType kType = type;
-  static constexpr bool kQuantised = false;
+  static constexpr bool kQuantised = false, kWide = false;
   static constexpr int kChunk = type == DType::f32 ? 4 : 8;
+  using Chunk = uint4;
 
-  static __device__ __forceinline__ void decode(const std::byte* row, int chunk, float* out) {
-    const Bytes16 bytes = Bytes16::from<16>(row + 16 * chunk);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t word = bytes.word[i];
-      if constexpr (type == DType::f32) {
-        out[i] = __uint_as_float(word);
-      } else if constexpr (type == DType::bf16) {
-        out[2 * i] = __uint_as_float(word << 16);
-        out[2 * i + 1] = __uint_as_float(word & 0xffff0000U);
-      } else {
-        out[2 * i] = half_from_bits(word);
-        out[2 * i + 1] = half_from_bits(word >> 16);
-      }
+  static __device__ __forceinline__ Chunk read(const Planes& /*planes*/, const std::byte* row, int index) {
+    return load_entry<uint4>(row, index);
+  }
+  static __device__ __forceinline__ Pack<4> unscaled(const Chunk& chunk, int quad) {
+    if constexpr (type == DType::f32) {
+      return pack_of<4>([&](int i) { return __uint_as_float(word_of(chunk, i)); });
+    } else {
+      const float2 a = widen_pair(type, word_of(chunk, 2 * quad));
+      const float2 b = widen_pair(type, word_of(chunk, 2 * quad + 1));
+      return {{a.x, a.y, b.x, b.y}};
     }
   }
 };
 
+template <int kBits, bool kMinimum, bool kGrouped>
 struct QuantisedFormat {
-  static constexpr bool kQuantised = true;
-  static constexpr int kChunk = 16;
-};
+  static constexpr bool kQuantised = true, kWide = kBits > 5;
+  static constexpr int kChunk = QuantisedChunk::kValues;
+  using Chunk = QuantisedChunk;
 
-// Q4_0, Q4_1, Q5_0, Q5_1. A block of 32 is d, [m], [32 fifth bits], 16 bytes; its first half has the low
-// nibbles.
-template <int kBits, bool kMinimum>
-struct NibbleFormat : QuantisedFormat {
-  static __device__ __forceinline__ void decode(const std::byte* row, int chunk, float* out) {
-    constexpr int kFifthAt = kMinimum ? 4 : 2;
-    constexpr int kNibblesAt = kFifthAt + (kBits == 5 ? 4 : 0);
-    const std::byte* block = row + chunk / 2 * (kNibblesAt + 16);
-    const int part = chunk % 2;
-    const float d = half_from_bits(load_u16(block));
-    const float m = kMinimum ? half_from_bits(load_u16(block + 2)) : -d * (1 << (kBits - 1));
-    const uint32_t fifth = kBits == 5 ? load_u16(block + kFifthAt + 2 * part) : 0;
-    const Bytes16 nibbles = Bytes16::from<2>(block + kNibblesAt);
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      out[i] = d * static_cast<float>((nibbles[i] >> (4 * part) & 15) | (fifth >> i & 1) << 4) + m;
-    }
+  static __device__ __forceinline__ Coding coding() { return {kBits, kMinimum, kGrouped}; }
+  static __device__ __forceinline__ Chunk read(const Planes& planes, const std::byte* row, int index) {
+    return Chunk::read(coding(), planes, row, index);
+  }
+  static __device__ __forceinline__ Pack<4> unscaled(const Chunk& chunk, int quad) {
+    return chunk.unscaled(coding(), quad);
+  }
+  static __device__ __forceinline__ float scale(const Chunk& chunk, int part) {
+    return chunk.scale(coding(), part);
   }
 };
 
-// Q8_0. A block of 32 is d, then signed bytes.
-struct ByteFormat : QuantisedFormat {
-  static __device__ __forceinline__ void decode(const std::byte* row, int chunk, float* out) {
-    const std::byte* block = row + chunk / 2 * 34;
-    const float d = half_from_bits(load_u16(block));
-    const Bytes16 q = Bytes16::from<2>(block + 2 + chunk % 2 * 16);
-#pragma unroll
-    for (int i = 0; i < 16; ++i) out[i] = d * static_cast<float>(static_cast<int8_t>(q[i]));
-  }
-};
-
-// Q4_K, Q5_K. A block of 256 is d, m, 12 bytes of 6-bit scales and minima for its eight groups, [32 bytes of
-// fifth bits], 128 bytes of nibbles.
-template <int kBits>
-struct GroupedFormat : QuantisedFormat {
-  static __device__ __forceinline__ void decode(const std::byte* row, int chunk, float* out) {
-    constexpr int kNibblesAt = kBits == 5 ? 48 : 16;
-    const std::byte* block = row + chunk / 16 * (kNibblesAt + 128);
-    const int group = chunk % 16 / 2, first = chunk % 2 * 16;
-
-    const Bytes16 header = Bytes16::from<16>(block);
-    const int shift = 8 * (group % 4);
-    const uint32_t a = header.word[1] >> shift, b = header.word[2] >> shift, c = header.word[3] >> shift;
-    const uint32_t scale = group < 4 ? a & 63 : (c & 15) | (a >> 6 & 3) << 4;
-    const uint32_t minimum = group < 4 ? b & 63 : (c >> 4 & 15) | (b >> 6 & 3) << 4;
-    const float d = half_from_bits(header.word[0]) * static_cast<float>(scale);
-    const float m = half_from_bits(header.word[0] >> 16) * static_cast<float>(minimum);
-
-    const Bytes16 nibbles = Bytes16::from<16>(block + kNibblesAt + group / 2 * 32 + first);
-    const Bytes16 fifth = kBits == 5 ? Bytes16::from<16>(block + 16 + first) : Bytes16{};
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      out[i] =
-          d * static_cast<float>((nibbles[i] >> (group % 2 * 4) & 15) | (fifth[i] >> group & 1) << 4) - m;
-    }
-  }
-};
-
-// Q6_K. A block of 256 is 128 bytes of nibbles, 64 bytes of top bit pairs, a signed scale per chunk, d.
-struct SixBitFormat : QuantisedFormat {
-  static __device__ __forceinline__ void decode(const std::byte* row, int chunk, float* out) {
-    const std::byte* block = row + chunk / 16 * 210;
-    const int part = chunk % 16 / 8, group = chunk % 8 / 2, first = chunk % 2 * 16;
-    const auto scale = static_cast<float>(static_cast<int8_t>(block[192 + chunk % 16]));
-    const float d = half_from_bits(load_u16(block + 208)) * scale;
-    const Bytes16 low = Bytes16::from<2>(block + 64 * part + group % 2 * 32 + first);
-    const Bytes16 high = Bytes16::from<2>(block + 128 + 32 * part + first);
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const int q = (low[i] >> (group / 2 * 4) & 15) | (high[i] >> (2 * group) & 3) << 4;
-      out[i] = d * static_cast<float>(q - 32);
-    }
-  }
-};
-
-// Calls visit(Format{}), outside the caller's loops. f64 is not a weight type.
+// Calls visit(Format{}). f64 is not a weight type.
 template <class Visit>
-__device__ __forceinline__ auto with_format(DType type, Visit visit) {
+__device__ __forceinline__ void with_format(DType type, Visit visit) {
+  // clang-format off
   switch (type) {
-    case DType::f16:
-      return visit(FloatFormat<DType::f16>{});
-    case DType::bf16:
-      return visit(FloatFormat<DType::bf16>{});
-    case DType::q4_0:
-      return visit(NibbleFormat<4, false>{});
-    case DType::q4_1:
-      return visit(NibbleFormat<4, true>{});
-    case DType::q5_0:
-      return visit(NibbleFormat<5, false>{});
-    case DType::q5_1:
-      return visit(NibbleFormat<5, true>{});
-    case DType::q8_0:
-      return visit(ByteFormat{});
-    case DType::q4_k:
-      return visit(GroupedFormat<4>{});
-    case DType::q5_k:
-      return visit(GroupedFormat<5>{});
-    case DType::q6_k:
-      return visit(SixBitFormat{});
-    default:
-      return visit(FloatFormat<DType::f32>{});
+    case DType::f16:  return visit(FloatFormat<DType::f16>{});
+    case DType::bf16: return visit(FloatFormat<DType::bf16>{});
+    case DType::q4_0: return visit(QuantisedFormat<4, false, false>{});
+    case DType::q4_1: return visit(QuantisedFormat<4, true, false>{});
+    case DType::q5_0: return visit(QuantisedFormat<5, false, false>{});
+    case DType::q5_1: return visit(QuantisedFormat<5, true, false>{});
+    case DType::q8_0: return visit(QuantisedFormat<8, false, false>{});
+    case DType::q4_k: return visit(QuantisedFormat<4, true, true>{});
+    case DType::q5_k: return visit(QuantisedFormat<5, true, true>{});
+    case DType::q6_k: return visit(QuantisedFormat<6, false, true>{});
+    default:          return visit(FloatFormat<DType::f32>{});
   }
+  // clang-format on
 }
 
 }  // namespace firstdiff::gpu

@@ -1,21 +1,24 @@
 #include "optimized/kernels/gather.h"
 
-#include "optimized/kernels/dot.cuh"
+#include "optimized/kernels/formats.cuh"
 
 namespace firstdiff::gpu {
 namespace {
 
+template <int N>
 __global__ void gather(const Gather p) {
-  const int row = static_cast<int>(blockIdx.x);
-  decode_row(p.table, p.batch.row ? p.batch.row[row].token : row,
-             [&](int column, float value) { emit(p.out, row, column, value); });
+  for_each_pack<N>(p.table.columns, [&](int row, int column) {
+    const int64_t source = p.batch.row ? p.batch.row[row].token : row;
+    const Pack<N> x = decode_pack<N>(p.table, p.table.data + source * p.table.row_bytes, column);
+    emit(p.out, row, column, pack_of<N>([&](int i) { return p.scale * x[i]; }));
+  });
 }
 
 }  // namespace
 
 void enqueue(const Gather& params, const Device& device) {
-  const int threads = threads_for(params.table.columns, 16);
-  launch(gather, dim3(params.batch.rows), dim3(threads), 0, stream_of(device), params);
+  launch_packs(takes_packs(device, params.table, params.out), gather<kPack>, gather<1>, params.batch.rows,
+               params.table.columns, device, params);
 }
 
 }  // namespace firstdiff::gpu

@@ -7,16 +7,17 @@
 
 namespace firstdiff::gpu {
 
-__device__ __forceinline__ float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+// This division is good to 2 ulp and has no branch. The quarters keep the divisor within its range of 2^126.
+__device__ __forceinline__ float sigmoid(float x) { return __fdividef(0.25f, 0.25f + 0.25f * expf(-x)); }
 __device__ __forceinline__ float silu(float x) { return x * sigmoid(x); }
 __device__ __forceinline__ float softplus(float x) { return fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x))); }
 
 // Blocks are one-dimensional, and made of whole warps.
 __device__ __forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
 __device__ __forceinline__ int thread_count() { return static_cast<int>(blockDim.x); }
-__device__ __forceinline__ int lane_index() { return thread_index() % kLanes; }
-__device__ __forceinline__ int warp_index() { return thread_index() / kLanes; }
-__device__ __forceinline__ int warp_count() { return thread_count() / kLanes; }
+__device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kLanes); }
+__device__ __forceinline__ int warp_index() { return static_cast<int>(threadIdx.x / kLanes); }
+__device__ __forceinline__ int warp_count() { return static_cast<int>(blockDim.x / kLanes); }
 
 // Σ x², for every lane. The whole warp calls it.
 __device__ __forceinline__ float warp_sum_of_squares(const float* x, int count) {

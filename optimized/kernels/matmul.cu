@@ -6,9 +6,10 @@
 namespace firstdiff::gpu {
 namespace {
 
+template <int N>
 __global__ void finish_products(const MatMul p) {
-  for_each_element(p.projection.weight.rows, [&](int row, int column) {
-    finish(p.projection, row, column, load(p.products, row, column));
+  for_each_pack<N>(p.projection.weight.rows, [&](int row, int column) {
+    finish(p.projection, row, column, fetch<N>(p.products, row, column));
   });
 }
 
@@ -42,8 +43,11 @@ void enqueue(const MatMul& params, const Device& device) {
                    static_cast<int>(x.stride), &zero, y.data, blas_type(y.type), static_cast<int>(y.stride),
                    CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
       "cublasGemmEx");
+  if (direct) rest.projection.out.buffer = {};
   if (!direct || projection.out.tap.data || projection.addend.data) {
-    launch_elements(finish_products, params.rows, weight.rows, device, rest);
+    const bool packed = takes_packs(device, weight.rows, y, projection.linear, projection.out,
+                                    projection.addend, projection.sum);
+    launch_packs(packed, finish_products<kPack>, finish_products<1>, params.rows, weight.rows, device, rest);
   }
 }
 

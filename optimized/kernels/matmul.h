@@ -9,7 +9,7 @@ struct MatMul {
   int rows = 0;
   Projection projection;
   Rows converted;  // scratch for the weight, if its type is another
-  Rows products;   // f32 scratch, if a bias or an activation must come before the rounding
+  Rows products;   // f32 scratch, unless the projection is plain
 };
 
 void enqueue(const MatMul& params, const Device& device);

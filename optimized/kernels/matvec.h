@@ -1,4 +1,4 @@
-// The matrix-vector products of decode: weights as stored, one warp per output row.
+// The matrix-vector products of decode, from weights in their stored type. All three are one kernel.
 #pragma once
 
 #include "optimized/kernels/projection.h"
@@ -8,26 +8,26 @@ namespace firstdiff::gpu {
 
 // An optional norm, then several projections. No projection may write what the norm or another one reads.
 struct MatVec {
-  static constexpr int kMostProjections = 5;
+  static constexpr int kMostProjections = 7;
 
   RmsNorm prologue;
   int count = 0;
   Projection projections[kMostProjections];
 };
 
-// A norm, then out = silu(gate) ⊙ up.
+// An optional norm, then out = silu(gate) ⊙ up. Both take the input and the choice of `gate`.
 struct GatedMatVec {
   RmsNorm prologue;
   Projection gate, up;
   Output out;
 };
 
-// A MatVec whose normalised row x is first replaced by x + (window - x) ⊙ mix.
+// A MatVec in which projection i takes, for the normalised row x, x + (window - x) ⊙ mixes[i].
 struct ShiftedMatVec {
   MatVec matvec;
   Batch batch;
   SlotRows window;
-  const float* mix = nullptr;
+  const float* mixes[MatVec::kMostProjections] = {};  // a null one means the first
 };
 
 void enqueue(const MatVec& params, const Device& device);

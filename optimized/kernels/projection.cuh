@@ -1,19 +1,39 @@
 #pragma once
 
-#include "optimized/kernels/math.cuh"
+#include "optimized/kernels/pack.cuh"
 #include "optimized/kernels/projection.h"
-#include "optimized/kernels/views.cuh"
 
 namespace firstdiff::gpu {
 
+__device__ __forceinline__ float activate(Activation activation, float x) {
+  if (activation == Activation::tanh) return tanhf(x);
+  if (activation == Activation::negative_exp) return -expf(x);
+  if (activation == Activation::sigmoid) return sigmoid(x);
+  return x < 0 ? 0.0f : x * x;
+}
+
 // Everything that follows the product. Returns `out`.
-__device__ __forceinline__ float finish(const Projection& p, int row, int column, float value) {
-  if (p.bias) value += p.bias[column];
-  if (p.activation == Activation::tanh) value = tanhf(value);
-  if (p.activation == Activation::negative_exp) value = -expf(value);
-  value = emit(p.out, row, column, value);
-  if (p.addend.data) emit(p.sum, row, column, load(p.addend, row, column) + value);
-  return value;
+template <int N>
+__device__ __forceinline__ Pack<N> finish(const Projection& p, int row, int column,
+                                          const Fetched<N>& product) {
+  const Fetched<N> addend = fetch<N>(p.addend, row, column);
+  const Pack<N> bias = load_pack<N>(p.bias, column);
+  Pack<N> y = product.values();
+  if (p.bias) y = pack_of<N>([&](int i) { return y[i] + bias[i]; });
+  if (p.activation != Activation::none) {
+    y = emit(p.linear, row, column, y);
+    y = pack_of<N>([&](int i) { return activate(p.activation, y[i]); });
+  }
+  y = emit(p.out, row, column, pack_of<N>([&](int i) { return p.scale * y[i]; }));
+  if (p.addend.data) {
+    const Pack<N> x = addend.values();
+    emit(p.sum, row, column, pack_of<N>([&](int i) { return x[i] + p.residual_scale * y[i]; }));
+  }
+  return y;
+}
+
+__device__ __forceinline__ float finish(const Projection& p, int row, int column, float product) {
+  return finish(p, row, column, Fetched<1>{product})[0];
 }
 
 }  // namespace firstdiff::gpu

@@ -1,21 +1,24 @@
 #include "optimized/kernels/swiglu.h"
 
-#include "optimized/kernels/math.cuh"
-#include "optimized/kernels/views.cuh"
+#include "optimized/kernels/pack.cuh"
 
 namespace firstdiff::gpu {
 namespace {
 
+template <int N>
 __global__ void swiglu(const SwiGlu p) {
-  for_each_element(p.width, [&](int row, int column) {
-    emit(p.out, row, column, silu(load(p.gate, row, column)) * load(p.up, row, column));
+  for_each_pack<N>(p.width, [&](int row, int column) {
+    const Fetched<N> gates = fetch<N>(p.gate, row, column), ups = fetch<N>(p.up, row, column);
+    const Pack<N> gate = gates.values(), up = ups.values();
+    emit(p.out, row, column, pack_of<N>([&](int i) { return silu(gate[i]) * up[i]; }));
   });
 }
 
 }  // namespace
 
 void enqueue(const SwiGlu& params, const Device& device) {
-  launch_elements(swiglu, params.rows, params.width, device, params);
+  launch_packs(takes_packs(device, params.width, params.gate, params.up, params.out), swiglu<kPack>,
+               swiglu<1>, params.rows, params.width, device, params);
 }
 
 }  // namespace firstdiff::gpu

@@ -7,42 +7,54 @@
 namespace firstdiff::gpu {
 namespace {
 
-__device__ __forceinline__ float blended(const History& history, const BatchRow& token, int row, int column,
-                                         float share) {
-  const float x = load(history.x, row, column);
-  return x + (look_back(history, token, row, 1, column) - x) * share;
+template <int N>
+__device__ __forceinline__ Pack<N> blended(const History& history, const BatchRow& token, int row, int column,
+                                           const float* base, const Fetched<N>& extras) {
+  const Fetched<N> now = fetch<N>(history.x, row, column),
+                   earlier = look_back<N>(history, token, row, 1, column);
+  const Pack<N> share = load_pack<N>(base + column), extra = extras.values();
+  const Pack<N> x = now.values(), before = earlier.values();
+  return pack_of<N>([&](int i) { return x[i] + (before[i] - x[i]) * (share[i] + extra[i]); });
 }
 
+template <int N>
 __global__ void blend(const Blend p) {
-  for_each_element(p.width, [&](int row, int column) {
-    const float share = p.base[column] + (p.extra.data ? load(p.extra, row, column) : 0.0f);
-    emit(p.out, row, column, blended(p.history, p.batch.row[row], row, column, share));
+  for_each_pack<N>(p.width, [&](int row, int column) {
+    emit(p.out, row, column,
+         blended<N>(p.history, p.batch.row[row], row, column, p.base, fetch<N>(p.extra, row, column)));
   });
 }
 
-// The rows of these projections are too short for a warp, so a thread owns a channel, and its window too.
-// Without __grid_constant__, the loop would make each thread copy the parameters to its stack.
+// The rows of these projections are too short for a warp, so a lane has one channel, and a warp one blend.
+// Without __grid_constant__, each thread would copy the parameters to its stack in order to index them.
 __global__ void blend_step(const __grid_constant__ BlendStep p) {
-  const int column = static_cast<int>(blockIdx.x) * thread_count() + thread_index();
-  if (column >= p.width) return;
-  const BatchRow token = *p.batch.row;
-#pragma unroll 1
-  for (const BlendStep::Part& part : p.parts) {
-    const auto* input = reinterpret_cast<const float*>(part.extra.input.data);
-    const float extra = finish(part.extra, 0, column, partial_dot(part.extra.weight, column, input, 0, 1));
-    emit(part.out, 0, column, blended(p.history, token, 0, column, part.base[column] + extra));
+  const BlendStep::Part& part = p.parts[warp_index()];
+  const Matrix& weight = part.extra.weight;
+  const int first = static_cast<int>(blockIdx.x) * kLanes, column = first + lane_index();
+  if (column == first && first + kLanes <= p.width) {
+    prefetch(weight.data + first * weight.row_bytes, static_cast<int>(kLanes * weight.row_bytes));
   }
-  store_window(p.history, token, 0, column, p.next);
+  await_inputs();
+  const BatchRow token = *p.batch.row;
+  if (column < p.width) {
+    const auto* input = reinterpret_cast<const float*>(part.extra.input.data);
+    const float extra = finish(part.extra, 0, column, partial_dot(weight, column, input, 0, 1));
+    emit(part.out, 0, column, blended<1>(p.history, token, 0, column, part.base, {extra}));
+  }
+  __syncthreads();
+  if (column < p.width && warp_index() == 0) store_window<1>(p.history, token, 0, column, p.next);
 }
 
 }  // namespace
 
 void enqueue(const Blend& params, const Device& device) {
-  launch_elements(blend, params.batch.rows, params.width, device, params);
+  launch_packs(takes_packs(device, params.width, params.history, params.extra, params.out), blend<kPack>,
+               blend<1>, params.batch.rows, params.width, device, params);
 }
 
 void enqueue(const BlendStep& params, const Device& device) {
-  launch(blend_step, dim3(ceil_div(params.width, kLanes)), dim3(kLanes), 0, stream_of(device), params);
+  launch_overlapped(blend_step, dim3(ceil_div(params.width, kLanes)), dim3(BlendStep::kBlends * kLanes), 0,
+                    device, params);
 }
 
 }  // namespace firstdiff::gpu

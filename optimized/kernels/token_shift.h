@@ -1,4 +1,4 @@
-// RWKV6's blends of a token with the one before: x + (x_{t-1} - x) ⊙ (base + extra).
+// RWKV's blends of a token with the one before: x + (x_{t-1} - x) ⊙ (base + extra).
 #pragma once
 
 #include "optimized/kernels/projection.h"
@@ -16,7 +16,8 @@ struct Blend {
   Output out;
 };
 
-// Decode: all five blends, each with the small projection that gives its `extra`, then the next window.
+// RWKV6's decode: all five blends, each with the small projection that gives its `extra`, then the next
+// window.
 struct BlendStep {
   static constexpr int kBlends = 5;
   struct Part {

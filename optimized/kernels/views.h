@@ -30,13 +30,36 @@ struct Output {
   Rows tap;     // absent with taps off
 };
 
-// A weight as stored, in any of the eleven types.
+// How a quantised type codes a chunk, which is 32 values of a row. A value is d · q + m, or without a
+// minimum d · (q - 2^(bits - 1)).
+struct Coding {
+  int bits = 0;  // of q; 0 for a floating-point type
+  bool minimum = false;
+  bool grouped =
+      false;  // eight chunks share their f16 factors, and each chunk has two bytes to multiply them
+};
+
+// GGUF's blocks are aligned to 2 bytes only, so each quantised row is repacked as planes, with an entry in
+// each for every chunk. These are their offsets in bytes.
+//   0        16 bytes: byte i has the low bits of q[i] and then of q[i + 16]; with 8 bits, all of q[i]
+//   high     4 (bits - 4) bytes: the other bits, so that byte j of each word belongs to q[4 k + j] for some k
+//   factors  f16 d, then f16 m if there is a minimum
+//   groups   the multipliers of d and of -m; without a minimum, a signed one of d for each half of the chunk
+struct Planes {
+  int high = 0;
+  int factors = 0;
+  int groups = 0;
+};
+
+// A weight in any of the eleven types. Floating-point rows are as stored.
 struct Matrix {
   const std::byte* data = nullptr;
   int64_t row_bytes = 0;
   int rows = 0;
   int columns = 0;
   DType type = DType::f32;
+  Coding coding;
+  Planes planes;
 };
 
 // A cache or a window: `count` rows for each sequence slot.
@@ -60,6 +83,8 @@ struct BatchRow {
   int position = 0;
   int slot = 0;
   int preceding = 0;  // rows of the same piece before this one
+
+  bool operator==(const BatchRow&) const = default;
 };
 
 struct BatchPiece {

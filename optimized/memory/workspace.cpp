@@ -20,8 +20,8 @@ Batch Workspace::batch(int rows, int pieces) const {
 
 void Workspace::upload(const std::vector<BatchRow>& rows, const std::vector<BatchPiece>& pieces,
                        const Device& device) const {
-  device.upload(row_table_.data(), rows.data(), rows.size() * sizeof(BatchRow));
-  device.upload(piece_table_.data(), pieces.data(), pieces.size() * sizeof(BatchPiece));
+  device.start_upload(row_table_.data(), rows.data(), rows.size() * sizeof(BatchRow));
+  device.start_upload(piece_table_.data(), pieces.data(), pieces.size() * sizeof(BatchPiece));
 }
 
 std::byte* Workspace::bytes(std::string_view name, int64_t size) {

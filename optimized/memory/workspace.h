@@ -18,6 +18,8 @@ class Workspace {
 
   int rows() const { return rows_; }
   Batch batch(int rows, int pieces) const;
+  BatchRow* row_table() const { return row_table_.as<BatchRow>(); }
+  // Does not wait for the device.
   void upload(const std::vector<BatchRow>& rows, const std::vector<BatchPiece>& pieces,
               const Device& device) const;
 

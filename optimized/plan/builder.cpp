@@ -20,8 +20,13 @@ Output PlanBuilder::stage(Stage stage) {
 Output PlanBuilder::tap_only(Stage stage) { return {resources.config.precision, {}, tap(stage)}; }
 
 NormWeights PlanBuilder::norm_weights(const Norm& norm) const {
-  return {vector(norm.weight), static_cast<int>(norm.weight.size()), static_cast<float>(norm.offset),
-          static_cast<float>(norm.eps)};
+  return {.weight = vector(norm.weight),
+          .size = norm.group_size(),
+          .offset = static_cast<float>(norm.offset),
+          .eps = static_cast<float>(norm.eps),
+          .bias = vector(norm.bias),
+          .centred = norm.centred,
+          .length = static_cast<int>(norm.weight.size())};
 }
 
 Named<RmsNorm> PlanBuilder::norm(Stage result, const Norm& norm, const Rows& x) {
@@ -64,7 +69,7 @@ void PlanBuilder::add_matmul(std::string_view name, const Projection& projection
   if (weight.type != projection.input.type) {
     matmul.converted = scratch("converted weight", weight.rows, weight.columns, projection.input.type);
   }
-  if (projection.bias || projection.activation != Activation::none) {
+  if (!projection.is_plain()) {
     matmul.products = scratch("products", workspace.rows(), weight.rows, DType::f32);
   }
   add(name, matmul);

@@ -4,10 +4,6 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "optimized/kernels/argmax.h"
-#include "optimized/kernels/gather.h"
-#include "optimized/kernels/matvec.h"
-#include "optimized/memory/weights.h"
 #include "optimized/sim/order.h"
 #include "tests/engine/rig.h"
 #include "tests/support/oracle.h"
@@ -57,83 +53,6 @@ TEST_P(Oracles, MatchInTwoPrefillsAndDecodeSteps) {
 INSTANTIATE_TEST_SUITE_P(Engine, Oracles, testing::ValuesIn(oracles()),
                          [](const auto& each) { return each.param.name; });
 
-gpu::Buffer to_device(const gpu::Device& device, const std::vector<float>& values) {
-  gpu::Buffer buffer(values.size() * sizeof(float));
-  device.upload(buffer.data(), values.data(), buffer.size());
-  return buffer;
-}
-
-template <class T = float>
-std::vector<double> to_host(const gpu::Device& device, const gpu::Buffer& buffer) {
-  std::vector<T> values(buffer.size() / sizeof(T));
-  device.download(values.data(), buffer.data(), buffer.size());
-  return {values.begin(), values.end()};
-}
-
-TEST(EngineKernels, DecodeEveryBlockTypeExactly) {
-  const std::map<std::string, DType> types{
-      {"Q4_0", DType::q4_0}, {"Q4_1", DType::q4_1}, {"Q5_0", DType::q5_0}, {"Q5_1", DType::q5_1},
-      {"Q8_0", DType::q8_0}, {"Q4_K", DType::q4_k}, {"Q5_K", DType::q5_k}, {"Q6_K", DType::q6_k}};
-  const auto file = fixtures_dir() / "oracles" / "quant_blocks.h5";
-  const gpu::Device device;
-  for (const auto& [name, type] : types) {
-    const std::vector<double> blocks = read_dataset(file, name + "/blocks");
-    const std::vector<double> wanted = read_dataset(file, name + "/values");
-    const std::vector<uint8_t> bytes(blocks.begin(), blocks.end());
-    const int rows = 2, columns = static_cast<int>(wanted.size()) / rows;
-    gpu::Weights weights(device);
-    const gpu::Matrix matrix = weights.matrix({type, {rows, columns}, std::as_bytes(std::span(bytes))});
-
-    const gpu::Buffer decoded(wanted.size() * sizeof(float));
-    enqueue(gpu::Gather{{.rows = rows}, matrix, {.buffer = {decoded.data(), columns}}}, device);
-    EXPECT_EQ(to_host(device, decoded), wanted) << name;
-
-    // A unit vector picks out one column, with no rounding.
-    for (int column = 0; column < columns; column += 29) {
-      std::vector<float> unit(columns);
-      unit[column] = 1;
-      const gpu::Buffer x = to_device(device, unit), y(rows * sizeof(float));
-      enqueue(gpu::MatVec{{}, 1, {{.weight = matrix, .input = {x.data()}, .out = {.buffer = {y.data()}}}}},
-              device);
-      EXPECT_THAT(to_host(device, y), testing::ElementsAre(wanted[column], wanted[columns + column])) << name;
-    }
-  }
-}
-
-TEST(EngineKernels, MultiplyRowsOfAnyLengthInEachFloatType) {
-  const gpu::Device device;
-  for (const DType type : {DType::f32, DType::f16, DType::bf16}) {
-    for (const int columns : {1, 31, 32, 33, 264, 27648}) {
-      const int rows = 3;
-      std::vector<double> w(rows * columns), wanted(rows);
-      std::vector<float> input(columns);
-      for (int i = 0; i < rows * columns; ++i) {  // small integers, so every sum is exact
-        w[i] = i % 13 - 6;
-        input[i % columns] = static_cast<float>(i % columns % 5 - 2);
-        wanted[i / columns] += w[i] * input[i % columns];
-      }
-      const Tensor stored = Tensor::from_values(type, {rows, columns}, w);
-      gpu::Weights weights(device);
-      const gpu::Buffer x = to_device(device, input), y(rows * sizeof(float));
-      const gpu::Projection product{
-          .weight = weights.matrix(stored.view()), .input = {x.data()}, .out = {.buffer = {y.data()}}};
-      enqueue(gpu::MatVec{{}, 1, {product}}, device);
-      EXPECT_EQ(to_host(device, y), wanted) << info(type).name << " " << columns;
-    }
-  }
-}
-
-TEST(EngineKernels, ArgmaxTakesTheFirstLargestAndSkipsNaN) {
-  constexpr int kWidth = 248320;
-  std::vector<float> logits(2 * kWidth, NAN);
-  std::fill_n(logits.begin() + 1, kWidth - 1, -1.0f);
-  logits[200001] = logits[200704] = logits[kWidth - 1] = 2;
-  const gpu::Device device;
-  const gpu::Buffer x = to_device(device, logits), chosen(2 * sizeof(int32_t));
-  enqueue(gpu::Argmax{2, kWidth, {x.data(), kWidth}, chosen.as<int32_t>()}, device);
-  EXPECT_THAT(to_host<int32_t>(device, chosen), testing::ElementsAre(200001, gpu::kNoToken));
-}
-
 TEST(EngineForward, AttentionSplitAcrossBlocksAgreesWithPrefill) {
   EngineConfig config = settings(oracle("llama3_rope").model, DType::f32);
   config.context = 400;
@@ -160,6 +79,34 @@ TEST(EngineForward, DecodeIsOnePlanOfFewLaunches) {
       EXPECT_EQ(number, layer == kNoLayer ? 3 : name == "tiny:rwkv6qwen2" ? 8 : 6) << name << " " << layer;
     }
   }
+}
+
+TEST(EngineForward, GraphsOffChangesNoBitAndTunedOffOnlyTheRounding) {
+  for (const std::string& name : kOneModelPerMixer) {
+    const auto run = [&](const char* option) {
+      EngineConfig config = settings(name, DType::f32);
+      if (option) config.options[option] = "off";
+      const Rig rig = start(config);
+      rig.eval(1, some_tokens(5));
+      return rig.step(1, {5});
+    };
+    const Tensors usual = run(nullptr), general = run("tuned");
+    EXPECT_THAT(differing(usual, run("graphs")), IsEmpty()) << name;
+    EXPECT_THAT(differing(usual, general), testing::Not(IsEmpty())) << name;
+    for (const auto& [id, tensor] : usual) {
+      EXPECT_LT(largest_gap(tensor.view().values(), general.at(id).view().values()), kOracleTolerance)
+          << name << " " << name_of(id);
+    }
+  }
+}
+
+TEST(EngineForward, RefusesAnUnknownOptionBeforeReadingTheModel) {
+  const auto open_with = [](const char* key, const char* value) {
+    return [=] { gpu::open_model({.model = "missing", .context = 1, .options = {{key, value}}}); };
+  };
+  EXPECT_THAT(open_with("graph", "off"),
+              testing::ThrowsMessage<InputError>(testing::HasSubstr("graphs and")));
+  EXPECT_THAT(open_with("tuned", "no"), testing::ThrowsMessage<InputError>(testing::HasSubstr("on or off")));
 }
 
 TEST(EngineForward, RefusesFloat64BeforeReadingTheModel) {

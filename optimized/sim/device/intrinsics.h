@@ -60,6 +60,15 @@ inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __clz(int bits) { return std::countl_zero(static_cast<unsigned>(bits)); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 
+// Byte i of the result is the one that nibble i of the selector names, among those of `low` and then `high`.
+[[gnu::always_inline]] inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const auto byte = [&](int i) {
+    const unsigned source = selector >> 4 * i & 7;
+    return ((source < 4 ? low : high) >> 8 * (source % 4) & 255) << 8 * i;
+  };
+  return byte(0) | byte(1) | byte(2) | byte(3);
+}
+
 // As under nvcc, integers of different widths do not mix, and signed with unsigned compares as unsigned.
 template <std::integral A, std::integral B>
 requires(sizeof(+A{}) == sizeof(+B{})) constexpr auto min(A a, B b) {
