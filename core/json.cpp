@@ -16,63 +16,137 @@ namespace {
 
 using nlohmann::json;
 
-// A first pass that builds nothing, so that a text past the limits is refused before it costs memory.
-class Validator : public json::json_sax_t {
- public:
-  const std::string& problem() const { return problem_; }
+// Windows tools write UTF-16. What is not ASCII belongs in a string, where an escape can stand for it.
+std::string without_utf16(std::string_view text) {
+  const bool little = text.starts_with("\xff\xfe");
+  if (!little && !text.starts_with("\xfe\xff")) return std::string(text);
+  std::string out;
+  for (size_t at = 2; at + 1 < text.size() && out.size() <= limits::kJsonBytes; at += 2) {
+    const unsigned unit =
+        static_cast<uint8_t>(text[at + little]) << 8 | static_cast<uint8_t>(text[at + !little]);
+    out += unit < 0x80 ? std::string(1, static_cast<char>(unit)) : fmt::format("\\u{:04x}", unit);
+  }
+  return out;
+}
 
-  bool null() override { return count(); }
-  bool boolean(bool) override { return count(); }
-  bool number_integer(json::number_integer_t) override { return count(); }
-  bool number_unsigned(json::number_unsigned_t) override { return count(); }
-  bool number_float(json::number_float_t, const std::string&) override { return count(); }
-  bool string(std::string&) override { return count(); }
-  bool binary(json::binary_t&) override { return count(); }
-  bool key(std::string&) override { return true; }
-  bool start_object(size_t) override { return open(); }
-  bool start_array(size_t) override { return open(); }
+// One past the string that starts at `at`.
+size_t string_end(std::string_view text, size_t at) {
+  for (++at; at < text.size() && text[at] != '"'; ++at) at += text[at] == '\\' ? 1 : 0;
+  return at + 1;
+}
+
+// One past the comment that starts at `at`; or `at`, if no whole comment does.
+size_t comment_end(std::string_view text, size_t at) {
+  const std::string_view rest = text.substr(at);
+  if (rest.starts_with('#') || rest.starts_with("//"))
+    return std::min(text.find_first_of("\r\n", at), text.size());
+  const size_t close = rest.starts_with("/*") ? text.find("*/", at + 2) : std::string_view::npos;
+  return close == std::string_view::npos ? at : close + 2;
+}
+
+// Blanks comments and trailing commas, so that the parser's lines and columns stay true. It also applies the
+// limits, before any value has cost memory.
+void make_strict(std::string& text, const std::string& origin) {
+  size_t values = 1, depth = 0, comma = 0;  // `comma` is 0 unless it follows a value and nothing follows it
+  char last = ',';
+  for (size_t at = 0; at < text.size();) {
+    const char c = text[at];
+    if (c == '#' || c == '/') {
+      const size_t end = comment_end(text, at);
+      if (end == at) return;  // the parser stops here too
+      for (; at < end; ++at) text[at] = text[at] == '\n' ? '\n' : ' ';
+    } else if (c == ' ' || c == '\n' || c == '\r' || c == '\t') {
+      ++at;
+    } else {
+      const bool opens = c == '[' || c == '{', closes = c == ']' || c == '}';
+      if (closes && comma > 0) text[comma] = ' ';
+      if (closes && depth > 0) --depth;
+      if (opens && ++depth > limits::kJsonDepth)
+        throw InputError(origin, fmt::format("JSON is nested more than {} deep", limits::kJsonDepth));
+      if ((opens || c == ',') && ++values > limits::kValues)
+        throw InputError(origin, fmt::format("JSON has more than {} values", limits::kValues));
+      comma = c == ',' && last != ',' && last != '[' && last != '{' ? at : 0;
+      last = c;
+      at = c == '"' ? string_end(text, at) : at + 1;
+    }
+  }
+}
+
+// The library's own builder keeps the last of two equal keys, which would drop a setting without a word.
+class Builder : public json::json_sax_t {
+ public:
+  explicit Builder(const std::string& origin) : origin_(origin) {}
+
+  json result;
+
+  bool null() override { return add(nullptr); }
+  bool boolean(bool value) override { return add(value); }
+  bool number_integer(json::number_integer_t value) override { return add(value); }
+  bool number_unsigned(json::number_unsigned_t value) override { return add(value); }
+  bool number_float(json::number_float_t value, const std::string&) override { return add(value); }
+  bool string(std::string& value) override { return add(value); }
+  bool binary(json::binary_t&) override { return false; }
+  bool start_object(size_t) override { return open(json::object()); }
+  bool start_array(size_t) override { return open(json::array()); }
   bool end_object() override { return close(); }
   bool end_array() override { return close(); }
 
-  bool parse_error(size_t, const std::string&, const json::exception& error) override {
-    const std::string_view what = error.what();  // "[json.exception.parse_error.101] parse error at line..."
-    problem_ = "not valid JSON: " + printable(what.substr(what.find(' ') + 1));
-    return false;
-  }
-
- private:
-  bool count() {
-    if (++values_ > limits::kValues) problem_ = fmt::format("JSON has more than {} values", limits::kValues);
-    return problem_.empty();
-  }
-  bool open() {
-    if (++depth_ > limits::kJsonDepth) {
-      problem_ = fmt::format("JSON is nested more than {} deep", limits::kJsonDepth);
-    }
-    return count();
-  }
-  bool close() {
-    --depth_;
+  bool key(std::string& name) override {
+    open_.back().key = name;
     return true;
   }
 
-  size_t values_ = 0, depth_ = 0;
-  std::string problem_;
+  bool parse_error(size_t, const std::string&, const json::exception& error) override {
+    const std::string_view what = error.what();  // "[json.exception.parse_error.101] parse error at line..."
+    throw InputError(origin_, "not valid JSON: " + printable(what.substr(what.find(' ') + 1)));
+  }
+
+ private:
+  struct Container {
+    json value;
+    std::string key;  // of the member that comes next
+  };
+
+  bool open(json container) {
+    open_.push_back({std::move(container)});
+    return true;
+  }
+
+  bool close() {
+    json value = std::move(open_.back().value);
+    open_.pop_back();
+    return add(std::move(value));
+  }
+
+  bool add(json value) {
+    if (open_.empty()) {
+      result = std::move(value);
+    } else if (Container& parent = open_.back(); parent.value.is_array()) {
+      parent.value.push_back(std::move(value));
+    } else if (const auto [member, fresh] = parent.value.get_ref<json::object_t&>().try_emplace(parent.key);
+               fresh) {
+      member->second = std::move(value);
+    } else if (member->second != value) {
+      throw InputError(origin_, "key " + quote(parent.key) + " is there twice, with different values");
+    }
+    return true;
+  }
+
+  const std::string& origin_;
+  std::vector<Container> open_;
 };
 
 }  // namespace
 
 json parse_json(std::string_view text, const std::string& origin) {
-  if (text.size() > limits::kJsonBytes) {
+  std::string strict = text.size() > limits::kJsonBytes ? "" : without_utf16(text);
+  if (std::max(text.size(), strict.size()) > limits::kJsonBytes) {
     throw InputError(origin, fmt::format("JSON is longer than {} bytes", limits::kJsonBytes));
   }
-  constexpr bool kStrict = true, kThrow = true, kComments = true;
-  Validator validator;
-  if (!json::sax_parse(text.begin(), text.end(), &validator, json::input_format_t::json, kStrict,
-                       kComments)) {
-    throw InputError(origin, validator.problem());
-  }
-  return json::parse(text.begin(), text.end(), nullptr, kThrow, kComments);
+  make_strict(strict, origin);
+  Builder builder(origin);
+  json::sax_parse(strict, &builder);
+  return std::move(builder.result);
 }
 
 json read_json_file(const std::filesystem::path& path) { return parse_json(MappedFile(path).text(), path); }

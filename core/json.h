@@ -9,7 +9,8 @@
 
 namespace firstdiff {
 
-// Takes a byte-order mark and comments. Throws InputError, which starts with `origin` or the path.
+// Takes a byte-order mark, UTF-16, comments and trailing commas, but no key twice with different values.
+// Throws InputError, which starts with `origin` or the path.
 nlohmann::json parse_json(std::string_view text, const std::string& origin);
 nlohmann::json read_json_file(const std::filesystem::path& path);
 

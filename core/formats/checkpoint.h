@@ -30,8 +30,12 @@ struct Checkpoint {
   std::vector<std::shared_ptr<const void>> storage;  // keeps the views valid
 };
 
-// Both map their files and throw InputError. Shapes are row-major, so GGUF's are reversed.
+// These map their files and throw InputError. Shapes are row-major, so GGUF's are reversed.
 Checkpoint read_hf_folder(const std::filesystem::path& folder);
-Checkpoint read_gguf(const std::filesystem::path& path);
+Checkpoint read_gguf(const std::filesystem::path& path);       // as find_gguf takes it
+Checkpoint read_gguf_part(const std::filesystem::path& path);  // one file alone
+
+// The first file of a model, given any of its parts or a folder that holds no other. Throws InputError.
+std::filesystem::path find_gguf(const std::filesystem::path& path);
 
 }  // namespace firstdiff

@@ -76,7 +76,8 @@ class Cursor {
   std::string name() { return std::string(take(count<uint64_t>("bytes in a name", limits::kNameBytes))); }
 
   json value(ValueType type, size_t depth = 0) {
-    if (++values_ > limits::kValues) fail(fmt::format("the keys have more than {} values", limits::kValues));
+    if (++values_ > limits::kGgufValues)
+      fail(fmt::format("the keys have more than {} values", limits::kGgufValues));
     // clang-format off
     switch (type) {
       case ValueType::u8:      return read<uint8_t>();
@@ -186,7 +187,7 @@ StoredTensor locate(const Cursor& in, const Record& record, std::span<const std:
 
 }  // namespace
 
-Checkpoint read_gguf(const fs::path& path) {
+Checkpoint read_gguf_part(const fs::path& path) {
   const auto mapped = std::make_shared<MappedFile>(path);
   Cursor in(path, mapped->text());
   read_signature(in);

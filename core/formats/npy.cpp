@@ -5,6 +5,7 @@
 #include <charconv>
 #include <cstring>
 #include <set>
+#include <utility>
 
 #include "core/error.h"
 #include "core/formats/limits.h"
@@ -137,7 +138,6 @@ StoredArray describe(std::string_view file, const Extent& extent, std::string_vi
   StoredArray array = HeaderParser(first(start + length).substr(start)).parse();
   array.name = name;
   if (!array.unreadable_type.empty()) return array;
-  array.extent = extent;
   array.header_bytes = static_cast<int64_t>(start + length);
   const int64_t needed = byte_size(array.dtype, element_count(array.shape));
   if (const int64_t held = extent.size - array.header_bytes; held != needed) {
@@ -145,6 +145,8 @@ StoredArray describe(std::string_view file, const Extent& extent, std::string_vi
                                  held < needed ? "truncated: " : "", held, info(array.dtype).name,
                                  to_string(array.shape), needed));
   }
+  // A member of a zip is read whole, for its checksum.
+  array.extent = extent.crc ? extent : Extent::plain(std::exchange(array.header_bytes, 0), needed);
   return array;
 }
 

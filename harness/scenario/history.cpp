@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/formats/limits.h"
 
 namespace firstdiff {
 namespace {
@@ -92,6 +93,11 @@ void History::grow(Node::Kind kind, const Event& event, int seq, int parent, Tok
     heads_[seq] = parent;
     return;
   }
+  tokens_ += std::ssize(tokens);
+  if (tokens_ > limits::kReplayedTokens) {
+    throw InputError(fmt::format("with those that rollbacks run again, the steps have over {} tokens",
+                                 limits::kReplayedTokens));
+  }
   nodes_.push_back({kind, events_, event.step, seq, parent, head(seq), length(parent), std::move(tokens)});
   heads_[seq] = size() - 1;
 }
@@ -101,9 +107,13 @@ void History::roll_back(const Event& event) {
   const int target = length(current) - event.op.count;
   const int from = std::clamp(event.recomputed_from.value_or(target), 0, target);
   int ancestor = current;
-  while (length(ancestor) > from) ancestor = nodes_[ancestor].parent;
-  const Tokens all = tokens(current);
-  grow(Node::replay, event, event.op.seq, ancestor, {all.begin() + length(ancestor), all.begin() + target});
+  Tokens reversed;
+  for (; length(ancestor) > from; ancestor = nodes_[ancestor].parent) {
+    const Node& node = nodes_[ancestor];
+    const int kept = std::clamp(target - node.position, 0, node.rows());
+    reversed.insert(reversed.end(), node.tokens.rend() - kept, node.tokens.rend());
+  }
+  grow(Node::replay, event, event.op.seq, ancestor, {reversed.rbegin(), reversed.rend()});
 }
 
 void History::finish_generate(const Event& event) {

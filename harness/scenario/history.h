@@ -92,6 +92,7 @@ class History {
   int vocab_;
   Observed observed_;
   int events_ = 0;
+  int64_t tokens_ = 0;  // in all the nodes
   bool inside_generate_ = false;
   std::vector<Node> nodes_;
   std::map<int, int> heads_;

@@ -6,8 +6,10 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/formats/limits.h"
 #include "core/json.h"
 #include "core/suggest.h"
+#include "core/text.h"
 
 namespace firstdiff {
 namespace {
@@ -18,8 +20,13 @@ const std::vector<std::string> kOpNames{"eval", "reset", "fork", "save", "restor
 
 const json& member(const json& object, const std::string& key, const std::string& origin) {
   if (!object.is_object()) throw InputError(origin, "must be a JSON object");
-  if (!object.contains(key)) throw InputError(origin, fmt::format("\"{}\" is missing", key));
-  return object[key];
+  if (object.contains(key)) return object[key];
+  for (const auto& other : object.items()) {
+    if (const std::string hint = suggest(other.key(), {key}); !hint.empty())
+      throw InputError(origin,
+                       fmt::format("\"{}\" is missing, but there is {}{}", key, quote(other.key()), hint));
+  }
+  throw InputError(origin, fmt::format("\"{}\" is missing", key));
 }
 
 bool is_count(const json& value) { return value.is_number_integer() && value >= 0 && value <= INT_MAX; }
@@ -28,8 +35,9 @@ Tokens tokens_at(const json& object, const std::string& key, const std::string& 
   Tokens tokens;
   for (const json& token : list_at(object, key, origin)) {
     if (!is_count(token)) {
-      throw InputError(origin,
-                       fmt::format("token {:.40} in \"{}\" is outside the vocabulary", token.dump(), key));
+      throw InputError(origin, fmt::format("token {} in \"{}\" is {}", printable(token.dump(), 40), key,
+                                           token.is_number_integer() ? "outside the vocabulary"
+                                                                     : "not written as a whole number"));
     }
     tokens.push_back(token);
   }
@@ -68,6 +76,13 @@ const json& list_at(const json& object, const std::string& key, const std::strin
   const json& value = member(object, key, origin);
   if (!value.is_array()) throw InputError(origin, fmt::format("\"{}\" must be a list", key));
   return value;
+}
+
+const json& steps_at(const json& object, const std::string& origin) {
+  const json& steps = list_at(object, "steps", origin);
+  if (steps.size() > limits::kSteps)
+    throw InputError(origin, fmt::format("{} steps are over the limit of {}", steps.size(), limits::kSteps));
+  return steps;
 }
 
 std::string_view name_of(OpKind kind) { return kOpNames[static_cast<size_t>(kind)]; }
@@ -112,7 +127,8 @@ Op op_from_json(const json& step, const std::string& origin) {
   const std::string name = text_at(step, "op", origin);
   const auto found = std::ranges::find(kOpNames, name);
   if (found == kOpNames.end()) {
-    throw InputError(origin, fmt::format("unknown op {}{}", step["op"].dump(), suggest(name, kOpNames)));
+    throw InputError(origin,
+                     fmt::format("unknown op {}{}", printable(step["op"].dump()), suggest(name, kOpNames)));
   }
   Op op{static_cast<OpKind>(found - kOpNames.begin()), seq_of(step, origin)};
   switch (op.kind) {
@@ -164,8 +180,9 @@ Event event_from_json(const json& step, const std::string& origin) {
   const std::string name = text_at(step, "op", origin);
   Event event;
   json op = step;
-  if (name == "rollback" && op.erase("recomputed_from") > 0) {
-    event.recomputed_from = count_at(step, "recomputed_from", origin);
+  if (name == "rollback") {
+    require_keys(step, {"op", "seq", "count", "recomputed_from"}, origin);
+    if (op.erase("recomputed_from") > 0) event.recomputed_from = count_at(step, "recomputed_from", origin);
   } else if (name == "generate") {
     event.generated = tokens_at(step, "generated", origin);
     op.erase("generated");

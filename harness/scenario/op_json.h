@@ -23,5 +23,7 @@ int count_at(const nlohmann::json& object, const std::string& key, const std::st
 std::string text_at(const nlohmann::json& object, const std::string& key, const std::string& origin);
 const nlohmann::json& list_at(const nlohmann::json& object, const std::string& key,
                               const std::string& origin);
+// The list "steps", within its limit.
+const nlohmann::json& steps_at(const nlohmann::json& object, const std::string& origin);
 
 }  // namespace firstdiff

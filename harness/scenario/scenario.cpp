@@ -6,13 +6,12 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/formats/limits.h"
 #include "core/json.h"
 #include "harness/scenario/op_json.h"
 
 namespace firstdiff {
 namespace {
-
-constexpr int kMaxGenerated = 1 << 20;
 
 uint32_t capability_for(const Op& op) {
   switch (op.kind) {
@@ -33,6 +32,20 @@ uint32_t capability_for(const Op& op) {
   return 0;
 }
 
+// Each token that generate makes is a forward pass, and counts as a step.
+void check_length(const Scenario& scenario) {
+  int64_t steps = 0, tokens = 0;
+  for (const Op& op : scenario.steps) {
+    steps += op.kind == OpKind::generate ? op.count : 1;
+    for (const Piece& piece : op.pieces) tokens += std::ssize(piece.tokens);
+  }
+  if (steps > limits::kSteps)
+    throw InputError(
+        fmt::format("{} steps and generated tokens are over the limit of {}", steps, limits::kSteps));
+  if (tokens > limits::kTokens)
+    throw InputError(fmt::format("{} tokens are over the limit of {}", tokens, limits::kTokens));
+}
+
 // Plays the scenario with every generate step as long, or as short, as it may turn out.
 void play(const Scenario& scenario, int vocab, bool longest, Needs& needs) {
   History history(vocab);
@@ -40,10 +53,7 @@ void play(const Scenario& scenario, int vocab, bool longest, Needs& needs) {
     Event event{step, scenario.steps[step]};
     const Op& op = event.op;
     try {
-      if (op.kind == OpKind::generate) {
-        if (op.count > kMaxGenerated) throw InputError(fmt::format("max_tokens is over {}", kMaxGenerated));
-        event.generated.resize(longest || op.stop.empty() ? op.count : 1);
-      }
+      if (op.kind == OpKind::generate) event.generated.resize(longest || op.stop.empty() ? op.count : 1);
       history.add(event);
     } catch (const InputError& error) {
       throw InputError(fmt::format("step {}: {}", step, error.what()));
@@ -62,6 +72,7 @@ void play(const Scenario& scenario, int vocab, bool longest, Needs& needs) {
 
 Needs needs_of(const Scenario& scenario, int vocab) {
   if (scenario.steps.empty()) throw InputError("there are no steps");
+  check_length(scenario);
   Needs needs;
   for (const bool longest : {false, true}) play(scenario, vocab, longest, needs);
   if (needs.sequences > 1) needs.capabilities |= FD_CAN_SEQUENCES;
@@ -92,7 +103,7 @@ Scenario read_scenario(const std::filesystem::path& path, int vocab) {
   const nlohmann::json file = read_json_file(path);
   require_keys(file, {"steps", "repeat"}, path);
   Scenario scenario{path.stem()};
-  for (const auto& step : list_at(file, "steps", path)) {
+  for (const auto& step : steps_at(file, path)) {
     scenario.steps.push_back(
         op_from_json(step, fmt::format("{}: step {}", path.string(), scenario.steps.size())));
   }

@@ -131,8 +131,7 @@ TEST(Refuse, HfSettingsThatAreMalformed) {
 }
 
 TEST(Refuse, GgufSettings) {
-  expect_refused("qwen3_gguf", unsupported({"split.count = 3",
-                                            "qwen3.attention.sliding_window = 16",
+  expect_refused("qwen3_gguf", unsupported({"qwen3.attention.sliding_window = 16",
                                             "qwen3.rope.scaling.type = \"yarn\"",
                                             "qwen3.rope.scaling.factor = 4",
                                             "qwen3.rope.scaling.attn_factor = 2",
