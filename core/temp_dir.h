@@ -1,21 +1,35 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
+#include <string>
 
 namespace firstdiff {
 
-// A new, private folder, which is removed with its content.
+// A new, private folder, which is removed with its content. If its process is killed, it is removed by the
+// next process that makes one in the same place.
 class TempDir {
  public:
-  explicit TempDir(const std::filesystem::path& parent = std::filesystem::temp_directory_path());
+  // Is given the path() of each folder that a killed process left, before that is removed.
+  using Rescue = std::function<void(const std::filesystem::path&)>;
+
+  TempDir();  // in the system's temporary folder
+  // Only folders of the same `kind`, which becomes part of their names, are rescued and removed.
+  explicit TempDir(const std::filesystem::path& parent, const std::string& kind = "temp",
+                   const Rescue& rescue = nullptr);
   TempDir(const TempDir&) = delete;
   TempDir& operator=(const TempDir&) = delete;
   ~TempDir();
 
   const std::filesystem::path& path() const { return path_; }
+  // Leaves it to the next process, as a kill would.
+  void abandon() { path_.clear(); }
 
  private:
+  void create(const std::filesystem::path& parent, const std::string& kind);
+
   std::filesystem::path path_;
+  int lock_ = -1;
 };
 
 }  // namespace firstdiff

@@ -21,7 +21,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kFormat = "firstdiff-dump/1";
-constexpr size_t kSteps = 100'000;
 
 // Splits "seq.2.logits".
 std::pair<std::optional<int>, std::string> split_sequence(const std::string& name) {
@@ -47,20 +46,22 @@ std::vector<StoredArray> list_arrays(const fs::path& file) {
 
 class DumpFolder : public Trace {
  public:
-  DumpFolder(fs::path folder, const StageTable& table) : folder_(std::move(folder)) {
+  DumpFolder(fs::path folder, const StageTable* table) : folder_(std::move(folder)) {
     read_manifest();
     const Mapping mapping(folder_, table);
     steps_ = find_steps(folder_, static_cast<int>(header_.events.size()));
     for (const auto& [step, path] : steps_) {
       for (const fs::path& file : path.has_extension() ? std::vector{path} : find_arrays(path, mapping)) {
-        add_file(step, file, mapping);
+        add_file(step, file, mapping, table);
       }
     }
   }
 
   Tensor read(const TensorKey& key) const override {
     const Entry& entry = entries_.at(key);
-    return entry.layout.arrange(read_array(files_[entry.file], entry.array));
+    Tensor stored = read_array(files_[entry.file], entry.array);
+    if (!entry.layout) return stored;
+    return entry.layout->arrange(std::move(stored));
   }
 
   fs::path file(std::optional<int> event) const override {
@@ -71,7 +72,7 @@ class DumpFolder : public Trace {
   struct Entry {
     size_t file;  // index into files_
     StoredArray array;
-    Layout layout;
+    std::optional<Layout> layout;
   };
 
   fs::path manifest_path() const { return folder_ / "manifest.json"; }
@@ -93,11 +94,7 @@ class DumpFolder : public Trace {
     header_.conventions = conventions_at(manifest, path);
     header_.scenario = fs::canonical(folder_).filename();
 
-    const nlohmann::json& steps = list_at(manifest, "steps", path);
-    if (steps.size() > kSteps) {
-      throw InputError(path, fmt::format("{} steps are over the limit of {}", steps.size(), kSteps));
-    }
-    for (const auto& step : steps) {
+    for (const auto& step : steps_at(manifest, path)) {
       header_.events.push_back(event_from_json(step, fmt::format("{}: step {}", path, header_.steps)));
       header_.events.back().step = header_.steps++;
     }
@@ -106,11 +103,11 @@ class DumpFolder : public Trace {
     if (unfinished.get<bool>()) ++header_.steps;  // a planned step that never came makes the trace partial
   }
 
-  void add_file(int step, const fs::path& file, const Mapping& mapping) {
+  void add_file(int step, const fs::path& file, const Mapping& mapping, const StageTable* table) {
     files_.push_back(file);
     for (const StoredArray& array : list_arrays(file)) {
       try {
-        add_array(step, array, mapping);
+        add_array(step, array, mapping, table);
       } catch (const InputError& error) {
         const char* assumed = file.extension() == ".bin" ? ", read as float32" : "";
         throw InputError(file, fmt::format("step {}{}: {}", step, assumed, error.what()));
@@ -118,7 +115,7 @@ class DumpFolder : public Trace {
     }
   }
 
-  void add_array(int step, const StoredArray& array, const Mapping& mapping) {
+  void add_array(int step, const StoredArray& array, const Mapping& mapping, const StageTable* table) {
     if (array.name.size() > limits::kNameBytes) {
       throw InputError(
           fmt::format("{} is over the limit of {} bytes", quote(array.name), limits::kNameBytes));
@@ -135,15 +132,16 @@ class DumpFolder : public Trace {
     if (!prefix && op.pieces.size() > 1) {
       throw InputError(quote(name) + " needs a prefix such as 'seq.0.', since the step is a batch");
     }
-    const StageInfo& stage = mapping.stage(name);
-    const TensorKey key{step, prefix.value_or(op.seq), stage.id};
+    const TensorKey key{step, prefix.value_or(op.seq), mapping.tensor(name)};
     if (const auto other = entries_.find(key); other != entries_.end()) {
-      throw InputError(fmt::format("{} is there twice: as {}, and as {} in {}", name_of(stage.id),
+      throw InputError(fmt::format("{} is there twice: as {}, and as {} in {}", name_of(key.id),
                                    quote(array.name), quote(other->second.array.name),
                                    printable(fs::path(files_[other->second.file]).filename().string())));
     }
-    const Layout layout(stage, array.shape, tokens_of(op, key.seq), mapping.axes(stage.id.stage));
-    shapes_[key] = layout.shape();
+    std::optional<Layout> layout;
+    if (table)
+      layout.emplace(table->at(key.id), array.shape, tokens_of(op, key.seq), mapping.axes(key.id.stage));
+    shapes_[key] = layout ? layout->shape() : array.shape;
     entries_.emplace(key, Entry{files_.size() - 1, array, layout});
   }
 
@@ -155,7 +153,7 @@ class DumpFolder : public Trace {
 
 }  // namespace
 
-std::unique_ptr<Trace> open_dump_folder(const fs::path& folder, const StageTable& table) {
+std::unique_ptr<Trace> open_dump_folder(const fs::path& folder, const StageTable* table) {
   return std::make_unique<DumpFolder>(folder, table);
 }
 

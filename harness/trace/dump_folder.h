@@ -4,7 +4,8 @@
 
 namespace firstdiff {
 
-// manifest.json and the tensors of each step; see docs/dumps.md. Throws InputError.
-std::unique_ptr<Trace> open_dump_folder(const std::filesystem::path& folder, const StageTable& table);
+// manifest.json and the tensors of each step; see docs/dumps.md. Without a table, tensors keep the shapes
+// in which they are stored. Throws InputError.
+std::unique_ptr<Trace> open_dump_folder(const std::filesystem::path& folder, const StageTable* table);
 
 }  // namespace firstdiff

@@ -13,11 +13,6 @@
 namespace firstdiff {
 namespace {
 
-Shape without_ones(Shape shape) {
-  std::erase(shape, 1);
-  return shape;
-}
-
 // Whether `coarse` is `fine` with some neighbouring axes joined. Both have the same number of elements.
 bool joins(const Shape& coarse, const Shape& fine) {
   int64_t wanted = 1, reached = 1;

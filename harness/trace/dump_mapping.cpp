@@ -6,11 +6,9 @@
 #include <algorithm>
 #include <charconv>
 #include <nlohmann/json.hpp>
-#include <set>
 
 #include "core/error.h"
 #include "core/formats/limits.h"
-#include "core/formats/mapped_file.h"
 #include "core/json.h"
 #include "core/suggest.h"
 #include "core/text.h"
@@ -76,16 +74,6 @@ int check_pattern(std::string_view pattern, const std::string& origin) {
   return count;
 }
 
-Stage stage_called(const std::string& name, const std::string& origin) {
-  if (const auto stage = parse_stage(name)) return *stage;
-  std::vector<std::string> names;
-  for (int i = 0; i <= static_cast<int>(Stage::output); ++i)
-    names.emplace_back(name_of(static_cast<Stage>(i)));
-  const std::string hint = suggest(name.substr(name.rfind('.') + 1), names);
-  throw InputError(origin,
-                   "unknown stage " + quote(name) + (hint.empty() ? "; see `firstdiff list stages`" : hint));
-}
-
 AxisOrder axis_order(const json& list, const StageInfo& stage, const std::string& origin) {
   std::vector<std::string> known(stage.axes.begin(), stage.axes.end());
   const std::string rule =
@@ -109,21 +97,6 @@ AxisOrder axis_order(const json& list, const StageInfo& stage, const std::string
   return order;
 }
 
-// A parser keeps the last of two equal keys, which would drop a rule without a word.
-void refuse_repeated_keys(const std::string& path) {
-  std::vector<std::set<std::string>> open;  // the keys of each object that has not ended
-  const auto watch = [&](int, json::parse_event_t event, json& value) {
-    if (event == json::parse_event_t::object_start) open.emplace_back();
-    if (event == json::parse_event_t::object_end) open.pop_back();
-    if (event == json::parse_event_t::key && !open.back().insert(value.get<std::string>()).second) {
-      throw InputError(path, "key " + quote(value.get<std::string>()) + " is there twice");
-    }
-    return true;
-  };
-  constexpr bool kThrow = false, kComments = true;
-  std::ignore = json::parse(MappedFile(path).text(), watch, kThrow, kComments);
-}
-
 json part_of(const json& mapping, const char* key, const json& empty, const std::string& origin) {
   json part = mapping.value(key, empty);
   if (part.type() != empty.type()) {
@@ -138,13 +111,12 @@ json part_of(const json& mapping, const char* key, const json& empty, const std:
 
 }  // namespace
 
-Mapping::Mapping(const std::filesystem::path& folder, const StageTable& table) : table_(table) {
+Mapping::Mapping(const std::filesystem::path& folder, const StageTable* table) : table_(table) {
   const std::string path = folder / kFile;
   std::error_code ignored;
   if (!exists(std::filesystem::symlink_status(path, ignored))) return;
   const json mapping = read_json_file(path);
   require_keys(mapping, {"names", "axes", "ignore"}, path);
-  refuse_repeated_keys(path);
 
   const json names = part_of(mapping, "names", json::object(), path);
   for (const auto& item : names.items()) {
@@ -159,8 +131,9 @@ Mapping::Mapping(const std::filesystem::path& folder, const StageTable& table) :
   for (const auto& item : axes.items()) {
     const Stage stage = stage_called(item.key(), origin);
     const json& list = list_at(axes, item.key(), origin);
-    const auto found = std::ranges::find(table.all(), stage, [](const StageInfo& s) { return s.id.stage; });
-    if (found != table.all().end()) axes_[stage] = axis_order(list, *found, origin);
+    if (!table) throw InputError(origin, "an order of axes can be undone only with the model; give --model");
+    const auto found = std::ranges::find(table->all(), stage, [](const StageInfo& s) { return s.id.stage; });
+    if (found != table->all().end()) axes_[stage] = axis_order(list, *found, origin);
   }
 
   for (const json& pattern : part_of(mapping, "ignore", json::array(), path)) {
@@ -191,7 +164,7 @@ bool Mapping::ignores(std::string_view name) const {
   return std::ranges::any_of(ignored_, [&](const std::string& pattern) { return matches(pattern, name); });
 }
 
-const StageInfo& Mapping::stage(const std::string& name) const {
+TensorId Mapping::tensor(const std::string& name) const {
   std::optional<TensorId> id;
   if (const auto found = exact_.find(name); found != exact_.end()) {
     id = found->second;
@@ -203,15 +176,15 @@ const StageInfo& Mapping::stage(const std::string& name) const {
     }
   }
   if (!id && !parse_tensor_name(name)) refuse_unknown(name);
-  if (!id) return stage_named(name, table_);
-  if (const StageInfo* found = table_.find(*id)) return *found;
+  if (!id) return table_ ? stage_named(name, *table_).id : *parse_tensor_name(name);
+  if (!table_ || table_->find(*id)) return *id;
   throw InputError(fmt::format("{} maps to {}, which this model does not have", quote(name), name_of(*id)));
 }
 
 void Mapping::refuse_unknown(const std::string& name) const {
   std::vector<std::string> known;
   for (const auto& [own, id] : exact_) known.push_back(own);
-  for (const StageInfo& info : table_.all()) {
+  for (const StageInfo& info : table_ ? std::span(table_->all()) : std::span<const StageInfo>()) {
     known.push_back(name_of(info.id));
     for (const auto& [pattern, stage] : patterns_) {
       if (stage != info.id.stage) continue;

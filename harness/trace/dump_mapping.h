@@ -17,19 +17,20 @@ class Mapping {
  public:
   static constexpr const char* kFile = "mapping.json";
 
-  // A folder without the file has the empty mapping. Throws InputError. `table` must outlive this.
-  Mapping(const std::filesystem::path& folder, const StageTable& table);
+  // A folder without the file has the empty mapping. Throws InputError. `table` must outlive this;
+  // without one, any layer may have any stage.
+  Mapping(const std::filesystem::path& folder, const StageTable* table);
 
   bool ignores(std::string_view name) const;
   // Takes the engine's names and firstdiff's. Throws InputError, naming only the cause.
-  const StageInfo& stage(const std::string& name) const;
+  TensorId tensor(const std::string& name) const;
   AxisOrder axes(Stage stage) const;
 
  private:
   void add_name(const std::string& name, const std::string& target, const std::string& origin);
   [[noreturn]] void refuse_unknown(const std::string& name) const;
 
-  const StageTable& table_;
+  const StageTable* table_;
   std::map<std::string, TensorId> exact_;
   std::map<std::string, Stage> patterns_;  // each has the placeholder once
   std::map<Stage, AxisOrder> axes_;

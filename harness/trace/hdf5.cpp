@@ -28,6 +28,7 @@ std::string values_name(DType dtype, DType first) {
 void quieten() {
   H5dont_atexit();  // its clean-up crashes on a file that could not be closed, as on a full disk
   H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
+  H5PLset_loading_state(0);
 }
 
 int64_t check(int64_t result) {
@@ -72,15 +73,6 @@ std::vector<hsize_t> extent_of(hid_t dataset) {
   return extent;
 }
 
-std::pair<Id, Id> select_rows(hid_t dataset, hsize_t first, hsize_t count) {
-  std::vector<hsize_t> extent = extent_of(dataset), start(extent.size());
-  start[0] = first;
-  extent[0] = count;
-  Id in_file(H5Dget_space(dataset));
-  check(H5Sselect_hyperslab(in_file, H5S_SELECT_SET, start.data(), nullptr, extent.data(), nullptr));
-  return {std::move(in_file), space(extent)};
-}
-
 void write_text(hid_t object, const char* name, const std::string& text) {
   const char* pointer = text.c_str();
   write_attribute(object, name, Id(H5Screate(H5S_SCALAR)), &pointer);
@@ -97,6 +89,12 @@ std::string read_text(hid_t object, const char* name) {
   const Id attribute(H5Aopen(object, name, H5P_DEFAULT));
   if (H5Sget_simple_extent_npoints(Id(H5Aget_space(attribute))) != 1)
     throw Error(std::string(name) + " is not one string");
+  if (const Id type(H5Aget_type(attribute)); check(H5Tis_variable_str(type)) == 0) {  // as NumPy's bytes are
+    if (H5Tget_class(type) != H5T_STRING) throw Error(std::string(name) + " is not one string");
+    std::string fixed(H5Tget_size(type), 0);
+    check(H5Aread(attribute, type, fixed.data()));
+    return fixed.substr(0, fixed.find('\0'));
+  }
   char* text = nullptr;
   check(H5Aread(attribute, text_type(), static_cast<void*>(&text)));
   const std::unique_ptr<char, herr_t (*)(void*)> owner(text, H5free_memory);

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/dtype.h"
+#include "harness/trace/trace.h"
 
 namespace firstdiff::hdf5 {
 
@@ -30,7 +30,7 @@ class Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Stops HDF5 from printing its errors.
+// Stops HDF5 from printing its errors, and from loading any plugin that a file asks for.
 void quieten();
 
 // Throws Error, with HDF5's own reason, if the result of a call is negative.
@@ -54,12 +54,13 @@ Id float_type(DType dtype);
 Id space(const std::vector<hsize_t>& extent, const hsize_t* limit = nullptr);
 std::vector<hsize_t> extent_of(hid_t dataset);
 
-// The spaces, in the file and in memory, of `count` rows from `first`.
-std::pair<Id, Id> select_rows(hid_t dataset, hsize_t first, hsize_t count);
-
 // Attributes of UTF-8 text.
 void write_text(hid_t object, const char* name, const std::string& text);
 void write_texts(hid_t object, const char* name, const std::vector<std::string>& texts);
 std::string read_text(hid_t object, const char* name);
+
+// The root's attributes. Reading also throws InputError, starting with `origin`.
+void write_header(hid_t file, const TraceHeader& header);
+TraceHeader read_header(hid_t file, const std::string& origin);
 
 }  // namespace firstdiff::hdf5

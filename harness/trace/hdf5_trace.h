@@ -8,6 +8,12 @@ namespace firstdiff {
 // The file appears under its name only when `finish` succeeds. The table must outlive the sink.
 std::unique_ptr<TraceSink> create_hdf5_trace(const std::filesystem::path& path, const StageTable& table);
 
-std::unique_ptr<Trace> open_hdf5_trace(const std::filesystem::path& path);
+// What a file takes for its header, and for one tensor name that is added `times` times with `rows` new rows
+// in all.
+int64_t hdf5_header_bytes(int64_t events, int64_t tokens);
+int64_t hdf5_tensor_bytes(int64_t times, int64_t rows, int64_t row_bytes);
+
+// HDF5 can crash or spin on a damaged file, so a child process tries the file first, unless it is `trusted`.
+std::unique_ptr<Trace> open_hdf5_trace(const std::filesystem::path& path, bool trusted = false);
 
 }  // namespace firstdiff

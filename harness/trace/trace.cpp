@@ -5,23 +5,28 @@
 
 #include "core/error.h"
 #include "core/suggest.h"
-#include "harness/trace/dump_folder.h"
-#include "harness/trace/hdf5_trace.h"
+#include "core/text.h"
 
 namespace firstdiff {
-namespace {
 
 Shape without_ones(Shape shape) {
   std::erase(shape, 1);
   return shape;
 }
 
-}  // namespace
+std::vector<StoredRows> Trace::read_changes(const TensorKey& key) const {
+  last_read_ = read(key);
+  return {{0, last_read_.view()}};
+}
 
-std::unique_ptr<Trace> open_trace(const std::filesystem::path& path, const StageTable& table) {
-  std::error_code ignored;
-  if (!std::filesystem::exists(path, ignored)) throw InputError(path, "no such file or folder");
-  return std::filesystem::is_directory(path) ? open_dump_folder(path, table) : open_hdf5_trace(path);
+Stage stage_called(const std::string& name, const std::string& origin) {
+  if (const auto stage = parse_stage(name)) return *stage;
+  std::vector<std::string> names;
+  for (int i = 0; i <= static_cast<int>(Stage::output); ++i)
+    names.emplace_back(name_of(static_cast<Stage>(i)));
+  const std::string hint = suggest(name.substr(name.rfind('.') + 1), names);
+  throw InputError(origin,
+                   "unknown stage " + quote(name) + (hint.empty() ? "; see `firstdiff list stages`" : hint));
 }
 
 const StageInfo& stage_named(const std::string& name, const StageTable& table) {
@@ -30,7 +35,7 @@ const StageInfo& stage_named(const std::string& name, const StageTable& table) {
   if (id) throw InputError(fmt::format("this model has no tensor {}", name));
   std::vector<std::string> names;
   for (const StageInfo& stage : table.all()) names.push_back(name_of(stage.id));
-  throw InputError(fmt::format("unknown tensor name '{}'{}", name, suggest(name, names)));
+  throw InputError(fmt::format("unknown tensor name {}{}", quote(name), suggest(name, names)));
 }
 
 int64_t checked_rows(const StageInfo& stage, const Shape& shape, int tokens) {

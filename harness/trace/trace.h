@@ -41,6 +41,11 @@ struct TensorKey {
   auto operator<=>(const TensorKey&) const = default;
 };
 
+struct StoredRows {
+  int64_t first = 0;
+  TensorView values;
+};
+
 class Trace {
  public:
   virtual ~Trace() = default;
@@ -49,14 +54,20 @@ class Trace {
   const std::map<TensorKey, Shape>& shapes() const { return shapes_; }
   bool has(const TensorKey& key) const { return shapes_.contains(key); }
 
-  // Not safe to call from two threads.
+  // Neither is safe to call from two threads. Both are fastest layer by layer, in the order of events.
   virtual Tensor read(const TensorKey& key) const = 0;
+  // The rows that may differ from those of the same name and sequence at its previous event, in order: all
+  // rows of an activation. They are not copied, and are valid until the next call of either function.
+  virtual std::vector<StoredRows> read_changes(const TensorKey& key) const;
   // The file that holds an event's tensors, or with no event, the steps.
   virtual std::filesystem::path file(std::optional<int> event = {}) const = 0;
 
  protected:
   TraceHeader header_;
   std::map<TensorKey, Shape> shapes_;
+
+ private:
+  mutable Tensor last_read_;
 };
 
 // Receives a trace as it is made. For each tensor name and sequence, events come in order.
@@ -70,9 +81,16 @@ class TraceSink {
 
 // An HDF5 trace or a dump folder. Throws InputError.
 std::unique_ptr<Trace> open_trace(const std::filesystem::path& path, const StageTable& table);
+// The same with no model. A dump's tensors then have the shapes in which they are stored.
+std::unique_ptr<Trace> open_trace(const std::filesystem::path& path);
+
+// Throws InputError, starting with `origin`, unless some model has a stage of this name.
+Stage stage_called(const std::string& name, const std::string& origin);
 
 // Throws InputError, naming only the cause, unless the model has a tensor of this name.
 const StageInfo& stage_named(const std::string& name, const StageTable& table);
+
+Shape without_ones(Shape shape);
 
 // How many rows a tensor has. Throws InputError, naming only the tensor and the cause, if the shape cannot
 // be that stage's after a piece of `tokens` tokens.

@@ -1,0 +1,64 @@
+#include <fmt/core.h>
+#include <zlib.h>
+
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/json.h"
+#include "core/text.h"
+#include "harness/trace/hdf5.h"
+#include "harness/trace/run_json.h"
+
+namespace firstdiff::hdf5 {
+namespace {
+
+using Texts = std::map<std::string, std::string>;
+
+// HDF5 has checksums for everything but the heap in which it keeps strings.
+std::string checksum_of(const Texts& texts) {
+  uLong crc = 0;
+  for (const auto& [name, text] : texts) {
+    crc = crc32_z(crc, reinterpret_cast<const Bytef*>(text.c_str()),
+                  std::char_traits<char>::length(text.c_str()) + 1);
+  }
+  return fmt::format("{:08x}", crc);
+}
+
+}  // namespace
+
+void write_header(hid_t file, const TraceHeader& header) {
+  const Texts texts{{"engine", header.engine},           {"device", header.device},
+                    {"kernels", header.kernels},         {"precision", header.precision.json_text()},
+                    {"fingerprint", header.fingerprint}, {"scenario", header.scenario},
+                    {"run", run_to_json_text(header)}};
+  write_text(file, "format", std::string(kFormat));
+  for (const auto& [name, text] : texts) write_text(file, name.c_str(), text);
+  write_text(file, "checksum", checksum_of(texts));
+}
+
+TraceHeader read_header(hid_t file, const std::string& origin) {
+  if (const std::string format = read_text(file, "format"); format != kFormat)
+    throw InputError(origin,
+                     fmt::format("format {} is not known; this release reads {}", quote(format), kFormat));
+  Texts texts;
+  for (const char* name : {"engine", "device", "kernels", "precision", "fingerprint", "scenario", "run"})
+    texts[name] = read_text(file, name);
+  TraceHeader header{
+      .engine = texts["engine"],
+      .device = texts["device"],
+      .kernels = texts["kernels"],
+      .precision = Precision::parse(parse_json(texts["precision"], origin), origin + ": precision"),
+      .fingerprint = texts["fingerprint"],
+      .scenario = texts["scenario"]};
+  parse_run(texts["run"], origin, header);
+  if (check(H5Aexists(file, "checksum")) > 0 && read_text(file, "checksum") != checksum_of(texts)) {
+    throw InputError(
+        origin,
+        "damaged: its steps, precision, fingerprint or names do not match their checksum. After an "
+        "edit made on purpose, delete the attribute 'checksum'");
+  }
+  return header;
+}
+
+}  // namespace firstdiff::hdf5

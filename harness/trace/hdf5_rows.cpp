@@ -1,0 +1,222 @@
+#include "harness/trace/hdf5_rows.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/formats/limits.h"
+
+namespace firstdiff::hdf5 {
+namespace {
+
+constexpr int64_t kChunkBytes = 1 << 16;  // unless one row is larger
+constexpr int64_t kChecksumBytes = 4;
+constexpr uint64_t kBestDeflateRatio = 1032;
+
+// Of 16-bit words w: a = Σ w and b = Σ (the running a), each folded into 1..65535 unless it is 0. HDF5 reads
+// the words as big-endian, which modulo 65535 only swaps the bytes of the sums. `bytes` has an even size.
+uint32_t fletcher32(std::span<const std::byte> bytes) {
+  using Sums = uint32_t __attribute__((vector_size(16)));
+  constexpr size_t kLanes = 8, kRounds = 256;  // a lane's b stays under 2^32
+  const auto fold = [](uint64_t sum) { return sum == 0 ? 0 : (sum - 1) % 65535 + 1; };
+  uint64_t a = 0, b = 0;
+  while (const size_t rounds = std::min(kRounds, bytes.size() / sizeof(Sums))) {
+    Sums even_a{}, even_b{}, odd_a{}, odd_b{}, pairs;
+    for (size_t i = 0; i < rounds; ++i) {
+      std::memcpy(&pairs, bytes.data() + i * sizeof(Sums), sizeof(Sums));
+      even_b += even_a += pairs & 0xffff;
+      odd_b += odd_a += pairs >> 16;
+    }
+    b += a * rounds * kLanes;
+    for (size_t i = 0; i < kLanes / 2; ++i) {
+      a += uint64_t{even_a[i]} + odd_a[i];
+      b += kLanes * (uint64_t{even_b[i]} + odd_b[i]) - 2 * i * even_a[i] - (2 * i + 1) * odd_a[i];
+    }
+    a = fold(a);
+    b = fold(b);
+    bytes = bytes.subspan(rounds * sizeof(Sums));
+  }
+  for (size_t at = 0; at + 1 < bytes.size(); at += 2)
+    b += a += std::to_integer<uint64_t>(bytes[at]) | std::to_integer<uint64_t>(bytes[at + 1]) << 8;
+  return __builtin_bswap32(fold(a) << 16 | fold(b));
+}
+
+int64_t rows_in_chunk(int64_t row_bytes) { return std::max<int64_t>(1, kChunkBytes / row_bytes); }
+
+std::vector<hsize_t> with_rows(hsize_t rows, const Shape& row) {
+  std::vector<hsize_t> extent{rows};
+  extent.insert(extent.end(), row.begin(), row.end());
+  return extent;
+}
+
+std::vector<hsize_t> start_of_row(hsize_t first, const Shape& row) {
+  return with_rows(first, Shape(row.size()));
+}
+
+Id open_inside(hid_t file, const std::string& group, const std::string& path) {
+  for (const std::string& link : {group, path}) {
+    H5L_info_t about;
+    check(H5Lget_info(file, link.c_str(), &about, H5P_DEFAULT));
+    if (about.type != H5L_TYPE_HARD) throw Error(link + " is a link, and links are not followed");
+  }
+  return Id(H5Dopen2(file, path.c_str(), H5P_DEFAULT));
+}
+
+std::vector<H5Z_filter_t> filters_of(hid_t properties) {
+  std::vector<H5Z_filter_t> filters(check(H5Pget_nfilters(properties)));
+  for (size_t i = 0; i < filters.size(); ++i)
+    filters[i] = check(H5Pget_filter2(properties, i, nullptr, nullptr, nullptr, 0, nullptr, nullptr));
+  return filters;
+}
+
+}  // namespace
+
+RowWriter::RowWriter(hid_t file, std::string name, Id type, Shape row, std::function<void(hid_t)> describe)
+    : file_(file),
+      name_(std::move(name)),
+      type_(std::move(type)),
+      row_(std::move(row)),
+      describe_(std::move(describe)),
+      row_bytes_(element_count(row_) * H5Tget_size(type_)),
+      chunk_rows_(rows_in_chunk(row_bytes_)) {}
+
+int64_t RowWriter::bytes_for(int64_t rows, int64_t row_bytes) {
+  constexpr int64_t kEntryBytes = 16;  // in the list of chunks
+  const int64_t chunk = std::clamp<int64_t>(rows, 1, rows_in_chunk(row_bytes));
+  return (rows + chunk - 1) / chunk * (chunk * row_bytes + kChecksumBytes + kEntryBytes);
+}
+
+void RowWriter::append(std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const auto piece = bytes.first(std::min(bytes.size(), chunk_rows_ * row_bytes_ - pending_.size()));
+    pending_.reserve(chunk_rows_ * row_bytes_ + kChecksumBytes);
+    pending_.insert(pending_.end(), piece.begin(), piece.end());
+    rows_ += std::ssize(piece) / row_bytes_;
+    bytes = bytes.subspan(piece.size());
+    if (rows_ - written_ == chunk_rows_) write_chunk();
+  }
+}
+
+void RowWriter::finish() {
+  if (!dataset_) {
+    chunk_rows_ = std::max<int64_t>(1, rows_);  // a small dataset needs no padding
+    create();
+  }
+  if (rows_ > written_) write_chunk();
+  check(H5Dclose(dataset_->release()));
+}
+
+void RowWriter::create() {
+  const Id properties(H5Pcreate(H5P_DATASET_CREATE));
+  const std::vector<hsize_t> chunk = with_rows(chunk_rows_, row_), limit = with_rows(H5S_UNLIMITED, row_);
+  check(H5Pset_chunk(properties, static_cast<int>(chunk.size()), chunk.data()));
+  check(H5Pset_fletcher32(properties));
+  check(H5Pset_obj_track_times(properties, false));
+  dataset_.emplace(H5Dcreate2(file_, name_.c_str(), type_, space(with_rows(0, row_), limit.data()),
+                              H5P_DEFAULT, properties, H5P_DEFAULT));
+  describe_(*dataset_);
+}
+
+void RowWriter::write_chunk() {
+  if (!dataset_) create();
+  pending_.resize(chunk_rows_ * row_bytes_);
+  const uint32_t sum = fletcher32(pending_);
+  const auto sum_bytes = std::as_bytes(std::span(&sum, 1));
+  pending_.insert(pending_.end(), sum_bytes.begin(), sum_bytes.end());
+  check(H5Dset_extent(*dataset_, with_rows(rows_, row_).data()));
+  check(H5Dwrite_chunk(*dataset_, H5P_DEFAULT, 0, start_of_row(written_, row_).data(), pending_.size(),
+                       pending_.data()));
+  written_ = rows_;
+  pending_.clear();
+}
+
+RowReader::RowReader(hid_t file, const std::string& group, const std::string& name, Id type)
+    : path_(group + "/" + name), dataset_(open_inside(file, group, path_)), type_(std::move(type)) {
+  const Id properties(H5Dget_create_plist(dataset_));
+  const auto layout = check(H5Pget_layout(properties));
+  if (layout == H5D_VIRTUAL || H5Pget_external_count(properties) != 0)
+    throw Error(path_ + " is stored in another file, which is not opened");
+  const std::vector<H5Z_filter_t> filters = filters_of(properties);
+  for (const H5Z_filter_t filter : filters) {
+    if (filter != H5Z_FILTER_DEFLATE && filter != H5Z_FILTER_SHUFFLE && filter != H5Z_FILTER_FLETCHER32)
+      throw Error(
+          fmt::format("{} needs filter {}; only gzip, shuffle and fletcher32 are used", path_, filter));
+    deflated_ |= filter == H5Z_FILTER_DEFLATE;
+  }
+  const Id stored_type(H5Dget_type(dataset_));
+  if (H5Tget_class(stored_type) != H5Tget_class(type_)) throw Error(path_ + " has the wrong kind of numbers");
+
+  const std::vector<hsize_t> extent = extent_of(dataset_);
+  if (extent.size() > limits::kRank)
+    throw Error(fmt::format("{} has rank {}, over the limit of {}", path_, extent.size(), limits::kRank));
+  row_.assign(extent.begin() + 1, extent.end());
+  rows_ = static_cast<int64_t>(extent[0]);
+  if (!limits::is_countable({extent.begin(), extent.end()}) || element_count(row_) == 0)
+    throw Error(path_ + " has an impossible shape");
+  row_bytes_ = element_count(row_) * H5Tget_size(type_);
+  block_rows_ = rows_in_chunk(row_bytes_);
+
+  std::vector<hsize_t> chunk(extent.size());
+  if (layout == H5D_CHUNKED) check(H5Pget_chunk(properties, static_cast<int>(chunk.size()), chunk.data()));
+  direct_ = filters == std::vector{H5Z_FILTER_FLETCHER32} && chunk == with_rows(chunk[0], row_) &&
+            chunk[0] > 0 && chunk[0] <= static_cast<hsize_t>(block_rows_) &&
+            check(H5Tequal(stored_type, type_)) > 0;
+  if (direct_) block_rows_ = static_cast<int64_t>(chunk[0]);
+}
+
+void RowReader::require_stored(uint64_t file_bytes) const {
+  const uint64_t stored = H5Dget_storage_size(dataset_);
+  const uint64_t size = std::clamp<uint64_t>(H5Tget_size(Id(H5Dget_type(dataset_))), 1, 16);
+  const uint64_t claimed = rows_ * element_count(row_) * size;
+  if (stored > file_bytes || claimed / (deflated_ ? kBestDeflateRatio : 1) > stored)
+    throw Error(fmt::format("{} claims {} bytes, which the file does not hold", path_, claimed));
+}
+
+std::span<const std::byte> RowReader::read(int64_t first, int64_t count) {
+  if (count == 0) return {};
+  if (first < begin_ || first + count > end_) {
+    const int64_t begin = first / block_rows_ * block_rows_;
+    const int64_t end = (first + count + block_rows_ - 1) / block_rows_ * block_rows_;
+    begin_ = end_ = 0;
+    if (const int64_t needed = (end - begin) * row_bytes_ + kChecksumBytes; needed > capacity_) {
+      buffer_ = std::make_unique_for_overwrite<std::byte[]>(needed);
+      capacity_ = needed;
+    }
+    if (direct_) {
+      for (int64_t at = begin; at < end; at += block_rows_)
+        read_chunk(at, &buffer_[(at - begin) * row_bytes_]);
+    } else {
+      read_through_library(begin, std::min(end, rows_) - begin, buffer_.get());
+    }
+    begin_ = begin;
+    end_ = end;
+  }
+  return {&buffer_[(first - begin_) * row_bytes_], static_cast<size_t>(count * row_bytes_)};
+}
+
+// The checksum lands where the next chunk will.
+void RowReader::read_chunk(int64_t first, std::byte* into) const {
+  const std::vector<hsize_t> start = start_of_row(first, row_);
+  const size_t size = block_rows_ * row_bytes_;
+  hsize_t stored = 0;
+  uint32_t skipped_filters = 0, sum = 0;
+  check(H5Dget_chunk_storage_size(dataset_, start.data(), &stored));
+  if (stored == size + kChecksumBytes) {
+    check(H5Dread_chunk(dataset_, H5P_DEFAULT, start.data(), &skipped_filters, into));
+    std::memcpy(&sum, into + size, kChecksumBytes);
+    if (sum == fletcher32({into, size})) return;
+  }
+  throw Error(fmt::format("damaged: the checksum of {} is wrong at row {}", path_, first));
+}
+
+void RowReader::read_through_library(int64_t first, int64_t count, std::byte* into) const {
+  const std::vector<hsize_t> extent = with_rows(count, row_);
+  const Id in_file(H5Dget_space(dataset_));
+  check(H5Sselect_hyperslab(in_file, H5S_SELECT_SET, start_of_row(first, row_).data(), nullptr, extent.data(),
+                            nullptr));
+  std::memset(into, 0, count * row_bytes_);  // a chunk that was never written may leave it as it is
+  check(H5Dread(dataset_, type_, space(extent), in_file, H5P_DEFAULT, into));
+}
+
+}  // namespace firstdiff::hdf5
