@@ -2,10 +2,9 @@
 
 #include <fmt/format.h>
 
-#include "core/error.h"
-#include "core/temp_dir.h"
 #include "harness/jobs/repeat.h"
-#include "harness/report/json.h"
+#include "harness/report/files.h"
+#include "harness/runner/trace_size.h"
 #include "harness/trace/hdf5_trace.h"
 #include "harness/trace/staged_file.h"
 
@@ -14,83 +13,158 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array kTraces{"candidate.h5", "reference.h5"};
+constexpr const char *kCandidate = "candidate.h5", *kReference = "reference.h5";
 
-fs::path make_folder(const fs::path& folder) {
-  std::error_code error;
-  fs::create_directories(folder, error);
-  if (error) throw InputError(folder, "cannot be made: " + error.message());
-  return folder;
-}
+// Holds the reference's trace to the capture of the candidate's.
+class CapturedSink : public TraceSink {
+ public:
+  CapturedSink(const fs::path& file, const StageTable& table, Capture capture, const TraceHeader& candidate)
+      : file_(create_hdf5_trace(file, table)),
+        table_(table),
+        capture_(std::move(capture)),
+        last_event_(static_cast<int>(candidate.events.size()) - 1) {}
 
-// Writes its traces into `work`.
-ScenarioResult run_one(Launcher& launcher, const Model& model, const Scenario& scenario,
-                       const RunOptions& options, const fs::path& work, EngineFacts& engine) {
-  const StageTable table(model);
-  const Recording recording = record(launcher, model, scenario, *create_hdf5_trace(work / kTraces[0], table));
-  if (engine.name.empty() || recording.header.kernels != "unknown")
-    engine = engine_facts(recording.header, options.check, launcher.options().fault);
-  if (!recording.skipped.empty())
-    return {scenario.name, Verdict::skipped, recording.skipped, recording.header.steps};
-
-  const auto trace = open_hdf5_trace(work / kTraces[0]);
-  const auto reference = options.out.empty() ? nullptr : create_hdf5_trace(work / kTraces[1], table);
-  ScenarioResult result = check_trace(model, *trace, options.check, reference.get());
-  if (scenario.repeat != Scenario::Repeat::none && !recording.header.failure) {
-    record(launcher, model, scenario, *create_hdf5_trace(work / "repeat.h5", table),
-           scenario.repeat == Scenario::Repeat::bitwise);
-    compare_repeat(model, *trace, *open_hdf5_trace(work / "repeat.h5"), scenario.repeat, result);
+  void add(const TensorKey& key, const TensorView& value) override {
+    const bool due =
+        !table_.at(key.id).is_state() || capture_.states_due(key.event, key.event == last_event_);
+    if (due && capture_.keeps(key.id)) file_->add(key, value);
   }
-  return result;
-}
+  void finish(const TraceHeader& header) override { file_->finish(header); }
 
-// The old report goes first, so that it never stands beside traces that it does not describe.
-void publish(const fs::path& work, const fs::path& folder, Report& report) {
-  fs::remove(make_folder(folder) / "report.json");
-  for (const char* name : kTraces) {
-    if (fs::exists(work / name)) {
-      fs::rename(work / name, folder / name);
-    } else {
-      fs::remove(folder / name);
+ private:
+  std::unique_ptr<TraceSink> file_;
+  const StageTable& table_;
+  Capture capture_;
+  int last_event_;
+};
+
+class Runs {
+ public:
+  Runs(Launcher& launcher, const Model& model, const std::vector<Scenario>& scenarios,
+       const RunOptions& options)
+      : launcher_(launcher), model_(model), table_(model), scenarios_(scenarios), options_(options) {}
+
+  // With no `out`, each scenario's traces last only until it is judged.
+  void run_all(Report& all, StagedFolder* out) {
+    std::vector<ScenarioResult> results;
+    for (const Scenario& scenario : scenarios_) {
+      if (options_.progress)
+        options_.progress(
+            fmt::format("running {} ({} of {})", scenario.name, results.size() + 1, scenarios_.size()));
+      if (!out) {
+        results.push_back(run_one(scenario, TempDir().path(), all.engine));
+        continue;
+      }
+      const fs::path part = scenarios_.size() > 1 ? scenario.name : "";
+      all.scenarios = {run_one(scenario, out->path() / part, all.engine)};
+      for (const char* name : {kCandidate, kReference})
+        out->drop(part / name);  // a skipped scenario has none
+      all.file = options_.out / part / kReportFiles[0];
+      write_report_files(all, out->path() / part);
+      results.push_back(std::move(all.scenarios[0]));
     }
+    all.scenarios = std::move(results);
+    if (!out || scenarios_.size() == 1) return;
+    all.file = options_.out / kReportFiles[0];
+    write_report_files(all, out->path());
   }
-  save_report(report, folder);
-}
+
+ private:
+  ScenarioResult run_one(const Scenario& scenario, const fs::path& folder, EngineFacts& engine) {
+    const Recording recording =
+        record(launcher_, model_, scenario, *create_hdf5_trace(folder / kCandidate, table_), true,
+               [&](const EngineInfo& info, const Precision& precision) { plan_room(info, precision); });
+    if (engine.name.empty() || recording.header.kernels != "unknown")
+      engine = engine_facts(recording.header, options_.check, launcher_.options().fault);
+    if (!recording.skipped.empty())
+      return {scenario.name, Verdict::skipped, recording.skipped, recording.header.steps};
+
+    const auto trace = open_hdf5_trace(folder / kCandidate, true);
+    std::optional<CapturedSink> reference;
+    if (!options_.out.empty())
+      reference.emplace(folder / kReference, table_, capture_for(launcher_, scenario), recording.header);
+    ScenarioResult result = check_trace(model_, *trace, options_.check, reference ? &*reference : nullptr);
+    if (scenario.repeat != Scenario::Repeat::none && !recording.header.failure) {
+      const TempDir scratch(folder);
+      const fs::path again = scratch.path() / "repeat.h5";
+      record(launcher_, model_, scenario, *create_hdf5_trace(again, table_),
+             scenario.repeat == Scenario::Repeat::bitwise);
+      compare_repeat(model_, *trace, *open_hdf5_trace(again, true), scenario.repeat, result);
+    }
+    return result;
+  }
+
+  // Once, as soon as the engine has declared its types.
+  void plan_room(const EngineInfo& info, const Precision& precision) {
+    if (std::exchange(planned_, true)) return;
+    const bool kept = !options_.out.empty();
+    const Precision exact = Precision::of(DType::f64);
+    int64_t candidates = 0, references = 0,
+            passing = 0;  // `passing`: the most that is there only for a while
+    for (const Scenario& scenario : scenarios_) {
+      if (!unmet(needs_of(scenario, model_.vocab), info).empty()) continue;
+      const Capture capture = capture_for(launcher_, scenario);
+      const int64_t bytes = trace_bytes(model_, scenario, capture, precision);
+      passing =
+          std::max(passing, (kept ? 0 : bytes) + (scenario.repeat == Scenario::Repeat::bitwise ? bytes : 0));
+      if (!kept) continue;
+      candidates += bytes;
+      references += trace_bytes(model_, scenario, capture, exact);
+    }
+    const fs::path folder = kept ? options_.out : fs::temp_directory_path();
+    require_room(folder, candidates + references + passing);
+    if (!options_.note) return;
+    options_.note(kept ? fmt::format("the traces will take about {} in {}: {} for {} and {} for {}",
+                                     size_text(candidates + references), folder.string(),
+                                     size_text(candidates), kCandidate, size_text(references), kReference)
+                       : fmt::format("the trace will take about {} in {}, until it is judged",
+                                     size_text(passing), folder.string()));
+  }
+
+  Launcher& launcher_;
+  const Model& model_;
+  const StageTable table_;
+  const std::vector<Scenario>& scenarios_;
+  const RunOptions& options_;
+  bool planned_ = false;
+};
 
 }  // namespace
 
 void save_report(Report& report, const fs::path& folder) {
-  report.file = folder / "report.json";
-  write_whole_file(report.file, to_json_text(report));
+  report.file = folder / kReportFiles[0];
+  replace_files(folder, [&](StagedFolder& out) { write_report_files(report, out.path()); });
 }
 
 Report run_scenarios(Launcher& launcher, const std::string& name, const Model& model,
                      const std::vector<Scenario>& scenarios, const RunOptions& options) {
   Report all = start_report(name, model, options.check);
   all.require_all = options.require_all;
-  for (const Scenario& scenario : scenarios) {
-    if (options.progress)
-      options.progress(
-          fmt::format("running {} ({} of {})", scenario.name, all.scenarios.size() + 1, scenarios.size()));
-    const TempDir work(options.out.empty() ? fs::temp_directory_path() : make_folder(options.out));
-    all.scenarios.push_back(run_one(launcher, model, scenario, options, work.path(), all.engine));
-    if (options.out.empty()) continue;
-    if (scenarios.size() == 1) {
-      publish(work.path(), options.out, all);
-    } else {
-      Report one = all;
-      one.scenarios = {all.scenarios.back()};
-      fs::remove(options.out / "report.json");
-      publish(work.path(), options.out / scenario.name, one);
-    }
+  all.command = options.command;
+  all.prompt = options.prompt;
+  Runs runs(launcher, model, scenarios, options);
+  if (options.out.empty()) {
+    runs.run_all(all, nullptr);
+  } else {
+    replace_files(options.out, [&](StagedFolder& out) { runs.run_all(all, &out); });
   }
-  if (!options.out.empty() && scenarios.size() > 1) save_report(all, options.out);
   return all;
 }
 
 Report try_scenario(Launcher& launcher, const Model& model, const Scenario& scenario, CheckOptions options) {
   options.impact = false;
   return run_scenarios(launcher, model.path, model, {scenario}, {std::move(options)});
+}
+
+Recording record_to_file(Launcher& launcher, const Model& model, const Scenario& scenario,
+                         const fs::path& file, const Progress& note) {
+  const StageTable table(model);
+  const auto plan_room = [&](const EngineInfo&, const Precision& precision) {
+    const int64_t bytes = trace_bytes(model, scenario, capture_for(launcher, scenario), precision);
+    require_room(fs::absolute(file).parent_path(), bytes);
+    if (note) note(fmt::format("the trace will take about {} in {}", size_text(bytes), file.string()));
+  };
+  return record(launcher, model, scenario, *create_hdf5_trace(file, table), true, plan_room);
 }
 
 }  // namespace firstdiff

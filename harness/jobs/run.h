@@ -15,9 +15,11 @@ struct RunOptions {
   std::filesystem::path out;  // receives the traces and reports; empty to keep nothing
   bool require_all = false;
   Progress progress;
+  std::string command, prompt;  // for the report
+  Progress note;                // is told how large the traces will be
 };
 
-// `name` is the model as the user gave it.
+// `name` is the model as the user gave it. An earlier result in `out` stays whole until this one replaces it.
 Report run_scenarios(Launcher& launcher, const std::string& name, const Model& model,
                      const std::vector<Scenario>& scenarios, const RunOptions& options);
 
@@ -25,7 +27,11 @@ Report run_scenarios(Launcher& launcher, const std::string& name, const Model& m
 Report try_scenario(Launcher& launcher, const Model& model, const Scenario& scenario,
                     CheckOptions options = {});
 
-// Writes report.json, and notes its path in the report.
+// Runs one scenario and writes its trace, without judging it.
+Recording record_to_file(Launcher& launcher, const Model& model, const Scenario& scenario,
+                         const std::filesystem::path& file, const Progress& note);
+
+// Replaces the folder's report files, all at once, and notes the path of report.json in the report.
 void save_report(Report& report, const std::filesystem::path& folder);
 
 }  // namespace firstdiff

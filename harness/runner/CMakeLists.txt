@@ -1,4 +1,4 @@
-harness_library(runner SOURCES channel in_process launcher process recorder worker PUBLIC trace)
+harness_library(runner SOURCES capture channel in_process launcher process recorder trace_size worker PUBLIC trace)
 
 add_executable(firstdiff-worker worker_main.cpp)
 target_link_libraries(firstdiff-worker PRIVATE runner nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})

@@ -15,7 +15,7 @@ constexpr int kWorkerSocket = 3;  // the worker's file descriptor
 
 enum class MessageKind : uint64_t {
   // to the worker
-  create,  // the fields of fd_config
+  create,  // the fields of fd_config, and when to send states
   faults,
   apply,  // an op
   // from the worker; every request ends with `done` or `failed`

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/engine.h"
+#include "harness/runner/capture.h"
 #include "harness/trace/cause.h"
 
 namespace firstdiff {
@@ -29,15 +30,30 @@ class Driver {
 
   virtual ~Driver() = default;
 
-  // Sends the op's tensors, then the states of every sequence in use: an idle one's must not have changed.
-  // Throws EngineFailure.
+  // Sends the op's tensors, then, when they are due, the states of every sequence in use: an idle one's must
+  // not have changed. Throws EngineFailure.
   virtual void apply(const Op& op, Listener& listener) = 0;
 };
 
-// A sequence is in use from the first op that names it.
-inline void mark_in_use(const Op& op, std::set<int>& sequences) {
-  if (op.kind != OpKind::eval) sequences.insert(op.seq);
-  for (const Piece& piece : op.pieces) sequences.insert(piece.seq);
-}
+// Says after each event whose states to ask for. A sequence is in use from the first op that names it.
+class StateSchedule {
+ public:
+  StateSchedule() = default;  // never
+  StateSchedule(int every, int steps) : capture_{.states_every = every}, steps_left_(steps) {}
+
+  int every() const { return capture_.states_every; }
+  int steps_left() const { return steps_left_; }
+
+  std::set<int> after(const Op& op, bool inner) {
+    if (op.kind != OpKind::eval) in_use_.insert(op.seq);
+    for (const Piece& piece : op.pieces) in_use_.insert(piece.seq);
+    return capture_.states_due(events_++, !inner && --steps_left_ == 0) ? in_use_ : std::set<int>();
+  }
+
+ private:
+  Capture capture_{.states_every = 0};
+  int steps_left_ = 0, events_ = 0;
+  std::set<int> in_use_;
+};
 
 }  // namespace firstdiff

@@ -18,17 +18,15 @@ class InProcess::Relay : public Sink {
     keep_error([&] { listener_.recomputed(position); });
   }
   void did(const Op& op) override {
-    send_states(op);
+    send_states(op, true);
     keep_error([&] { listener_.did(op); });
   }
   void token(int32_t token) override {
     keep_error([&] { listener_.token(token); });
   }
 
-  void send_states(const Op& op) {
-    mark_in_use(op, owner_.in_use_);
-    if (!owner_.taps_) return;
-    for (const int seq : owner_.in_use_) owner_.engine_->states(seq, *this);
+  void send_states(const Op& op, bool inner) {
+    for (const int seq : owner_.states_.after(op, inner)) owner_.engine_->states(seq, *this);
   }
 
   void throw_kept_error() const {
@@ -52,7 +50,8 @@ class InProcess::Relay : public Sink {
   std::exception_ptr error_;
 };
 
-InProcess::InProcess(const EngineMaker& make, const EngineConfig& config) : taps_(config.taps) {
+InProcess::InProcess(const EngineMaker& make, const EngineConfig& config, StateSchedule states)
+    : states_(std::move(states)) {
   try {
     engine_ = make(config);
   } catch (const InputError&) {
@@ -69,7 +68,7 @@ void InProcess::apply(const Op& op, Listener& listener) {
   Relay relay(*this, listener);
   try {
     engine_->apply(op, relay);
-    relay.send_states(op);
+    relay.send_states(op, false);
   } catch (const std::exception& error) {
     relay.throw_kept_error();
     throw EngineFailure(dynamic_cast<const NoProgress*>(&error) ? Cause::no_progress : Cause::engine_error,

@@ -15,7 +15,7 @@ using EngineMaker = std::function<std::unique_ptr<Engine>(const EngineConfig&)>;
 class InProcess : public Driver {
  public:
   // Also throws InputError and Unavailable.
-  InProcess(const EngineMaker& make, const EngineConfig& config);
+  InProcess(const EngineMaker& make, const EngineConfig& config, StateSchedule states);
 
   EngineInfo info() const { return engine_->info(); }
   void apply(const Op& op, Listener& listener) override;
@@ -24,8 +24,7 @@ class InProcess : public Driver {
   class Relay;
 
   std::unique_ptr<Engine> engine_;
-  bool taps_;
-  std::set<int> in_use_;
+  StateSchedule states_;
 };
 
 }  // namespace firstdiff

@@ -90,7 +90,8 @@ std::unique_ptr<Worker> Launcher::spawn(const std::string& model, bool mutant) c
   return std::make_unique<Worker>(options_.home / "firstdiff-worker", plugin, model, options_.timeout);
 }
 
-Launcher::Running Launcher::start(const fs::path& model, int sequences, int context, bool taps) {
+Launcher::Running Launcher::start(const fs::path& model, int sequences, int context, bool taps,
+                                  const StateSchedule& states) {
   for (;; candidates_.erase(candidates_.begin())) {
     try {
       if (!fault_.empty() && !has_mutant(name()) && faults().empty())
@@ -98,12 +99,12 @@ Launcher::Running Launcher::start(const fs::path& model, int sequences, int cont
       const EngineConfig config{model,  options_.precision, sequences,       context, taps,
                                 fault_, fault_layer_,       options_.options};
       if (options_.make) {
-        auto engine = std::make_unique<InProcess>(options_.make, config);
+        auto engine = std::make_unique<InProcess>(options_.make, config, states);
         EngineInfo info = engine->info();
         return {std::move(engine), std::move(info)};
       }
       auto worker = spawn(model, !fault_.empty());
-      EngineInfo info = worker->create(config);
+      EngineInfo info = worker->create(config, states);
       return {std::move(worker), std::move(info)};
     } catch (const Unavailable& error) {
       if (candidates_.size() == 1)

@@ -17,6 +17,7 @@ struct EngineOptions {
   double timeout = 120;
   std::map<std::string, std::string> options;  // for the engine itself
   EngineMaker make;                            // if set, it is the engine, and `engine` is only its name
+  Capture capture;
 };
 
 struct FaultInfo {
@@ -49,7 +50,8 @@ class Launcher {
   const std::string& name() const { return candidates_.front(); }
 
   // Throws InputError if the engine cannot be had, and EngineFailure if it breaks while loading.
-  Running start(const std::filesystem::path& model, int sequences, int context, bool taps);
+  Running start(const std::filesystem::path& model, int sequences, int context, bool taps,
+                const StateSchedule& states = {});
   std::vector<FaultInfo> faults() const;
 
  private:

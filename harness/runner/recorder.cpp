@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
-#include <set>
 
 #include "core/error.h"
 #include "core/json.h"
@@ -22,8 +22,13 @@ int event_limit(const Op& generate) {
 // Passes on what an engine sends, once it is known to make sense, so that every trace can be judged.
 class Recorder : public Driver::Listener {
  public:
-  Recorder(const Model& model, TraceSink& sink, std::vector<Event>& events)
-      : table_(model), history_(model.vocab, [](int, int) { return true; }), sink_(sink), events_(events) {}
+  Recorder(const Model& model, const StageTable& table, const Capture& capture, TraceSink& sink,
+           std::vector<Event>& events)
+      : table_(table),
+        capture_(capture),
+        history_(model.vocab, [](int, int) { return true; }),
+        sink_(sink),
+        events_(events) {}
 
   void run(Driver& driver, int step, const Op& op) {
     outer_ = {step, op};
@@ -44,7 +49,7 @@ class Recorder : public Driver::Listener {
                             throw InputError(name + " was sent twice");
                           return stage.id;
                         })};
-    sink_.add(key, value);
+    if (capture_.keeps(key.id)) sink_.add(key, value);
   }
 
   void recomputed(int position) override { recomputed_ = std::max(position, 0); }
@@ -104,7 +109,8 @@ class Recorder : public Driver::Listener {
     events_.push_back(std::move(event));
   }
 
-  StageTable table_;
+  const StageTable& table_;
+  const Capture& capture_;
   History history_;
   TraceSink& sink_;
   std::vector<Event>& events_;
@@ -127,8 +133,21 @@ void describe_engine(const EngineInfo& info, TraceHeader& header) {
 
 }  // namespace
 
-Recording record(Launcher& launcher, const Model& model, const Scenario& scenario, TraceSink& sink,
-                 bool taps) {
+Capture capture_for(const Launcher& launcher, const Scenario& scenario) {
+  Capture capture = launcher.options().capture;
+  if (scenario.repeat == Scenario::Repeat::taps_off && !capture.stages.empty())
+    capture.stages.insert(Stage::logits);
+  return capture;
+}
+
+Recording record(Launcher& launcher, const Model& model, const Scenario& scenario, TraceSink& sink, bool taps,
+                 const Loaded& loaded) {
+  const StageTable table(model);
+  const Capture capture = capture_for(launcher, scenario);
+  capture.check(table);
+  const bool states = taps && std::ranges::any_of(table.all(), [&](const StageInfo& stage) {
+                        return stage.is_state() && capture.keeps(stage.id);
+                      });
   const Needs needs = needs_of(scenario, model.vocab);
   Recording recording{{.kernels = "unknown",
                        .precision = Precision::of(launcher.options().precision),
@@ -138,11 +157,13 @@ Recording record(Launcher& launcher, const Model& model, const Scenario& scenari
   TraceHeader& header = recording.header;
   int step = -1;
   try {
-    const auto [driver, info] = launcher.start(model.path, needs.sequences, needs.context, taps);
+    const auto [driver, info] = launcher.start(model.path, needs.sequences, needs.context, taps,
+                                               {states ? capture.states_every : 0, header.steps});
     describe_engine(info, header);
     recording.skipped = unmet(needs, info);
     if (!recording.skipped.empty()) return recording;
-    Recorder recorder(model, sink, header.events);
+    if (loaded) loaded(info, header.precision);
+    Recorder recorder(model, table, capture, sink, header.events);
     for (step = 0; step < header.steps; ++step) recorder.run(*driver, step, scenario.steps[step]);
   } catch (const EngineFailure& failure) {
     const bool loading = step < 0;

@@ -55,13 +55,15 @@ json Worker::load(MessageKind kind, const json& text) {
   throw EngineFailure(Cause::engine_error, why);
 }
 
-EngineInfo Worker::create(const EngineConfig& config) {
+EngineInfo Worker::create(const EngineConfig& config, const StateSchedule& states) {
   std::vector<std::string> options;
   for (const auto& [key, value] : config.options) options.push_back(fmt::format("{}={}", key, value));
   const json info = load(MessageKind::create, {{"precision", static_cast<int>(config.precision)},
                                                {"sequences", config.sequences},
                                                {"context", config.context},
                                                {"taps", config.taps},
+                                               {"states_every", states.every()},
+                                               {"steps", states.steps_left()},
                                                {"fault", config.fault},
                                                {"fault_layer", config.fault_layer},
                                                {"options", options}});

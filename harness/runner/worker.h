@@ -18,7 +18,7 @@ class Worker : public Driver {
          double timeout);
 
   // These two also throw InputError and Unavailable. Loading may take ten times the timeout.
-  EngineInfo create(const EngineConfig& config);
+  EngineInfo create(const EngineConfig& config, const StateSchedule& states);
   std::string faults();
 
   // Each token that generate was asked for restarts the clock.

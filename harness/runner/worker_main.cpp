@@ -7,7 +7,6 @@
 #include <csignal>
 #include <cstdio>
 #include <nlohmann/json.hpp>
-#include <set>
 #include <thread>
 
 #include "core/plugin.h"
@@ -68,7 +67,7 @@ class Host {
     if (kind == MessageKind::create) return create(request);
     const Op op = op_from_json(request, "the step");
     require(plugin_.apply(engine_, AbiOp(op).get(), &sink_));
-    send_states(op);
+    send_states(op, false);
     return nullptr;
   }
 
@@ -79,7 +78,7 @@ class Host {
 
   json create(const json& request) {
     const std::string fault = request["fault"];
-    taps_ = request["taps"];
+    states_ = StateSchedule(request["states_every"], request["steps"]);
     const std::vector<std::string> options = request["options"];
     const std::vector<const char*> option_list = c_strings(options);
     const fd_config config{sizeof(fd_config),
@@ -87,7 +86,7 @@ class Host {
                            request["precision"],
                            request["sequences"],
                            request["context"],
-                           taps_,
+                           request["taps"].get<bool>(),
                            fault.empty() ? nullptr : fault.c_str(),
                            request["fault_layer"],
                            option_list.data()};
@@ -107,10 +106,9 @@ class Host {
             {"max_rollback", info->max_rollback}};
   }
 
-  void send_states(const Op& op) {
-    mark_in_use(op, live_);
-    if (!taps_ || !plugin_.states) return;
-    for (const int seq : live_) require(plugin_.states(engine_, seq, &sink_));
+  void send_states(const Op& op, bool inner) {
+    if (!plugin_.states) return;
+    for (const int seq : states_.after(op, inner)) require(plugin_.states(engine_, seq, &sink_));
   }
 
   static void on_tensor(void*, const fd_tensor* t) {
@@ -134,7 +132,7 @@ class Host {
   static void on_did(void* host, const fd_op* abi) {
     try {
       const Op op = from_abi(*abi);
-      static_cast<Host*>(host)->send_states(op);
+      static_cast<Host*>(host)->send_states(op, true);
       reply(MessageKind::did, op_to_json(op));
     } catch (const std::exception& error) {
       fail(FD_ERROR, std::string("the engine reported an impossible operation: ") + error.what());
@@ -144,8 +142,7 @@ class Host {
   const fd_plugin& plugin_;
   std::string model_;
   fd_engine* engine_ = nullptr;
-  bool taps_ = true;
-  std::set<int> live_;
+  StateSchedule states_;
   const fd_sink sink_{
       sizeof(fd_sink), this,
       on_tensor,       [](void*, int32_t position) { reply(MessageKind::recomputed, position); },
