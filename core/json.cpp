@@ -73,9 +73,9 @@ void make_strict(std::string& text, const std::string& origin) {
 }
 
 // The library's own builder keeps the last of two equal keys, which would drop a setting without a word.
-class Builder : public json::json_sax_t {
+class JsonBuilder : public json::json_sax_t {
  public:
-  explicit Builder(const std::string& origin) : origin_(origin) {}
+  explicit JsonBuilder(const std::string& origin) : origin_(origin) {}
 
   json result;
 
@@ -144,7 +144,7 @@ json parse_json(std::string_view text, const std::string& origin) {
     throw InputError(origin, fmt::format("JSON is longer than {} bytes", limits::kJsonBytes));
   }
   make_strict(strict, origin);
-  Builder builder(origin);
+  JsonBuilder builder(origin);
   json::sax_parse(strict, &builder);
   return std::move(builder.result);
 }

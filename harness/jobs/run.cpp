@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <utility>
+
 #include "harness/jobs/repeat.h"
 #include "harness/report/files.h"
 #include "harness/runner/trace_size.h"

@@ -16,7 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr size_t kEntries = 2 * limits::kTensors;
+constexpr size_t kFolderEntries = 2 * limits::kTensors;
 constexpr auto kTensorSuffixes = std::to_array<std::string_view>(
     {".safetensors", ".safetensor", ".npz", ".npy", ".bin", ".raw", ".f32", ".pt", ".pth", ".pkl"});
 
@@ -26,7 +26,8 @@ std::vector<fs::path> entries(const fs::path& folder) {
   std::error_code error;
   for (fs::directory_iterator at(folder, error), end; !error && at != end; at.increment(error)) {
     if (std::string name = at->path().filename(); name[0] != '.') names.push_back(std::move(name));
-    if (names.size() > kEntries) throw InputError(folder, fmt::format("it has over {} files", kEntries));
+    if (names.size() > kFolderEntries)
+      throw InputError(folder, fmt::format("it has over {} files", kFolderEntries));
   }
   if (error) throw InputError(folder, "cannot list: " + error.message());
   std::ranges::sort(names);
