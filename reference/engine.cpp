@@ -45,7 +45,8 @@ class SequenceTaps : public Taps {
 
 class ReferenceEngine : public Engine {
  public:
-  ReferenceEngine(Model model, bool taps) : model_(std::move(model)), table_(model_), taps_(taps) {}
+  ReferenceEngine(Model model, bool taps, Rounding* rounding, Edits* edits)
+      : model_(std::move(model)), table_(model_), taps_(taps), rounding_(rounding), edits_(edits) {}
 
   EngineInfo info() const override {
     return {"reference", "CPU", FD_ON_CPU, R"({"activations": "f64"})",
@@ -91,7 +92,7 @@ class ReferenceEngine : public Engine {
     const Segment segment{0, 0, std::ssize(piece.tokens), std::ssize(sequence.tokens)};
     SequenceTaps taps(table_, sequence, piece.seq, sink, taps_);
     Rounding exact;
-    Pass pass({&segment, 1}, taps, exact);
+    Pass pass({&segment, 1}, taps, rounding_ ? *rounding_ : exact, edits_);
     Matrix h = embed(pass, model_, piece.tokens);
     for (taps.layer = 0; taps.layer < std::ssize(model_.layers); ++taps.layer) {
       h = layer(pass, model_.layers[taps.layer], h);
@@ -129,13 +130,15 @@ class ReferenceEngine : public Engine {
   Model model_;
   StageTable table_;
   bool taps_;
+  Rounding* rounding_;
+  Edits* edits_;
   std::map<int, Sequence> sequences_, snapshots_;
 };
 
 }  // namespace
 
-std::unique_ptr<Engine> make_engine(Model model, bool taps) {
-  return std::make_unique<ReferenceEngine>(std::move(model), taps);
+std::unique_ptr<Engine> make_engine(Model model, bool taps, Rounding* rounding, Edits* edits) {
+  return std::make_unique<ReferenceEngine>(std::move(model), taps, rounding, edits);
 }
 
 }  // namespace firstdiff::reference

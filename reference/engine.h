@@ -6,7 +6,12 @@
 
 namespace firstdiff::reference {
 
-// The reference as an engine, one step at a time. It has every capability, and always computes in float64.
-std::unique_ptr<Engine> make_engine(Model model, bool taps);
+class Edits;
+class Rounding;
+
+// The reference as an engine, one step at a time. It has every capability, and computes in float64 unless
+// hooks, which must outlive it, make it round or go wrong.
+std::unique_ptr<Engine> make_engine(Model model, bool taps, Rounding* rounding = nullptr,
+                                    Edits* edits = nullptr);
 
 }  // namespace firstdiff::reference

@@ -2,7 +2,6 @@
 // hypothesis about what an engine computed.
 #pragma once
 
-#include <stdexcept>
 #include <string_view>
 #include <variant>
 #include <vector>
@@ -39,7 +38,7 @@ struct Routing {
 };
 
 // Sees every stage, and keeps the states. Where `tap` or `store` returns true, it has put an engine's value
-// in place of the computed one.
+// in place of the computed one; but only a cache is read again after `store`, which may take the others.
 class Taps {
  public:
   virtual ~Taps() = default;
@@ -47,7 +46,7 @@ class Taps {
   virtual Matrix load(Stage state, const Segment& segment) = 0;  // no rows for a new sequence
   virtual bool store(Stage state, const Segment& segment, Matrix& value) = 0;
   // The pass's rows of a stage that StageInfo::read_later marks, from its own layer.
-  virtual Matrix earlier(TensorId id) { throw std::invalid_argument(name_of(id) + " was not kept"); }
+  virtual Matrix earlier(TensorId id) = 0;
   // May put an engine's choice in place of the best scores.
   virtual void route(Stage, const Matrix& /*scores*/, Routing&) {}
   virtual void branch(int /*column*/, const Matrix& /*result, for the rows that evaluate it*/) {}

@@ -44,8 +44,9 @@ Matrix Pass::linear(Site site, Linear linear, Matrix x) {
 Matrix Pass::normalise(Site site, Normalisation norm, const Matrix& x) {
   edit(site, norm);
   Matrix y = x;
+  Eigen::RowVectorXd squares(norm.group);
   for (auto group : Matrix::Map(y.data(), y.size() / norm.group, norm.group).rowwise()) {
-    const Eigen::RowVectorXd squares = group.cwiseAbs2();
+    squares = group.cwiseAbs2();
     double total = squares.sum();
     rounding_.positive_sum(site, total, elements(squares));
     if (norm.centred) {

@@ -77,6 +77,7 @@ Diagnosis find_cause(const Trial& trial, const Case& c, const Comparison& first)
   if (!target.exact().allFinite())
     return {Cause::non_finite, fmt::format("an input of {} is NaN or infinite", name)};
   if (first.test == Comparison::narrow) return {Cause::precision, first.note};
+  if (first.test == Comparison::choice) return {Cause::unexplained, first.note};
   if (first.test == Comparison::bias) return {Cause::unexplained, "a steady bias: " + first.note};
 
   std::vector<Explanation> found = trial.explanations();

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "harness/diagnose/rival.h"
+#include "harness/judge/declared.h"
 
 namespace firstdiff {
 namespace {
@@ -25,6 +26,14 @@ void propose_settings(Rivals& rivals, std::optional<Site> site, const Normalisat
         fmt::format("{} multiplies by {}", name, offset ? "2 + w, not 1 + w" : "1 + w, not w"),
         [same = norm.offset](Normalisation& n) { n.offset += n.offset == same ? 1 : 0; });
   }
+  if (norm.centred) {
+    rivals.add<Normalisation>(Cause::term_dropped, site, name + " does not subtract the mean",
+                              [](Normalisation& n) { n.centred = false; });
+  }
+  if (!norm.bias.empty()) {
+    rivals.add<Normalisation>(Cause::term_dropped, site, "the bias is missing from " + name,
+                              [](Normalisation& n) { n.bias.clear(); });
+  }
   std::vector<double> values{norm.eps, norm.eps * static_cast<double>(norm.group),
                              norm.eps / static_cast<double>(norm.group)};
   values.insert(values.end(), kEpsilons.begin(), kEpsilons.end());
@@ -45,6 +54,13 @@ void propose_settings(Rivals& rivals, std::optional<Site> site, const Normalisat
           });
     }
   }
+}
+
+std::string convention_for(const Model& model, Site site, Index group) {
+  const Mamba2* mamba = first_mamba(model);
+  if (!mamba || site.stage != Stage::scan_gated) return {};
+  if (group == mamba->z.outputs()) return " (the convention mamba-norm-whole)";
+  return group * mamba->map.sources == mamba->z.outputs() ? " (the convention mamba-norm-per-group)" : "";
 }
 
 // Gives each element the divisor of another sum of squares: sum(x, row, column). Rescaling keeps the noise.
@@ -107,10 +123,10 @@ void propose_norm_axes(Rivals& rivals, Site site, const Normalisation& norm, con
   for (Index group = 2; group <= width; ++group) {
     if (width % group != 0 || group == norm.group || (group < norm.group && norm.group / group > 32))
       continue;
-    rivals.add<Normalisation>(
-        Cause::norm_axis, site,
-        fmt::format("{} normalises {} channels together, not {}", name, group, norm.group),
-        [group](Normalisation& n) { n.group = group; });
+    rivals.add<Normalisation>(Cause::norm_axis, site,
+                              fmt::format("{} normalises {} channels together, not {}{}", name, group,
+                                          norm.group, convention_for(rivals.of.evidence->model, site, group)),
+                              [group](Normalisation& n) { n.group = group; });
   }
   if (rows > 1) {
     rivals.add<Result>(Cause::norm_axis, site, name + " normalises across tokens, not channels",

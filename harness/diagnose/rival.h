@@ -1,5 +1,6 @@
 // A rival is a hypothesis about what the engine computed: an edit to one operation of the reference.
 // Rivals are made for kinds of operation, so every mixer that is written in those operations gets them.
+// Edits run on any thread, so they must not read the trace.
 #pragma once
 
 #include "harness/judge/score.h"

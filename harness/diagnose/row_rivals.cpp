@@ -82,8 +82,7 @@ void propose_other_windows(Rivals& rivals, Site site, const StageInfo& stage) {
   const History& history = evidence.history();
   const int node = rivals.target.node;
   // After any other operation, the slot's earlier tokens may be another sequence's.
-  const bool rollback = history[node].kind == Node::replay &&
-                        evidence.trace.header().events[history[node].event].op.kind == OpKind::rollback;
+  const bool rollback = evidence.is_rollback(node);
   if (history[node].kind != Node::eval && !rollback) return;
   int from = rollback ? history[node].before : node;
   while (from != kEmpty && history[from].kind != Node::eval) from = history[from].parent;

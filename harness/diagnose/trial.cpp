@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/interrupt.h"
 #include "harness/diagnose/survey.h"
+#include "reference/parallel.h"
 
 namespace firstdiff {
 namespace {
@@ -13,9 +15,10 @@ namespace {
 constexpr double kScreenShare =
     0.5;                            // a rival is worth its noisy lanes if it leaves less of the squared error
 constexpr size_t kConfirmEach = 4;  // the best rivals of each cause get them
-constexpr double kLeftShare = 0.25;    // an explanation leaves no more of the squared error than this,
-constexpr double kMaxMeanSquare = 2;   // and what it leaves looks like noise, where mean z² is 1 or less
-constexpr double kStrongShare = 0.02;  // a fit that leaves less than this is no accident
+constexpr double kLeftShare = 0.25;     // an explanation leaves no more of the squared error than this,
+constexpr double kMaxMeanSquare = 2;    // and what it leaves looks like noise, where mean z² is 1 or less
+constexpr double kStrongShare = 0.02;   // a fit that leaves less than this is no accident
+constexpr size_t kScreenedAtOnce = 32;  // an interrupt is seen between batches
 constexpr int kFitSteps = 8;
 constexpr double kLeastFactor = 0.02;  // any smaller, and the value is missing rather than scaled
 
@@ -67,7 +70,7 @@ Trial::Trial(const Case& whole, TensorId id)
 
 Matrix Trial::predict(const Rival& rival, double factor) const {
   return under(
-      first_, rival, factor, {.lanes = 0, .only = stage_},
+      first_, rival, factor, {.lanes = 0, .only = stage_, .score_variance = &base_.score_variance},
       [&](const Case& c, const Replay& replayed) { return Matrix(find_part(c, replayed, stage_).exact()); });
 }
 
@@ -152,8 +155,13 @@ std::optional<Explanation> Trial::confirm(const Screened& screened, const Scores
 std::vector<Explanation> Trial::explanations() const {
   const std::vector<Rival> rivals = survey(first_, whole_, target_);
   std::vector<Screened> passed;
-  for (const Rival& rival : rivals) {
-    if (const auto screened = screen(rival)) passed.push_back(*screened);
+  for (size_t first = 0; first < rivals.size(); first += kScreenedAtOnce) {
+    std::vector<std::optional<Screened>> batch(std::min(kScreenedAtOnce, rivals.size() - first));
+    reference::parallel_for(std::ssize(batch), [&](Index i) { batch[i] = screen(rivals[first + i]); });
+    poll_interrupt();
+    for (const auto& screened : batch) {
+      if (screened) passed.push_back(*screened);
+    }
   }
   std::ranges::stable_sort(passed, {}, &Screened::misfit);
 

@@ -24,7 +24,8 @@ CarriedPtr carry(std::vector<Matrix> lanes);
 // One node's rows between two layers.
 struct Residual {
   CarriedPtr h;
-  CarriedPtr before_mlp;  // the last layer's mixer_residual; null after the embedding
+  CarriedPtr before_mlp;                   // the last layer's mixer_residual; null after the embedding
+  std::map<TensorId, CarriedPtr> earlier;  // the stages that later layers read
 };
 
 using StateKey = std::pair<int, Stage>;  // node and stage

@@ -18,6 +18,7 @@ struct Comparison {
     copy,    // values that must be copied exactly are not
     narrow,  // an accumulated state fits a narrower type than declared
     bias,    // a state's error keeps its sign from step to step
+    choice,  // an expert was chosen over a clearly better one
   };
 
   int node = 0;

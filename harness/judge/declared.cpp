@@ -13,12 +13,20 @@ T* as(reference::Edits::Subject subject) {
 
 }  // namespace
 
+const Mamba2* first_mamba(const Model& model) {
+  for (const Layer& layer : model.layers) {
+    if (const auto* mamba = std::get_if<Mamba2>(&layer.mixer)) return mamba;
+  }
+  return nullptr;
+}
+
 void apply_conventions(const Evidence& evidence, reference::Site site, reference::Edits::Subject subject) {
   using namespace reference;
   for (const Convention::Kind kind : evidence.conventions) {
     switch (kind) {
       case Convention::l2_norm_floor:
-        if (auto* norm = as<Normalisation>(subject); norm && !norm->mean) {
+        if (auto* norm = as<Normalisation>(subject);
+            norm && !norm->mean && norm->rule == Normalisation::EpsRule::under_root) {
           norm->rule = Normalisation::EpsRule::floor;
           norm->eps = evidence.model.final_norm.eps;
         }
@@ -26,6 +34,14 @@ void apply_conventions(const Evidence& evidence, reference::Site site, reference
       case Convention::rwkv6_decay_floor:
         if (auto* result = as<Result>(subject); result && site == Site(Stage::log_decay)) {
           result->value = result->value.cwiseMax(kDecayFloor);
+        }
+        break;
+      case Convention::mamba_norm_whole:
+      case Convention::mamba_norm_per_group:
+        if (auto* norm = as<Normalisation>(subject); norm && site.stage == Stage::scan_gated) {
+          if (const Mamba2* mamba = first_mamba(evidence.model))
+            norm->group =
+                mamba->z.outputs() / (kind == Convention::mamba_norm_whole ? 1 : mamba->map.sources);
         }
         break;
       case Convention::rope_frequencies_bf16:

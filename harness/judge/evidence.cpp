@@ -59,6 +59,11 @@ int Evidence::rows(int node, TensorId id) const {
              : 0;
 }
 
+bool Evidence::is_rollback(int node) const {
+  return history_[node].kind == Node::replay &&
+         trace.header().events[history_[node].event].op.kind == OpKind::rollback;
+}
+
 Phase Evidence::phase(int node) const {
   if (history_[node].kind != Node::eval) return Phase::unknown;
   return history_[node].rows() == 1 ? Phase::decode : Phase::prefill;

@@ -21,6 +21,7 @@ class Evidence {
   bool has(int node, TensorId id) const { return node != kEmpty && trace.has(key(node, id)); }
   int rows(int node, TensorId id) const;  // 0 if it is not there
   Phase phase(int node) const;
+  bool is_rollback(int node) const;  // the node is what a rollback left
 
  private:
   History history_;

@@ -57,8 +57,10 @@ bool FreeRun::tap(Stage stage, Matrix& value) {
   const auto engine = case_->tapped.find(stage);
   for (const Segment& s : segments_) {
     const Node& node = evidence_.history()[s.id];
-    if (node.kind != Node::eval) continue;
     const auto rows = value.middleRows(s.first, s.rows);
+    if (const TensorId id{case_->window.index, stage}; evidence_.table.at(id).read_later)
+      read_later_[{s.id, id}] = rows;
+    if (node.kind != Node::eval) continue;
     if (engine != case_->tapped.end()) {
       drifts_[{s.id, {case_->window.index, stage}}] +=
           ErrorSums::of(elements(engine->second.middleRows(s.first, s.rows)), elements(rows));
@@ -70,6 +72,12 @@ bool FreeRun::tap(Stage stage, Matrix& value) {
     }
   }
   return false;
+}
+
+Matrix FreeRun::earlier(TensorId id) {
+  Matrix rows(case_->window.rows(), evidence_.table.at(id).width());
+  for (const Segment& s : segments_) rows.middleRows(s.first, s.rows) = read_later_.at({s.id, id});
+  return rows;
 }
 
 Matrix FreeRun::load(Stage state, const Segment& segment) {

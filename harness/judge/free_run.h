@@ -22,6 +22,7 @@ class FreeRun : private reference::Taps {
 
  private:
   bool tap(Stage stage, Matrix& value) override;
+  Matrix earlier(TensorId id) override;
   Matrix load(Stage state, const reference::Segment& segment) override;
   bool store(Stage state, const reference::Segment& segment, Matrix& value) override;
   void write(int node, Stage stage, const reference::Block& rows);
@@ -31,6 +32,7 @@ class FreeRun : private reference::Taps {
   std::vector<int> last_use_;
   std::vector<Matrix> residuals_;  // by node
   std::map<StateKey, Matrix> states_;
+  std::map<std::pair<int, TensorId>, Matrix> read_later_;
   std::map<std::pair<int, TensorId>, ErrorSums> drifts_;
   std::vector<std::pair<TensorKey, Tensor>> pending_;
   const Case* case_ = nullptr;

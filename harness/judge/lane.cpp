@@ -13,8 +13,8 @@ using reference::Segment;
 
 class Lane : public reference::Taps, public reference::Edits {
  public:
-  Lane(const Case& c, const ReplayOptions& options, int lane, Rounding& rounding)
-      : case_(c), options_(options), lane_(lane), rounding_(rounding) {}
+  Lane(const Case& c, const ReplayOptions& options, int lane, Rounding& rounding, const Chooser& chooser)
+      : case_(c), options_(options), lane_(lane), rounding_(rounding), chooser_(chooser) {}
 
   LaneResult run() && {
     const Window& window = case_.window;
@@ -33,7 +33,22 @@ class Lane : public reference::Taps, public reference::Edits {
       result_.computed[{kEmpty, stage}] = value;
     }
     if (stage == Stage::mixer_residual) result_.before_mlp = value;
+    const TensorId id{case_.window.index, stage};
+    if (case_.evidence->table.at(id).read_later) result_.read_later[id] = value;
     return traced;
+  }
+
+  Matrix earlier(TensorId id) override {
+    return gather([id](const Residual& r) { return r.earlier.at(id); }, id.stage,
+                  case_.evidence->table.at(id).width());
+  }
+
+  void route(Stage, const Matrix& scores, reference::Routing& routing) override {
+    chooser_.route(lane_, scores, routing);
+  }
+
+  void branch(int column, const Matrix& result) override {
+    if (chooser_.branch) chooser_.branch(column, result);
   }
 
   Matrix load(Stage state, const Segment& segment) override {
@@ -61,18 +76,25 @@ class Lane : public reference::Taps, public reference::Edits {
     if (!options_.edit) return;
     options_.edit(site, subject,
                   {[this] { return input(); },
-                   [this] { return gather(&Residual::before_mlp, Stage::mixer_residual); }, rounding_});
+                   [this] {
+                     return gather(&Residual::before_mlp, Stage::mixer_residual,
+                                   case_.evidence->model.hidden);
+                   },
+                   rounding_});
   }
 
  private:
-  Matrix input() { return gather(&Residual::h, case_.window.index == 0 ? Stage::embed : Stage::output); }
+  Matrix input() {
+    return gather(&Residual::h, case_.window.index == 0 ? Stage::embed : Stage::output,
+                  case_.evidence->model.hidden);
+  }
 
-  Matrix gather(CarriedPtr Residual::*member, Stage source) {
-    Matrix rows(case_.window.rows(), case_.evidence->model.hidden);
+  Matrix gather(const std::function<CarriedPtr(const Residual&)>& pick, Stage source, Index width) {
+    Matrix rows(case_.window.rows(), width);
     Index next = 0;
     for (size_t i = 0; i < case_.inputs.size(); ++i) {
       const Span& span = case_.window.spans[i];
-      const Carried& value = *(case_.inputs[i].*member);
+      const Carried& value = *pick(case_.inputs[i]);
       auto block = rows.middleRows(next, span.rows);
       block = value.in(lane_).middleRows(span.first, span.rows);
       if (value.traced()) rounding_.stored(source, elements(block));
@@ -85,13 +107,26 @@ class Lane : public reference::Taps, public reference::Edits {
   const ReplayOptions& options_;
   int lane_;
   Rounding& rounding_;
+  const Chooser& chooser_;
   LaneResult result_;
 };
 
 }  // namespace
 
-LaneResult run_lane(const Case& c, const ReplayOptions& options, int lane, Rounding& rounding) {
-  return Lane(c, options, lane, rounding).run();
+LaneResult run_lane(const Case& c, const ReplayOptions& options, int lane, Rounding& rounding,
+                    const Chooser& chooser) {
+  return Lane(c, options, lane, rounding, chooser).run();
+}
+
+uint64_t seed_of(const Window& window) {
+  return (static_cast<uint64_t>(window.index + 2) << 44) + (static_cast<uint64_t>(window.part) << 42) +
+         (static_cast<uint64_t>(window.spans[0].node) << 12);
+}
+
+LaneResult run_noisy_lane(const Case& c, const ReplayOptions& options, int lane, const Exact& exact,
+                          const Chooser& chooser) {
+  Noise noise(c.arithmetics, exact.products, seed_of(c.window) + lane);
+  return run_lane(c, options, lane, noise, chooser);
 }
 
 Matrix Exact::product(Site site, const Linear& linear, const Matrix& x) {

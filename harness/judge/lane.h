@@ -2,7 +2,7 @@
 #pragma once
 
 #include "harness/judge/noise.h"
-#include "harness/judge/replay.h"
+#include "harness/judge/routing.h"
 
 namespace firstdiff {
 
@@ -10,11 +10,13 @@ namespace firstdiff {
 struct LaneResult {
   std::map<StateKey, Matrix> computed;  // each checked tensor, before the engine's took its place
   std::map<StateKey, Matrix> untraced;  // states
+  std::map<TensorId, Matrix> read_later;
   Matrix h, before_mlp;
 };
 
 // Lane 0 is the exact one.
-LaneResult run_lane(const Case& c, const ReplayOptions& options, int lane, reference::Rounding& rounding);
+LaneResult run_lane(const Case& c, const ReplayOptions& options, int lane, reference::Rounding& rounding,
+                    const Chooser& chooser);
 
 // The exact lane, which also works out the noise of each matrix product. Where a product's input and output
 // are both traced, that gives the output's variance outright, and the noisy lanes can leave it out.
@@ -26,6 +28,7 @@ class Exact : public reference::Rounding {
     return case_.arithmetics.of(site.stage).weights;
   }
   Matrix product(Site site, const Linear& linear, const Matrix& x) override;
+  void kink(Site site, Matrix& x) override { products[site].kink = x; }
 
   ProductNoises products;
   std::map<Stage, Matrix> closed_form;  // before the result is rounded
@@ -36,5 +39,9 @@ class Exact : public reference::Rounding {
   const Case& case_;
   const ReplayOptions& options_;
 };
+
+uint64_t seed_of(const Window& window);
+LaneResult run_noisy_lane(const Case& c, const ReplayOptions& options, int lane, const Exact& exact,
+                          const Chooser& chooser);
 
 }  // namespace firstdiff

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/simd.h"
+#include "harness/judge/comparison.h"
 
 namespace firstdiff {
 namespace {
@@ -173,6 +174,14 @@ void Noise::frequencies(Site site, Values f) {
 
 void Noise::near_one(Site site, Values x) {
   add(x, std::vector<double>(x.size(), roundoff(arithmetics_.of(site.stage).accumulate).u));
+}
+
+// Just under zero, an engine's error may cross it where none of a few lanes does, and the variance would be
+// zero. So there each lane goes further up than its own error, to the alarm's multiple of it.
+void Noise::kink(Site site, Matrix& x) {
+  const auto exact = products_.at(site).kink.array();
+  const Matrix error = (x.array() - exact).abs();
+  x = (exact < error.array()).select(exact + kAlarm * error.array(), x);
 }
 
 void Noise::chunked(Site site, Matrix& log_decay, const reference::Segment& segment) {

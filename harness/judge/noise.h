@@ -17,10 +17,11 @@ Matrix rounding_variance(DType type, const Matrix& x);
 // share · squares, or the variance of rounding x where that is more. A NaN stays.
 Matrix at_least_one_rounding(DType type, const Matrix& x, const Matrix& squares, double share);
 
-// What the exact lane has learnt about a matrix product, for the noisy lanes.
+// What the exact lane has learnt about a matrix product or a ReLU, for the noisy lanes.
 struct ProductNoise {
   Matrix amplitude;   // of the noise that the product itself adds
   bool skip = false;  // its variance is known in closed form, or nothing depends on it
+  Matrix kink;        // the ReLU's input
 };
 using ProductNoises = std::map<Site, ProductNoise>;
 
@@ -44,6 +45,7 @@ class Noise : public reference::Rounding {
   void angles(Site site, Values x) override;
   void frequencies(Site site, Values f) override;
   void near_one(Site site, Values x) override;
+  void kink(Site site, Matrix& x) override;
   void chunked(Site site, Matrix& log_decay, const reference::Segment& segment) override;
   void dot(Site site, Matrix& y, const reference::Block& a, const reference::Block& b) override;
   void positive_sum(Site site, double& total, std::span<const double> values) override;

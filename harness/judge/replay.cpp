@@ -67,16 +67,16 @@ class Spread {
 // Whether a later window starts from something that is not traced, and so needs it from every lane.
 bool hands_on_lanes(const Case& c, const LaneResult& exact) {
   if (c.window.part == Window::embed) return !c.tapped.contains(Stage::embed);
+  for (const auto& [id, unused] : exact.read_later) {
+    if (!c.tapped.contains(id.stage)) return true;
+  }
   return c.window.part == Window::layer && !(exact.untraced.empty() && c.tapped.contains(Stage::output) &&
                                              c.tapped.contains(Stage::mixer_residual));
 }
 
 // Gives each check its variance. The first kLanes lanes join `kept`, without their checked tensors.
-void run_noisy_lanes(const Case& c, const ReplayOptions& options, const Exact& exact,
+void run_noisy_lanes(const Case& c, const ReplayOptions& options, const Exact& exact, const Chooser& chooser,
                      std::vector<Check>& checks, std::vector<LaneResult>& kept) {
-  const uint64_t window_seed = (static_cast<uint64_t>(c.window.index + 2) << 44) +
-                               (static_cast<uint64_t>(c.window.part) << 42) +
-                               (static_cast<uint64_t>(c.window.spans[0].node) << 12);
   std::vector<Spread> spreads;
   for (Check& check : checks) {
     const Stage stage = check.stage->id.stage;
@@ -90,9 +90,7 @@ void run_noisy_lanes(const Case& c, const ReplayOptions& options, const Exact& e
     std::vector<LaneResult> batch(
         std::min(options.lanes - done, may_stop && done < kLanesAtOnce ? kFewestLanes : kLanesAtOnce));
     parallel_for(std::ssize(batch), [&](Index i) {
-      const int lane = done + 1 + static_cast<int>(i);
-      Noise noise(c.arithmetics, exact.products, window_seed + lane);
-      batch[i] = run_lane(c, options, lane, noise);
+      batch[i] = run_noisy_lane(c, options, done + 1 + static_cast<int>(i), exact, chooser);
     });
     done += static_cast<int>(batch.size());
     parallel_for(std::ssize(checks), [&](Index i) {
@@ -111,10 +109,10 @@ void run_noisy_lanes(const Case& c, const ReplayOptions& options, const Exact& e
 }
 
 void keep_outputs(const Case& c, std::vector<LaneResult>& lanes, Replay& out) {
-  const auto rows_of = [&](Matrix LaneResult::*member, Stage stage, const Segment& segment) {
+  const auto rows_of = [&](const std::function<const Matrix&(const LaneResult&)>& pick, Stage stage,
+                           const Segment& segment) {
     std::vector<Matrix> rows(c.tapped.contains(stage) ? 1 : lanes.size());
-    for (size_t i = 0; i < rows.size(); ++i)
-      rows[i] = (lanes[i].*member).middleRows(segment.first, segment.rows);
+    for (size_t i = 0; i < rows.size(); ++i) rows[i] = pick(lanes[i]).middleRows(segment.first, segment.rows);
     return carry(std::move(rows));
   };
   for (const Segment& segment : c.window.segments(c.evidence->history())) {
@@ -122,7 +120,14 @@ void keep_outputs(const Case& c, std::vector<LaneResult>& lanes, Replay& out) {
       out.outputs.push_back({rows_of(&LaneResult::h, Stage::embed, segment)});
     } else if (c.window.part == Window::layer) {
       out.outputs.push_back({rows_of(&LaneResult::h, Stage::output, segment),
-                             rows_of(&LaneResult::before_mlp, Stage::mixer_residual, segment)});
+                             rows_of(&LaneResult::before_mlp, Stage::mixer_residual, segment),
+                             c.inputs[out.outputs.size()].earlier});
+      for (const auto& kept : lanes[0].read_later) {
+        const TensorId id = kept.first;
+        out.outputs.back().earlier[id] =
+            rows_of([id](const LaneResult& lane) -> const Matrix& { return lane.read_later.at(id); },
+                    id.stage, segment);
+      }
     }
   }
   out.states = c.states;
@@ -137,16 +142,21 @@ void keep_outputs(const Case& c, std::vector<LaneResult>& lanes, Replay& out) {
 
 Replay replay(const Case& c, const ReplayOptions& options) {
   poll_interrupt();
+  Router router(c, options);
   Exact exact(c, options);
   std::vector<LaneResult> lanes;
-  lanes.push_back(run_lane(c, options, 0, exact));
+  lanes.push_back(run_lane(c, options, 0, exact, router.chooser()));
   Replay out;
   for (auto& [key, value] : lanes[0].computed) {
     if (!options.only || options.only == key.second)
       out.checks.push_back(make_check(c, key, std::move(value)));
   }
   if (options.lanes == 0) return out;
-  run_noisy_lanes(c, options, exact, out.checks, lanes);
+  for (Check& check : out.checks) {
+    if (check.stage->chosen > 0) check.wrong_choices = router.wrong_choices();
+  }
+  out.score_variance = router.score_variance();
+  run_noisy_lanes(c, options, exact, router.chooser(), out.checks, lanes);
   if (options.lanes >= kLanes) keep_outputs(c, lanes, out);
   return out;
 }

@@ -23,6 +23,8 @@ struct ReplayOptions {
   std::function<void(reference::Site, reference::Edits::Subject, const LaneView&)> edit;
   std::optional<Stage> edited;  // the stage that `edit` changes
   std::optional<Stage> only;    // the results of other stages may be nonsense
+  // For a replay without lanes: Replay::score_variance, so that it can settle near-ties between experts.
+  const Matrix* score_variance = nullptr;
   // The lanes stop early once this holds for every check. It is shown the least variance that the other
   // lanes could leave, which is the one where they add nothing.
   std::function<bool(const Check&)> enough;
@@ -37,10 +39,12 @@ struct Check {
   Matrix variance;
   // For an accumulated state, by head: the variance of the error's projection on `exact`.
   Eigen::VectorXd projected_variance;
+  std::map<Index, std::string> wrong_choices;  // by row, for a choice of experts
 };
 
 struct Replay {
   std::vector<Check> checks;  // they point into the Case
+  Matrix score_variance;      // of the router's logits, where a choice of experts needed it
   // Only from a replay that asked for kLanes or more:
   std::vector<Residual> outputs;  // by span
   States states;                  // of the window's own nodes

@@ -79,8 +79,7 @@ bool fits(DType type, const reference::Block& values) {
 bool is_truncated_cache(const Evidence& evidence, const NodeRows& part) {
   const StageInfo& stage = *part.check.stage;
   const Node& node = evidence.history()[part.node];
-  return stage.kind == StageKind::cache && node.kind == Node::replay &&
-         evidence.trace.header().events[node.event].op.kind == OpKind::rollback &&
+  return stage.kind == StageKind::cache && evidence.is_rollback(part.node) &&
          evidence.has(node.before, stage.id) &&
          read_state(evidence, node.before, stage).topRows(part.rows) == part.engine();
 }
@@ -134,6 +133,11 @@ void apply_exact_rules(const Case& c, const NodeRows& part, Comparison& result) 
   const StageInfo& stage = *part.check.stage;
   const DType type = c.arithmetics.of(stage.id.stage).type;
 
+  const auto misrouted = part.check.wrong_choices.lower_bound(part.first);
+  if (misrouted != part.check.wrong_choices.end() && misrouted->first < part.first + part.rows) {
+    const Index position = c.evidence->history()[part.node].position + misrouted->first - part.first;
+    fail(result, Comparison::choice, fmt::format("at position {}, {}", position, misrouted->second));
+  }
   const auto [first, end] = copied_rows(c, part);
   if (end > first && result.errors.max_abs != 0) {
     const Index wrong = (rounded(type, part.engine().middleRows(first, end - first)).array() !=

@@ -24,8 +24,8 @@ std::vector<NodeRows> split_by_node(const Case& c, const Replay& replayed);
 // By noise alone: the larger of the worst RMS of z over one token's row or head, and max|z| / 4.
 Comparison compare_noise(const Case& c, const NodeRows& part);
 
-// Completes the result of compare_noise: by the rules for copies and for states that are narrower than
-// declared, and with the plain errors. It reads no file.
+// Completes the result of compare_noise: by the rules for copies, for choices and for states that are
+// narrower than declared, and with the plain errors. It reads no file.
 void apply_exact_rules(const Case& c, const NodeRows& part, Comparison& result);
 
 // A rollback may simply keep the first rows of a cache, and those have been judged.

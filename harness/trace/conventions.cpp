@@ -16,6 +16,11 @@ const std::vector<Convention>& known_conventions() {
       {Convention::rwkv6_decay_floor, "rwkv6-decay-floor", "RWKV6's log decay is never below -5"},
       {Convention::rope_frequencies_bf16, "rope-frequencies-bf16", "RoPE's frequencies are rounded to bf16"},
       {Convention::rope_frequencies_f16, "rope-frequencies-f16", "RoPE's frequencies are rounded to f16"},
+      {Convention::mamba_norm_whole, "mamba-norm-whole",
+       "Mamba-2's gated norm takes all channels together, as transformers does; the default for a Hugging "
+       "Face folder"},
+      {Convention::mamba_norm_per_group, "mamba-norm-per-group",
+       "Mamba-2's gated norm takes each group's channels alone, as llama.cpp does; the default for GGUF"},
   };
   return all;
 }

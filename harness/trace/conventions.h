@@ -8,7 +8,14 @@
 namespace firstdiff {
 
 struct Convention {
-  enum Kind { l2_norm_floor, rwkv6_decay_floor, rope_frequencies_bf16, rope_frequencies_f16 };
+  enum Kind {
+    l2_norm_floor,
+    rwkv6_decay_floor,
+    rope_frequencies_bf16,
+    rope_frequencies_f16,
+    mamba_norm_whole,
+    mamba_norm_per_group
+  };
 
   Kind kind;
   std::string name, summary;

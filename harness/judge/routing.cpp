@@ -1,0 +1,243 @@
+#include "harness/judge/routing.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+#include <set>
+
+#include "harness/judge/comparison.h"
+#include "harness/judge/lane.h"
+#include "reference/parallel.h"
+
+namespace firstdiff {
+namespace {
+
+using reference::Flags;
+using reference::ranking;
+using reference::Routing;
+
+// Of the experts outside a choice, no more than these are in doubt. It bounds the work where the noise is so
+// wide that nothing can be seen anyway.
+constexpr int kMostContenders = 16;
+
+// The first traced activation of the layer that is computed from the choice. Each is linear in the branches.
+std::optional<Stage> witness_of(const Case& c, const StageInfo& choice) {
+  std::set<TensorId> reached{choice.id};
+  for (const StageInfo& stage : c.evidence->table.layer(c.window.index)) {
+    if (std::ranges::none_of(stage.inputs, [&](TensorId id) { return reached.contains(id); })) continue;
+    if (c.tapped.contains(stage.id.stage)) return stage.id.stage;
+    reached.insert(stage.id);
+  }
+  return std::nullopt;
+}
+
+// The columns of a row that are flagged, from the best score down.
+std::vector<Index> flagged(const Matrix& scores, const Flags& flags, Index row) {
+  std::vector<Index> columns = ranking(scores, row);
+  std::erase_if(columns, [&](Index e) { return !flags(row, e); });
+  return columns;
+}
+
+// The engine's largest weights. Where it has too few, as when one underflows, the best scores fill in.
+void take_traced(const Matrix& weights, const Matrix& scores, Routing& routing) {
+  const Flags used = weights.array() != 0;
+  routing.taken.setZero();
+  for (Index t = 0; t < scores.rows(); ++t) {
+    std::vector<Index> order = ranking(scores, t);
+    std::ranges::stable_sort(order, std::greater(), [&](Index e) {
+      return std::isnan(weights(t, e)) ? HUGE_VAL : std::abs(weights(t, e));
+    });
+    for (int i = 0; i < routing.count; ++i) routing.taken(t, order[i]) = true;
+  }
+  routing.evaluated = routing.taken || used;
+}
+
+// Swaps contested rows of `terms` in and out while some multiple of their sum comes closer to the target.
+// The multiple stands for the weights' sum and for any scale on the way to the target.
+void fit_row(const Matrix& terms, const Eigen::RowVectorXd& target, const std::vector<bool>& open,
+             Eigen::RowVectorXd& in) {
+  const Matrix gram = reference::times_transposed(terms, terms),
+               along = reference::times_transposed(target, terms);
+  const auto fit = [&](const Eigen::RowVectorXd& x) {
+    return along.row(0).dot(x) / std::sqrt(reference::times(x, gram).row(0).dot(x));
+  };
+  for (bool better = true; better;) {
+    better = false;
+    const Eigen::RowVectorXd start = in;
+    double best = fit(start);
+    for (Index i = 0; i < start.size(); ++i) {
+      for (Index j = 0; j < start.size(); ++j) {
+        if (!open[i] || !open[j] || start[i] == 0 || start[j] != 0) continue;
+        Eigen::RowVectorXd other = start;
+        std::swap(other[i], other[j]);
+        if (const double value = fit(other); value > best)
+          std::tie(best, in, better) = std::tuple(value, other, true);
+      }
+    }
+  }
+}
+
+// Every lane takes as many of the contested columns as the exact one does, from its own starting point. The
+// lanes are shuffled for each row, so that the rows' flips do not go together.
+std::vector<Flags> take_turns(const Flags& row, const std::vector<Index>& open, std::mt19937_64& random) {
+  const auto places = std::ranges::count_if(open, [&](Index e) { return row(0, e); });
+  std::vector<Flags> turns(kLanes, row);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (Index i = 0; i < std::ssize(open); ++i) turns[lane](0, open[(lane + i) % open.size()]) = i < places;
+    turns[lane].swap(turns[random() % (lane + 1)]);
+  }
+  return turns;
+}
+
+}  // namespace
+
+Router::Router(const Case& c, const ReplayOptions& options) : case_(c), options_(options) {
+  if (c.window.part != Window::layer) return;
+  const StageTable& table = c.evidence->table;
+  for (const StageInfo& stage : table.layer(c.window.index)) {
+    if (stage.chosen > 0) stage_ = &stage;
+  }
+  if (!stage_) return;
+  if (options.only && table.order({c.window.index, *options.only}) < table.order(stage_->id)) {
+    chooser_.route = [](int, const Matrix&, Routing& routing) { routing.evaluated.setZero(); };
+    return;
+  }
+  chooser_.route = [this](int lane, const Matrix& scores, Routing& routing) {
+    return lane == 0 ? route_exactly(scores, routing) : route_noisily(lane, routing);
+  };
+  if (c.tapped.contains(stage_->id.stage) || c.window.rows() == 0) return;
+  if (options.score_variance) variance_ = *options.score_variance;
+  if (options.lanes > 0) measure_scores();
+  if (const auto witness = witness_of(c, *stage_); witness && variance_.size() > 0) fit_to(*witness);
+}
+
+void Router::measure_scores() {
+  const Stage source = stage_->inputs.at(0).stage;
+  if (const auto traced = case_.tapped.find(source); traced != case_.tapped.end()) {
+    variance_ = rounding_variance(case_.arithmetics.of(source).type, traced->second);
+  } else {
+    const ReplayOptions probe{.edit = options_.edit, .edited = options_.edited, .only = source};
+    std::vector<Matrix> scores(kLanes + 1);
+    const Chooser none{[&](int lane, const Matrix& seen, Routing& routing) {
+      scores[lane] = seen;
+      routing.evaluated.setZero();
+    }};
+    Exact exact(case_, probe);
+    run_lane(case_, probe, 0, exact, none);
+    reference::parallel_for(
+        kLanes, [&](Index i) { run_noisy_lane(case_, probe, static_cast<int>(i) + 1, exact, none); });
+    variance_.setZero(scores[0].rows(), scores[0].cols());
+    for (const Matrix& lane : scores) variance_ += (lane - scores[0]).cwiseAbs2() / kLanes;
+    // A row's scores have much the same noise, and few lanes may miss that of one.
+    variance_ =
+        variance_.cwiseMax(Eigen::VectorXd(variance_.rowwise().mean()).replicate(1, variance_.cols()));
+  }
+  // The choice may be made among rounded probabilities, whose relative error is an absolute one of the score.
+  variance_.array() +=
+      rounding_variance(case_.arithmetics.of(stage_->id.stage).type, Matrix::Ones(1, 1))(0, 0);
+}
+
+// Those in a choice that could have been left out, and those outside it that could have been taken.
+Flags Router::contested(const Matrix& scores, const Flags& taken) const {
+  Flags open = Flags::Zero(taken.rows(), taken.cols());
+  const Flags left = !taken;
+  for (Index t = 0; t < taken.rows(); ++t) {
+    std::vector<Index> outside = flagged(scores, left, t);
+    outside.resize(std::min<size_t>(outside.size(), kMostContenders));
+    for (const Index in : flagged(scores, taken, t)) {
+      for (const Index out : outside) {
+        if (scores(t, in) - scores(t, out) <= kAlarm * std::sqrt(variance_(t, in) + variance_(t, out)))
+          open(t, in) = open(t, out) = true;
+      }
+    }
+  }
+  return open;
+}
+
+// One exact lane gives every branch that is in question, and the witness without any branch.
+void Router::fit_to(Stage witness) {
+  Matrix scores;
+  Flags open, evaluated;
+  std::map<Index, Matrix> branches;
+  const Chooser candidates{[&](int, const Matrix& seen, Routing& routing) {
+                             scores = seen;
+                             fitted_ = routing.taken;
+                             open = contested(seen, routing.taken);
+                             evaluated = routing.evaluated =
+                                 (routing.taken || open) && open.rowwise().any().replicate(1, open.cols());
+                             routing.taken.setZero();
+                           },
+                           [&](int column, const Matrix& result) { branches[column] = result; }};
+  const ReplayOptions probe{.lanes = 0, .edit = options_.edit, .only = witness};
+  Exact exact(case_, probe);
+  const Matrix& engine = case_.tapped.at(witness);
+  const Matrix target = engine - run_lane(case_, probe, 0, exact, candidates).computed.at({kEmpty, witness});
+
+  std::vector<Index> next_row(scores.cols());  // of each branch
+  for (Index t = 0; t < scores.rows(); ++t) {
+    const std::vector<Index> columns = flagged(scores, evaluated, t);
+    if (columns.empty()) continue;
+    // Rounding is relative, so an outlier channel must not decide.
+    const Eigen::RowVectorXd trust =
+        (engine.row(t).array().abs() + engine.row(t).cwiseAbs().mean()).inverse();
+    Matrix terms(columns.size(), engine.cols());
+    Eigen::RowVectorXd in(columns.size());
+    std::vector<bool> movable;
+    for (Index i = 0; i < terms.rows(); ++i) {
+      const Index e = columns[i];
+      terms.row(i) = std::exp(scores(t, e) - scores(t, columns[0])) *
+                     branches.at(e).row(next_row[e]++).cwiseProduct(trust);
+      in[i] = (*fitted_)(t, e) ? 1 : 0;
+      movable.push_back(open(t, e));
+    }
+    fit_row(terms, target.row(t).cwiseProduct(trust), movable, in);
+    for (Index i = 0; i < terms.rows(); ++i) (*fitted_)(t, columns[i]) = in[i] != 0;
+  }
+}
+
+void Router::route_exactly(const Matrix& scores, Routing& routing) {
+  scores_ = scores;
+  if (const auto traced = case_.tapped.find(stage_->id.stage); traced != case_.tapped.end()) {
+    take_traced(traced->second, scores, routing);
+  } else if (fitted_) {
+    routing.evaluated = routing.taken = *fitted_;
+  } else if (variance_.size() > 0 && options_.lanes > 0) {
+    const Flags open = contested(scores, routing.taken);
+    routing.evaluated = routing.taken || open;
+    std::mt19937_64 random(seed_of(case_.window));
+    for (Index t = 0; t < scores.rows(); ++t) {
+      if (open.row(t).any()) turns_[t] = take_turns(routing.taken.row(t), flagged(scores, open, t), random);
+    }
+  }
+  exact_ = routing;
+}
+
+void Router::route_noisily(int lane, Routing& routing) const {
+  routing = exact_;
+  for (const auto& [row, turns] : turns_) routing.taken.row(row) = turns[(lane - 1) % kLanes];
+}
+
+std::map<Index, std::string> Router::wrong_choices() {
+  std::map<Index, std::string> wrong;
+  const Flags left = !exact_.taken;
+  for (Index t = 0; t < scores_.rows(); ++t) {
+    const std::vector<Index> outside = flagged(scores_, left, t);
+    if (outside.empty()) continue;
+    const Index in = flagged(scores_, exact_.taken, t).back(), out = outside[0];
+    const double gap = scores_(t, out) - scores_(t, in);
+    if (!(gap > 0)) continue;
+    if (variance_.size() == 0) measure_scores();
+    const double noise = std::sqrt(variance_(t, in) + variance_(t, out));
+    if (gap > kAlarm * noise) {
+      wrong[t] = fmt::format(
+          "expert {} was chosen, but expert {} has a router logit {:.3g} higher, where rounding explains "
+          "{:.2g}",
+          in, out, gap, kAlarm * noise);
+    }
+  }
+  return wrong;
+}
+
+}  // namespace firstdiff

@@ -1,0 +1,137 @@
+// The judge and the diagnosis on Granite 4, LFM2, RWKV-7 and Qwen3.5's experts.
+#include <gmock/gmock.h>
+
+#include "harness/jobs/model_source.h"
+#include "tests/families/rig.h"
+#include "tests/support/support.h"
+
+namespace firstdiff::test {
+namespace {
+
+using enum Stage;
+using testing::AnyOf;
+using testing::EndsWith;
+using testing::HasSubstr;
+using testing::StartsWith;
+
+class Family : public testing::TestWithParam<std::string> {
+ protected:
+  const Model model = open_model("tiny:" + GetParam());
+};
+
+TEST_P(Family, HonestRoundingPassesWithAnyTaps) {
+  for (const DType precision : {DType::bf16, DType::f16, DType::f32}) {
+    for (uint64_t seed = 0; seed < (full() ? 8 : 1); ++seed) {
+      SCOPED_TRACE(std::string(info(precision).name) + " " + std::to_string(seed));
+      const MemoryTrace trace = simulate(model, {.precision = precision, .seed = seed});
+      EXPECT_EQ(outcome_of(check_with(model, trace)), "pass");
+      EXPECT_EQ(outcome_of(check_with(model, trace, {output, logits})), "pass");
+      EXPECT_EQ(outcome_of(check_with(model, trace, {conv, scan_gated, mlp_act, mlp_out, output})), "pass");
+      EXPECT_THAT(outcome_of(check_with(model, trace, {logits})),
+                  AnyOf("pass", precision == DType::f32 ? "pass" : "inconclusive"));
+    }
+  }
+}
+
+TEST_P(Family, AnErrorInAnyTensorIsPlacedThere) {
+  MemoryTrace clean = simulate(model);
+  clean.keep([](const TensorKey& key) { return key.event <= 2; });
+  const StageTable table(model);
+  std::set<Stage> done;
+  for (const StageInfo& stage : table.all()) {
+    if (!done.insert(stage.id.stage).second) continue;
+    MemoryTrace trace = clean;
+    trace.change({2, 0, stage.id}, [](std::vector<double>& values) {
+      for (double& value : values) value *= 1.3;
+    });
+    EXPECT_THAT(outcome_of(check_with(model, trace)), StartsWith("2 " + name_of(stage.id) + " "));
+  }
+}
+
+TEST_P(Family, EveryWrongTurnIsNamed) {
+  const std::vector<WrongTurn> turns = departures_of(model);
+  ASSERT_GE(turns.size(), 5U);
+  for (const auto& [text, cause] : turns) {
+    const MemoryTrace trace = simulate(model, {.precision = DType::f16, .departure = text});
+    const ScenarioResult fine = check_with(model, trace);
+    ASSERT_TRUE(fine.first) << text;
+    EXPECT_THAT(outcome_of(fine), EndsWith(cause)) << text << ": " << fine.first->message;
+    if (!full()) continue;
+    const ScenarioResult coarse = check_with(model, trace, {output, logits});
+    EXPECT_THAT(outcome_of(coarse), AnyOf(EndsWith("output " + cause), EndsWith("output unexplained")))
+        << text;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Tiny, Family, testing::Values("granitemoehybrid", "lfm2", "rwkv7", "qwen3_5_moe"),
+                         [](const auto& each) { return each.param; });
+
+// The same weights, so an engine for one format is an engine with the other convention.
+TEST(MambaNorm, FollowsTheFormatUnlessDeclared) {
+  const Model whole = open_model("tiny:granitemoehybrid"), grouped = open_model("tiny:granitemoehybrid:gguf");
+  for (const auto& [model, other, convention] : {std::tuple(&whole, &grouped, "mamba-norm-per-group"),
+                                                 std::tuple(&grouped, &whole, "mamba-norm-whole")}) {
+    Model engine = *model;
+    for (Layer& layer : engine.layers) {
+      if (auto* mamba = std::get_if<Mamba2>(&layer.mixer))
+        mamba->norm.group = std::get<Mamba2>(other->layers[0].mixer).norm.group;
+    }
+    const MemoryTrace trace = simulate(engine);
+    const ScenarioResult result = check_with(*model, trace);
+    ASSERT_EQ(outcome_of(result), "0 layers.0.scan_gated norm_axis");
+    EXPECT_THAT(result.first->message, HasSubstr(convention));
+    EXPECT_EQ(outcome_of(check_with(*model, trace, {}, {.conventions = {convention}})), "pass");
+    EXPECT_EQ(outcome_of(check_with(*model, simulate(*model))), "pass");
+    EXPECT_EQ(outcome_of(check_with(*model, simulate(*model), {}, {.conventions = {convention}})),
+              "0 layers.0.scan_gated norm_axis");
+  }
+}
+
+// An engine that has another model than the judge, in one respect.
+std::string with_changed(const std::string& preset, const std::function<void(Model&)>& change,
+                         const std::set<Stage>& stages = {}) {
+  const Model model = open_model(preset);
+  Model engine = model;
+  change(engine);
+  return outcome_of(check_with(model, simulate(engine), stages));
+}
+
+TEST(Granite, AMissingMultiplierOrAnotherGroupIsNamed) {
+  const std::string preset = "tiny:granitemoehybrid";
+  const auto mamba = [](Model& m) -> Mamba2& { return std::get<Mamba2>(m.layers[1].mixer); };
+  EXPECT_EQ(with_changed(preset, [](Model& m) { m.embedding_scale = 1; }), "0 embed scale");
+  EXPECT_EQ(with_changed(preset, [](Model& m) { m.logit_scale = 1; }), "0 logits scale");
+  EXPECT_EQ(with_changed(preset, [](Model& m) { m.layers[1].residual_scale = 1; }),
+            "0 layers.1.mixer_residual scale");
+  EXPECT_EQ(with_changed(preset, [](Model& m) { std::get<Attention>(m.layers[2].mixer).scale = 0.25; }),
+            "0 layers.2.attn scale");
+  EXPECT_EQ(with_changed(preset, [&](Model& m) { mamba(m).map.tiled = true; }),
+            "0 layers.1.scan head_mapping");
+  EXPECT_EQ(with_changed(preset, [&](Model& m) { mamba(m).conv.bias.clear(); }),
+            "0 layers.1.conv term_dropped");
+  EXPECT_EQ(with_changed(preset, [&](Model& m) { mamba(m).skip.assign(4, 0); }),
+            "0 layers.1.scan term_dropped");
+}
+
+TEST(Rwkv7, LayerNormAndTheValueResidualAreChecked) {
+  const auto no_residual = [](Model& m) {
+    std::get<Rwkv7>(m.layers[2].mixer).value_mix->up.bias.assign(64, -50);
+  };
+  EXPECT_EQ(with_changed("tiny:rwkv7", no_residual), "0 layers.2.v_mixed term_dropped");
+  EXPECT_EQ(with_changed("tiny:rwkv7", no_residual, {output}), "0 layers.2.output term_dropped");
+  EXPECT_EQ(with_changed("tiny:rwkv7", [](Model& m) { m.layers[1].mlp_norm.centred = false; }),
+            "0 layers.1.mlp_norm term_dropped");
+  EXPECT_EQ(with_changed("tiny:rwkv7", [](Model& m) { m.embedding_norm->bias.clear(); }),
+            "0 embed term_dropped");
+}
+
+TEST(Rwkv7, TheFreeRunCarriesTheFirstValueThroughEveryKindOfStep) {
+  const Model model = open_model("tiny:rwkv7");
+  const ScenarioResult result =
+      check_trace(model, simulate(model, {.precision = DType::f32, .scenario = "rollback"}));
+  EXPECT_EQ(outcome_of(result), "pass");
+  EXPECT_LT(result.impact.value().max_kl, 1e-7);
+}
+
+}  // namespace
+}  // namespace firstdiff::test
