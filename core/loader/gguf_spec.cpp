@@ -71,9 +71,6 @@ Presence bias_of(const BiasRule& rule) {
 }  // namespace
 
 Spec gguf_spec(const Settings& root) {
-  if (root.integer("split.count", 0, limits::kSize, 1) > 1) {
-    root.refuse("split.count", "a split GGUF; join it with llama-gguf-split --merge");
-  }
   const Family& family = gguf_family(root);
   const Settings keys = root.with_prefix(fmt::format("{}.", family.architecture));
   require_fixed(keys, family, kFixed, family.gguf_fixed);
