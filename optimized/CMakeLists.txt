@@ -33,10 +33,12 @@ firstdiff_cuda_engine(engine
     engine.cpp passes.cpp sequences.cpp switches.cpp
     generate/loop.cpp generate/prefix_cache.cpp
     memory/repack.cpp memory/state_store.cpp memory/weights.cpp memory/workspace.cpp
-    plan/attention.cpp plan/builder.cpp plan/forward.cpp plan/gated_delta_net.cpp plan/plan.cpp plan/rwkv6.cpp
+    plan/attention.cpp plan/builder.cpp plan/forward.cpp plan/gated_delta_net.cpp plan/mamba2.cpp plan/mlp.cpp
+    plan/plan.cpp plan/rwkv6.cpp plan/rwkv7.cpp plan/short_conv.cpp
   KERNELS
     gpu/device.cu
     kernels/argmax.cu kernels/attention.cu kernels/conv.cu kernels/copy.cu kernels/delta_scan.cu
-    kernels/gather.cu kernels/matmul.cu kernels/matvec.cu kernels/rms_norm.cu kernels/rope.cu
-    kernels/rwkv6_scan.cu kernels/swiglu.cu kernels/token_shift.cu kernels/window.cu
+    kernels/experts.cu kernels/gather.cu kernels/mamba2_scan.cu kernels/matmul.cu kernels/matvec.cu
+    kernels/rms_norm.cu kernels/rope.cu kernels/rwkv6_scan.cu kernels/rwkv7.cu kernels/swiglu.cu
+    kernels/token_shift.cu kernels/window.cu
     ${tuned_kernels})

@@ -9,7 +9,7 @@ namespace {
 template <int N>
 __global__ void finish_products(const MatMul p) {
   for_each_pack<N>(p.projection.weight.rows, [&](int row, int column) {
-    finish(p.projection, row, column, fetch<N>(p.products, row, column));
+    finish(p.projection, row, column, fetch<N>(p.products, row, column).values());
   });
 }
 
@@ -45,8 +45,7 @@ void enqueue(const MatMul& params, const Device& device) {
       "cublasGemmEx");
   if (direct) rest.projection.out.buffer = {};
   if (!direct || projection.out.tap.data || projection.addend.data) {
-    const bool packed = takes_packs(device, weight.rows, y, projection.linear, projection.out,
-                                    projection.addend, projection.sum);
+    const bool packed = takes_packs(device, weight.rows, y) && can_finish_packs(projection);
     launch_packs(packed, finish_products<kPack>, finish_products<1>, params.rows, weight.rows, device, rest);
   }
 }

@@ -73,9 +73,13 @@ __device__ __forceinline__ uint4 narrow_pack(DType type, const Pack<kPack>& x) {
 // A load that has been issued. Nothing waits for it before values(), so several can be in flight at once.
 template <int N>
 struct Fetched {
-  float value = 0;
+  uint32_t bits = 0;
+  DType type = DType::f32;
 
-  __device__ __forceinline__ Pack<1> values() const { return {{value}}; }
+  __device__ __forceinline__ float value() const {
+    return type == DType::f32 ? __uint_as_float(bits) : widen_pair(type, bits).x;
+  }
+  __device__ __forceinline__ Pack<1> values() const { return {{value()}}; }
 };
 
 template <>
@@ -98,15 +102,21 @@ __device__ __forceinline__ uint4* pack_at(const Rows& rows, int64_t row, int col
 // Absent rows give zeros.
 template <int N>
 __device__ __forceinline__ Fetched<N> fetch(const Rows& rows, int64_t row, int column) {
-  Fetched<N> fetched;
+  Fetched<N> fetched{.type = rows.type};
+  const bool wide = rows.type == DType::f32;
   if constexpr (N == 1) {
-    if (rows.data) fetched.value = load(rows, row, column);
+    const int64_t index = row * rows.stride + column;
+    if (rows.data && wide) fetched.bits = reinterpret_cast<const uint32_t*>(rows.data)[index];
+    if (rows.data && !wide) fetched.bits = reinterpret_cast<const uint16_t*>(rows.data)[index];
   } else {
-    fetched.type = rows.type;
     if (rows.data) fetched.first = pack_at(rows, row, column)[0];
-    if (rows.data && rows.type == DType::f32) fetched.second = pack_at(rows, row, column)[1];
+    if (rows.data && wide) fetched.second = pack_at(rows, row, column)[1];
   }
   return fetched;
+}
+
+__device__ __forceinline__ Fetched<1> fetch_if(bool wanted, const Rows& rows, int64_t row, int column) {
+  return fetch<1>({wanted ? rows.data : nullptr, rows.stride, rows.type}, row, column);
 }
 
 // From a vector in global or shared memory.

@@ -12,13 +12,11 @@ __device__ __forceinline__ float activate(Activation activation, float x) {
   return x < 0 ? 0.0f : x * x;
 }
 
-// Everything that follows the product. Returns `out`.
+// Everything that follows the product `y`. Returns `out`.
 template <int N>
-__device__ __forceinline__ Pack<N> finish(const Projection& p, int row, int column,
-                                          const Fetched<N>& product) {
+__device__ __forceinline__ Pack<N> finish(const Projection& p, int row, int column, Pack<N> y) {
   const Fetched<N> addend = fetch<N>(p.addend, row, column);
   const Pack<N> bias = load_pack<N>(p.bias, column);
-  Pack<N> y = product.values();
   if (p.bias) y = pack_of<N>([&](int i) { return y[i] + bias[i]; });
   if (p.activation != Activation::none) {
     y = emit(p.linear, row, column, y);
@@ -33,7 +31,11 @@ __device__ __forceinline__ Pack<N> finish(const Projection& p, int row, int colu
 }
 
 __device__ __forceinline__ float finish(const Projection& p, int row, int column, float product) {
-  return finish(p, row, column, Fetched<1>{product})[0];
+  return finish(p, row, column, Pack<1>{{product}})[0];
+}
+
+inline bool can_finish_packs(const Projection& p) {
+  return is_packable(p.linear) && is_packable(p.out) && is_packable(p.addend) && is_packable(p.sum);
 }
 
 }  // namespace firstdiff::gpu

@@ -58,9 +58,9 @@ struct StateTile {
 
 constexpr int kMostScanThreads = 512;  // leaves each thread 128 registers
 
-// The kernel gets four shared vectors of one float per thread.
+// The kernel gets `vectors` shared vectors of one float per thread.
 template <class Params>
-void launch_scan(void (*kernel)(Params), const Device& device, const Params& params) {
+void launch_scan(void (*kernel)(Params), const Device& device, const Params& params, int vectors = 4) {
   const Scan& scan = params.scan;
   const int threads = ceil_div(scan.key_size, kLanes) * kLanes;
   if (threads > kMostScanThreads) {
@@ -68,7 +68,7 @@ void launch_scan(void (*kernel)(Params), const Device& device, const Params& par
                      " channels, not " + std::to_string(scan.key_size));
   }
   launch(kernel, dim3(scan.batch.pieces, scan.map.heads, ceil_div(scan.value_size, kLanes)), dim3(threads),
-         4 * threads * sizeof(float), stream_of(device), params);
+         vectors * threads * sizeof(float), stream_of(device), params);
 }
 
 }  // namespace firstdiff::gpu

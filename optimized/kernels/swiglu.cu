@@ -10,7 +10,8 @@ __global__ void swiglu(const SwiGlu p) {
   for_each_pack<N>(p.width, [&](int row, int column) {
     const Fetched<N> gates = fetch<N>(p.gate, row, column), ups = fetch<N>(p.up, row, column);
     const Pack<N> gate = gates.values(), up = ups.values();
-    emit(p.out, row, column, pack_of<N>([&](int i) { return silu(gate[i]) * up[i]; }));
+    emit(p.out, row, column,
+         pack_of<N>([&](int i) { return (p.activated ? silu(gate[i]) : gate[i]) * up[i]; }));
   });
 }
 

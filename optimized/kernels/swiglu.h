@@ -10,6 +10,7 @@ struct SwiGlu {
   int width = 0;
   Rows gate, up;
   Output out;
+  bool activated = true;  // otherwise there is no silu
 };
 
 void enqueue(const SwiGlu& params, const Device& device);

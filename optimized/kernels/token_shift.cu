@@ -39,7 +39,7 @@ __global__ void blend_step(const __grid_constant__ BlendStep p) {
   if (column < p.width) {
     const auto* input = reinterpret_cast<const float*>(part.extra.input.data);
     const float extra = finish(part.extra, 0, column, partial_dot(weight, column, input, 0, 1));
-    emit(part.out, 0, column, blended<1>(p.history, token, 0, column, part.base, {extra}));
+    emit(part.out, 0, column, blended<1>(p.history, token, 0, column, part.base, {__float_as_uint(extra)}));
   }
   __syncthreads();
   if (column < p.width && warp_index() == 0) store_window<1>(p.history, token, 0, column, p.next);

@@ -22,8 +22,8 @@ void upload_rows(const TensorView& weight, const Matrix& layout, std::byte* to, 
 
 }  // namespace
 
-Matrix Weights::stack(std::span<const TensorView> weights) {
-  const TensorView& first = weights.front();
+Matrix Weights::stack(const std::vector<const TensorView*>& weights) {
+  const TensorView& first = *weights.front();
   if (first.dtype == DType::f64) throw InputError("the CUDA engine does not take f64 weights");
   Matrix layout = device_layout(first);
   Buffer& copy = copies_[{first.bytes.data(), first.bytes.size() * weights.size()}];
@@ -31,10 +31,10 @@ Matrix Weights::stack(std::span<const TensorView> weights) {
     const int64_t each = layout.rows * layout.row_bytes;
     copy = Buffer(each * std::ssize(weights));
     for (int i = 0; i < std::ssize(weights); ++i) {
-      if (weights[i].dtype != first.dtype) {
+      if (weights[i]->dtype != first.dtype) {
         throw InputError("the CUDA engine needs a layer's experts to be stored in one type");
       }
-      upload_rows(weights[i], layout, copy.data() + i * each, device_);
+      upload_rows(*weights[i], layout, copy.data() + i * each, device_);
     }
   }
   layout.data = copy.data();

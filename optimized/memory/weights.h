@@ -13,9 +13,9 @@ class Weights {
  public:
   explicit Weights(const Device& device) : device_(device) {}
 
-  Matrix matrix(const TensorView& weight) { return stack({&weight, 1}); }
+  Matrix matrix(const TensorView& weight) { return stack({&weight}); }
   // Matrices of one shape and type, end to end. The result is the first of them.
-  Matrix stack(std::span<const TensorView> weights);
+  Matrix stack(const std::vector<const TensorView*>& weights);
   const float* vector(const Parameters& values);  // null if there are none
 
  private:

@@ -46,6 +46,36 @@ Named<Projection> PlanBuilder::projection(Stage result, const Linear& linear, co
   return {std::string(name_of(result)), projection(linear, stage(result), input)};
 }
 
+Conv PlanBuilder::conv(const Convolution& weights, const Rows& x, const Output& out) const {
+  const SlotRows window = state_rows(Stage::conv_state);
+  return {.batch = batch,
+          .width = static_cast<int>(weights.kernel.size()) / weights.taps,
+          .taps = weights.taps,
+          .weight = vector(weights.kernel),
+          .channel_stride = weights.taps,
+          .tap_stride = 1,
+          .history = {x, window},
+          .out = out,
+          .next = decoding() ? window : SlotRows{},
+          .bias = vector(weights.bias)};
+}
+
+Scan PlanBuilder::scan(const HeadMap& map, int key_size, int value_size) {
+  return {.batch = batch,
+          .map = map,
+          .key_size = key_size,
+          .value_size = value_size,
+          .scale = 1,
+          .before = recurrent_state(),
+          .after = recurrent_state(),
+          .out = stage(Stage::scan)};
+}
+
+void PlanBuilder::add_conv(const Conv& conv) {
+  add("conv", conv);
+  if (!decoding()) add("conv_state", StoreWindow{batch, conv.width, conv.history, conv.history.window});
+}
+
 void PlanBuilder::project(std::string_view name, const std::optional<Named<RmsNorm>>& norm,
                           const std::vector<Named<Projection>>& projections) {
   if (decoding()) {

@@ -3,7 +3,9 @@
 
 #include <optional>
 
+#include "optimized/kernels/conv.h"
 #include "optimized/kernels/matvec.h"
+#include "optimized/kernels/scan.h"
 #include "optimized/memory/state_store.h"
 #include "optimized/memory/weights.h"
 #include "optimized/memory/workspace.h"
@@ -58,12 +60,15 @@ class PlanBuilder {
   Named<RmsNorm> norm(Stage result, const Norm& norm, const Rows& x);
   Projection projection(const Linear& linear, const Output& out, const Rows& input = {}) const;
   Named<Projection> projection(Stage result, const Linear& linear, const Rows& input = {});
+  Conv conv(const Convolution& weights, const Rows& x, const Output& out) const;  // with the layer's window
+  Scan scan(const HeadMap& map, int key_size, int value_size);                    // with the layer's state
 
   // A norm, if any, then projections, of its result unless they have an input. Decode does it all in one
   // operation, `name`; prefill has one operation for each.
   void project(std::string_view name, const std::optional<Named<RmsNorm>>& norm,
                const std::vector<Named<Projection>>& projections);
   void add_matmul(std::string_view name, const Projection& projection);
+  void add_conv(const Conv& conv);  // "conv", and in prefill "conv_state"
 
   const Resources& resources;
   Workspace& workspace;

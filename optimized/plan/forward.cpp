@@ -2,50 +2,36 @@
 
 #include "optimized/kernels/argmax.h"
 #include "optimized/kernels/gather.h"
-#include "optimized/kernels/swiglu.h"
 #include "optimized/plan/mixers.h"
 
 namespace firstdiff::gpu {
 namespace {
 
-// Makes `projection` also give result = addend + its value, and returns that.
-Rows add_residual(PlanBuilder& b, Named<Projection>& projection, const Rows& addend, Stage result) {
-  projection.params.addend = addend;
-  projection.params.sum = b.stage(result);
-  return projection.params.sum.buffer;
-}
-
-// Returns silu(gate) ⊙ up.
-Rows plan_mlp_activation(PlanBuilder& b, const Layer& layer, const Rows& residual) {
-  const Mlp& mlp = std::get<Mlp>(layer.mlp);
-  const auto norm = b.norm(Stage::mlp_norm, layer.mlp_norm, residual);
-  const Output act = b.stage(Stage::mlp_act);
-  if (b.decoding()) {
-    b.add("mlp_act", GatedMatVec{norm.params, b.projection(mlp.gate, b.tap_only(Stage::mlp_gate)),
-                                 b.projection(mlp.up, b.tap_only(Stage::mlp_up)), act});
-  } else {
-    const auto gate = b.projection(Stage::mlp_gate, mlp.gate);
-    const auto up = b.projection(Stage::mlp_up, mlp.up);
-    b.project({}, norm, {gate, up});
-    b.add("mlp_act",
-          SwiGlu{b.batch.rows, mlp.up.outputs(), gate.params.out.buffer, up.params.out.buffer, act});
-  }
-  return act.buffer;
+Rows plan_embedding(PlanBuilder& b) {
+  const Model& model = b.resources.model;
+  const Output row =
+      model.embedding_norm ? b.temporary("embedding row", model.hidden) : b.stage(Stage::embed);
+  b.add("embed", Gather{b.batch, b.resources.weights.matrix(model.embedding), row,
+                        static_cast<float>(model.embedding_scale)});
+  if (!model.embedding_norm) return row.buffer;
+  const RmsNorm norm = b.norm(Stage::embed, *model.embedding_norm, row.buffer).params;
+  b.add("embed_norm", norm);
+  return norm.out.buffer;
 }
 
 Rows plan_layer(PlanBuilder& b, const Layer& layer, const Rows& hidden) {
+  const auto scale = static_cast<float>(layer.residual_scale);
   Named<RmsNorm> input = b.norm(Stage::mixer_norm, layer.mixer_norm, hidden);
   input.params.x_tap = b.tap(Stage::input);
+  const MixerTail tail =
+      std::visit([&](const auto& mixer) { return plan_mixer(b, mixer, input); }, layer.mixer);
+  const Residual mixed{hidden, b.stage(Stage::mixer_residual), scale};
+  b.project("mixer_out", tail.norm, {mixed.after(tail.out)});
 
-  MixerTail tail = std::visit([&](const auto& mixer) { return plan_mixer(b, mixer, input); }, layer.mixer);
-  const Rows residual = add_residual(b, tail.out, hidden, Stage::mixer_residual);
-  b.project("mixer_out", tail.norm, {tail.out});
-
-  auto down =
-      b.projection(Stage::mlp_out, std::get<Mlp>(layer.mlp).down, plan_mlp_activation(b, layer, residual));
-  const Rows output = add_residual(b, down, residual, Stage::output);
-  b.project("mlp_out", {}, {down});
-  return output;
+  input = b.norm(Stage::mlp_norm, layer.mlp_norm, mixed.sum.buffer);
+  const Residual output{mixed.sum.buffer, b.stage(Stage::output), scale};
+  std::visit([&](const auto& mlp) { plan_feed_forward(b, mlp, input, output); }, layer.mlp);
+  return output.sum.buffer;
 }
 
 // One "logits" operation for each piece, on its last row, with the decode kernel.
@@ -59,7 +45,9 @@ void plan_head(PlanBuilder& b, const Rows& hidden, std::span<const BatchPiece> p
                        .x = hidden.from(pieces[i].first_row + pieces[i].length - 1, 0),
                        .norm = b.norm_weights(model.final_norm),
                        .out = {precision, {}, normed.data ? normed.from(i, 0) : Rows{}}};
-    b.add("logits", MatVec{norm, 1, {b.projection(model.head, {precision, logits.from(i, 0)})}});
+    Projection head = b.projection(model.head, {precision, logits.from(i, 0)});
+    head.scale = static_cast<float>(model.logit_scale);
+    b.add("logits", MatVec{norm, 1, {head}});
   }
   b.add("argmax", Argmax{b.batch.pieces, model.vocab, logits, b.workspace.chosen_tokens()});
 }
@@ -71,9 +59,7 @@ Plan plan_forward(const Resources& resources, Workspace& workspace, PlanKind kin
   const int rows = pieces.back().first_row + pieces.back().length;
   PlanBuilder b(resources, workspace, kind, workspace.batch(rows, static_cast<int>(pieces.size())));
 
-  const Gather embed{b.batch, resources.weights.matrix(resources.model.embedding), b.stage(Stage::embed)};
-  b.add("embed", embed);
-  Rows hidden = embed.out.buffer;
+  Rows hidden = plan_embedding(b);
   for (b.layer = 0; b.layer < std::ssize(resources.model.layers); ++b.layer) {
     hidden = plan_layer(b, resources.model.layers[b.layer], hidden);
   }

@@ -45,8 +45,12 @@ struct Plan {
   std::vector<Operation> operations;
 
   template <class Params>
+  Params* get_if(int layer, std::string_view name) {  // null for parameters of another type
+    return std::any_cast<Params>(&find(layer, name)->params);
+  }
+  template <class Params>
   Params& get(int layer, std::string_view name) {
-    if (auto* params = std::any_cast<Params>(&find(layer, name)->params)) return *params;
+    if (auto* params = get_if<Params>(layer, name)) return *params;
     throw std::logic_error("operation " + std::string(name) + " has parameters of another type");
   }
   void drop(int layer, std::string_view name);

@@ -44,9 +44,16 @@ TEST_P(Oracles, MatchInTwoPrefillsAndDecodeSteps) {
                                               {Stage::conv_state, "conv"},
                                               {Stage::shift_state, "shift"},
                                               {Stage::recurrent_state, "recurrent"}};
-  for (const auto& [id, tensor] : rig.states(1)) {
+  const Tensors states = rig.states(1);
+  for (const auto& [id, tensor] : states) {
+    if (id.stage == Stage::mlp_shift_state) continue;
+    std::vector<double> values = tensor.view().values();
+    if (const auto second = states.find({id.layer, Stage::mlp_shift_state});
+        id.stage == Stage::shift_state && second != states.end()) {  // the oracle has both as one
+      std::ranges::copy(second->second.view().values(), std::back_inserter(values));
+    }
     const auto wanted = expected("state/" + std::to_string(id.layer) + "/" + datasets.at(id.stage));
-    EXPECT_LT(largest_gap(tensor.view().values(), wanted), kOracleTolerance) << name_of(id);
+    EXPECT_LT(largest_gap(values, wanted), kOracleTolerance) << name_of(id);
   }
 }
 
@@ -67,7 +74,9 @@ TEST(EngineForward, AttentionSplitAcrossBlocksAgreesWithPrefill) {
 }
 
 TEST(EngineForward, DecodeIsOnePlanOfFewLaunches) {
-  for (const std::string& name : kOneModelPerMixer) {
+  const std::map<std::string, int> others{
+      {"tiny:rwkv6qwen2", 8}, {"tiny:rwkv7", 9}, {"tiny:qwen3_5_moe", 10}};
+  for (const std::string& name : kEveryKindOfLayer) {
     std::map<int, int> launches;
     const auto count = [&](gpu::Plan& plan) {
       for (const auto& operation : plan.operations)
@@ -76,13 +85,15 @@ TEST(EngineForward, DecodeIsOnePlanOfFewLaunches) {
     const Rig rig = start(settings(name), {count});
     for (const int seq : {0, 2, 0}) rig.eval(seq, {5});
     for (const auto& [layer, number] : launches) {
-      EXPECT_EQ(number, layer == kNoLayer ? 3 : name == "tiny:rwkv6qwen2" ? 8 : 6) << name << " " << layer;
+      const int in_layer = others.contains(name) ? others.at(name) : 6,
+                outside = name == "tiny:rwkv7" ? 4 : 3;
+      EXPECT_EQ(number, layer == kNoLayer ? outside : in_layer) << name << " " << layer;
     }
   }
 }
 
 TEST(EngineForward, GraphsOffChangesNoBitAndTunedOffOnlyTheRounding) {
-  for (const std::string& name : kOneModelPerMixer) {
+  for (const std::string& name : kEveryKindOfLayer) {
     const auto run = [&](const char* option) {
       EngineConfig config = settings(name, DType::f32);
       if (option) config.options[option] = "off";
@@ -120,7 +131,8 @@ struct Variant {
 };
 
 std::vector<Variant> variants() {
-  const std::vector<std::string> families{"qwen3_5", "rwkv6qwen2", "qwen3", "qwen2", "llama"};
+  const std::vector<std::string> families{
+      "qwen3_5", "rwkv6qwen2", "qwen3", "qwen2", "llama", "lfm2", "rwkv7", "granitemoehybrid", "qwen3_5_moe"};
   const std::vector<DType> precisions{DType::bf16, DType::f16, DType::f32};
   std::vector<Variant> all;
   for (size_t f = 0; f < families.size(); ++f) {

@@ -13,7 +13,9 @@ namespace firstdiff::test {
 using Tensors = std::map<TensorId, Tensor>;
 
 inline constexpr TensorId kLogits{kNoLayer, Stage::logits};
-inline const std::vector<std::string> kOneModelPerMixer{"tiny:qwen3", "tiny:qwen3_5", "tiny:rwkv6qwen2"};
+inline const std::vector<std::string> kEveryKindOfLayer{
+    "tiny:qwen3", "tiny:qwen3_5", "tiny:rwkv6qwen2", "tiny:granitemoehybrid",
+    "tiny:lfm2",  "tiny:rwkv7",   "tiny:qwen3_5_moe"};
 
 struct Recorder : Sink {
   std::map<int, Tensors> tensors;  // by sequence; the latest of each

@@ -118,7 +118,7 @@ TEST_P(Sequences, NeverRollBackIntoAnotherHistory) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Engine, Sequences, testing::ValuesIn(kOneModelPerMixer),
+INSTANTIATE_TEST_SUITE_P(Engine, Sequences, testing::ValuesIn(kEveryKindOfLayer),
                          [](const auto& each) { return each.param.substr(each.param.find(':') + 1); });
 
 TEST(EngineArguments, AreCheckedBeforeAnythingChanges) {

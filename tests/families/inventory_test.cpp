@@ -34,8 +34,8 @@ void expect_twins(const Model& a, const Model& b, double tolerance) {
 
 TEST(Inventory, TwinOraclesHaveTheSameWeights) {
   int twins = 0;
-  for (const Oracle& hf : all_oracles()) {
-    for (const Oracle& gguf : all_oracles()) {
+  for (const Oracle& hf : oracles()) {
+    for (const Oracle& gguf : oracles()) {
       if (gguf.name != hf.name + "_gguf") continue;
       SCOPED_TRACE(hf.name);
       expect_twins(load_model(hf.model), load_model(gguf.model), 1e-6);

@@ -74,7 +74,7 @@ TEST_P(ReferenceOracle, MatchesInOnePrefill) { compare(80); }
 
 TEST_P(ReferenceOracle, MatchesTokenByToken) { compare(1); }
 
-INSTANTIATE_TEST_SUITE_P(Folders, ReferenceOracle, testing::ValuesIn(test::all_oracles()),
+INSTANTIATE_TEST_SUITE_P(Folders, ReferenceOracle, testing::ValuesIn(test::oracles()),
                          [](const auto& each) { return each.param.name; });
 
 }  // namespace

@@ -10,7 +10,7 @@ namespace firstdiff::test {
 
 namespace fs = std::filesystem;
 
-std::vector<Oracle> all_oracles() {
+std::vector<Oracle> oracles() {
   std::vector<Oracle> found;
   for (const fs::path& folder : data_folders("oracles")) {
     const std::string name = folder.filename();
@@ -21,17 +21,8 @@ std::vector<Oracle> all_oracles() {
   return found;
 }
 
-std::vector<Oracle> oracles() {
-  std::vector<Oracle> found = all_oracles();
-  std::erase_if(found, [](const Oracle& each) {
-    return each.name.starts_with("lfm2") || each.name.starts_with("rwkv7") ||
-           each.name.find("moe") != std::string::npos;
-  });
-  return found;
-}
-
 Oracle oracle(const std::string& name) {
-  for (const Oracle& each : all_oracles()) {
+  for (const Oracle& each : oracles()) {
     if (each.name == name) return each;
   }
   throw std::runtime_error("no oracle named " + name);

@@ -13,8 +13,6 @@ struct Oracle {
   std::filesystem::path expected;  // expected.h5
 };
 
-std::vector<Oracle> all_oracles();
-// Those of a family that the CUDA engine runs.
 std::vector<Oracle> oracles();
 Oracle oracle(const std::string& name);
 

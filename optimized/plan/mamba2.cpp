@@ -1,0 +1,35 @@
+#include "optimized/kernels/mamba2_scan.h"
+#include "optimized/plan/mixers.h"
+
+namespace firstdiff::gpu {
+
+MixerTail plan_mixer(PlanBuilder& b, const Mamba2& mixer, const Named<RmsNorm>& input) {
+  const auto z = b.projection(Stage::z_proj, mixer.z);
+  const auto conv_in = b.projection(Stage::conv_in, mixer.conv_in);
+  const auto dt = b.projection(Stage::dt_proj, mixer.dt);
+  b.project("projections", input, {z, conv_in, dt});
+
+  const Conv conv = b.conv(mixer.conv, conv_in.params.out.buffer, b.stage(Stage::conv));
+  b.add_conv(conv);
+
+  const int channels = mixer.map.heads * mixer.head_size,
+            group_channels = mixer.map.sources * mixer.state_size;
+  const Mamba2Scan scan{
+      .scan = b.scan(mixer.map, mixer.state_size, mixer.head_size),
+      .u = conv.out.buffer,
+      .b = conv.out.buffer.from(0, channels),
+      .c = conv.out.buffer.from(0, channels + group_channels),
+      .dt = dt.params.out.buffer,
+      .a_log = b.vector(mixer.a_log),
+      .dt_bias = b.vector(mixer.dt_bias),
+      .skip = b.vector(mixer.skip),
+  };
+  b.add("scan", scan);
+
+  Named<RmsNorm> gated = b.norm(Stage::scan_gated, mixer.norm, scan.scan.out.buffer);
+  gated.params.gate = z.params.out.buffer;
+  gated.params.gate_first = true;
+  return {gated, b.projection(Stage::mixer_out, mixer.out)};
+}
+
+}  // namespace firstdiff::gpu
