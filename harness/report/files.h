@@ -8,10 +8,9 @@
 
 namespace firstdiff {
 
-constexpr std::array kReportFiles{"report.json"};
+constexpr std::array kReportFiles{"report.json", "report.html", "report.md", "junit.xml"};
 
-// Writes kReportFiles into a folder that exists, each under a temporary name until it is whole. The page of a
-// report with several scenarios is an index, which links to <scenario name>/report.html.
+// Writes kReportFiles into a folder, each under a temporary name until it is whole.
 void write_report_files(const Report& report, const std::filesystem::path& folder);
 
 }  // namespace firstdiff

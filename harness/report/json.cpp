@@ -1,6 +1,11 @@
 #include "harness/report/json.h"
 
+#include <fmt/format.h>
+
+#include <array>
 #include <nlohmann/json.hpp>
+
+#include "harness/report/wording.h"
 
 namespace firstdiff {
 namespace {
@@ -42,11 +47,61 @@ Json worst_json(const std::optional<TensorFigure>& worst) {
   return {{"tensor", name_of(worst->tensor)}, {"score", worst->value}};
 }
 
+Json baseline_json(const std::optional<Baseline>& baseline) {
+  if (!baseline) return {};
+  return {{"a", baseline->path},
+          {"b", baseline->other_path},
+          {"engine", to_json(baseline->engine)},
+          {"atol", baseline->atol},
+          {"rtol", baseline->rtol}};
+}
+
+// Escaping all that is not ASCII keeps the controls from U+007F to U+009F off a terminal.
+std::string dumped(const Json& json, int indent = -1) {
+  return json.dump(indent, ' ', true, Json::error_handler_t::replace);
+}
+
+template <class Real>
+std::string json_number(std::optional<Real> value) {
+  return value && std::isfinite(*value) ? fmt::format("{}", *value) : "null";
+}
+
+// The two long lists are written as text, one item a line: as a tree they would take a gigabyte.
+std::string long_lists(const Report& report) {
+  constexpr std::array kStatuses{"pass", "diverged", "waived"};
+  std::string timeline, tensors;
+  const auto next_item = [](std::string& list) {
+    return std::back_inserter(list += list.empty() ? "\n    " : ",\n    ");
+  };
+  size_t earlier = 0;
+  for (const ScenarioResult& s : report.scenarios) {
+    const std::string name = dumped(s.name);
+    for (const Moment& m : s.moments) {
+      fmt::format_to(
+          next_item(timeline),
+          R"({{"scenario":{},"step":{},"seq":{},"position":{},"tokens":{},"during":{},"kl":{},"top1_agreement":{}}})",
+          name, m.step, m.seq, m.position, dumped(m.tokens), dumped(m.during), json_number(m.kl),
+          json_number(m.top1));
+    }
+    for (const Measured& t : s.tensors) {
+      const Moment& m = s.moments.at(t.moment);
+      fmt::format_to(next_item(tensors),
+                     R"({{"scenario":{},"at":{},"step":{},"seq":{},"layer":{},"stage":"{}","status":"{}",)"
+                     R"("score":{},"max_abs":{},"relative_l2":{},"cosine":{},"accumulated":{}}})",
+                     name, earlier + t.moment, m.step, m.seq,
+                     t.id.layer == kNoLayer ? "null" : std::to_string(t.id.layer), name_of(t.id.stage),
+                     kStatuses.at(t.status), json_number<float>(t.score), json_number<float>(t.max_abs),
+                     json_number<float>(t.relative_l2), json_number<double>(1.0 - t.cosine_gap),
+                     json_number(t.accumulated));
+    }
+    earlier += s.moments.size();
+  }
+  return fmt::format("\"timeline\": [{}\n  ],\n  \"tensors\": [{}\n  ]", timeline, tensors);
+}
+
 }  // namespace
 
-std::string json_text(const Json& json) {
-  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
-}
+std::string json_text(const Json& json) { return dumped(json, 2) + "\n"; }
 
 Json to_json(const EngineFacts& engine) {
   return {{"name", engine.name},
@@ -74,9 +129,12 @@ Json to_json(const std::string& scenario, const Finding& finding) {
           {"span", span_json(finding)}};
 }
 
-std::string to_json_text(const Report& report) {
-  Json scenarios = Json::array();
+std::string to_json_text(const Report& report, size_t most_tensors) {
+  Json scenarios = Json::array(), divergences = Json::array();
+  size_t tensors = 0;
   for (const ScenarioResult& s : report.scenarios) {
+    tensors += s.tensors.size();
+    for (const Finding* finding : divergences_of(s)) divergences.push_back(to_json(s.name, *finding));
     scenarios.push_back({{"name", s.name},
                          {"verdict", name_of(s.verdict)},
                          {"reason", or_null(s.reason)},
@@ -95,25 +153,36 @@ std::string to_json_text(const Report& report) {
                    {"worst", found->worst.value},
                    {"worst_tensor", name_of(found->worst.tensor)}};
   }
-  return json_text(
-      {{"schema", "firstdiff-report/1"},
-       {"verdict", name_of(report.verdict())},
-       {"reason", or_null(report.reason())},
-       {"compared", report.compared()},
-       {"first", first_of(report.first_diverged())},
-       {"impact", impact_json(report.impact())},
-       {"worst_passing", worst_json(report.worst())},
-       {"sensitivity", sensitivity},
-       {"coverage",
-        {{"tensors", coverage.tensors},
-         {"tensors_tapped", coverage.tapped},
-         {"tapped", coverage.everywhere},
-         {"partly_tapped", coverage.partly},
-         {"untapped", coverage.nowhere}}},
-       {"waivers", waivers_json(report)},
-       {"engine", to_json(report.engine)},
-       {"model", {{"name", report.model}, {"family", report.family}, {"fingerprint", report.fingerprint}}},
-       {"scenarios", scenarios}});
+  std::string text = json_text({{"schema", "firstdiff-report/1"},
+                                {"verdict", name_of(report.verdict())},
+                                {"reason", or_null(report.reason())},
+                                {"compared", report.compared()},
+                                {"first", first_of(report.first_diverged())},
+                                {"impact", impact_json(report.impact())},
+                                {"worst_passing", worst_json(report.worst())},
+                                {"sensitivity", sensitivity},
+                                {"coverage",
+                                 {{"tensors", coverage.tensors},
+                                  {"tensors_tapped", coverage.tapped},
+                                  {"tapped", coverage.everywhere},
+                                  {"partly_tapped", coverage.partly},
+                                  {"untapped", coverage.nowhere}}},
+                                {"waivers", waivers_json(report)},
+                                {"engine", to_json(report.engine)},
+                                {"model",
+                                 {{"name", or_null(report.model)},
+                                  {"family", or_null(report.family)},
+                                  {"fingerprint", or_null(report.fingerprint)}}},
+                                {"baseline", baseline_json(report.baseline)},
+                                {"command", or_null(report.command)},
+                                {"prompt", or_null(report.prompt)},
+                                {"scenarios", scenarios},
+                                {"divergences", divergences},
+                                {"timeline", nullptr},
+                                {"tensors", nullptr}});
+  if (tensors > most_tensors) return text;
+  text.resize(text.rfind("\"timeline\""));
+  return text + long_lists(report) + "\n}\n";
 }
 
 }  // namespace firstdiff

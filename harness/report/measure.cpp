@@ -3,18 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <utility>
 
 namespace firstdiff {
 namespace {
-
-// Orders NaN above every number.
-bool worse(double a, double b) { return std::isnan(a) ? !std::isnan(b) : a > b; }
-
-template <class T>
-void raise_to(T& largest, double value) {
-  if (worse(value, largest)) largest = static_cast<T>(value);
-}
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -27,11 +20,28 @@ ErrorSums careful_sums(std::span<const double> actual, std::span<const double> e
   return sums;
 }
 
-void keep_if_worst(std::vector<Detail::Element>& worst, const Detail::Element& element) {
-  const auto place = std::ranges::find_if(
-      worst, [&](const Detail::Element& kept) { return worse(element.error, kept.error); });
-  worst.insert(place, element);
+// Of one row, with infinity for NaN. `most` is raised to them.
+void square_errors(const ValuePair& values, int64_t row, std::span<double> squares, std::span<double> most) {
+  const int64_t width = values.width;
+  const double *a = &values.actual[row * width], *e = &values.expected[row * width];
+  for (int64_t i = 0; i < width; ++i) squares[i] = (a[i] - e[i]) * (a[i] - e[i]);
+  if (!values.variance.empty()) {
+    const double* variance = &values.variance[row * width];
+    for (int64_t i = 0; i < width; ++i) squares[i] /= variance[i];
+  }
+  for (int64_t i = 0; i < width; ++i) {
+    const double square = squares[i] < HUGE_VAL ? squares[i] : HUGE_VAL;
+    squares[i] = a[i] == e[i] ? 0 : square;
+    most[i] = most[i] > squares[i] ? most[i] : squares[i];
+  }
+}
+
+// Returns the error that the next element must exceed.
+double add_worst(std::vector<Detail::Element>& worst, const Detail::Element& element) {
+  worst.insert(std::ranges::upper_bound(worst, element.error, std::greater(), &Detail::Element::error),
+               element);
   if (worst.size() > Detail::kWorst) worst.pop_back();
+  return worst.size() < Detail::kWorst ? 0 : worst.back().error;
 }
 
 }  // namespace
@@ -58,7 +68,7 @@ ErrorSums ErrorSums::of(std::span<const double> actual, std::span<const double> 
 }
 
 ErrorSums& ErrorSums::operator+=(const ErrorSums& other) {
-  raise_to(max_abs, other.max_abs);
+  if (is_worse(other.max_abs, max_abs)) max_abs = other.max_abs;
   error += other.error;
   actual += other.actual;
   expected += other.expected;
@@ -113,32 +123,32 @@ Detail Detail::of(const ValuePair& values) {
   d.rows_per_bin = std::max<int64_t>(1, divide_up(d.rows, kRowBins));
   d.columns_per_bin = divide_up(d.width, kColumnBins);
   d.heads_per_bin = divide_up(head_count, kHeadBins);
-  const int64_t column_bins = divide_up(d.width, d.columns_per_bin);
-  d.grid.resize(divide_up(d.rows, d.rows_per_bin) * column_bins);
   if (head_count > 1) d.heads.resize(divide_up(head_count, d.heads_per_bin));
 
-  std::vector<double> errors(d.width);
+  // All of this is in squares until the end.
+  std::vector<double> squares(d.width), by_column(d.width), by_head(d.heads.size());
   for (int64_t row = 0; row < d.rows; ++row) {
+    square_errors(values, row, squares, by_column);
+    double least = d.worst.size() < kWorst ? 0 : d.worst.back().error;
     for (int64_t column = 0, i = row * d.width; column < d.width; ++column, ++i) {
-      const double a = values.actual[i], e = values.expected[i];
-      double error = a == e ? 0 : std::abs(a - e);
-      if (d.in_noise && error != 0) error /= std::sqrt(values.variance[i]);
-      errors[column] = error;
-      if (worse(error, d.worst.size() < kWorst ? 0 : d.worst.back().error))
-        keep_if_worst(d.worst, {row, column, a, e, error});
-    }
-    float* bin = &d.grid[row / d.rows_per_bin * column_bins];
-    for (int64_t first = 0; first < d.width; first += d.columns_per_bin, ++bin) {
-      for (int64_t column = first; column < std::min(first + d.columns_per_bin, d.width); ++column)
-        raise_to(*bin, errors[column]);
+      if (squares[column] > least)
+        least = add_worst(d.worst, {row, column, values.actual[i], values.expected[i], squares[column]});
     }
     for (int64_t head = 0; head < head_count && head_count > 1; ++head) {
-      double squares = 0;
-      for (const double error : std::span(errors).subspan(head * d.head_width, d.head_width))
-        squares += error * error;
-      raise_to(d.heads[head / d.heads_per_bin], std::sqrt(squares / static_cast<double>(d.head_width)));
+      const auto first = squares.begin() + head * d.head_width;
+      double& most = by_head[head / d.heads_per_bin];
+      most = std::max(most, std::reduce(first, first + d.head_width));
     }
+    if ((row + 1) % d.rows_per_bin != 0 && row + 1 != d.rows) continue;
+    for (int64_t first = 0; first < d.width; first += d.columns_per_bin) {
+      const auto bin = std::span(by_column).subspan(first, std::min(d.columns_per_bin, d.width - first));
+      d.grid.push_back(static_cast<float>(std::sqrt(std::ranges::max(bin))));
+    }
+    std::ranges::fill(by_column, 0);
   }
+  for (size_t i = 0; i < by_head.size(); ++i)
+    d.heads[i] = static_cast<float>(std::sqrt(by_head[i] / static_cast<double>(d.head_width)));
+  for (Element& element : d.worst) element.error = std::sqrt(element.error);
   return d;
 }
 
@@ -151,7 +161,7 @@ void DetailKeeper::offer(const Measured& tensor, const std::function<Detail()>& 
   };
   const auto keep_worse = [&](auto& all, const auto& key) {
     const auto found = all.find(key);
-    if (found == all.end() || worse(tensor.score, found->second.score)) all[key] = made();
+    if (found == all.end() || is_worse(tensor.score, found->second.score)) all[key] = made();
   };
   if (tensor.status != Measured::diverged) return keep_worse(worst_pass_, tensor.id);
 

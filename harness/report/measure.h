@@ -1,6 +1,7 @@
 // How far one tensor is from what was expected: a few figures for each, and a picture for some.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -11,6 +12,9 @@
 #include "core/stage.h"
 
 namespace firstdiff {
+
+// Orders NaN above every number.
+inline bool is_worse(double a, double b) { return std::isnan(a) ? !std::isnan(b) : a > b; }
 
 // Sums over the elements of a tensor, which may come in parts. Equal infinities count as no error.
 struct ErrorSums {
@@ -66,7 +70,7 @@ struct CacheRows {
 CacheRows cache_rows(std::span<const double> before, std::span<const double> after, int64_t width,
                      RowRun due);
 
-// Errors are in units of σ where `in_noise`, else absolute. A bin holds the largest, or NaN if it has one.
+// Errors are in units of σ where `in_noise`, else absolute. NaN counts as infinity. A bin holds its largest.
 struct Detail {
   static constexpr int64_t kRowBins = 32, kColumnBins = 64, kHeadBins = 128;
   static constexpr size_t kWorst = 8;

@@ -1,14 +1,17 @@
 #pragma once
 
-#include "harness/report/report.h"
+#include "harness/report/wording.h"
 
 namespace firstdiff {
 
-// One fact a line, the verdict last.
-std::string to_terminal_text(const Report& report);
+enum class Colour { off, on };
 
-std::string describe(const EngineFacts& engine);  // says where the kernels ran
-std::string place_of(const Finding& finding);  // "step 2 (decode, position 22), layer 1 (attention), output"
+// One fact a line, then the table of layers, and the verdict last.
+std::string to_terminal_text(const Report& report, Colour colour = Colour::off);
+
+// The two ends of that, for other kinds of report.
+std::string setting_lines(const Facts& facts);
+std::string verdict_lines(Verdict verdict, const Conclusion& conclusion, Colour colour);
 
 // Text from an engine or a file, made safe for one line of a terminal.
 std::string one_line(std::string_view text);

@@ -74,7 +74,7 @@ TEST_F(Commands, SeveralScenariosGetAFolderEach) {
           << scenario["name"];
     }
   }
-  EXPECT_EQ(std::distance(fs::directory_iterator(at("out")), {}), std::ssize(report["scenarios"]) + 1);
+  EXPECT_EQ(std::distance(fs::directory_iterator(at("out")), {}), std::ssize(report["scenarios"]) + 4);
 }
 
 TEST_F(Commands, TheTerminalReportSaysWhereWhyAndOnWhat) {

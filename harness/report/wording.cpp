@@ -1,0 +1,205 @@
+#include "harness/report/wording.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "harness/trace/conventions.h"
+
+namespace firstdiff {
+namespace {
+
+bool is_exact(const Baseline& baseline) { return baseline.atol == 0 && baseline.rtol == 0; }
+
+// What a passing tensor is.
+std::string passing(const Report& report) {
+  if (!report.baseline) return "within rounding noise";
+  return is_exact(*report.baseline) ? "equal" : "within the bound";
+}
+
+std::string score_in_units(const Report& report, double score) {
+  return three_digits(score) + (report.baseline ? " × the bound" : " × rounding noise");
+}
+
+std::string coverage_text(const Report& report) {
+  const Coverage coverage = report.coverage();
+  std::string gaps;
+  if (coverage.nowhere.size() > coverage.everywhere.size() + coverage.partly.size()) {
+    std::vector<std::string> tapped = coverage.everywhere;
+    tapped.insert(tapped.end(), coverage.partly.begin(), coverage.partly.end());
+    if (!tapped.empty()) gaps = fmt::format("; only {}", fmt::join(tapped, ", "));
+  } else if (!coverage.nowhere.empty()) {
+    gaps = fmt::format("; not {}", fmt::join(coverage.nowhere, ", "));
+  }
+  if (report.baseline)
+    return fmt::format("{} of {} tensor names in both traces{}", coverage.tapped, coverage.tensors, gaps);
+  return fmt::format("{} of the model's {} tensors in every step{}", coverage.tapped, coverage.tensors, gaps);
+}
+
+std::string impact_text(const Impact& impact) {
+  std::string top = fmt::format("the top token agrees in {:.3g} % of rows", 100 * impact.top1_agreement);
+  if (impact.top1_agreement == 1) top = "the top token never changes";
+  if (impact.first_changed_step)
+    top += fmt::format(", and first changes in step {}", *impact.first_changed_step);
+  return fmt::format("KL {:.2g}; {}", impact.max_kl, top);
+}
+
+// "layers.2.input, mixer_norm, q_proj", or "layers.0.output to layers.30.output"
+std::string tap_list(const std::vector<TensorId>& taps) {
+  if (taps.size() > 2 && taps.front().stage == taps.back().stage)
+    return name_of(taps.front()) + " to " + name_of(taps.back());
+  std::vector<std::string> names;
+  for (size_t i = 0; i < taps.size(); ++i) {
+    names.push_back(i > 0 && taps[i].layer == taps[i - 1].layer ? std::string(name_of(taps[i].stage))
+                                                                : name_of(taps[i]));
+  }
+  return fmt::format("{}", fmt::join(names, ", "));
+}
+
+Conclusion first_conclusion(const Report& report, const ScenarioResult& result) {
+  const Finding& first = *result.first;
+  Conclusion c = conclusion_of(report, result, first);
+  const std::string sound = report.baseline ? passing(report) : "within noise";
+  if (first.last_sound) {
+    c.facts.push_back(
+        {"before", fmt::format("every tapped tensor up to {} is {}", name_of(*first.last_sound), sound)});
+  } else if (first.step > 0 && result.compared > 0) {
+    c.facts.push_back({"before", "every tensor of the earlier steps is " + sound});
+  }
+  const auto all = divergences_of(result);
+  if (all.size() > 1) {
+    const Finding& next = *all[1];
+    c.facts.push_back(
+        {"also", fmt::format("{} at step {} ({}){}", next.tensor ? name_of(*next.tensor) : "a failure",
+                             next.step, name_of(next.cause),
+                             all.size() > 2 ? fmt::format(", and {} more", all.size() - 2) : "")});
+  }
+  return c;
+}
+
+Conclusion pass_conclusion(const Report& report) {
+  const auto skipped = std::ranges::count(report.scenarios, Verdict::skipped, &ScenarioResult::verdict);
+  const int tokens = report.total(&ScenarioResult::tokens);
+  int waived = 0;
+  for (size_t i = 0; i < report.waivers.size(); ++i) waived += report.waived(i);
+  Conclusion c{
+      fmt::format("{} tensors{} are {}{}{}", report.compared() - waived,
+                  tokens > 0 ? fmt::format(" and {} generated token{}", tokens, tokens > 1 ? "s" : "") : "",
+                  passing(report), waived > 0 ? fmt::format("; {} more were waived", waived) : "",
+                  skipped > 0 ? fmt::format("; {} scenarios were skipped", skipped) : "")};
+  if (const auto worst = report.worst())
+    c.facts.push_back({"worst", score_in_units(report, worst->value) + ", in " + name_of(worst->tensor)});
+  if (const auto s = report.sensitivity()) {
+    c.facts.push_back(
+        {"sees", fmt::format("an error of {:.2g} % in a typical tensor, and of {:.2g} % in {}",
+                             100 * s->typical, 100 * s->worst.value, name_of(s->worst.tensor))});
+  }
+  return c;
+}
+
+}  // namespace
+
+Facts setting_of(const Report& report) {
+  Facts facts;
+  if (!report.model.empty()) facts.push_back({"model", fmt::format("{} ({})", report.model, report.family)});
+  if (const auto& baseline = report.baseline) {
+    facts.push_back({"A", baseline->path + ": " + describe(baseline->engine)});
+    facts.push_back({"B", baseline->other_path + ": " + describe(report.engine)});
+    facts.push_back({"bound", is_exact(*baseline)
+                                  ? "none: values must be equal"
+                                  : fmt::format("|B - A| ≤ {:g} + {:g} × |A|, in each element",
+                                                baseline->atol, baseline->rtol)});
+  } else {
+    facts.push_back({"engine", describe(report.engine)});
+    for (const std::string& name : report.engine.conventions)
+      facts.push_back({"declared", name + ": " + convention_named(name, "the report").summary});
+  }
+  for (size_t i = 0; i < report.waivers.size(); ++i) {
+    facts.push_back({"waived", fmt::format("{} divergences of {}: {}", report.waived(i),
+                                           report.waivers[i].describe(), report.waivers[i].reason)});
+  }
+  if (!report.prompt.empty()) facts.push_back({"prompt", report.prompt});
+  facts.push_back({"tapped", coverage_text(report)});
+  if (report.scenarios.size() == 1)
+    facts.push_back(
+        {"scenario", fmt::format("{}, {} steps", report.scenarios[0].name, report.scenarios[0].steps)});
+  return facts;
+}
+
+Conclusion conclusion_of(const Report& report) {
+  Conclusion c{report.reason()};
+  if (const ScenarioResult* diverged = report.first_diverged()) {
+    c = first_conclusion(report, *diverged);
+  } else if (report.verdict() == Verdict::pass) {
+    c = pass_conclusion(report);
+  }
+  if (const auto impact = report.impact()) c.facts.push_back({"impact", impact_text(*impact)});
+  return c;
+}
+
+Conclusion conclusion_of(const Report& report, const ScenarioResult& result, const Finding& finding) {
+  Conclusion c{(report.scenarios.size() > 1 ? result.name + ", " : "") + place_of(finding)};
+  // Without a model, `diff` has no hypotheses to try.
+  c.facts.push_back(report.baseline && finding.cause == Cause::unexplained
+                        ? Fact{"differs", finding.message}
+                        : Fact{"cause", fmt::format("{}: {}", name_of(finding.cause), finding.message)});
+  const std::string where = finding.extent.empty() ? "" : "in " + finding.extent;
+  if (finding.score && std::isfinite(*finding.score)) {
+    c.facts.push_back(
+        {"error", score_in_units(report, *finding.score) + (where.empty() ? "" : ", " + where)});
+  } else if (!where.empty()) {
+    c.facts.push_back({"error", where});
+  }
+  if (!finding.untapped.empty()) {
+    c.facts.push_back({"span", fmt::format("the bug is between {} and here, where {} tensors are not tapped",
+                                           name_of(finding.untapped.front()), finding.untapped.size())});
+    c.facts.push_back({"next", "tap " + tap_list(finding.next_taps)});
+  }
+  return c;
+}
+
+std::string outline_of(const Report& report, const ScenarioResult& result) {
+  if (result.first) return fmt::format("{}: {}", place_of(*result.first), name_of(result.first->cause));
+  if (result.verdict != Verdict::pass) return result.reason;
+  if (!result.worst) return fmt::format("{} tensors are {}", result.compared, passing(report));
+  return fmt::format("{} tensors, worst score {:.2f}", result.compared, result.worst->value);
+}
+
+std::string describe(const EngineFacts& engine) {
+  std::string where = "the trace does not say whether its kernels ran on a GPU or were emulated";
+  if (engine.kernels == "gpu") where = "kernels ran on a GPU";
+  if (engine.kernels == "emulated") where = "kernels were emulated, not run on a GPU";
+  if (engine.kernels == "cpu") where = "ran on the CPU";
+  if (!engine.device.empty() && engine.device != "CPU") where += fmt::format(" ({})", engine.device);
+  return fmt::format("{}, {}{}; {}", engine.name, engine.activations,
+                     engine.fault.empty() ? "" : ", with the fault " + engine.fault, where);
+}
+
+std::string place_of(const Finding& finding) {
+  std::string place = fmt::format("step {}", finding.step);
+  if (!finding.during.empty()) place += fmt::format(" ({})", finding.during);
+  if (!finding.tensor) return place;
+  if (finding.tensor->layer != kNoLayer) place += fmt::format(", layer {}", finding.tensor->layer);
+  if (!finding.mixer.empty()) place += fmt::format(" ({})", finding.mixer);
+  return fmt::format("{}, {}", place, name_of(finding.tensor->stage));
+}
+
+std::string three_digits(double value) {
+  if (std::isnan(value)) return "NaN";
+  return value >= 100 && value < 1e6 ? fmt::format("{:.0f}", value) : fmt::format("{:.3g}", value);
+}
+
+std::vector<const Finding*> divergences_of(const ScenarioResult& result) {
+  std::vector<const Finding*> all;
+  const auto& first = result.first;
+  if (first) all.push_back(&*first);
+  for (const Finding& f : result.divergences) {
+    if (!first || f.tensor != first->tensor || f.step != first->step || f.seq != first->seq)
+      all.push_back(&f);
+  }
+  return all;
+}
+
+}  // namespace firstdiff

@@ -1,0 +1,33 @@
+// The sentences of a report, which every format shares. They quote engines and files as they are, so each
+// format must escape them.
+#pragma once
+
+#include "harness/report/report.h"
+
+namespace firstdiff {
+
+struct Fact {
+  std::string label, text;
+};
+using Facts = std::vector<Fact>;
+
+Facts setting_of(const Report& report);  // the model, the engine, what was declared, waived and tapped
+
+// What follows the verdict's name, and the facts that bear it out.
+struct Conclusion {
+  std::string headline;
+  Facts facts;
+};
+
+Conclusion conclusion_of(const Report& report);
+Conclusion conclusion_of(const Report& report, const ScenarioResult& result, const Finding& finding);
+
+std::string outline_of(const Report& report, const ScenarioResult& result);  // for a list of scenarios
+std::string describe(const EngineFacts& engine);                             // says where the kernels ran
+std::string place_of(const Finding& finding);  // "step 2 (decode, position 22), layer 1 (attention), output"
+std::string three_digits(double value);        // "214", "0.0312", "1.5e-07", "NaN", "inf"
+
+// `first`, then the other independent divergences.
+std::vector<const Finding*> divergences_of(const ScenarioResult& result);
+
+}  // namespace firstdiff
