@@ -31,8 +31,18 @@ void add_engine(CLI::App& command, Arguments& a) {
   command.add_option("--timeout", a.timeout, "The time that one step may take")->type_name("SECONDS");
 }
 
+// An unquoted list such as [1, 2, 3] comes as several words.
+void add_list(CLI::App& command, const char* name, std::optional<std::string>& list, const char* about,
+              const char* example) {
+  const auto join = [&list](const std::vector<std::string>& words) {
+    for (const std::string& word : words)
+      list = list ? *list + (list->ends_with(',') ? "" : ",") + word : word;
+  };
+  command.add_option_function<std::vector<std::string>>(name, join, about)->option_text(example);
+}
+
 void add_prompt(CLI::App& command, Arguments& a, const char* decode) {
-  command.add_option("--tokens", a.tokens, "The prompt")->type_name("1,2,3");
+  add_list(command, "--tokens", a.tokens, "The prompt", "1,2,3");
   const std::string group =
       a.host->encode ? command.option_defaults()->get_group() : "";  // an empty group is hidden
   command.add_option("--prompt", a.prompt, "The prompt, as text")->type_name("TEXT")->group(group);
@@ -69,6 +79,38 @@ void add_max_kl(CLI::App& command, Arguments& a) {
       ->type_name("NATS");
 }
 
+void add_capture(CLI::App& command, Arguments& a) {
+  add_list(command, "--layers", a.layers, "Trace only these layers", "0,3-5");
+  add_list(command, "--stages", a.stages, "Trace only these stages", "output,logits");
+  command
+      .add_option("--states-every", a.states_every,
+                  "Trace states at every Nth step and the last; 0 for never")
+      ->type_name("N");
+}
+
+CLI::App& add_pair_command(CLI::App& app, Arguments& a, const char* name, const char* summary,
+                           const char* first, const char* second) {
+  CLI::App& command = *app.add_subcommand(name, summary);
+  command.add_option("A", a.subject, first)->required()->type_name("PATH");
+  command.add_option("B", a.other, second)->required()->type_name("PATH");
+  add_json(command, a);
+  return command;
+}
+
+void add_comparisons(CLI::App& app, Arguments& a) {
+  CLI::App& diff =
+      add_pair_command(app, a, "diff", "Find the first tensor in which two traces differ",
+                       "The baseline: a trace file or a dump folder", "The trace to compare with it");
+  diff.add_option("--atol", a.atol, "Let elements differ by this much; by default they must be equal")
+      ->type_name("X");
+  diff.add_option("--rtol", a.rtol, "And by this share of A's value")->type_name("X");
+  diff.add_option("--model", a.model, "Only needed to put the axes of a dump in order")->type_name("M");
+  diff.add_option("--out", a.out, "Keep the reports here")->type_name("DIR");
+
+  add_pair_command(app, a, "weights", "Find the first weight or setting in which two checkpoints differ",
+                   "A Hugging Face folder or a GGUF file", "Its conversion");
+}
+
 CLI::App& add_scenario_command(CLI::App& app, Arguments& a, const char* name, const char* summary) {
   CLI::App& command = *app.add_subcommand(name, summary);
   add_model(command, a);
@@ -83,23 +125,25 @@ CLI::App& add_scenario_command(CLI::App& app, Arguments& a, const char* name, co
 
 void add_commands(CLI::App& app, Arguments& a) {
   CLI::App& run = add_scenario_command(app, a, "run", "Run an engine beside the reference, and judge it");
-  run.add_option("--out", a.out, "Keep both traces and the report here")->type_name("DIR");
+  run.add_option("--out", a.out, "Keep both traces and the reports here")->type_name("DIR");
   run.add_flag("--require-all", a.require_all, "A skipped scenario makes the run inconclusive");
   add_allowances(run, a);
   add_max_kl(run, a);
+  add_capture(run, a);
 
-  add_scenario_command(app, a, "record", "Run one engine and write its trace")
-      .add_option("--out", a.out, "The trace")
-      ->required()
-      ->type_name("FILE.h5");
+  CLI::App& record = add_scenario_command(app, a, "record", "Run one engine and write its trace");
+  record.add_option("--out", a.out, "The trace")->required()->type_name("FILE.h5");
+  add_capture(record, a);
 
   CLI::App& check = *app.add_subcommand("check", "Judge a trace or a dump folder");
   add_model(check, a);
   check.add_option("trace", a.subject, "A trace file or a dump folder")->required()->type_name("PATH");
-  check.add_option("--out", a.out, "Keep the report here")->type_name("DIR");
+  check.add_option("--out", a.out, "Keep the reports here")->type_name("DIR");
   add_allowances(check, a);
   add_max_kl(check, a);
   add_json(check, a);
+
+  add_comparisons(app, a);
 
   CLI::App& shrink =
       add_scenario_command(app, a, "shrink", "Reduce a failing run to a minimal scenario file");
@@ -111,7 +155,7 @@ void add_commands(CLI::App& app, Arguments& a) {
   add_model(generate, a);
   add_engine(generate, a);
   add_prompt(generate, a, "Tokens to generate; 16 by default");
-  generate.add_option("--stop", a.stop, "Tokens that end the output")->type_name("1,2,3");
+  add_list(generate, "--stop", a.stop, "Tokens that end the output", "1,2,3");
   add_json(generate, a);
 
   CLI::App& selftest = *app.add_subcommand("selftest", "Plant every catalogued fault and score the harness");
@@ -165,6 +209,8 @@ std::optional<Arguments> parse_arguments(int argc, const char* const* argv, cons
     throw InputError("--decode must be from 0 to " + std::to_string(kMaxDecode));
   if (a.timeout && !(*a.timeout > 0)) throw InputError("--timeout must be more than 0");
   if (a.max_kl && !(*a.max_kl >= 0)) throw InputError("--max-kl must be 0 or more");
+  if (!(a.atol >= 0 && a.rtol >= 0 && std::isfinite(a.atol + a.rtol)))
+    throw InputError("--atol and --rtol must be finite, and 0 or more");
   if ((a.prompt || a.tokenizer) && !host.encode) {
     throw InputError(
         "--prompt needs a tokenizer, which only the Python package's firstdiff command has; give token "

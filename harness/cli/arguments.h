@@ -29,7 +29,11 @@ struct Arguments {
   std::vector<std::string> engine_options, conventions;
   bool no_conventions = false;
   std::string waivers;
-  std::string subject;  // check: the trace; make-model: the preset; list: what
+  std::optional<std::string> layers, stages;
+  int states_every = 1;
+  double atol = 0, rtol = 0;
+  std::string subject;  // check: the trace; make-model: the preset; list: what; diff and weights: A
+  std::string other;    // diff and weights: B
 };
 
 // Nothing if help or the version was asked for, and printed. Throws InputError.

@@ -5,19 +5,16 @@
 
 #include "core/error.h"
 #include "harness/cli/commands.h"
-#include "harness/cli/options.h"
+#include "harness/cli/console.h"
 
 namespace firstdiff::cli {
 
 int run_command_line(int argc, const char* const* argv, const Host& host) {
-  const std::map<std::string, int (*)(const Arguments&)> commands{{"run", run_command},
-                                                                  {"record", record_command},
-                                                                  {"check", check_command},
-                                                                  {"shrink", shrink_command},
-                                                                  {"generate", generate_command},
-                                                                  {"selftest", selftest_command},
-                                                                  {"make-model", make_model_command},
-                                                                  {"list", list_command}};
+  const std::map<std::string, int (*)(const Arguments&)> commands{
+      {"run", run_command},           {"record", record_command},     {"check", check_command},
+      {"diff", diff_command},         {"weights", weights_command},   {"shrink", shrink_command},
+      {"generate", generate_command}, {"selftest", selftest_command}, {"make-model", make_model_command},
+      {"list", list_command}};
   try {
     const auto arguments = parse_arguments(argc, argv, host);
     const int status = arguments ? commands.at(arguments->command)(*arguments) : 0;

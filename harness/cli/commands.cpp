@@ -8,6 +8,8 @@
 
 #include "core/error.h"
 #include "fixtures/models/presets.h"
+#include "harness/cli/command_text.h"
+#include "harness/cli/console.h"
 #include "harness/cli/jobs.h"
 #include "harness/cli/options.h"
 #include "harness/cli/prompt.h"
@@ -15,7 +17,6 @@
 #include "harness/jobs/selftest.h"
 #include "harness/jobs/shrink.h"
 #include "harness/report/json.h"
-#include "harness/report/terminal.h"
 #include "harness/trace/staged_file.h"
 
 namespace firstdiff::cli {
@@ -25,6 +26,8 @@ namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
 
 constexpr double kSelftestTimeout = 5;  // the models are tiny, and some faults hang on purpose
+constexpr size_t kPrintedTensors =
+    2000;  // about 400 kB of JSON; report.json lists them however many there are
 
 void print(const std::string& text) {
   show_progress("");
@@ -32,7 +35,7 @@ void print(const std::string& text) {
 }
 
 int print_report(const Arguments& a, const Report& report) {
-  print(a.json ? to_json_text(report) : to_terminal_text(report));
+  print(a.json ? to_json_text(report, kPrintedTensors) : to_terminal_text(report, stdout_colour()));
   return exit_status(report.verdict());
 }
 
@@ -52,42 +55,35 @@ int finish_unjudged(const Arguments& a, const Recorded& recorded, Json json, con
   return exit_status(failure ? Verdict::diverged : Verdict::pass);
 }
 
-std::string shell_word(const std::string& word) {
-  const auto plain = [](unsigned char c) {
-    return std::isalnum(c) != 0 ||
-           std::string_view("_-./:=+").find(static_cast<char>(c)) != std::string::npos;
-  };
-  if (std::ranges::all_of(word, plain)) return word;
-  std::string quoted = "'";
-  for (const char c : word) quoted += c == '\'' ? "'\\''" : std::string(1, c);
-  return quoted + "'";
-}
-
-std::string replay_command(const Arguments& a, const std::string& engine, const fs::path& scenario) {
-  std::vector<std::string> words{
-      a.program,    "run",   "--model",     a.model,
-      "--engine",   engine,  "--precision", std::string(info(engine_options(a).precision).name),
-      "--scenario", scenario};
-  if (!a.fault.empty()) words.insert(words.end(), {"--fault", a.fault});
-  for (const std::string& option : a.engine_options) words.insert(words.end(), {"--engine-option", option});
-  for (const std::string& name : a.conventions) words.insert(words.end(), {"--convention", name});
-  if (a.no_conventions) words.emplace_back("--no-conventions");
-  if (!a.waivers.empty()) words.insert(words.end(), {"--waivers", a.waivers});
-  if (a.timeout) words.insert(words.end(), {"--timeout", fmt::format("{}", *a.timeout)});
-  std::ranges::transform(words, words.begin(), shell_word);
-  return fmt::format("{}", fmt::join(words, " "));
+std::string replay_command(Arguments a, const std::string& engine, const fs::path& scenario) {
+  a.command = "run";
+  a.engine = engine;
+  a.precision = info(engine_options(a).precision).name;
+  a.scenario = scenario;
+  a.tokens = a.prompt = a.tokenizer = std::nullopt;
+  a.decode.reset();
+  a.seed = 0;
+  return command_text(a);
 }
 
 }  // namespace
 
-int run_command(const Arguments& a) { return print_report(a, run_report(a, show_progress)); }
+int run_command(const Arguments& a) { return print_report(a, run_report(a, show_progress, note)); }
 
 int record_command(const Arguments& a) {
-  return finish_unjudged(a, record_trace(a), {{"schema", "firstdiff-record/1"}, {"trace", a.out}},
+  return finish_unjudged(a, record_trace(a, note), {{"schema", "firstdiff-record/1"}, {"trace", a.out}},
                          one_line("wrote " + a.out) + "\n");
 }
 
 int check_command(const Arguments& a) { return print_report(a, check_report(a)); }
+
+int diff_command(const Arguments& a) { return print_report(a, diff_report(a)); }
+
+int weights_command(const Arguments& a) {
+  const WeightsReport report = weights_report(a, show_progress);
+  print(a.json ? to_json_text(report) : to_terminal_text(report, stdout_colour()));
+  return exit_status(report.verdict());
+}
 
 int shrink_command(const Arguments& a) {
   const fs::path file =
@@ -100,7 +96,7 @@ int shrink_command(const Arguments& a) {
   write_whole_file(file, to_json_text(*small));
   const std::string command = replay_command(a, engine, file);
   if (a.json) {
-    Json json = Json::parse(to_json_text(report));
+    Json json = Json::parse(to_json_text(report, kPrintedTensors));
     json["shrunk"] = {{"file", file.string()},
                       {"steps", small->steps.size()},
                       {"tokens", token_count(*small)},
@@ -108,7 +104,7 @@ int shrink_command(const Arguments& a) {
     print(json_text(json));
   } else {
     print(fmt::format("{}  shrunk  from {} steps and {} tokens to {} and {}, in {}\n  replay  {}\n",
-                      to_terminal_text(report), original.steps.size(), token_count(original),
+                      to_terminal_text(report, stdout_colour()), original.steps.size(), token_count(original),
                       small->steps.size(), token_count(*small), one_line(file.string()), one_line(command)));
   }
   return exit_status(Verdict::diverged);
@@ -126,7 +122,7 @@ int generate_command(const Arguments& a) {
   if (text) json["text"] = *text;
   return finish_unjudged(
       a, recorded, json,
-      tokens.empty() ? "" : text.value_or(fmt::format("{}", fmt::join(tokens, ","))) + "\n");
+      tokens.empty() ? "" : text_for_stdout(text.value_or(fmt::format("{}", fmt::join(tokens, ",")))) + "\n");
 }
 
 int selftest_command(const Arguments& a) {

@@ -11,6 +11,7 @@ namespace firstdiff::cli {
 // Every member but `home` may be empty.
 struct Host {
   std::filesystem::path home;  // holds the worker and our own plugins
+  std::string call;            // what reproduces the job, where that is not a command line
 
   // Engines that run in this process. `find_engine` returns nothing for any other name.
   std::vector<EngineListing> engines;

@@ -3,12 +3,13 @@
 #include <fmt/format.h>
 
 #include "core/error.h"
+#include "harness/cli/command_text.h"
 #include "harness/cli/options.h"
 #include "harness/cli/prompt.h"
+#include "harness/compare/diff.h"
 #include "harness/jobs/model_source.h"
 #include "harness/jobs/shrink.h"
 #include "harness/report/terminal.h"
-#include "harness/trace/hdf5_trace.h"
 
 namespace firstdiff::cli {
 namespace {
@@ -22,12 +23,15 @@ Recorded with_failure(Recording recording, const Model& model) {
   return {std::move(recording), std::move(failure)};
 }
 
+std::string reproduction(const Arguments& a) { return a.host->call.empty() ? command_text(a) : a.host->call; }
+
 }  // namespace
 
-Report run_report(const Arguments& a, const Progress& progress) {
+Report run_report(const Arguments& a, const Progress& progress, const Progress& note) {
   Launcher launcher(engine_options(a));
   const Model model = open_model(a.model);
-  const RunOptions options{check_options(a), a.out, a.require_all, progress};
+  const RunOptions options{check_options(a),      a.out, a.require_all, progress, reproduction(a),
+                           a.prompt.value_or(""), note};
   return run_scenarios(launcher, a.model, model, scenarios_of(a, model), options);
 }
 
@@ -37,9 +41,34 @@ Report check_report(const Arguments& a) {
   const CheckOptions options = check_options(a);
   Report report = start_report(a.model, model, options);
   report.engine = engine_facts(trace->header(), options);
+  report.command = reproduction(a);
   report.scenarios.push_back(check_trace(model, *trace, options));
   if (!a.out.empty()) save_report(report, a.out);
   return report;
+}
+
+Report diff_report(const Arguments& a) {
+  const std::optional<Model> model = a.model.empty() ? std::nullopt : std::optional(open_model(a.model));
+  const auto open = [&](const std::string& path) {
+    return model ? open_trace(path, StageTable(*model)) : open_trace(path);
+  };
+  const auto first = open(a.subject);
+  const auto second = open(a.other);
+  Report report = diff_traces(*first, *second, {{a.atol, a.rtol}, !a.out.empty()});
+  report.engine = engine_facts(second->header(), {});
+  report.baseline = {a.subject, a.other, engine_facts(first->header(), {}), a.atol, a.rtol};
+  report.command = reproduction(a);
+  if (model) {
+    const Report known = start_report(a.model, *model, {});
+    std::tie(report.model, report.family, report.fingerprint, report.mixers) =
+        std::tie(known.model, known.family, known.fingerprint, known.mixers);
+  }
+  if (!a.out.empty()) save_report(report, a.out);
+  return report;
+}
+
+WeightsReport weights_report(const Arguments& a, const Progress& progress) {
+  return compare_weights(a.subject, a.other, open_model, progress);
 }
 
 std::string Recorded::describe_failure() const {
@@ -47,14 +76,12 @@ std::string Recorded::describe_failure() const {
   return fmt::format("{}: {}: {}", place_of(*failure), name_of(failure->cause), failure->message);
 }
 
-Recorded record_trace(const Arguments& a) {
+Recorded record_trace(const Arguments& a, const Progress& note) {
   if (a.scenario == "all")
     throw InputError("record writes one trace, so it takes one scenario; `run --out DIR` keeps them all");
   Launcher launcher(engine_options(a));
   const Model model = open_model(a.model);
-  const StageTable table(model);
-  const Scenario scenario = scenarios_of(a, model).at(0);
-  return with_failure(record(launcher, model, scenario, *create_hdf5_trace(a.out, table)), model);
+  return with_failure(record_to_file(launcher, model, scenarios_of(a, model).at(0), a.out, note), model);
 }
 
 Recorded record_generation(const Arguments& a, const Model& model) {

@@ -2,12 +2,16 @@
 #pragma once
 
 #include "harness/cli/arguments.h"
+#include "harness/compare/weights.h"
 #include "harness/jobs/run.h"
 
 namespace firstdiff::cli {
 
-Report run_report(const Arguments& a, const Progress& progress);
+// `note` gets lines that are meant to stay, such as the size of the traces.
+Report run_report(const Arguments& a, const Progress& progress = {}, const Progress& note = {});
 Report check_report(const Arguments& a);
+Report diff_report(const Arguments& a);
+WeightsReport weights_report(const Arguments& a, const Progress& progress = {});
 
 struct Recorded {
   Recording recording;
@@ -16,7 +20,7 @@ struct Recorded {
   std::string describe_failure() const;  // empty if there is none
 };
 
-Recorded record_trace(const Arguments& a);
+Recorded record_trace(const Arguments& a, const Progress& note = {});
 Recorded record_generation(const Arguments& a, const Model& model);
 
 struct Shrunk {

@@ -1,3 +1,5 @@
+#include <malloc.h>
+
 #include <csignal>
 
 #include "core/interrupt.h"
@@ -15,11 +17,22 @@ void catch_signals() {
   action.sa_handler = [](int signal) { caught_signal = signal; };
   action.sa_flags = SA_RESETHAND | SA_RESTART;
   for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
+  std::signal(SIGXFSZ, SIG_IGN);  // a limit on file size is then an error like any other
+}
+
+// The judge frees and allocates the same large matrices for every window, so their pages are worth keeping.
+void keep_freed_pages() {
+#ifdef __GLIBC__
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 256 << 20);
+  mallopt(M_TOP_PAD, 64 << 20);
+#endif
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
+  keep_freed_pages();
   catch_signals();
   const firstdiff::InterruptScope interruptible([] {
     if (caught_signal != 0) throw Interrupted();

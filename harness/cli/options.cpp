@@ -1,7 +1,6 @@
 #include "harness/cli/options.h"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <charconv>
@@ -9,7 +8,6 @@
 
 #include "core/error.h"
 #include "harness/cli/prompt.h"
-#include "harness/report/terminal.h"
 #include "harness/trace/conventions.h"
 
 namespace firstdiff::cli {
@@ -23,6 +21,7 @@ EngineOptions engine_options(const Arguments& a) {
       throw InputError(fmt::format("--precision {}: expected bf16, f16 or f32", a.precision));
     options.precision = *type;
   }
+  options.capture = parse_capture(a.layers, a.stages, a.states_every);
   options.timeout = a.timeout.value_or(options.timeout);
   for (const std::string& option : a.engine_options) {
     const size_t equals = option.find('=');
@@ -48,7 +47,7 @@ std::vector<Scenario> scenarios_of(const Arguments& a, const Model& model) {
 Tokens parse_tokens(const std::string& option, const std::string& text, const Model& model) {
   std::string spaced = text;
   std::ranges::replace_if(
-      spaced, [](char c) { return c == ',' || c == '[' || c == ']'; }, ' ');
+      spaced, [](char c) { return std::string_view(",;[](){}").find(c) != std::string::npos; }, ' ');
   std::istringstream words(spaced);
   Tokens tokens;
   for (std::string word; words >> word;) {
@@ -64,15 +63,6 @@ Tokens parse_tokens(const std::string& option, const std::string& text, const Mo
   }
   if (tokens.empty()) throw InputError(option + " has no tokens");
   return tokens;
-}
-
-void note(const std::string& text) {
-  show_progress("");
-  fmt::print(stderr, "firstdiff: {}\n", one_line(text));
-}
-
-void show_progress(const std::string& text) {
-  if (isatty(STDERR_FILENO) != 0) fmt::print(stderr, "\r\033[K{}", one_line(text));
 }
 
 }  // namespace firstdiff::cli

@@ -15,9 +15,4 @@ std::vector<Scenario> scenarios_of(const Arguments& a, const Model& model);
 // "1,2,3", "1 2 3" or "[1, 2, 3]", checked against the vocabulary.
 Tokens parse_tokens(const std::string& option, const std::string& text, const Model& model);
 
-// Writes a line to stderr.
-void note(const std::string& text);
-// The same, but only for a person who is watching, and over the last such line. Empty text wipes it.
-void show_progress(const std::string& text);
-
 }  // namespace firstdiff::cli

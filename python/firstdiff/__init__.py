@@ -2,15 +2,25 @@
 
 from ._engine import Engine, EngineConfig, EngineInfo, Generation, Tap
 from ._errors import EngineError, InputError
-from ._jobs import check, make_model, models, record, run, scenarios, shrink
+from ._jobs import check, diff, make_model, models, record, run, scenarios, shrink, weights
 from ._native import version as _version
-from ._report import Finding, Impact, Report, ScenarioResult, Waiver
+from ._report import (
+    ComparedTensor,
+    Finding,
+    Impact,
+    Report,
+    ScenarioResult,
+    Waiver,
+    WeightsReport,
+    WrongWeight,
+)
 from ._scenario import Scenario
 from ._trace import Trace
 
 __version__ = _version
 
 __all__ = [
+    "ComparedTensor",
     "Engine",
     "EngineConfig",
     "EngineError",
@@ -25,11 +35,15 @@ __all__ = [
     "Tap",
     "Trace",
     "Waiver",
+    "WeightsReport",
+    "WrongWeight",
     "check",
+    "diff",
     "make_model",
     "models",
     "record",
     "run",
     "scenarios",
     "shrink",
+    "weights",
 ]

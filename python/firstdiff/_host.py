@@ -43,8 +43,9 @@ class Host:
 
     home = os.fsencode(Path(_native.__file__).parent / "lib")
 
-    def __init__(self, factory: EngineFactory | None = None) -> None:
+    def __init__(self, factory: EngineFactory | None = None, call: str = "") -> None:
         self._factory = factory
+        self.call = call.encode(errors="backslashreplace")  # what reports give in place of a command line
         self.exception: BaseException | None = None  # the first that an engine raised
 
     def find_engine(self, name: str) -> bool:

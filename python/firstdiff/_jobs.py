@@ -1,10 +1,11 @@
 """The commands, as functions. Each keyword is the option of the same name."""
 
 import dataclasses
+import inspect
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from . import _native
 from ._engine import EngineFactory, Precision
 from ._errors import EngineError, InputError
 from ._host import Host
-from ._report import Report, Waiver
+from ._report import Report, Waiver, WeightsReport
 from ._scenario import Scenario
 from ._trace import Trace
 
@@ -37,12 +38,15 @@ def run(
     waivers: StrPath | Iterable[Waiver] = (),
     max_kl: float | None = None,
     require_all: bool = False,
+    layers: str | Iterable[int] | None = None,
+    stages: str | Iterable[str] | None = None,
+    states_every: int = 1,
     out: StrPath | None = None,
 ) -> Report:
     """Runs an engine beside the reference, and judges it.
 
     `model` is a Hugging Face folder, a GGUF file or a preset. `engine` is anything that `--engine` takes, or
-    a class or function that makes an Engine from an EngineConfig. `out` keeps the traces and the report.
+    a class or function that makes an Engine from an EngineConfig. `out` keeps the traces and the reports.
     """
     options = dict(locals())
     texts, exception = _call(_native.judge, "run", options)
@@ -62,6 +66,9 @@ def record(
     fault: str | None = None,
     timeout: float | None = None,
     engine_options: Mapping[str, str] | None = None,
+    layers: str | Iterable[int] | None = None,
+    stages: str | Iterable[str] | None = None,
+    states_every: int = 1,
 ) -> Trace:
     """Runs one engine and writes its trace to the file `out`.
 
@@ -86,8 +93,29 @@ def check(
 ) -> Report:
     """Judges a trace file or a dump folder."""
     options = dict(locals())
-    texts, _ = _call(_native.judge, "check", options, [options.pop("trace")])
+    texts, _ = _call(_native.judge, "check", options, ["trace"])
     return Report(*texts, None)
+
+
+def diff(
+    a: StrPath,
+    b: StrPath,
+    *,
+    atol: float = 0,
+    rtol: float = 0,
+    model: StrPath | None = None,
+    out: StrPath | None = None,
+) -> Report:
+    """Finds the first tensor of the trace `b` that is further than atol + rtol × |a| from that of `a`."""
+    options = dict(locals())
+    texts, _ = _call(_native.judge, "diff", options, ["a", "b"])
+    return Report(*texts, None)
+
+
+def weights(a: StrPath, b: StrPath) -> WeightsReport:
+    """Compares two checkpoints of one model, such as a Hugging Face folder and its GGUF conversion."""
+    texts, _ = _call(_native.weights, "weights", {"a": a, "b": b}, ["a", "b"])
+    return WeightsReport(*texts, None)
 
 
 def shrink(
@@ -114,7 +142,12 @@ def shrink(
 
 def make_model(preset: str, folder: StrPath, *, seed: int = 0) -> Path:
     """Writes a random checkpoint into a new or empty folder, and returns the folder."""
-    _call(_native.make_model, "make-model", {"seed": seed}, [preset, folder])
+    _call(
+        _native.make_model,
+        "make-model",
+        {"preset": preset, "folder": folder, "seed": seed},
+        ["preset", "folder"],
+    )
     return Path(folder)
 
 
@@ -132,11 +165,13 @@ def _call(
     job: Callable[[list[bytes], Host], _Result],
     command: str,
     options: dict[str, Any],
-    subjects: Iterable[StrPath] = (),
+    positional: Iterable[str] = (),
 ) -> tuple[_Result, BaseException | None]:
     """Returns the job's result, and the first exception of a Python engine."""
     engine = options.get("engine", "")
-    host = Host(engine if callable(engine) else None)
+    options = {name: list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
+    host = Host(engine if callable(engine) else None, _as_python(command, options))
+    paths = [os.fspath(options.pop(name)) for name in positional]
     if callable(engine):
         options["engine"] = getattr(engine, "__qualname__", "a Python engine")
     elif not isinstance(engine, str | os.PathLike):
@@ -147,7 +182,7 @@ def _call(
         words = ["firstdiff", command]
         for name, value in options.items():
             words += _spell(name, value, Path(scratch))
-        if paths := [os.fspath(subject) for subject in subjects]:
+        if paths:
             words += ["--", *paths]
         if any("\0" in word for word in words):
             raise InputError("an argument has a NUL character")
@@ -156,6 +191,22 @@ def _call(
         except InputError as error:
             error.args = (str(error).replace(scratch + os.sep, ""),)
             raise
+
+
+def _as_python(command: str, options: dict[str, Any]) -> str:
+    """The call that reproduces a job, since a command line cannot name an engine that is an object."""
+
+    def source(value: Any) -> str:
+        if isinstance(value, os.PathLike):
+            return repr(os.fspath(value))
+        return getattr(value, "__qualname__", None) or repr(
+            value.tolist() if hasattr(value, "tolist") else value
+        )
+
+    function = globals()[command.replace("-", "_")]
+    defaults = {name: source(each.default) for name, each in inspect.signature(function).parameters.items()}
+    given = [f"{k}={text}" for k, v in options.items() if k != "out" and (text := source(v)) != defaults[k]]
+    return f"firstdiff.{function.__name__}({', '.join(given)})"
 
 
 def _spell(name: str, value: Any, scratch: Path) -> list[str]:
@@ -169,7 +220,7 @@ def _spell(name: str, value: Any, scratch: Path) -> list[str]:
         return [f"--engine-option={key}={setting}" for key, setting in value.items()]
     if name == "conventions":
         return [f"--convention={each}" for each in ([value] if isinstance(value, str) else value)]
-    if name == "tokens":
+    if name == "tokens" or (name in ("layers", "stages") and not isinstance(value, str)):
         value = f"[{','.join(map(str, value.tolist() if hasattr(value, 'tolist') else value))}]"
     elif isinstance(value, Scenario):
         value.write(file := scratch / f"{value.name}.json")

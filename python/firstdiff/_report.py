@@ -1,5 +1,6 @@
 """Reports as objects."""
 
+import functools
 import json
 from dataclasses import dataclass, fields
 from typing import Any, Literal
@@ -19,7 +20,7 @@ class Waiver:
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """Where an engine first diverged, and why."""
+    """Where an engine diverged, and why."""
 
     scenario: str
     step: int
@@ -50,6 +51,37 @@ class ScenarioResult:
     impact: Impact | None
 
 
+@dataclass(frozen=True, kw_only=True)
+class ComparedTensor:
+    """One tensor of one sequence in one step. A figure that is not finite is None."""
+
+    scenario: str
+    step: int
+    seq: int
+    layer: int | None
+    stage: str
+    status: Literal["pass", "diverged", "waived"]
+    score: float | None
+    max_abs: float | None
+    relative_l2: float | None
+    cosine: float | None
+    accumulated: float | None  # relative L2 against the reference's own run; None if not measured
+
+
+@dataclass(frozen=True, kw_only=True)
+class WrongWeight:
+    """A tensor or a setting in which two checkpoints differ."""
+
+    name: str
+    layer: int | None
+    stage: str | None
+    score: float | None  # as a multiple of what rounding and quantisation allow
+    cause: str
+    message: str
+    name_in_a: str | None  # what the files call it, where that is known
+    name_in_b: str | None
+
+
 def _select(kind: Any, data: dict[str, Any] | None) -> Any:
     """A dataclass from the JSON fields that it has."""
     if data is None:
@@ -59,20 +91,15 @@ def _select(kind: Any, data: dict[str, Any] | None) -> Any:
     return kind(**{n: _select(nested[n], data[n]) if n in nested else data[n] for n in names})
 
 
-class Report:
-    """What `run` and `check` return. It is true only if it is a pass, and prints as the command does."""
+class _Judged:
+    """It is true only if it is a pass, and prints as the command does."""
 
     def __init__(self, document: str, text: str, exception: BaseException | None) -> None:
         self._text = text.rstrip()
-        #: The whole report, as `--json` prints it.
+        #: The whole JSON report.
         self.data: dict[str, Any] = json.loads(document)
         self.verdict: Verdict = self.data["verdict"]
-        #: Why it is inconclusive.
-        self.reason: str | None = self.data["reason"]
         self.compared: int = self.data["compared"]
-        self.first: Finding | None = _select(Finding, self.data["first"])
-        self.impact: Impact | None = _select(Impact, self.data["impact"])
-        self.scenarios: list[ScenarioResult] = [_select(ScenarioResult, s) for s in self.data["scenarios"]]
         #: The first exception that a Python engine raised, with its traceback.
         self.exception = exception
 
@@ -81,7 +108,7 @@ class Report:
         __tracebackhide__ = True
         if not self:
             # pytest's summary shows only the first line, so the verdict goes before the facts.
-            facts, _, verdict = self._text.partition("\n\n")
+            facts, _, verdict = self._text.rpartition("\n\n")
             raise AssertionError(f"{verdict}\n\n{facts}") from self.exception
 
     def __bool__(self) -> bool:
@@ -89,6 +116,38 @@ class Report:
 
     def __str__(self) -> str:
         return self._text
+
+
+class WeightsReport(_Judged):
+    """What `weights` returns."""
+
+    def __init__(self, document: str, text: str, exception: BaseException | None) -> None:
+        super().__init__(document, text, exception)
+        self.first: WrongWeight | None = _select(WrongWeight, self.data["first"])
+        self.divergences: list[WrongWeight] = [_select(WrongWeight, w) for w in self.data["divergences"]]
+
+    def __repr__(self) -> str:
+        about = f"{self.first.name}: {self.first.cause}" if self.first else f"{self.compared} tensors"
+        return f"<WeightsReport {self.verdict}: {about}>"
+
+
+class Report(_Judged):
+    """What `run`, `check` and `diff` return. It is true only if it is a pass."""
+
+    def __init__(self, document: str, text: str, exception: BaseException | None) -> None:
+        super().__init__(document, text, exception)
+        #: Why it is inconclusive.
+        self.reason: str | None = self.data["reason"]
+        self.first: Finding | None = _select(Finding, self.data["first"])
+        #: The earliest of each tensor name, in each scenario.
+        self.divergences: list[Finding] = [_select(Finding, f) for f in self.data["divergences"]]
+        self.impact: Impact | None = _select(Impact, self.data["impact"])
+        self.scenarios: list[ScenarioResult] = [_select(ScenarioResult, s) for s in self.data["scenarios"]]
+
+    @functools.cached_property
+    def tensors(self) -> list[ComparedTensor]:
+        """Every compared tensor, by scenario, by step and then in dataflow order."""
+        return [_select(ComparedTensor, tensor) for tensor in self.data["tensors"]]
 
     def __repr__(self) -> str:
         first = self.first

@@ -117,7 +117,9 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
     report = (yield).get_result()
     if report.failed and _FOLDER in item.stash and item.stash[_FOLDER].exists():
         item.stash[_FAILED] = True
-        report.sections.append(("firstdiff", f"traces and reports are in {item.stash[_FOLDER]}"))
+        folder = item.stash[_FOLDER]
+        lines = [f"traces and reports are in {folder}", *map(str, sorted(folder.glob("*/report.html")))]
+        report.sections.append(("firstdiff", "\n".join(lines)))
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:

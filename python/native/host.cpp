@@ -119,6 +119,7 @@ EngineInfo make_info(const std::string& name, const std::string& gpu, const std:
 
 cli::Host adapt_host(py::handle host) {
   cli::Host adapted{.home = host.attr("home").cast<std::string>(),
+                    .call = host.attr("call").cast<std::string>(),
                     .engines = {{"transformers", "Hugging Face transformers, on the CPU or a GPU"},
                                 {"module:Class", "your own engine, in Python"}}};
   adapted.find_engine = [host](const std::string& name) -> EngineMaker {

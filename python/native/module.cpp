@@ -42,8 +42,15 @@ auto run_job(const Words& words, py::handle python_host, Work work) {
 
 py::tuple judge(const Words& words, py::handle host) {
   const Report report = run_job(words, host, [](const cli::Arguments& a) {
-    return a.command == "check" ? cli::check_report(a) : cli::run_report(a, {});
+    if (a.command == "diff") return cli::diff_report(a);
+    return a.command == "check" ? cli::check_report(a) : cli::run_report(a);
   });
+  return py::make_tuple(to_json_text(report), text(to_terminal_text(report)));
+}
+
+py::tuple weights(const Words& words, py::handle host) {
+  const WeightsReport report =
+      run_job(words, host, [](const cli::Arguments& a) { return cli::weights_report(a); });
   return py::make_tuple(to_json_text(report), text(to_terminal_text(report)));
 }
 
@@ -133,6 +140,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("version") = FIRSTDIFF_VERSION;
   module.def("main", command_line);
   module.def("judge", judge);
+  module.def("weights", weights);
   module.def("record", record_trace);
   module.def("shrink", shrink_scenario);
   module.def("make_model", [](const Words& words, py::handle host) {

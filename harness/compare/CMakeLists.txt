@@ -1,0 +1,2 @@
+harness_library(compare
+  SOURCES alignment diff paired stored_name tally weight_bound weight_mistake weights weights_text PUBLIC report)

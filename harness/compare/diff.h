@@ -1,0 +1,17 @@
+// Two traces and no model: where does B first differ from A?
+#pragma once
+
+#include "harness/compare/tally.h"
+#include "harness/report/report.h"
+
+namespace firstdiff {
+
+struct DiffOptions {
+  Bound bound;
+  bool details = false;  // for a page, at the price of reading some tensors twice
+};
+
+// Steps and sequences are B's. It fills all of the report but what names the traces and their engines.
+Report diff_traces(const Trace& a, const Trace& b, const DiffOptions& options);
+
+}  // namespace firstdiff

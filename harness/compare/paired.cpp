@@ -1,0 +1,155 @@
+#include "harness/compare/paired.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "core/stage_facts.h"
+
+namespace firstdiff {
+namespace {
+
+// A dump may join axes, but the same number of axes with other lengths is another layout.
+bool are_alike(Shape a, Shape b) {
+  std::erase(a, 1);
+  std::erase(b, 1);
+  return a.size() == b.size() ? a == b : element_count(a) == element_count(b);
+}
+
+// The last axes of `shape` that hold one row, or one flat axis if none do.
+Shape row_of(const Shape& shape, int64_t width) {
+  for (auto first = shape.end(); first != shape.begin();) {
+    if (Shape row(--first, shape.end()); element_count(row) == width) return row;
+  }
+  return {width};
+}
+
+const std::byte* row_at(const TensorView& view, int64_t row, int64_t width) {
+  return view.bytes.data() + byte_size(view.dtype, row * width);
+}
+
+}  // namespace
+
+PairedTensor::PairedTensor(const Side& a, const Side& b, const Alignment& alignment, TensorId id)
+    : a_{a, a.shapes.at(id)},
+      b_{b, b.shapes.at(id)},
+      alignment_(alignment),
+      id_(id),
+      kind_(kind_of(id.stage)) {
+  for (const Source* source : {&a_, &b_}) {
+    for (const Shape* shape : source->shapes) {
+      if (shape && !shape->empty()) narrowest_ = std::min(narrowest_, shape->back());
+    }
+  }
+}
+
+RowLayout PairedTensor::layout_of(const Source& source, int n) const {
+  const Node& node = source.side.history[n];
+  const Shape& shape = *source.shapes[n];
+  const int64_t count = element_count(shape);
+  int64_t rows = node.kind == Node::eval ? node.rows() : 0;
+  if (kind_ != StageKind::activation) {
+    // Axes of length 1 in front of a state's own are a batch.
+    auto axis = shape.begin();
+    while (shape.end() - axis > (kind_ == StageKind::window ? 2 : 3) && *axis == 1) ++axis;
+    if (shape.end() - axis > 1) return {*axis, Shape(axis + 1, shape.end())};
+    rows = kind_ == StageKind::cache ? node.length() : 1;
+    if (count == 0) return {0, {0}};
+  } else if (id_.stage == Stage::logits || id_.stage == Stage::final_norm) {
+    if (count != rows * (shape.size() > 1 ? shape.back() : narrowest_)) return {1, {count}, rows - 1};
+  }
+  // What does not fall into a row for each token can only be compared with the same again.
+  if (rows == 0 || count % rows != 0) return {1, {count}, rows - 1};
+  return {rows, row_of(shape, count / rows)};
+}
+
+void PairedTensor::apply(Source& source, int node, const std::vector<StoredRows>& pieces) const {
+  Follower& follower = source.followers[source.side.history[node].seq];
+  Tensor& tensor = follower.tensor;
+  if (!pieces.empty() && pieces[0].values.dtype != tensor.dtype) tensor = {pieces[0].values.dtype};
+  const auto kept = std::ssize(tensor.bytes);
+  tensor.bytes.resize(byte_size(tensor.dtype, element_count(*source.shapes[node])));
+  const int64_t row_bytes = byte_size(tensor.dtype, layout_of(source, node).width());
+  for (const auto& [first, values] : pieces) {
+    if (values.bytes.empty()) continue;
+    const int64_t start = first * values.row_bytes(), size = std::ssize(values.bytes);
+    // A dump has the whole cache at each step, so its changes have to be found.
+    for (int64_t at = 0; kind_ == StageKind::cache && at < size; at += row_bytes) {
+      if (start + at >= kept || std::memcmp(&tensor.bytes[start + at], &values.bytes[at], row_bytes) != 0)
+        follower.changed.push_back((start + at) / row_bytes);
+    }
+    std::memcpy(&tensor.bytes[start], values.bytes.data(), size);
+  }
+}
+
+TensorView PairedTensor::read(Source& source, int node) const {
+  const History& history = source.side.history;
+  Follower& follower = source.followers[history[node].seq];
+  if (kind_ == StageKind::activation) {
+    std::vector<StoredRows> pieces = source.side.trace.read_changes(source.side.key(node, id_));
+    if (pieces.size() == 1 && element_count(pieces[0].values.shape) == element_count(*source.shapes[node]))
+      return std::move(pieces[0].values);
+    apply(source, node, pieces);
+    return follower.tensor.view();
+  }
+  if (follower.next_node > node + 1) follower = {};
+  for (int& n = follower.next_node; n <= node; ++n) {
+    if (source.shapes[n] && history[n].seq == history[node].seq)
+      apply(source, n, source.side.trace.read_changes(source.side.key(n, id_)));
+  }
+  return follower.tensor.view();
+}
+
+bool PairedTensor::visit_tokens(int b_node, const std::function<void(const RowPair&)>& visitor) {
+  const RowLayout in_b = layout_of(b_, b_node);
+  std::optional<TensorView> b;
+  for (const Overlap& overlap : alignment_.overlaps[b_node]) {
+    if (!a_.shapes[overlap.a_node]) continue;
+    const RowLayout in_a = layout_of(a_, overlap.a_node);
+    if (!are_alike(in_a.row, in_b.row)) throw ShapeMismatch{*a_.shapes[overlap.a_node], *b_.shapes[b_node]};
+    const int64_t skipped = std::max({int64_t{0}, in_a.first - overlap.a_row, in_b.first - overlap.b_row});
+    if (skipped >= overlap.rows || in_b.width() == 0) continue;
+    if (!b) b = read(b_, b_node);
+    const TensorView a = read(a_, overlap.a_node);
+    for (int64_t i = skipped; i < overlap.rows; ++i) {
+      visitor({b_.side.history[b_node].position + overlap.b_row + i, a.dtype, b->dtype,
+               row_at(a, overlap.a_row + i - in_a.first, in_b.width()),
+               row_at(*b, overlap.b_row + i - in_b.first, in_b.width())});
+    }
+  }
+  return b.has_value();
+}
+
+void PairedTensor::visit_state(int a_node, int b_node, const std::function<void(const RowPair&)>& visitor) {
+  const Node& node = b_.side.history[b_node];
+  const Shape &a_shape = *a_.shapes[a_node], &b_shape = *b_.shapes[b_node];
+  const RowLayout in_a = layout_of(a_, a_node), in_b = layout_of(b_, b_node);
+  // What a cache holds past its last token is of no account.
+  const bool cache = kind_ == StageKind::cache;
+  const int64_t rows = cache ? std::min<int64_t>(in_b.rows, node.length()) : in_b.rows;
+  const bool alike = cache ? std::min<int64_t>(in_a.rows, node.length()) == rows &&
+                                 (rows == 0 || are_alike(in_a.row, in_b.row))
+                           : are_alike(a_shape, b_shape);
+  if (!alike) throw ShapeMismatch{a_shape, b_shape};
+
+  const TensorView a = read(a_, a_node), b = read(b_, b_node);
+  std::vector<int64_t> due = std::exchange(a_.followers[node.seq].changed, {});
+  for (const int64_t row : std::exchange(b_.followers[node.seq].changed, {})) due.push_back(row);
+  for (int64_t row = cache ? std::exchange(visited_rows_[node.seq], rows) : 0; row < rows; ++row)
+    due.push_back(row);
+  std::ranges::sort(due);
+  due.erase(std::unique(due.begin(), std::ranges::lower_bound(due, rows)), due.end());
+  for (const int64_t row : due)
+    visitor({row, a.dtype, b.dtype, row_at(a, row, in_b.width()), row_at(b, row, in_b.width())});
+}
+
+bool PairedTensor::visit(int b_node, const std::function<void(const RowPair&)>& visitor) {
+  if (!b_.shapes[b_node]) return false;
+  if (kind_ == StageKind::activation) return visit_tokens(b_node, visitor);
+  const int a_node = alignment_.a_states[b_node];
+  if (a_node == kEmpty || !a_.shapes[a_node]) return false;
+  visit_state(a_node, b_node, visitor);
+  return true;
+}
+
+}  // namespace firstdiff

@@ -1,0 +1,69 @@
+// One tensor name in two traces, read side by side.
+#pragma once
+
+#include <functional>
+
+#include "harness/compare/alignment.h"
+
+namespace firstdiff {
+
+// How a stored tensor falls into rows. With no model, only its own shape and its step can tell.
+struct RowLayout {
+  int64_t rows = 1;
+  Shape row;
+  int64_t first = 0;  // the token of the step that row 0 is for: logits may be those of the last alone
+
+  int64_t width() const { return element_count(row); }
+};
+
+// The values of one row in each trace.
+struct RowPair {
+  int64_t row = 0;  // a position, except in a state that has none
+  DType a_type, b_type;
+  const std::byte *a, *b;
+};
+
+class PairedTensor {
+ public:
+  // Both traces must have the name somewhere.
+  PairedTensor(const Side& a, const Side& b, const Alignment& alignment, TensorId id);
+
+  RowLayout layout(int b_node) const { return layout_of(b_, b_node); }
+
+  // Visits the rows of B's node that A has too, and says whether there is a counterpart at all. Of a cache,
+  // those are the rows that have changed in either since the last visit. Nodes should come in order.
+  // Throws ShapeMismatch.
+  bool visit(int b_node, const std::function<void(const RowPair&)>& visitor);
+
+  struct ShapeMismatch {
+    Shape a, b;
+  };
+
+ private:
+  // One sequence's tensor, as of the last node that was read.
+  struct Follower {
+    int next_node = 0;
+    Tensor tensor;
+    std::vector<int64_t> changed;  // rows of a cache
+  };
+  struct Source {
+    const Side& side;
+    const std::vector<const Shape*>& shapes;
+    std::map<int, Follower> followers;  // by sequence
+  };
+
+  RowLayout layout_of(const Source& source, int node) const;
+  TensorView read(Source& source, int node) const;
+  void apply(Source& source, int node, const std::vector<StoredRows>& pieces) const;
+  bool visit_tokens(int b_node, const std::function<void(const RowPair&)>& visitor);
+  void visit_state(int a_node, int b_node, const std::function<void(const RowPair&)>& visitor);
+
+  Source a_, b_;
+  const Alignment& alignment_;
+  TensorId id_;
+  StageKind kind_;
+  int64_t narrowest_ = INT32_MAX;        // the last axis, over both traces
+  std::map<int, int64_t> visited_rows_;  // of a cache, by sequence
+};
+
+}  // namespace firstdiff

@@ -1,0 +1,92 @@
+#include "harness/compare/tally.h"
+
+#include <algorithm>
+#include <array>
+
+namespace firstdiff {
+namespace {
+
+constexpr int64_t kBlock = 1024;  // two of these, decoded, stay in the L1 cache
+constexpr int64_t kDetailElements = 1 << 22;
+
+void decode_at(DType type, const std::byte* row, int64_t first, std::span<double> out) {
+  const int64_t size = info(type).block_bytes;
+  decode(type, {row + first * size, out.size() * size}, out);
+}
+
+double block_score(std::span<const double> a, std::span<const double> b, double max_abs, Bound bound) {
+  if (max_abs == 0 || !std::isfinite(max_abs)) return max_abs;
+  if (bound.rtol == 0) return max_abs / bound.atol;
+  double score = 0;
+  for (size_t i = 0; i < a.size(); ++i) {
+    const double error = std::abs(b[i] - a[i]);
+    if (error > score * bound.of(a[i])) score = error / bound.of(a[i]);
+  }
+  return score;
+}
+
+}  // namespace
+
+void DiffTally::add(const RowPair& pair, int64_t width, Bound bound) {
+  std::array<double, kBlock> a_block, b_block;
+  if (elements == 0) worst_row = pair.row;
+  elements += width;
+  for (int64_t first = 0; first < width; first += kBlock) {
+    const size_t count = std::min(kBlock, width - first);
+    const std::span a(a_block.data(), count), b(b_block.data(), count);
+    decode_at(pair.a_type, pair.a, first, a);
+    decode_at(pair.b_type, pair.b, first, b);
+    const ErrorSums part = ErrorSums::of(b, a);
+    sums += part;
+    const double worst = block_score(a, b, part.max_abs, bound);
+    if (is_worse(worst, score)) std::tie(score, worst_row) = std::pair(worst, pair.row);
+    if (worst <= 1) continue;
+    wrong_rows = {beyond == 0 ? pair.row : wrong_rows.first, pair.row + 1};
+    for (size_t i = 0; i < count; ++i)
+      beyond += a[i] == b[i] || (std::isfinite(a[i]) && std::abs(b[i] - a[i]) <= bound.of(a[i])) ? 0 : 1;
+  }
+}
+
+// With p = softmax(a): KL = Σ p (a - b) - log Σ e^a + log Σ e^b
+LogitShift logit_shift(const RowPair& pair, int64_t width) {
+  std::vector<double> a(width), b(width);
+  decode_at(pair.a_type, pair.a, 0, a);
+  decode_at(pair.b_type, pair.b, 0, b);
+  if (a == b) return {};
+  const auto best = std::ranges::max_element(a) - a.begin();
+  const double a_top = a[best], b_top = *std::ranges::max_element(b);
+  double a_sum = 0, b_sum = 0, gap = 0;
+  for (int64_t i = 0; i < width; ++i) {
+    const double x = a[i] - a_top, y = b[i] - b_top, weight = std::exp(x);
+    a_sum += weight;
+    // Where the two are close, four terms of e^(y - x) are exact to rounding, and save a call.
+    const double d = y - x;
+    b_sum += std::abs(d) < 1e-4 ? weight * (1 + d * (1 + d * (0.5 + d / 6))) : std::exp(y);
+    if (weight != 0) gap -= weight * d;
+  }
+  const double kl = gap / a_sum + std::log(b_sum / a_sum);
+  if (std::isnan(kl)) return {INFINITY, false};
+  return {std::max(kl, 0.0), b[best] == b_top};
+}
+
+Detail detail_around(PairedTensor& tensor, int b_node, StageKind kind, int64_t worst_row, Bound bound) {
+  const RowLayout layout = tensor.layout(b_node);
+  const int64_t width = layout.width(), reach = kDetailElements / width / 2;
+  std::vector<double> a, b, variance;
+  std::optional<int64_t> first;
+  tensor.visit(b_node, [&](const RowPair& pair) {
+    if (layout.rows > 2 * reach && std::abs(pair.row - worst_row) > reach) return;
+    if (!first) first = pair.row;
+    a.resize((pair.row - *first + 1) * width);
+    b.resize(a.size());
+    decode_at(pair.a_type, pair.a, 0, std::span(a).last(width));
+    decode_at(pair.b_type, pair.b, 0, std::span(b).last(width));
+  });
+  if (bound.atol > 0 || bound.rtol > 0) {
+    for (const double value : a) variance.push_back(bound.of(value) * bound.of(value));
+  }
+  const int64_t head_width = kind == StageKind::accumulated ? width : layout.row.back();
+  return Detail::of({b, a, variance, width, head_width, first.value_or(0)});
+}
+
+}  // namespace firstdiff

@@ -1,0 +1,234 @@
+#include "harness/compare/weight_mistake.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "core/stage_facts.h"
+#include "harness/report/wording.h"
+
+namespace firstdiff {
+namespace {
+
+using Permutation = std::vector<int>;  // empty for none, as in Weight
+using Found = std::optional<Mistake>;
+
+constexpr int64_t kSampleElements = 1 << 14;
+constexpr int64_t kSignature = 48;           // the elements by which a row is recognised
+constexpr int64_t kMostReordered = 1 << 16;  // rows; recognising them may take the square of this
+
+int at(const Permutation& order, int i) { return order.empty() ? i : order[i]; }
+
+// Element i comes from `first`'s element second[i].
+Permutation composed(const Permutation& first, const Permutation& second) {
+  if (second.empty()) return first;
+  Permutation order(second.size());
+  for (size_t i = 0; i < order.size(); ++i) order[i] = at(first, second[i]);
+  return order;
+}
+
+Permutation inverse(const Permutation& order) {
+  Permutation back(order.size());
+  for (size_t i = 0; i < order.size(); ++i) back[order[i]] = static_cast<int>(i);
+  return back;
+}
+
+Weight rearranged(Weight weight, const Permutation& rows, const Permutation& columns) {
+  weight.row_order = composed(weight.row_order, rows);
+  weight.column_order = composed(weight.column_order, columns);
+  return weight;
+}
+
+int64_t sample_rows(const Weight& weight) {
+  return std::clamp<int64_t>(kSampleElements / columns_of(weight), 1, weight.rows());
+}
+
+bool fits_as(const WrongPair& pair, double factor, double offset) {
+  const auto changed = [&](int64_t first, int64_t count) {
+    std::vector<double> values = pair.source.values(first, count);
+    for (double& value : values) value = factor * value + offset;
+    return values;
+  };
+  return weight_gap(pair.converted, changed, pair.source, pair.source.rows()).passes();
+}
+
+Found wrong_offset(const WrongPair& pair) {
+  if (!is_norm_weight(pair.source)) return {};
+  const bool needs_one = pair.source_model.final_norm.offset != 0 && pair.source.stage != Stage::scan_gated;
+  if (fits_as(pair, 1, 1)) {
+    return Mistake{"norm_offset",
+                   needs_one ? "1 was added twice: every value is 1 too large"
+                             : "1 was added, though this norm has no offset: every value is 1 too large"};
+  }
+  if (!fits_as(pair, 1, -1)) return {};
+  return Mistake{"norm_offset", needs_one ? "1 was not added: every value is 1 too small"
+                                          : "1 was subtracted: every value is 1 too small"};
+}
+
+// Whether `actual` begins with the columns of `source`, one after another.
+bool begins_as_transpose(const Weight& actual, const Weight& source) {
+  const int64_t rows = source.rows(), width = columns_of(source), sampled = sample_rows(actual);
+  std::vector<double> flat(sampled * width);
+  for (int64_t r = 0; r < rows; ++r) {
+    const std::vector<double> row = source.values(r, 1);
+    for (int64_t c = 0; c * rows + r < std::ssize(flat); ++c) flat[c * rows + r] = row[c];
+  }
+  const auto slice = [&](int64_t first, int64_t count) {
+    return std::vector(flat.begin() + first * width, flat.begin() + (first + count) * width);
+  };
+  return weight_gap(actual, slice, source, sampled).passes();
+}
+
+// Before or after the format's own reordering, and in either file.
+Found wrong_way_round(const WrongPair& pair) {
+  if (pair.source.rows() == 1 || columns_of(pair.source) == 1) return {};
+  const Permutation rows = inverse(pair.converted.row_order), columns = inverse(pair.converted.column_order);
+  const bool transposed =
+      begins_as_transpose(pair.converted, pair.source) || begins_as_transpose(pair.source, pair.converted) ||
+      begins_as_transpose(rearranged(pair.converted, rows, columns), rearranged(pair.source, rows, columns));
+  return transposed ? Found({"layout", "it is transposed"}) : std::nullopt;
+}
+
+// The first elements of each row, or of each column, and how far off each may be.
+struct Signatures {
+  Signatures(const Weight& weight, bool of_columns)
+      : count(of_columns ? columns_of(weight) : weight.rows()),
+        length(std::min(kSignature, of_columns ? weight.rows() : columns_of(weight))),
+        values(count * length),
+        bounds(count * length) {
+    const StorageError error(weight);
+    for (int64_t r = 0; r < (of_columns ? length : count); ++r) {
+      const std::vector<double> row = weight.values(r, 1);
+      std::vector<double> bound(row.size());
+      error.add(row, bound);
+      for (int64_t c = 0; c < (of_columns ? count : length); ++c) {
+        const int64_t i = of_columns ? c * length + r : r * length + c;
+        values[i] = row[c];
+        bounds[i] = bound[c];
+      }
+    }
+  }
+
+  bool same(int64_t own, const Signatures& other, int64_t others) const {
+    for (int64_t i = own * length, j = others * length; i < (own + 1) * length; ++i, ++j) {
+      if (!(std::abs(values[i] - other.values[j]) <= bounds[i] + other.bounds[j])) return false;
+    }
+    return true;
+  }
+
+  int64_t count, length;
+  std::vector<double> values, bounds;
+};
+
+// For each row or column of the converted weight, which of the source's it is. Empty if one is none of them.
+Permutation recognise(const WrongPair& pair, bool columns) {
+  if ((columns ? columns_of(pair.source) : pair.source.rows()) > kMostReordered) return {};
+  const Signatures wanted(pair.source, columns), got(pair.converted, columns);
+  Permutation order;
+  std::vector<bool> taken(got.count);
+  for (int64_t i = 0, next = 0; i < got.count; ++i, next = order.back() + 1) {
+    int64_t tries = 0;
+    for (next %= got.count; taken[next] || !got.same(i, wanted, next); next = (next + 1) % got.count) {
+      if (++tries == got.count) return {};
+    }
+    taken[next] = true;
+    order.push_back(static_cast<int>(next));
+  }
+  return order;
+}
+
+// The size of a head along this axis of a weight, counted from the axis' end; 0 if it has no heads.
+int64_t head_size(const WrongPair& pair, bool columns, int64_t length) {
+  const Weight& w = pair.source;
+  const int rank = dataflow_rank(w.stage);
+  if (rank <= dataflow_rank(Stage::mixer_norm) || rank > dataflow_rank(Stage::mixer_out) ||
+      is_norm_weight(w) || columns != (w.stage == Stage::mixer_out))
+    return 0;
+  const StageTable table(pair.source_model);
+  for (const Stage stage : {Stage::attn, Stage::scan}) {
+    if (const StageInfo* heads = table.find({w.layer, stage}))
+      return length == heads->row[0] ? 1 : heads->head_width();
+  }
+  return 0;
+}
+
+Mistake describe_order(const WrongPair& pair, const Permutation& order, bool columns) {
+  const auto length = std::ssize(order);
+  const int64_t size = head_size(pair, columns, length);
+  bool whole_heads = size > 0, within_heads = size > 1;
+  for (int64_t i = 0; i < length && size > 0; ++i) {
+    const int64_t to = length - 1 - i, from = length - 1 - order[i];
+    whole_heads = whole_heads && to % size == from % size;
+    within_heads = within_heads && to / size == from / size;
+  }
+  int moved = 0;
+  while (moved + 1 < length && order[moved] == moved) ++moved;
+  const char* noun = columns ? "column" : columns_of(pair.source) > 1 ? "row" : "element";
+  const Permutation& own = columns ? pair.converted.column_order : pair.converted.row_order;
+  const std::string how =
+      order == own ? "they were left in Hugging Face's order, which is not GGUF's"
+                   : fmt::format("{0} {1} holds what belongs in {0} {2}", noun, moved, order[moved]);
+  if (whole_heads) return {"head_mapping", "its heads are reordered: " + how};
+  const bool rotated = pair.source.stage == Stage::q_proj || pair.source.stage == Stage::k_proj;
+  if (within_heads)
+    return {rotated ? "rope_layout" : "layout", "the channels within its heads are reordered: " + how};
+  return {"layout", fmt::format("its {}s are reordered: {}", noun, how)};
+}
+
+Found wrong_order(const WrongPair& pair) {
+  for (const bool columns : {false, true}) {
+    const Permutation order = recognise(pair, columns), none;
+    if (!order.empty() &&
+        weight_gap(pair.converted, rearranged(pair.source, columns ? none : order, columns ? order : none))
+            .passes())
+      return describe_order(pair, order, columns);
+  }
+  return {};
+}
+
+Found wrong_tensor(const WrongPair& pair) {
+  for (const Weight& other : pair.source_weights.weights) {
+    if (other.shape != pair.converted.shape || &other == &pair.source) continue;
+    if (weight_gap(pair.converted, std::bind_front(&Weight::values, &other), other, 1).passes() &&
+        weight_gap(pair.converted, other).passes())
+      return Mistake{"swapped", "it holds the values of " + other.name};
+  }
+  return {};
+}
+
+// Frequency m of n is θ^(-m/n), and scaling leaves the fastest pairs alone.
+Mistake wrong_frequencies(const WrongPair& pair) {
+  const auto base = [](const Weight& w) {
+    return w.rows() > 1 ? std::pow(w.small[1] / w.small[0], -static_cast<double>(w.rows())) : 0;
+  };
+  const auto is_unscaled = [&](const Weight& w) {
+    const double last = std::pow(base(w), 1 / static_cast<double>(w.rows()) - 1);
+    return std::abs(w.small.back() / last - 1) < 1e-6;
+  };
+  if (!is_unscaled(pair.source) || !is_unscaled(pair.converted))
+    return {"setting", "RoPE's frequencies differ: another base, or another scaling"};
+  return {"setting", fmt::format("RoPE's base is {:.6g} in {}, not {:.6g}", base(pair.converted),
+                                 pair.converted_label, base(pair.source))};
+}
+
+}  // namespace
+
+Mistake find_mistake(const WrongPair& pair, const WeightGap& gap) {
+  if (std::isnan(gap.score)) return {"non_finite", "it has NaN or infinity"};
+  if (pair.source.name.ends_with("rope.frequencies")) return wrong_frequencies(pair);
+  for (const auto hypothesis : {wrong_offset, wrong_way_round, wrong_order, wrong_tensor}) {
+    if (Found found = hypothesis(pair)) {
+      found->message = fmt::format("in {}, {}", pair.converted_label, found->message);
+      return *found;
+    }
+  }
+  // Any one number is a multiple of another.
+  if (element_count(pair.source.shape) > 1 && fits_as(pair, gap.factor, 0))
+    return {"scale", fmt::format("in {}, it is multiplied by {:.4g}", pair.converted_label, gap.factor)};
+  return {"unexplained", fmt::format("values differ by up to {}, and by {} in relative L2",
+                                     three_digits(gap.max_abs), three_digits(gap.relative_l2))};
+}
+
+}  // namespace firstdiff

@@ -1,0 +1,153 @@
+#include "harness/compare/weights.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "harness/compare/stored_name.h"
+#include "harness/compare/weight_mistake.h"
+
+namespace firstdiff {
+namespace {
+
+constexpr double kSettingRoundoff = 0x1p-23;  // GGUF keeps real numbers as f32
+
+std::string between(std::string_view text, std::string_view before, std::string_view after) {
+  const size_t start = text.find(before);
+  if (start == std::string::npos) return {};
+  text.remove_prefix(start + before.size());
+  return std::string(text.substr(0, text.find(after)));
+}
+
+// The loader refuses a tensor that is absent or does not fit the file's own settings. Beside a twin that
+// loads, that is the conversion's mistake. Nothing for any other refusal.
+std::optional<WrongWeight> refused_tensor(std::string_view refusal, const std::string& label) {
+  const std::string name = between(refusal, "tensor '", "'");
+  const std::string stored = between(refusal, "' has shape [", "]"), needed = between(refusal, "need [", "]");
+  WrongWeight wrong{.name = name};
+  (label == "A" ? wrong.in_a : wrong.in_b) = name;
+  if (!stored.empty() && !needed.empty()) {
+    const size_t comma = stored.rfind(", "), before = stored.rfind(", ", comma - 1);
+    const size_t start = before == std::string::npos ? 0 : before + 2;
+    const bool transposed = comma != std::string::npos && needed == stored.substr(0, start) +
+                                                                        stored.substr(comma + 2) + ", " +
+                                                                        stored.substr(start, comma - start);
+    wrong.cause = transposed ? "layout" : "shape";
+    wrong.message = fmt::format("{}its shape is [{}], where the settings need [{}]",
+                                transposed ? "it is transposed: " : "", stored, needed);
+  } else if (refusal.find(": missing tensor '") != std::string::npos) {
+    std::tie(wrong.cause, wrong.message) = std::pair("missing", "it is missing");
+  } else if (const std::string rule = between(refusal, name + "' must ", "\n");
+             !name.empty() && !rule.empty()) {
+    std::tie(wrong.cause, wrong.message) = std::pair("unexplained", "it must " + rule);
+  } else {
+    return std::nullopt;
+  }
+  wrong.message =
+      fmt::format("in {}, {}; that file does not load, so nothing else was compared", label, wrong.message);
+  return wrong;
+}
+
+// Visits each item of A with B's of the same name, if any, and then those that only B has.
+template <class Item, class Visit>
+void pair_by_name(const std::vector<Item>& a, const std::vector<Item>& b, Visit visit) {
+  std::map<std::string_view, const Item*> others;
+  for (const Item& item : b) others[item.name] = &item;
+  for (const Item& item : a) {
+    const auto twin = others.extract(item.name);
+    visit(&item, twin ? twin.mapped() : nullptr);
+  }
+  for (const Item& item : b) {
+    if (others.contains(item.name)) visit(nullptr, &item);
+  }
+}
+
+class WeightChecker {
+ public:
+  WeightChecker(const Model& a, const Model& b, WeightsReport& report)
+      : a_(a), b_(b), of_a_(inventory_of(a)), of_b_(inventory_of(b)), report_(report) {}
+
+  void run(const std::function<void(const std::string&)>& progress) {
+    setting("family", kNoLayer, a_.family, b_.family, a_.family == b_.family);
+    setting("layers", kNoLayer, a_.layers.size(), b_.layers.size(), a_.layers.size() == b_.layers.size());
+    pair_by_name(of_a_.settings, of_b_.settings, [&](const Setting* a, const Setting* b) {
+      const auto text = [](const Setting* s) { return s ? fmt::format("{:.8g}", s->value) : "absent"; };
+      setting((a ? a : b)->name, (a ? a : b)->layer, text(a), text(b),
+              a && b && std::abs(a->value - b->value) <= kSettingRoundoff * std::abs(a->value));
+    });
+    pair_by_name(of_a_.weights, of_b_.weights, [&](const Weight* a, const Weight* b) {
+      ++report_.tensors;
+      if (progress && a)
+        progress(fmt::format("comparing tensor {} of {}", report_.tensors, of_a_.weights.size()));
+      tensor(a, b);
+    });
+  }
+
+ private:
+  bool lists_another() { return ++report_.diverged <= static_cast<int>(WeightsReport::kListed); }
+
+  template <class Value>
+  void setting(const std::string& name, int layer, const Value& a, const Value& b, bool same) {
+    ++report_.settings;
+    if (!same && lists_another())
+      report_.wrong.push_back(
+          {name, layer, {}, {}, "setting", fmt::format("it is {} in A, but {} in B", a, b)});
+  }
+
+  void tensor(const Weight* a, const Weight* b) {
+    const Weight& either = a ? *a : *b;
+    WrongWeight wrong{either.name, either.layer, either.stage};
+    Mistake mistake{"missing", a ? "B does not have it" : "A does not have it"};
+    if (a && b && a->shape == b->shape) {
+      // Conversions start from Hugging Face's format.
+      const bool forward = is_hugging_face(a_) || !is_hugging_face(b_);
+      const WrongPair pair = forward ? WrongPair{*a, *b, a_, of_a_, "B"} : WrongPair{*b, *a, b_, of_b_, "A"};
+      const WeightGap gap = weight_gap(pair.converted, pair.source);
+      if (gap.passes() && gap.score > report_.worst_score)
+        std::tie(report_.worst_name, report_.worst_score) = std::pair(a->name, gap.score);
+      if (gap.passes() || !lists_another()) return;
+      wrong.score = gap.score;
+      mistake = find_mistake(pair, gap);
+    } else if (!lists_another()) {
+      return;
+    } else if (a && b) {
+      mistake = {"shape",
+                 fmt::format("its shape is {} in A, but {} in B", to_string(a->shape), to_string(b->shape))};
+    }
+    wrong.cause = mistake.cause;
+    wrong.message = mistake.message;
+    if (a) wrong.in_a = stored_name(a_, *a);
+    if (b) wrong.in_b = stored_name(b_, *b);
+    report_.wrong.push_back(std::move(wrong));
+  }
+
+  const Model &a_, &b_;
+  const Inventory of_a_, of_b_;
+  WeightsReport& report_;
+};
+
+}  // namespace
+
+WeightsReport compare_weights(const std::string& a, const std::string& b,
+                              const std::function<Model(const std::string&)>& open,
+                              const std::function<void(const std::string&)>& progress) {
+  WeightsReport report{a, b};
+  const auto load = [&](const std::string& name, const std::string& label) -> std::optional<Model> {
+    try {
+      return open(name);
+    } catch (const InputError& error) {
+      const auto wrong = refused_tensor(error.what(), label);
+      if (!wrong || report.diverged > 0) throw;
+      report.diverged = 1;
+      report.wrong = {*wrong};
+      return std::nullopt;
+    }
+  };
+  const auto first = load(a, "A");
+  const auto second = load(b, "B");
+  if (first && second) WeightChecker(*first, *second, report).run(progress);
+  return report;
+}
+
+}  // namespace firstdiff

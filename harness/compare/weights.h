@@ -1,0 +1,40 @@
+// Two checkpoints of one model, in any two formats: is every weight and setting the same?
+#pragma once
+
+#include <functional>
+
+#include "harness/report/terminal.h"
+
+namespace firstdiff {
+
+struct WrongWeight {
+  std::string name;  // the model's own for a tensor or a setting; the file's if the file does not load
+  int layer = kNoLayer;
+  std::optional<Stage> stage;  // that the tensor helps to compute
+  std::optional<double> score;
+  std::string cause, message;
+  std::string in_a, in_b;  // what each file calls the tensor, where that is known
+};
+
+struct WeightsReport {
+  static constexpr size_t kListed = 20;
+
+  std::string a, b;
+  int tensors = 0, settings = 0;  // compared
+  int diverged = 0;
+  std::vector<WrongWeight> wrong;  // the first kListed: settings, then tensors in dataflow order
+  std::string worst_name;          // of the tensors that pass
+  double worst_score = 0;
+
+  Verdict verdict() const { return diverged > 0 ? Verdict::diverged : Verdict::pass; }
+};
+
+// A tensor that keeps one of the two from loading is a divergence. Any other failure of `open` is thrown on.
+WeightsReport compare_weights(const std::string& a, const std::string& b,
+                              const std::function<Model(const std::string&)>& open,
+                              const std::function<void(const std::string&)>& progress = {});
+
+std::string to_terminal_text(const WeightsReport& report, Colour colour = Colour::off);
+std::string to_json_text(const WeightsReport& report);  // firstdiff-weights/1
+
+}  // namespace firstdiff
