@@ -10,7 +10,7 @@
 namespace firstdiff::loader {
 namespace {
 
-constexpr Fixed kFixed[] = {
+constexpr Fixed kFixedInGguf[] = {
     {"attention.sliding_window", "0", "sliding-window attention"},
     {"attention.causal", "true", "attention to later tokens"},
     {"attention.scale", "0", "another attention scale"},
@@ -73,7 +73,7 @@ Presence bias_of(const BiasRule& rule) {
 Spec gguf_spec(const Settings& root) {
   const Family& family = gguf_family(root);
   const Settings keys = root.with_prefix(fmt::format("{}.", family.architecture));
-  require_fixed(keys, family, kFixed, family.gguf_fixed);
+  require_fixed(keys, family, kFixedInGguf, family.gguf_fixed);
 
   Spec spec{.family = &family,
             .hidden = keys.size("embedding_length"),
