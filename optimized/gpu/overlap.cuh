@@ -15,13 +15,19 @@ __device__ __forceinline__ void await_inputs() {
 #endif
 }
 
+#ifdef FIRSTDIFF_EMULATED
+// A prefetch must name real memory, but races with nothing.
+[[gnu::no_sanitize_thread]] inline void touch_prefetched(const std::byte* at) {
+  if (reinterpret_cast<uintptr_t>(at) % sizeof(uint4) != 0) sim::fail_misaligned(at);
+  [[maybe_unused]] const unsigned word = *reinterpret_cast<const volatile unsigned*>(at);
+}
+#endif
+
 // Starts to bring memory into L2, from sm_90. The address and the size are multiples of 16, and not zero.
 __device__ __forceinline__ void prefetch([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
 #if defined(FIRSTDIFF_EMULATED)
-  const auto* first = static_cast<const std::byte*>(from);
-  for (const std::byte* end : {first, first + bytes - sizeof(uint4)}) {
-    [[maybe_unused]] const volatile unsigned checked = __ldg(reinterpret_cast<const uint4*>(end)).x;
-  }
+  touch_prefetched(static_cast<const std::byte*>(from));
+  touch_prefetched(static_cast<const std::byte*>(from) + bytes - sizeof(uint4));
 #elif defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(from)),
                "r"(bytes));

@@ -1,9 +1,12 @@
 #include "optimized/kernels/attention.h"
 
 #include "optimized/kernels/dot.cuh"
+#include "optimized/tuned/tuned.h"
 
 namespace firstdiff::gpu {
 namespace {
+
+constexpr int kLeastPositions = 128;  // in a block's share
 
 // The online softmax: Σ p v and Σ p so far, with p = exp(score - top).
 struct Softmax {
@@ -54,7 +57,7 @@ __device__ __forceinline__ void accumulate(const Attend& p, int slot, int head, 
 
 // Hands in this block's part. The block that is last of `blocks` gets true, and the whole in `softmax`.
 __device__ __forceinline__ bool merge(const Attend& p, int head, int blocks, float* flag, Softmax& softmax) {
-  const int d = p.head_size, stride = d + 2;
+  const int d = p.head_size, stride = d + AttentionSplit::kPadding;
   volatile float* parts = p.split.parts + static_cast<int64_t>(head) * p.split.blocks * stride;
   volatile float* mine = parts + blockIdx.z * stride;
   for (int i = thread_index(); i < d; i += thread_count()) mine[i] = softmax.weighted[i];
@@ -92,7 +95,7 @@ __global__ void attend(const Attend p) {
   const int row = static_cast<int>(blockIdx.x), head = static_cast<int>(blockIdx.y), d = p.head_size;
   const BatchRow token = p.batch.row[row];
   const int visible = min(max(token.position + p.mask_offset + 1, 1), p.k_cache.count);
-  const int share = max(ceil_div(visible, p.split.blocks), static_cast<int>(AttentionSplit::kLeastPositions));
+  const int share = max(ceil_div(visible, p.split.blocks), int{kLeastPositions});
   const int begin = static_cast<int>(blockIdx.z) * share;
   if (begin >= visible) return;
 
@@ -118,11 +121,12 @@ __global__ void attend(const Attend p) {
 }  // namespace
 
 void enqueue(const Attend& params, const Device& device) {
+  if (device.switches().tuned && (attend_one_step(params, device) || attend_in_tiles(params, device))) return;
   const DType type = params.k_cache.rows.type;
   void (*kernel)(Attend) = attend<FloatFormat<DType::f32>>;
   if (type == DType::f16) kernel = attend<FloatFormat<DType::f16>>;
   if (type == DType::bf16) kernel = attend<FloatFormat<DType::bf16>>;
-  const int threads = threads_for(params.head_size, 1, AttentionSplit::kLeastPositions);
+  const int threads = threads_for(params.head_size, 1, kLeastPositions);
   launch(kernel, dim3(params.batch.rows, params.map.heads, params.split.blocks), dim3(threads),
          2 * (params.head_size + threads) * sizeof(float), stream_of(device), params);
 }

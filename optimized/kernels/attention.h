@@ -8,11 +8,11 @@ namespace firstdiff::gpu {
 // Lets several blocks share the positions of one head. The last of them to finish adds up their parts, always
 // in the same order. Only for a batch of one row.
 struct AttentionSplit {
-  static constexpr int kLeastPositions = 128;  // in a block's share
   static constexpr int kMostBlocks = 32;
+  static constexpr int kPadding = 4;  // of a part, which keeps the next one aligned
 
   int blocks = 1;
-  float* parts = nullptr;        // [head, block, head_size + 2]: Σ p v, the largest score, Σ p
+  float* parts = nullptr;        // [head, block, head_size + kPadding]: Σ p v, the largest score, Σ p
   unsigned* finished = nullptr;  // [head]; zero between launches
 };
 

@@ -1,4 +1,5 @@
 #include "optimized/kernels/scan.cuh"
+#include "optimized/tuned/tuned.h"
 
 namespace firstdiff::gpu {
 namespace {
@@ -43,6 +44,9 @@ __global__ void __launch_bounds__(kMostScanThreads) delta_scan(const DeltaScan p
 
 }  // namespace
 
-void enqueue(const DeltaScan& params, const Device& device) { launch_scan(delta_scan, device, params); }
+void enqueue(const DeltaScan& params, const Device& device) {
+  if (device.switches().tuned && (scan_one_step(params, device) || scan_in_chunks(params, device))) return;
+  launch_scan(delta_scan, device, params);
+}
 
 }  // namespace firstdiff::gpu

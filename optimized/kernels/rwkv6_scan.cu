@@ -1,4 +1,5 @@
 #include "optimized/kernels/scan.cuh"
+#include "optimized/tuned/tuned.h"
 
 namespace firstdiff::gpu {
 namespace {
@@ -42,6 +43,9 @@ __global__ void __launch_bounds__(kMostScanThreads) rwkv6_scan(const Rwkv6Scan p
 
 }  // namespace
 
-void enqueue(const Rwkv6Scan& params, const Device& device) { launch_scan(rwkv6_scan, device, params); }
+void enqueue(const Rwkv6Scan& params, const Device& device) {
+  if (device.switches().tuned && (scan_one_step(params, device) || scan_in_chunks(params, device))) return;
+  launch_scan(rwkv6_scan, device, params);
+}
 
 }  // namespace firstdiff::gpu

@@ -1,4 +1,4 @@
-// The two recurrences. Each goes through a piece token by token in f32, and reads and writes its state once.
+// The two recurrences. Each keeps its state in f32, and reads and writes it once for each piece.
 #pragma once
 
 #include "core/model.h"
@@ -15,6 +15,7 @@ struct Scan {
   RecurrentState before;  // absent: start from zero
   RecurrentState after;   // absent: keep nothing
   Output out;
+  std::byte* chunks = nullptr;  // scratch for a scan in chunks; absent: go token by token
 };
 
 // With q and k of unit length, from the head that the map gives:

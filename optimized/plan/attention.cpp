@@ -4,16 +4,16 @@
 
 #include "optimized/kernels/rope.h"
 #include "optimized/plan/mixers.h"
+#include "optimized/tuned/tuned.h"
 
 namespace firstdiff::gpu {
 namespace {
 
 // Enough blocks for the whole context. Those that a shorter sequence does not need return at once.
 AttentionSplit split_for_decode(PlanBuilder& b, const Attention& m) {
-  const int blocks = std::min((b.resources.config.context - 1) / AttentionSplit::kLeastPositions + 1,
-                              AttentionSplit::kMostBlocks);
-  std::byte* parts =
-      b.workspace.bytes("attention parts", sizeof(float) * m.map.heads * blocks * (m.head_size + 2));
+  const int blocks = std::min((b.resources.config.context - 1) / kTileRows + 1, AttentionSplit::kMostBlocks);
+  std::byte* parts = b.workspace.bytes(
+      "attention parts", sizeof(float) * m.map.heads * blocks * (m.head_size + AttentionSplit::kPadding));
   return {blocks, reinterpret_cast<float*>(parts),
           b.workspace.counters("attention blocks finished", m.map.heads, b.resources.device)};
 }

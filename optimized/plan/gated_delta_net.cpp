@@ -2,6 +2,7 @@
 
 #include "optimized/kernels/conv.h"
 #include "optimized/kernels/scan.h"
+#include "optimized/plan/chunk_scratch.h"
 #include "optimized/plan/mixers.h"
 
 namespace firstdiff::gpu {
@@ -29,7 +30,7 @@ MixerTail plan_mixer(PlanBuilder& b, const GatedDeltaNet& mixer, const Named<Rms
   if (!b.decoding()) b.add("conv_state", StoreWindow{b.batch, conv.width, conv.history, window});
 
   const int key_channels = mixer.map.sources * mixer.key_size;
-  const DeltaScan delta{
+  DeltaScan delta{
       .scan = {.batch = b.batch,
                .map = mixer.map,
                .key_size = mixer.key_size,
@@ -47,6 +48,7 @@ MixerTail plan_mixer(PlanBuilder& b, const GatedDeltaNet& mixer, const Named<Rms
       .dt_bias = b.vector(mixer.dt_bias),
       .l2_eps = static_cast<float>(GatedDeltaNet::kL2Eps),
   };
+  delta.scan.chunks = chunk_scratch(b, delta.scan, /*rescaled=*/false);
   b.add("scan", delta);
 
   Named<RmsNorm> gated = b.norm(Stage::scan_gated, mixer.norm, delta.scan.out.buffer);

@@ -3,6 +3,7 @@
 
 #include "optimized/kernels/scan.h"
 #include "optimized/kernels/token_shift.h"
+#include "optimized/plan/chunk_scratch.h"
 #include "optimized/plan/mixers.h"
 
 namespace firstdiff::gpu {
@@ -73,7 +74,7 @@ MixerTail plan_mixer(PlanBuilder& b, const Rwkv6& mixer, const Named<RmsNorm>& i
   log_decay.params.activation = Activation::negative_exp;
   b.project("log_decay", {}, {log_decay});
 
-  const Rwkv6Scan scan{
+  Rwkv6Scan scan{
       .scan = {.batch = b.batch,
                .map = mixer.map,
                .key_size = mixer.head_size,
@@ -89,6 +90,7 @@ MixerTail plan_mixer(PlanBuilder& b, const Rwkv6& mixer, const Named<RmsNorm>& i
       .gate = gate.params.out.buffer,
       .gated = b.stage(Stage::scan_gated),
   };
+  scan.scan.chunks = chunk_scratch(b, scan.scan, /*rescaled=*/true);
   b.add("scan", scan);
 
   return {.out = b.projection(Stage::mixer_out, mixer.out, scan.gated.buffer)};

@@ -3,11 +3,11 @@ find_package(Boost CONFIG REQUIRED COMPONENTS context)
 firstdiff_library(cuda_sim
   SOURCES
     blas/cublas.cpp blas/gemm.cpp
-    runtime/allocations.cpp runtime/copies.cpp runtime/device.cpp runtime/errors.cpp
-    runtime/guarded_buffer.cpp runtime/kernels.cpp runtime/management.cpp runtime/streams.cpp
-    simt/block.cpp simt/collectives.cpp simt/fiber.cpp simt/grid.cpp simt/order.cpp simt/trap.cpp
+    runtime/allocations.cpp runtime/copies.cpp runtime/device.cpp runtime/errors.cpp runtime/events.cpp
+    runtime/guarded_buffer.cpp runtime/kernels.cpp runtime/launch_log.cpp runtime/management.cpp runtime/streams.cpp
+    simt/block.cpp simt/collectives.cpp simt/fiber.cpp simt/grid.cpp simt/order.cpp simt/tensor_core.cpp simt/trap.cpp
   PUBLIC Boost::context
-  PRIVATE fmt::fmt)
+  PRIVATE fmt::fmt ${CMAKE_DL_LIBS})
 target_include_directories(cuda_sim PUBLIC include)
 target_compile_definitions(cuda_sim PUBLIC FIRSTDIFF_EMULATED)
 # Kernels pun types freely and use `#pragma unroll`. Device maths sets no errno. Every switch calls
@@ -41,4 +41,20 @@ function(firstdiff_emulate target)
   endforeach()
   set_target_properties(${target} PROPERTIES SOURCES "${replaced}")
   target_link_libraries(${target} PUBLIC cuda_sim)
+endfunction()
+
+# A test whose own sources are emulated and built with `sanitizers`, if programs built so run on this machine.
+include(CheckCXXSourceRuns)
+function(firstdiff_sanitized_test name sanitizers)
+  string(MAKE_C_IDENTIFIER FIRSTDIFF_HOST_RUNS_${sanitizers} runs)
+  set(CMAKE_REQUIRED_FLAGS -fsanitize=${sanitizers})
+  check_cxx_source_runs("int main() {}" ${runs})
+  if(NOT ${runs})
+    message(STATUS "${name} is left out: -fsanitize=${sanitizers} does not run here")
+    return()
+  endif()
+  firstdiff_test(${name} ${ARGN})
+  firstdiff_emulate(${name})
+  target_compile_options(${name} PRIVATE -fsanitize=${sanitizers} -fno-sanitize-recover=all -O1)
+  target_link_options(${name} PRIVATE -fsanitize=${sanitizers})
 endfunction()

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "optimized/sim/blas/gemm.h"
+#include "optimized/sim/launch_log.h"
 #include "optimized/sim/runtime/errors.h"
 
 using namespace firstdiff::sim;
@@ -203,7 +204,8 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
     check_memory();
     device.submit(context.stream, [=] {
       check_memory();  // A graph can outlive its buffers.
-      run_gemm(gemm);
+      log_launch(nullptr, 0, 0, 0);
+      if (!is_dry_run()) run_gemm(gemm);
     });
   });
 }

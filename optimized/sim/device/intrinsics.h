@@ -17,6 +17,17 @@ T __ldg(const T* address) {
   return *address;
 }
 
+// The other cache hints.
+template <class T>
+T __ldcg(const T* address) {
+  return __ldg(address);
+}
+
+template <class T>
+T __ldcs(const T* address) {
+  return __ldg(address);
+}
+
 // Threads take turns on one core, so only the compiler can reorder their accesses.
 inline void __threadfence() { std::atomic_signal_fence(std::memory_order_seq_cst); }
 inline void __threadfence_block() { __threadfence(); }

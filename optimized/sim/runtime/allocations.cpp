@@ -5,12 +5,14 @@
 #include <utility>
 
 #include "optimized/sim/failure.h"
+#include "optimized/sim/launch_log.h"
 
 namespace firstdiff::sim {
 namespace {
 
 constexpr size_t kAlignment = 256;  // What cudaMalloc promises.
 constexpr size_t kQuarantineLength = 256;
+constexpr size_t kDryRunCapacity = size_t{80} << 30;
 
 const char* name_of(Space space) { return space == Space::kDevice ? "device" : "pinned"; }
 
@@ -18,7 +20,7 @@ const char* name_of(Space space) { return space == Space::kDevice ? "device" : "
 
 size_t Allocations::capacity() {
   static const size_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  return bytes;
+  return is_dry_run() ? kDryRunCapacity : bytes;
 }
 
 void* Allocations::allocate(size_t bytes, Space space) {
@@ -28,7 +30,7 @@ void* Allocations::allocate(size_t bytes, Space space) {
                   capacity());
   }
   auto buffer = std::make_unique<GuardedBuffer>(bytes, kAlignment);
-  buffer->poison();
+  if (!is_dry_run()) buffer->poison();
   void* data = buffer->data();
   const void* key = buffer->mapping().outer_end();
   by_outer_end_.emplace(key, Allocation{std::move(buffer), space, false});

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <memory>
 
+#include "optimized/sim/launch_log.h"
 #include "optimized/sim/runtime/errors.h"
 
 using namespace firstdiff::sim;
@@ -30,6 +31,7 @@ struct Copy {
   }
 
   void run() const {
+    if (is_dry_run()) return;
     for (size_t row = 0; row < height; ++row) {
       std::memcpy(static_cast<std::byte*>(to) + row * to_pitch,
                   static_cast<const std::byte*>(from) + row * from_pitch, width);
@@ -112,7 +114,7 @@ void submit_fill(Device& device, void* to, int value, size_t bytes, cudaStream_t
   if (space == Space::kPageable) throw Failure(cudaErrorInvalidValue, "the destination is host memory");
   device.submit(stream, [=, &device] {
     device.memory.classify(to, bytes, "the destination of a fill");
-    std::memset(to, value, bytes);
+    if (!is_dry_run()) std::memset(to, value, bytes);
   });
   if (!async && space == Space::kPinned) device.synchronize(stream);
 }

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <chrono>
 #include <functional>
 #include <map>
 #include <memory>
@@ -33,6 +34,12 @@ struct CUstream_st {
   std::optional<firstdiff::sim::Capture> capture;
 };
 
+struct CUevent_st {
+  bool recorded = false;
+  std::shared_ptr<CUstream_st> stream;
+  std::optional<std::chrono::steady_clock::time_point> time;  // Once the stream has got there.
+};
+
 struct CUgraph_st {
   std::vector<firstdiff::sim::Work> nodes;
 };
@@ -53,6 +60,7 @@ class Device {
  public:
   Allocations memory;
   Handles<CUstream_st> streams{"stream"};
+  Handles<CUevent_st> events{"event"};
   Handles<CUgraph_st> graphs{"graph"};
   Handles<CUgraphExec_st> executables{"instantiated graph"};
   std::map<const void*, size_t> shared_limits;  // By kernel, where one has been set.

@@ -25,6 +25,7 @@ const char* summary(cudaError_t code) {
       {cudaErrorInvalidDevice, "invalid device ordinal"},
       {cudaErrorInvalidResourceHandle, "invalid resource handle"},
       {cudaErrorIllegalState, "the operation cannot be performed in the present state"},
+      {cudaErrorNotReady, "device not ready"},
       {cudaErrorIllegalAddress, "an illegal memory access was encountered"},
       {cudaErrorMisalignedAddress, "misaligned address"},
       {cudaErrorLaunchFailure, "unspecified launch failure"},

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "optimized/sim/launch_log.h"
+
 namespace firstdiff::sim {
 namespace {
 
@@ -44,7 +46,7 @@ void paint(std::byte* at, const std::byte* end, uint64_t pattern) {
 
 GuardedBuffer::GuardedBuffer(size_t bytes, size_t alignment)
     : mapping_(bytes, kFenceBytes), alignment_(alignment), pattern_(next_pattern()) {
-  if (bytes >= kHugePageBytes) madvise(mapping_.begin(), mapping_.size(), MADV_HUGEPAGE);
+  if (bytes >= kHugePageBytes && !is_dry_run()) madvise(mapping_.begin(), mapping_.size(), MADV_HUGEPAGE);
   resize(bytes);
 }
 

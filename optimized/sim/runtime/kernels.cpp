@@ -6,6 +6,7 @@
 #include <map>
 #include <utility>
 
+#include "optimized/sim/launch_log.h"
 #include "optimized/sim/runtime/errors.h"
 #include "optimized/sim/simt/grid.h"
 
@@ -102,6 +103,9 @@ cudaError_t launch_kernel(KernelCall call, cudaStream_t stream) {
     check_shape(device, call);
     check_pointers(device, call);
     device.submit(stream, [&device, call = std::move(call)] {
+      const auto& [grid, block, shared_bytes] = call.shape;
+      log_launch(call.kernel, size_t{grid.x} * grid.y * grid.z, block.x * block.y * block.z, shared_bytes);
+      if (is_dry_run()) return;
       device.kernels_ran = true;
       try {
         run_and_check(device, call);

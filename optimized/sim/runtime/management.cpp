@@ -1,6 +1,7 @@
 // Runtime calls about the device as a whole, and its allocations.
 #include <cuda_runtime.h>
 
+#include "optimized/sim/launch_log.h"
 #include "optimized/sim/runtime/errors.h"
 #include "optimized/sim/simt/block.h"
 
@@ -58,7 +59,8 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int index) {
         /*major=*/8,
         /*minor=*/0,
         // Few, so that grids sized by it are cheap; more than one, so that they still split their work.
-        /*multiProcessorCount=*/4,
+        /*multiProcessorCount=*/is_dry_run() ? LaunchLog::kDryRunMultiprocessors : 4,
+        /*l2CacheSize=*/4 << 10,
     };
   });
 }

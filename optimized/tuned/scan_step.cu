@@ -1,0 +1,176 @@
+// One token of a recurrence, in f32. The grid is [32 values, head], and a thread has 4 keys by 4 values of S.
+// All of a thread's loads are in flight together, and S is read once and written once.
+#include "optimized/gpu/overlap.cuh"
+#include "optimized/tuned/tile.cuh"
+
+namespace firstdiff::gpu {
+namespace {
+
+constexpr int kStepValues = 32;
+constexpr int kAcross = kStepValues / 4;  // the threads that share their keys
+constexpr int kMostStepThreads = 256 / 4 * kAcross;
+
+struct Quad {
+  float x[4];
+
+  static __device__ __forceinline__ Quad of(const float4& v) { return {{v.x, v.y, v.z, v.w}}; }
+  __device__ __forceinline__ float4 vector() const { return make_float4(x[0], x[1], x[2], x[3]); }
+  __device__ __forceinline__ float squares() const {
+    return (x[0] * x[0] + x[1] * x[1]) + (x[2] * x[2] + x[3] * x[3]);
+  }
+};
+
+// The sum over all threads with the same values. Each call of a kernel has a `turn` of its own.
+__device__ __forceinline__ Quad sum_over_keys(Quad mine, int turn) {
+  float4* parts = dynamic_shared<float4>() + turn * warp_count() * kAcross + lane_index() % kAcross;
+#pragma unroll
+  for (float& x : mine.x) {
+    x += __shfl_xor_sync(~0U, x, kAcross);
+    x += __shfl_xor_sync(~0U, x, 2 * kAcross);
+  }
+  if (lane_index() < kAcross) parts[warp_index() * kAcross] = mine.vector();
+  __syncthreads();
+  Quad sum = {};
+#pragma unroll 4
+  for (int warp = 0; warp < warp_count(); ++warp) {
+    const Quad part = Quad::of(parts[warp * kAcross]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sum.x[i] += part.x[i];
+  }
+  return sum;
+}
+
+struct StatePatch {
+  static constexpr int kMostTurns = 3;
+
+  Quad s[4];  // by key
+  int slot;
+
+  static __device__ __forceinline__ int head() { return static_cast<int>(blockIdx.y); }
+  static __device__ __forceinline__ int key() { return thread_index() / kAcross * 4; }
+  static __device__ __forceinline__ int value() {
+    return static_cast<int>(blockIdx.x) * kStepValues + thread_index() % kAcross * 4;
+  }
+  static __device__ __forceinline__ float* head_in(const RecurrentState& state, int slot) {
+    return state.data + slot * state.slot_stride + head() * state.head_stride;
+  }
+  __device__ __forceinline__ float4& stored(const RecurrentState& state, int i) const {
+    return *reinterpret_cast<float4*>(head_in(state, slot) + (key() + i) * state.key_stride + value());
+  }
+
+  // The state starts for L2 while the kernels before this one still run. A stale slot would do no harm there.
+  __device__ __forceinline__ explicit StatePatch(const Scan& p) {
+    if (const int share = p.key_size * kStepValues; thread_index() == 0) {
+      prefetch(head_in(p.before, __ldcg(&p.batch.piece->slot)) + blockIdx.x * share, share * sizeof(float));
+    }
+    await_inputs();
+    slot = p.batch.piece->slot;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) s[i] = Quad::of(stored(p.before, i));
+  }
+
+  // Sᵀx
+  __device__ __forceinline__ Quad project(const Quad& x, int turn) const {
+    Quad sum;
+#pragma unroll
+    for (int c = 0; c < 4; ++c) {
+      sum.x[c] = (s[0].x[c] * x.x[0] + s[1].x[c] * x.x[1]) + (s[2].x[c] * x.x[2] + s[3].x[c] * x.x[3]);
+    }
+    return sum_over_keys(sum, turn);
+  }
+
+  // S ← diag(w) S + k vᵀ
+  __device__ __forceinline__ void update(const Scan& p, const Quad& w, const Quad& k, const Quad& v) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+#pragma unroll
+      for (int c = 0; c < 4; ++c) s[i].x[c] = w.x[i] * s[i].x[c] + k.x[i] * v.x[c];
+      stored(p.after, i) = s[i].vector();
+    }
+  }
+};
+
+__global__ void __launch_bounds__(kMostStepThreads, 2) delta_step(const DeltaScan p) {
+  const Scan& scan = p.scan;
+  const int head = StatePatch::head(),
+            key_at = source_head(scan.map, head) * scan.key_size + StatePatch::key();
+  const int value_at = head * scan.value_size + StatePatch::value();
+  const float rate = expf(p.a_log[head]), dt_bias = p.dt_bias[head];
+  StatePatch state(scan);
+  const Quad q = Quad::of(floats_at(p.q, 0, key_at)), k = Quad::of(floats_at(p.k, 0, key_at));
+  const Quad v = Quad::of(floats_at(p.v, 0, value_at));
+  const float a = load(p.a.data, DType::f32, head), b = load(p.b.data, DType::f32, head);
+
+  const Quad squares = sum_over_keys({{q.squares(), k.squares()}}, 0);
+  const float q_factor = scan.scale / sqrtf(squares.x[0] + p.l2_eps);
+  const float k_factor = 1.0f / sqrtf(squares.x[1] + p.l2_eps);
+  const float decay = expf(-rate * softplus(a + dt_bias)), beta = sigmoid(b);
+
+  Quad correction = state.project(k, 1);
+#pragma unroll
+  for (int c = 0; c < 4; ++c)
+    correction.x[c] = beta * (v.x[c] - decay * k_factor * correction.x[c]) * k_factor;
+  state.update(scan, {{decay, decay, decay, decay}}, k, correction);
+
+  const Quad y = state.project(q, 2);
+  if (StatePatch::key() != 0) return;
+#pragma unroll
+  for (int c = 0; c < 4; ++c) emit(scan.out, 0, value_at + c, q_factor * y.x[c]);
+}
+
+__global__ void __launch_bounds__(kMostStepThreads, 2) rwkv6_step(const Rwkv6Scan p) {
+  const Scan& scan = p.scan;
+  const int head = StatePatch::head(), source = source_head(scan.map, head);
+  const int key_at = head * scan.key_size + StatePatch::key();
+  const int value_at = head * scan.value_size + StatePatch::value();
+  StatePatch state(scan);
+  const Quad r = Quad::of(floats_at(p.r, 0, key_at)), gate = Quad::of(floats_at(p.gate, 0, value_at));
+  const Quad v = Quad::of(floats_at(p.v, 0, source * scan.value_size + StatePatch::value()));
+  Quad k = Quad::of(floats_at(p.k, 0, source * scan.key_size + StatePatch::key()));
+  Quad w = Quad::of(floats_at(p.log_decay, 0, key_at));
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    k.x[i] *= -expm1f(w.x[i]);
+    w.x[i] = expf(w.x[i]);
+  }
+  state.update(scan, w, k, v);
+
+  const Quad y = state.project(r, 0);
+  if (StatePatch::key() != 0) return;
+#pragma unroll
+  for (int c = 0; c < 4; ++c) {
+    emit(p.gated, 0, value_at + c, emit(scan.out, 0, value_at + c, scan.scale * y.x[c]) * sigmoid(gate.x[c]));
+  }
+}
+
+template <class Params>
+bool launch_step(void (*kernel)(Params), const Params& params, const Device& device) {
+  const Scan& scan = params.scan;
+  const auto is_dense = [&](const RecurrentState& state) {
+    return state.data && state.value_stride == 1 && state.key_stride == scan.value_size &&
+           state.slot_stride % 4 == 0 &&
+           are_wide(DType::f32, {{reinterpret_cast<std::byte*>(state.data), state.head_stride}});
+  };
+  if (scan.batch.rows != 1 || !is_tuned_size(scan.key_size) || scan.value_size % kStepValues != 0 ||
+      !is_dense(scan.before) || !is_dense(scan.after)) {
+    return false;
+  }
+  const int threads = scan.key_size / 4 * kAcross;
+  launch_overlapped(kernel, dim3(scan.value_size / kStepValues, scan.map.heads), dim3(threads),
+                    StatePatch::kMostTurns * threads / kLanes * kAcross * sizeof(float4), device, params);
+  return true;
+}
+
+}  // namespace
+
+bool scan_one_step(const DeltaScan& params, const Device& device) {
+  return are_wide(DType::f32, {params.q, params.k, params.v}) && params.a.type == DType::f32 &&
+         params.b.type == DType::f32 && launch_step(delta_step, params, device);
+}
+
+bool scan_one_step(const Rwkv6Scan& params, const Device& device) {
+  return are_wide(DType::f32, {params.r, params.k, params.v, params.log_decay, params.gate}) &&
+         launch_step(rwkv6_step, params, device);
+}
+
+}  // namespace firstdiff::gpu

@@ -1,0 +1,177 @@
+// Each PTX wrapper against the ISA. A layout that is wrong in both the kernels and the emulator would pass
+// every emulated test, so these also run on a GPU.
+#include "optimized/gpu/ptx.cuh"
+
+#include "optimized/gpu/overlap.cuh"
+#include "optimized/tuned/tile.cuh"
+#include "tests/sim/support.h"
+
+namespace firstdiff::sim_test {
+namespace {
+
+using namespace gpu;
+using Ptx = DeviceTest;
+
+// Element (m, row, column) holds 64 m + 8 row + column. The rows lie in reverse, so only their addresses
+// count.
+template <bool kTransposed>
+__global__ void load_numbered_matrices(unsigned* out) {
+  uint16_t* row = dynamic_shared<uint16_t>() + (31 - threadIdx.x) * 8;
+  for (int column = 0; column < 8; ++column) row[column] = threadIdx.x * 8 + column;
+  __syncwarp();
+  unsigned r[4];
+  load_matrices<kTransposed>(r, row);
+  for (int m = 0; m < 4; ++m) out[threadIdx.x * 4 + m] = r[m];
+}
+
+TEST_F(Ptx, LdmatrixDealsRowsOrColumns) {
+  for (const bool transposed : {false, true}) {
+    auto* out = allocate<unsigned>(128);
+    launch(transposed ? load_numbered_matrices<true> : load_numbered_matrices<false>, 1, 32, 512, nullptr,
+           out);
+    std::vector<unsigned> wanted;
+    for (unsigned lane = 0; lane < 32; ++lane) {
+      for (unsigned m = 0; m < 4; ++m) {
+        const unsigned group = lane / 4, pair = lane % 4 * 2;
+        const unsigned first = 64 * m + (transposed ? 8 * pair + group : 8 * group + pair);
+        wanted.push_back(first | (first + (transposed ? 8 : 1)) << 16);
+      }
+    }
+    EXPECT_EQ(download(out, 128), wanted) << transposed;
+  }
+}
+
+// Small integers, exact in every type, and without symmetries.
+__host__ __device__ float entry(int matrix, int row, int column) {
+  return static_cast<float>((matrix * 5 + row * row * 3 + column * 7 + row * column) % 17 - 8);
+}
+
+std::vector<float> product_plus_third(int columns) {
+  std::vector<float> result;
+  for (int row = 0; row < 16; ++row) {
+    for (int column = 0; column < columns; ++column) {
+      float sum = entry(2, row, column);
+      for (int k = 0; k < 16; ++k) sum += entry(0, row, k) * entry(1, k, column);
+      result.push_back(sum);
+    }
+  }
+  return result;
+}
+
+template <DType kType>
+__global__ void multiply_by_the_book(float* out) {
+  const int group = lane_index() / 4, pair = lane_index() % 4 * 2;
+  const auto a = [](int row, int k) { return narrow_pair(kType, entry(0, row, k), entry(0, row, k + 1)); };
+  const auto b = [&](int k) { return narrow_pair(kType, entry(1, k, group), entry(1, k + 1, group)); };
+  const unsigned left[4] = {a(group, pair), a(group + 8, pair), a(group, pair + 8), a(group + 8, pair + 8)};
+  float d[4];
+  for (int i = 0; i < 4; ++i) d[i] = entry(2, group + i / 2 * 8, pair + i % 2);
+  mma<kType>(d, left, b(pair), b(pair + 8));
+  for (int i = 0; i < 4; ++i) out[(group + i / 2 * 8) * 8 + pair + i % 2] = d[i];
+}
+
+TEST_F(Ptx, MmaMultipliesItsFragments) {
+  for (const auto kernel : {multiply_by_the_book<DType::bf16>, multiply_by_the_book<DType::f16>}) {
+    auto* out = allocate<float>(128);
+    launch(kernel, 1, 32, 0, nullptr, out);
+    EXPECT_EQ(download(out, 128), product_plus_third(8));
+  }
+}
+
+// Either factor may lie transposed in its tile.
+template <bool kFlipLeft, bool kFlipRight>
+__global__ void multiply_tiles(float* out) {
+  const Tile x{dynamic_shared<uint16_t>(), 16}, y = x.after(16);
+  for (int i = lane_index(); i < 256; i += kLanes) {
+    const int row = i / 16, k = i % 16;
+    *(kFlipLeft ? x.at(k, row) : x.at(row, k)) = narrow_pair(DType::bf16, entry(0, row, k), 0);
+    *(kFlipRight ? y.at(k, row) : y.at(row, k)) = narrow_pair(DType::bf16, entry(1, k, row), 0);
+  }
+  __syncwarp();
+  Sums sums;
+  for (int i = 0; i < 8; ++i) sums.x[i] = entry(2, Sums::row(i), Sums::column(i));
+  multiply<DType::bf16>(sums, x.block<Left, kFlipLeft>(0, 0), y.block<Right, kFlipRight>(0, 0));
+  for (int i = 0; i < 8; ++i) out[Sums::row(i) * 16 + Sums::column(i)] = sums.x[i];
+}
+
+TEST_F(Ptx, LdmatrixFeedsMma) {
+  for (const auto kernel :
+       {multiply_tiles<false, false>, multiply_tiles<false, true>, multiply_tiles<true, false>}) {
+    auto* out = allocate<float>(256);
+    launch(kernel, 1, 32, Tile::bytes(16, 32), nullptr, out);
+    EXPECT_EQ(download(out, 256), product_plus_third(16));
+  }
+}
+
+// Two groups, of which the second wants only the even lanes' words. Each lane then reads its neighbour's.
+__global__ void copy_in_groups(const uint4* from, unsigned* out, bool wait_for_both) {
+  uint4* staged = dynamic_shared<uint4>();
+  const int lane = lane_index();
+  AsyncCopies copies;
+  copies.start(staged + lane, from + lane);
+  copies.commit();
+  copies.start(staged + 32 + lane, lane % 2 == 0 ? from + lane : from + (1 << 28), lane % 2 == 0);
+  copies.commit();
+  copies.wait<1>();
+  __syncthreads();
+  out[lane] = staged[lane ^ 1].x;
+  if (wait_for_both) copies.wait<0>();
+  __syncthreads();
+  out[32 + lane] = staged[32 + (lane ^ 1)].w;
+}
+
+std::vector<unsigned> copy_numbered_words(bool wait_for_both) {
+  std::vector<uint4> words;
+  for (unsigned i = 1; i <= 32; ++i) words.push_back({i, 0, 0, 100 + i});
+  auto* out = allocate<unsigned>(64);
+  launch(copy_in_groups, 1, 32, 64 * sizeof(uint4), nullptr, upload(words), out, wait_for_both);
+  return download(out, 64);
+}
+
+TEST_F(Ptx, CpAsyncLandsByGroupsAndFillsWithZeros) {
+  const std::vector<unsigned> got = copy_numbered_words(true);
+  for (unsigned lane = 0; lane < 32; ++lane) {
+    EXPECT_EQ(got[lane], (lane ^ 1) + 1);
+    EXPECT_EQ(got[32 + lane], lane % 2 == 1 ? 100 + lane : 0);
+  }
+}
+
+#ifdef FIRSTDIFF_EMULATED
+TEST_F(Ptx, AnEmulatedCopyIsPoisonUntilItIsAwaited) {
+  const std::vector<unsigned> got = copy_numbered_words(false);
+  EXPECT_THAT(std::vector(got.begin() + 32, got.end()), Each(~0U));
+}
+#endif
+
+struct Relay {
+  const uint4* weights;
+  int *from, *to;
+};
+
+// Every block reads what another block of the kernel before wrote last.
+__global__ void relay(const Relay p) {
+  prefetch(p.weights, sizeof(uint4));
+  await_inputs();
+  int value = p.from[(blockIdx.x + 1) % gridDim.x];
+  for (int i = 0; i < 200; ++i)
+    value += static_cast<int>(*static_cast<const volatile unsigned*>(&p.weights->x));
+  p.to[blockIdx.x] = value;
+}
+
+TEST_F(Ptx, AnOverlappedKernelAwaitsItsInputs) {
+  constexpr int kBlocks = 8, kLaunches = 50;
+  const Device device;
+  Relay p{upload(std::vector<uint4>{{1, 0, 0, 0}}), upload(std::vector<int>(kBlocks)),
+          allocate<int>(kBlocks)};
+  const Graph graph(device, [&] {
+    for (int i = 0; i < kLaunches; ++i, std::swap(p.from, p.to))
+      launch_overlapped(relay, kBlocks, 1, 0, device, p);
+  });
+  graph.replay();
+  graph.replay();
+  device.synchronise();
+  EXPECT_THAT(download(p.from, kBlocks), Each(2 * kLaunches * 200));
+}
+
+}  // namespace
+}  // namespace firstdiff::sim_test

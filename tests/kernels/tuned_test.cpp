@@ -1,0 +1,256 @@
+// The tuned kernels before the judge. The same object is linked with the emulated kernels, with sanitized
+// builds of them, and with nvcc's.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include "core/temp_dir.h"
+#include "fixtures/faults/mutant.h"
+#include "fixtures/models/plan.h"
+#include "harness/jobs/run.h"
+#include "harness/scenario/builtin.h"
+#include "harness/scenario/script.h"
+#include "tests/harness/memory_trace.h"
+#include "tests/kernels/probe.h"
+#include "tests/support/support.h"
+
+namespace firstdiff::test {
+namespace {
+
+using models::Extreme;
+using models::Recipe;
+using Names = std::vector<std::string>;
+
+struct Mixing {
+  std::string name;
+  std::string preset;
+  char letter;
+  int real_size;
+  Names prefill_kernels;
+  std::string decode_kernel;
+  std::vector<Extreme> extremes;
+};
+
+void PrintTo(const Mixing& mixing, std::ostream* out) { *out << mixing.name; }  // NOLINT: gtest names it
+
+const std::vector<Mixing> kMixings{
+    {"gated_attention", "tiny:qwen3_5", 'A', 256, {"attend_tiles"}, "attend_step"},
+    {"attention", "tiny:qwen3", 'A', 128, {"attend_tiles"}, "attend_step"},
+    {"delta",
+     "tiny:qwen3_5",
+     'D',
+     128,
+     {"prepare_delta_chunks", "carry_state"},
+     "delta_step",
+     {Extreme::strong_decay, Extreme::weak_decay, Extreme::small_qk}},
+    {"rwkv6",
+     "tiny:rwkv6qwen2",
+     'R',
+     128,
+     {"prepare_rwkv6_chunks", "carry_state"},
+     "rwkv6_step",
+     {Extreme::strong_decay, Extreme::weak_decay, Extreme::outliers}},
+};
+
+Recipe with_heads(Recipe recipe, int group, int sources, int head_size, int scan_size) {
+  recipe.dtype = DType::bf16;
+  recipe.heads = recipe.value_heads = group * sources;
+  recipe.kv_heads = recipe.key_heads = sources;
+  recipe.head_size = head_size;
+  recipe.scan_size = scan_size;
+  if (recipe.family == models::Family::rwkv6qwen2) {
+    recipe.head_size = scan_size;
+    recipe.hidden = recipe.heads * scan_size;
+  }
+  return recipe;
+}
+
+// A preset's first two layers, with the head sizes of the released models.
+Recipe with_real_heads(const std::string& preset) {
+  Recipe recipe =
+      with_heads(models::recipe_of(preset), 2, 2, preset.starts_with("tiny:qwen3_5") ? 256 : 128, 128);
+  recipe.layers.resize(recipe.layers[0] == recipe.layers[1] ? 1 : 2);
+  return recipe;
+}
+
+class Subject {
+ public:
+  Subject(const Recipe& recipe, DType precision, const std::string& fault = "")
+      : launcher({.engine = "linked", .precision = precision, .make = [fault](EngineConfig config) {
+                    config.fault = fault;
+                    return faults::create_mutant(config);
+                  }}) {
+    models::write_model(recipe, 0, folder_.path() / "model");
+    model = load_model(folder_.path() / "model");
+  }
+
+  MemoryTrace trace(const Scenario& scenario, bool taps = true) {
+    MemoryTrace result;
+    const TraceHeader header = record(launcher, model, scenario, result, taps).header;
+    if (header.failure) throw std::runtime_error(header.failure->message);
+    return result;
+  }
+
+  // "step tensor cause: message", or the verdict
+  std::string judge(const Trace& trace) const {
+    return describe(check_trace(model, trace, {.impact = false}));
+  }
+
+  static std::string describe(const ScenarioResult& result) {
+    if (!result.first) return std::string(name_of(result.verdict));
+    const Finding& first = *result.first;
+    return std::to_string(first.step) + " " + (first.tensor ? name_of(*first.tensor) : "") + " " +
+           std::string(name_of(first.cause)) + ": " + first.message;
+  }
+
+  Launcher launcher;
+  Model model;
+
+ private:
+  TempDir folder_;
+};
+
+// Each step is a batch of sequences and their numbers of tokens.
+Scenario batches(const std::vector<std::vector<std::pair<int, int>>>& steps) {
+  Script script(Recipe{}.vocab, 0);
+  for (const auto& pieces : steps) script.batch(pieces);
+  return script.scenario;
+}
+
+// A ragged batch with a tile and a bit, decode with one share and with two, and a cached prefix.
+const Scenario kShort = batches({{{0, 2}, {1, 65}}, {{0, 1}, {1, 1}}, {{1, 3}}});
+const Scenario kBoundaries = batches({{{0, 63}, {1, 64}, {2, 2}},
+                                      {{0, 1}, {1, 1}},
+                                      {{0, 65}, {2, 127}},
+                                      {{3, 129}},
+                                      {{0, 1}, {2, 1}, {3, 1}}});
+// More than one tile in a share, and more parts than are merged at once.
+const Scenario kLongContext = batches({{{0, 1100}}, {{0, 1}}, {{0, 1000}}, {{0, 1}}});
+
+struct Case {
+  int size;
+  DType precision;
+  const Scenario* scenario;
+  Extreme extreme = Extreme::none;
+  int group = 2;  // the heads that share keys
+  int sources = 1;
+};
+
+std::vector<Case> cases(const Mixing& mixing) {
+  const bool sanitized = !sanitizer().empty();
+  std::vector<Case> all{{mixing.real_size, DType::bf16, &kShort}};
+  if (!sanitized) {
+    all.push_back(
+        {64, DType::f16, &kBoundaries, mixing.extremes.empty() ? Extreme::none : mixing.extremes[0]});
+    all.push_back({64, DType::f32, &kShort});
+  }
+  if (!full()) return all;
+  for (const int size : {64, 128, 256}) {
+    all.push_back({size, DType::bf16, &kBoundaries});
+    all.push_back({size, DType::f16, sanitized ? &kShort : &kBoundaries});
+    if (!sanitized) all.push_back({size, DType::f32, &kShort});
+  }
+  if (sanitized) return all;
+  for (const DType precision : {DType::bf16, DType::f16, DType::f32}) {
+    for (const Extreme extreme : mixing.extremes) all.push_back({64, precision, &kBoundaries, extreme});
+  }
+  for (const int group : {1, 3, 16}) {
+    if (mixing.letter == 'A' || group < 16)
+      all.push_back({64, DType::bf16, &kShort, Extreme::none, group, 2});
+  }
+  all.push_back(
+      {64, DType::f16, &kLongContext, mixing.extremes.empty() ? Extreme::none : Extreme::weak_decay});
+  return all;
+}
+
+// The tensors of `part` that have other bits in `whole`.
+Names changed(const Trace& whole, const Trace& part) {
+  Names names;
+  for (const auto& [key, shape] : part.shapes()) {
+    if (whole.read(key).bytes != part.read(key).bytes) names.push_back(name_of(key.id));
+  }
+  return names;
+}
+
+void try_case(const Mixing& mixing, const Case& c) {
+  Recipe recipe = with_heads(models::recipe_of(mixing.preset), c.group, c.sources, c.size, c.size);
+  recipe.layers = std::string(1, mixing.letter);
+  recipe.extreme = c.extreme;
+  Subject subject(recipe, c.precision);
+
+  Probe probe;
+  const MemoryTrace forward = subject.trace(*c.scenario);
+  EXPECT_EQ(subject.judge(forward), "pass");
+  // Tensor cores would round f32 inputs, so with those only the recurrent step is tuned.
+  const bool narrow = c.precision != DType::f32;
+  for (const std::string& kernel : mixing.prefill_kernels) probe.expect_ran(kernel, narrow);
+  probe.expect_ran(mixing.decode_kernel, narrow || mixing.letter != 'A');
+
+  if (sanitizer() == "_tsan" && !full()) return;  // it is slow, and sees a race in either order
+  probe.reverse_threads();
+  EXPECT_THAT(changed(forward, subject.trace(*c.scenario)), testing::IsEmpty());
+  if (!sanitizer().empty()) return;
+  const MemoryTrace untapped = subject.trace(*c.scenario, false);
+  EXPECT_FALSE(untapped.shapes().empty());
+  EXPECT_THAT(changed(forward, untapped), testing::IsEmpty());
+}
+
+class Tuned : public testing::TestWithParam<Mixing> {};
+
+TEST_P(Tuned, PassesTheJudgeWithTheSameBitsInAnyOrderAndWithoutTaps) {
+  for (const Case& c : cases(GetParam())) {
+    SCOPED_TRACE(testing::Message() << "size " << c.size << ", " << info(c.precision).name << ", "
+                                    << c.scenario->steps.size() << " steps, extreme "
+                                    << static_cast<int>(c.extreme) << ", group " << c.group);
+    try_case(GetParam(), c);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Kernels, Tuned, testing::ValuesIn(kMixings),
+                         [](const auto& each) { return each.param.name + sanitizer(); });
+
+// The parameter is a preset.
+class RealHeads : public testing::TestWithParam<std::string> {};
+
+// Tensor cores are for bf16 and f16. So the faults that change a tuned kernel's parameters, or stand in for
+// one, are planted in f16, where they are large enough to show.
+TEST_P(RealHeads, FaultsOfTheMixersShow) {
+  Names names{"mask-top-left", "frozen-state-slot", "tiled-rwkv-heads", "padded-keys-attended"};
+  if (full()) {
+    names.insert(names.end(),
+                 {"tiled-kv-heads", "transposed-state", "gate-from-second-half", "bad-cache-offset",
+                  "initial-state-ignored", "chunk-carry-dropped", "tail-chunk-gate", "padding-decays-state",
+                  "factored-decay", "shared-cache-slot", "frozen-kv-length", "recall-before-decay"});
+  }
+  const faults::Faults& all = faults::catalogue();
+  for (const std::string& name : names) {
+    const auto fault =
+        std::find_if(all.begin(), all.end(), [&](const auto& each) { return each.name == name; });
+    ASSERT_NE(fault, all.end()) << name;
+    if (models::recipe_of(fault->needs.preset).family != models::recipe_of(GetParam()).family) continue;
+    Subject subject(with_real_heads(fault->needs.preset), DType::f16, name);
+    const faults::Expected& wanted = fault->expected;
+    EXPECT_THAT(subject.judge(subject.trace(select_scenarios(fault->scenario, subject.model, {}).at(0))),
+                testing::StartsWith(std::to_string(wanted.step) + " " +
+                                    name_of(TensorId{*wanted.layer, *wanted.stage}) + " " + wanted.cause))
+        << name;
+  }
+}
+
+TEST_P(RealHeads, ScenariosPass) {
+  Subject subject(with_real_heads(GetParam()), DType::bf16);
+  for (const Scenario& scenario : select_scenarios(full() ? "all" : "prompt-2", subject.model, {})) {
+    EXPECT_EQ(Subject::describe(try_scenario(subject.launcher, subject.model, scenario).scenarios.at(0)),
+              "pass")
+        << scenario.name;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Kernels, RealHeads,
+                         testing::ValuesIn(sanitizer().empty() ? Names{"tiny:qwen3_5", "tiny:rwkv6qwen2",
+                                                                       "tiny:qwen3", "tiny:llama"}
+                                                               : Names{}),
+                         [](const auto& each) { return each.param.substr(each.param.find(':') + 1); });
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(RealHeads);
+
+}  // namespace
+}  // namespace firstdiff::test
