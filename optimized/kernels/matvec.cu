@@ -11,10 +11,12 @@
 namespace firstdiff::gpu {
 namespace {
 
-// There is one block for each multiprocessor, since each repeats the norm. It takes half of the registers,
-// so that the next kernel's block can wait beside it with its weights on their way.
-constexpr int kMatVecThreads = 512;
-constexpr int kMostPartials = 6 << 10;
+// There is one block for each multiprocessor, since each repeats the norm. With 64 registers a thread it takes
+// five eighths of them. So it can wait beside a small kernel with its weights on their way, but two blocks
+// that start early cannot land on one multiprocessor, which would then take twice as long as the others.
+constexpr int kMatVecThreads = 640;
+constexpr int kThreadsAt64Registers = 1024;
+constexpr int kMostPartials = 16 << 10;
 constexpr int64_t kLeastBlockBytes = 8 << 10;
 
 // A block has consecutive rows of one projection, so it needs one input and one decoder.
@@ -145,7 +147,7 @@ __device__ __forceinline__ Part start_block(const Work& p) {
 
 // Without __grid_constant__, each thread would copy the parameters to its stack in order to index them.
 template <int N>
-__global__ void __launch_bounds__(kMatVecThreads, 2) matvec(const __grid_constant__ Work p) {
+__global__ void __launch_bounds__(kThreadsAt64Registers, 1) matvec(const __grid_constant__ Work p) {
   Part& part = *dynamic_shared<Part>();
   float* partials = dynamic_shared<float>() + sizeof(Part) / sizeof(float);
   const Part mine = start_block<N>(p);

@@ -2,8 +2,8 @@
 //
 // Rows go in groups of four, which share each read of x from shared memory. An item is one quantised chunk,
 // or two floating-point ones, of each row of a group. The block's threads take the items in order, so they
-// read one contiguous stretch at a time whatever the length of a row: 512 threads have 64 KiB of bf16 or
-// 36 KiB of Q4_0 in flight. Each team of eight threads leaves one partial sum for each of its rows.
+// read one contiguous stretch at a time whatever the length of a row: 640 threads have 80 KiB of bf16 or
+// 45 KiB of Q4_0 in flight. Each team of eight threads leaves one partial sum for each of its rows.
 #pragma once
 
 #include "optimized/kernels/formats.cuh"

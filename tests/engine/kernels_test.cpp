@@ -74,7 +74,7 @@ TEST_P(Kernels, MultiplyQuantisedMatricesOfAnyShape) {
     const std::vector<uint8_t> blocks(numbers.begin(), numbers.end());
     const int size = info(type).block_bytes, unit = info(type).block_elements;
     std::vector<std::pair<int, int>> shapes{{1, unit}, {7, 3 * unit}, {37, 2560}, {5, 27648}};
-    if (type == DType::q4_0) shapes.emplace_back(30001, unit);
+    if (type == DType::q4_0) shapes.emplace_back(70001, unit);
     for (const auto& [rows, columns] : shapes) {
       std::vector<uint8_t> bytes;
       for (int i = 0; i < rows * columns / unit; ++i) {
