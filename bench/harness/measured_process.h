@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace firstdiff::bench {
+
+struct Cost {
+  double seconds = 0;
+  double peak_gb = 0;  // resident in the process and its children, not counting mapped files
+};
+
+// Runs a command with its output thrown away, and samples its memory every 10 ms. Throws unless it exits with
+// 0.
+Cost run_measured(const std::vector<std::string>& command);
+
+}  // namespace firstdiff::bench

@@ -1,0 +1,92 @@
+// The time and memory of `check` on the released shapes, as whole processes. The time shown is that of
+// `check` alone. The largest case needs 13 GB in the temporary folder.
+#include <benchmark/benchmark.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <cmath>
+#include <cstdlib>
+#include <numeric>
+
+#include "bench/harness/measured_process.h"
+#include "core/temp_dir.h"
+#include "fixtures/models/plan.h"
+
+namespace firstdiff::bench {
+namespace {
+
+constexpr int kPromptTokens = 64, kDecodeSteps = 16;
+
+struct Workload {
+  std::string preset = "Qwen3.5-0.8B";
+  std::string engine = "cuda-sim";
+  std::string precision = "bf16";
+  int decode = kDecodeSteps;
+  size_t layers = 0;  // 0 for all
+  bool with_peer = false;
+};
+
+// The best of a few runs each, in turn, so that both find their files in the page cache.
+void race_transformers(benchmark::State& state, const std::vector<std::string>& check,
+                       const std::string& model, Cost& ours) {
+  const char* python = std::getenv("FIRSTDIFF_PEER_PYTHON");
+  Cost peer{INFINITY};
+  for (int run = 0; run < 3; ++run) {
+    const Cost theirs = run_measured({python ? python : "python3", FIRSTDIFF_PEER_SCRIPT, model,
+                                      std::to_string(kPromptTokens), std::to_string(kDecodeSteps)});
+    if (theirs.seconds < peer.seconds) peer = theirs;
+    if (run > 0) ours.seconds = std::min(ours.seconds, run_measured(check).seconds);
+  }
+  state.counters["transformers_s"] = peer.seconds;
+  state.counters["transformers_GB"] = peer.peak_gb;
+}
+
+void measure(benchmark::State& state, const Workload& workload) {
+  const TempDir work(std::filesystem::temp_directory_path());
+  models::Recipe recipe = models::recipe_of(workload.preset);
+  if (workload.layers > 0) recipe.layers.resize(workload.layers);
+  models::write_model(recipe, 0, work.path() / "model");
+  const std::string model = work.path() / (recipe.gguf ? "model/model.gguf" : "model");
+  const std::string trace = work.path() / "trace.h5";
+  std::vector<int> tokens(kPromptTokens);
+  std::iota(tokens.begin(), tokens.end(), 1);
+
+  const Cost recording =
+      run_measured({FIRSTDIFF_PROGRAM, "record", "--model", model, "--engine", workload.engine, "--precision",
+                    workload.precision, "--tokens", fmt::format("{}", fmt::join(tokens, ",")), "--decode",
+                    std::to_string(workload.decode), "--timeout", "3600", "--out", trace});
+  const std::vector<std::string> check{FIRSTDIFF_PROGRAM, "check", "--model", model, trace};
+  Cost checking = run_measured(check);
+  if (workload.with_peer) race_transformers(state, check, model, checking);
+  state.SetIterationTime(checking.seconds);
+  state.counters["check_GB"] = checking.peak_gb;
+  state.counters["trace_GB"] = static_cast<double>(std::filesystem::file_size(trace)) / 1e9;
+  if (workload.engine == "reference") {
+    state.counters["record_s"] = recording.seconds;
+    state.counters["record_GB"] = recording.peak_gb;
+  }
+}
+
+void check(benchmark::State& state, const Workload& workload) {
+  for ([[maybe_unused]] auto iteration : state) {
+    try {
+      measure(state, workload);
+    } catch (const std::exception& error) {
+      state.SkipWithError(error.what());
+    }
+  }
+}
+
+void timed_once(benchmark::internal::Benchmark* b) {
+  b->Iterations(1)->UseManualTime()->Unit(benchmark::kSecond);
+}
+
+BENCHMARK_CAPTURE(check, beside_transformers, {.with_peer = true})->Apply(timed_once);
+BENCHMARK_CAPTURE(check, f32, {.precision = "f32"})->Apply(timed_once);
+BENCHMARK_CAPTURE(check, quarter_of_the_layers, {.layers = 6})->Apply(timed_once);
+BENCHMARK_CAPTURE(check, quarter_ten_times_the_steps, {.decode = 178, .layers = 6})->Apply(timed_once);
+BENCHMARK_CAPTURE(check, 4B_bf16, {"Qwen3.5-4B", "reference"})->Apply(timed_once);
+BENCHMARK_CAPTURE(check, 4B_q4_0, {"Qwen3.5-4B:q4_0", "reference"})->Apply(timed_once);
+
+}  // namespace
+}  // namespace firstdiff::bench
