@@ -15,6 +15,11 @@ __device__ __forceinline__ uint32_t word_of(const uint4& words, int i) {
   return i < 2 ? (i == 0 ? words.x : words.y) : (i == 2 ? words.z : words.w);
 }
 
+// 2^23 + byte i of the word. Taking 2^23 away again is exact, and cheaper than a conversion from an integer.
+__device__ __forceinline__ float raised(uint32_t word, int i) {
+  return __uint_as_float(__byte_perm(word, 0x4b000000U, 0x7440 + i));
+}
+
 // 32 quantised values, as views.h lays them out. Where `coding` is a constant, its branches fold away.
 struct QuantisedChunk {
   static constexpr int kValues = 32;
@@ -53,16 +58,15 @@ struct QuantisedChunk {
 
   // The values of a quad, which scale() has yet to multiply.
   __device__ __forceinline__ Pack<4> unscaled(Coding coding, int quad) const {
-    // A byte in the mantissa of 2^23 is exact, and costs a quarter of a conversion from an integer.
     const uint32_t bytes = codes(coding, quad);
     const float zero = 0x1p23f + static_cast<float>(coding.minimum ? 0 : 1 << (coding.bits - 1));
-    const Pack<4> q = pack_of<4>(
-        [&](int i) { return __uint_as_float(__byte_perm(bytes, 0x4b000000U, 0x7440 + i)) - zero; });
+    const Pack<4> q{
+        {raised(bytes, 0) - zero, raised(bytes, 1) - zero, raised(bytes, 2) - zero, raised(bytes, 3) - zero}};
     if (!coding.minimum) return q;
     const float2 both = widen_pair(DType::f16, factors);
     const float d = coding.grouped ? both.x * static_cast<float>(groups & 255) : both.x;
     const float m = coding.grouped ? -both.y * static_cast<float>(groups >> 8) : both.y;
-    return pack_of<4>([&](int i) { return d * q[i] + m; });
+    return {{d * q[0] + m, d * q[1] + m, d * q[2] + m, d * q[3] + m}};
   }
 
   // For quads 4 · part to 4 · part + 3.
@@ -107,7 +111,8 @@ struct FloatFormat {
   }
   static __device__ __forceinline__ Pack<4> unscaled(const Chunk& chunk, int quad) {
     if constexpr (type == DType::f32) {
-      return pack_of<4>([&](int i) { return __uint_as_float(word_of(chunk, i)); });
+      return {{__uint_as_float(chunk.x), __uint_as_float(chunk.y), __uint_as_float(chunk.z),
+               __uint_as_float(chunk.w)}};
     } else {
       const float2 a = widen_pair(type, word_of(chunk, 2 * quad));
       const float2 b = widen_pair(type, word_of(chunk, 2 * quad + 1));

@@ -6,6 +6,7 @@
 #include <random>
 
 #include "optimized/kernels/argmax.h"
+#include "optimized/kernels/experts.h"
 #include "optimized/kernels/gather.h"
 #include "optimized/kernels/matvec.h"
 #include "optimized/memory/weights.h"
@@ -138,6 +139,17 @@ TEST_P(Kernels, ArgmaxTakesTheFirstLargestAndSkipsNaN) {
   const gpu::Buffer x = to_device(device, logits), chosen(2 * sizeof(int32_t));
   enqueue(gpu::Argmax{2, kWidth, {x.data(), kWidth}, chosen.as<int32_t>()}, device);
   EXPECT_THAT(to_host<int32_t>(device, chosen), testing::ElementsAre(200001, gpu::kNoToken));
+}
+
+TEST(EngineKernels, RouteTakesTheEarlierOfEqualExpertsAndValidOnesAfterNaN) {
+  const gpu::Device device;
+  const gpu::Buffer logits = to_device(device, {1, 3, 3, 3, 0, NAN, 2, NAN});
+  const gpu::Buffer experts(4 * sizeof(int)), weights(4 * sizeof(float)), dense(8 * sizeof(float));
+  const gpu::Picks picks{2, 2, experts.as<int>(), weights.as<float>()};
+  enqueue(gpu::Route{picks, 4, {logits.data(), 4}, {.buffer = {dense.data(), 4}}}, device);
+  EXPECT_THAT(to_host<int>(device, experts), testing::ElementsAre(1, 2, 1, 3));
+  EXPECT_THAT(to_host(device, dense),
+              testing::ElementsAre(0, 0.5, 0.5, 0, 0, testing::IsNan(), 0, testing::IsNan()));
 }
 
 INSTANTIATE_TEST_SUITE_P(Engine, Kernels, testing::Bool(),
