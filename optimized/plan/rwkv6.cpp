@@ -1,9 +1,8 @@
 #include <array>
-#include <cmath>
 
 #include "optimized/kernels/scan.h"
 #include "optimized/kernels/token_shift.h"
-#include "optimized/plan/chunk_scratch.h"
+#include "optimized/plan/chunked_scan.h"
 #include "optimized/plan/mixers.h"
 
 namespace firstdiff::gpu {
@@ -75,14 +74,7 @@ MixerTail plan_mixer(PlanBuilder& b, const Rwkv6& mixer, const Named<RmsNorm>& i
   b.project("log_decay", {}, {log_decay});
 
   Rwkv6Scan scan{
-      .scan = {.batch = b.batch,
-               .map = mixer.map,
-               .key_size = mixer.head_size,
-               .value_size = mixer.head_size,
-               .scale = static_cast<float>(1 / std::sqrt(mixer.head_size)),
-               .before = b.recurrent_state(),
-               .after = b.recurrent_state(),
-               .out = b.tap_only(Stage::scan)},
+      .scan = chunked_scan(b, mixer.map, mixer.head_size, mixer.head_size, /*rescaled=*/true),
       .r = r.params.out.buffer,
       .k = k.params.out.buffer,
       .v = v.params.out.buffer,
@@ -90,7 +82,7 @@ MixerTail plan_mixer(PlanBuilder& b, const Rwkv6& mixer, const Named<RmsNorm>& i
       .gate = gate.params.out.buffer,
       .gated = b.stage(Stage::scan_gated),
   };
-  scan.scan.chunks = chunk_scratch(b, scan.scan, /*rescaled=*/true);
+  scan.scan.out.buffer = {};  // only the gated value goes on
   b.add("scan", scan);
 
   return {.out = b.projection(Stage::mixer_out, mixer.out, scan.gated.buffer)};

@@ -129,6 +129,7 @@ __device__ __forceinline__ void emit_band(const ChunkScan& p, const Band& out, c
                                           const BatchPiece& chunk) {
   const DType type = p.v.type;
   const int first = warp_index() * kBlockSide;
+  __syncwarp();
 #pragma unroll
   for (int t = 0; t < kTileBlocks; ++t) {
     const Left bits = narrow_block(type, out[t]);

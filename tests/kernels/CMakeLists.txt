@@ -20,6 +20,9 @@ endif()
 
 # These objects come before the engine's library on the linker's line, and so take the place of its own.
 include(${PROJECT_SOURCE_DIR}/optimized/tuned/sources.cmake)
+foreach(packed argmax conv gather matmul matvec rms_norm rope swiglu token_shift)
+  list(APPEND tuned_kernels kernels/${packed}.cu)
+endforeach()
 list(TRANSFORM tuned_kernels PREPEND ${PROJECT_SOURCE_DIR}/optimized/)
 firstdiff_sanitized_test(kernels_asan_test address,undefined SOURCES ${tuned_kernels} PRIVATE ${emulated})
 firstdiff_sanitized_test(kernels_tsan_test thread SOURCES ${tuned_kernels} PRIVATE ${emulated})

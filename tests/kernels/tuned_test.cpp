@@ -11,6 +11,7 @@
 #include "harness/scenario/script.h"
 #include "tests/harness/memory_trace.h"
 #include "tests/kernels/probe.h"
+#include "tests/support/oracle.h"
 #include "tests/support/support.h"
 
 namespace firstdiff::test {
@@ -26,21 +27,22 @@ struct Mixing {
   char letter;
   int real_size;
   Names prefill_kernels;
-  std::string decode_kernel;
+  std::string decode_kernel, packed_kernel;
   std::vector<Extreme> extremes;
 };
 
 void PrintTo(const Mixing& mixing, std::ostream* out) { *out << mixing.name; }  // NOLINT: gtest names it
 
 const std::vector<Mixing> kMixings{
-    {"gated_attention", "tiny:qwen3_5", 'A', 256, {"attend_tiles"}, "attend_step"},
-    {"attention", "tiny:qwen3", 'A', 128, {"attend_tiles"}, "attend_step"},
+    {"gated_attention", "tiny:qwen3_5", 'A', 256, {"attend_tiles"}, "attend_step", "rope_and_cache"},
+    {"attention", "tiny:qwen3", 'A', 128, {"attend_tiles"}, "attend_step", "rope_and_cache"},
     {"delta",
      "tiny:qwen3_5",
      'D',
      128,
      {"prepare_delta_chunks", "carry_state"},
      "delta_step",
+     "conv",
      {Extreme::strong_decay, Extreme::weak_decay, Extreme::small_qk}},
     {"rwkv6",
      "tiny:rwkv6qwen2",
@@ -48,6 +50,7 @@ const std::vector<Mixing> kMixings{
      128,
      {"prepare_rwkv6_chunks", "carry_state"},
      "rwkv6_step",
+     "blend",
      {Extreme::strong_decay, Extreme::weak_decay, Extreme::outliers}},
 };
 
@@ -74,11 +77,16 @@ Recipe with_real_heads(const std::string& preset) {
 
 class Subject {
  public:
-  Subject(const Recipe& recipe, DType precision, const std::string& fault = "")
+  Subject(const std::filesystem::path& path, DType precision, const std::string& fault = "")
       : launcher({.engine = "linked", .precision = precision, .make = [fault](EngineConfig config) {
                     config.fault = fault;
                     return faults::create_mutant(config);
                   }}) {
+    if (!path.empty()) model = load_model(path);
+  }
+
+  Subject(const Recipe& recipe, DType precision, const std::string& fault = "")
+      : Subject(std::filesystem::path(), precision, fault) {
     models::write_model(recipe, 0, folder_.path() / "model");
     model = load_model(folder_.path() / "model");
   }
@@ -171,6 +179,18 @@ Names changed(const Trace& whole, const Trace& part) {
   return names;
 }
 
+void try_scenario_three_ways(Subject& subject, const Scenario& scenario, Probe& probe) {
+  const MemoryTrace forward = subject.trace(scenario);
+  EXPECT_EQ(subject.judge(forward), "pass");
+  if (sanitizer() == "_tsan" && !full()) return;  // it is slow, and sees a race in either order
+  probe.reverse_threads();
+  EXPECT_THAT(changed(forward, subject.trace(scenario)), testing::IsEmpty());
+  if (!sanitizer().empty()) return;
+  const MemoryTrace untapped = subject.trace(scenario, false);
+  EXPECT_FALSE(untapped.shapes().empty());
+  EXPECT_THAT(changed(forward, untapped), testing::IsEmpty());
+}
+
 void try_case(const Mixing& mixing, const Case& c) {
   Recipe recipe = with_heads(models::recipe_of(mixing.preset), c.group, c.sources, c.size, c.size);
   recipe.layers = std::string(1, mixing.letter);
@@ -178,20 +198,12 @@ void try_case(const Mixing& mixing, const Case& c) {
   Subject subject(recipe, c.precision);
 
   Probe probe;
-  const MemoryTrace forward = subject.trace(*c.scenario);
-  EXPECT_EQ(subject.judge(forward), "pass");
+  try_scenario_three_ways(subject, *c.scenario, probe);
   // Tensor cores would round f32 inputs, so with those only the recurrent step is tuned.
   const bool narrow = c.precision != DType::f32;
   for (const std::string& kernel : mixing.prefill_kernels) probe.expect_ran(kernel, narrow);
   probe.expect_ran(mixing.decode_kernel, narrow || mixing.letter != 'A');
-
-  if (sanitizer() == "_tsan" && !full()) return;  // it is slow, and sees a race in either order
-  probe.reverse_threads();
-  EXPECT_THAT(changed(forward, subject.trace(*c.scenario)), testing::IsEmpty());
-  if (!sanitizer().empty()) return;
-  const MemoryTrace untapped = subject.trace(*c.scenario, false);
-  EXPECT_FALSE(untapped.shapes().empty());
-  EXPECT_THAT(changed(forward, untapped), testing::IsEmpty());
+  probe.expect_ran(mixing.packed_kernel + "<8>");
 }
 
 class Tuned : public testing::TestWithParam<Mixing> {};
@@ -207,6 +219,33 @@ TEST_P(Tuned, PassesTheJudgeWithTheSameBitsInAnyOrderAndWithoutTaps) {
 
 INSTANTIATE_TEST_SUITE_P(Kernels, Tuned, testing::ValuesIn(kMixings),
                          [](const auto& each) { return each.param.name + sanitizer(); });
+
+// The parameter only names the test.
+class TunedProducts : public testing::TestWithParam<std::string> {};
+
+TEST_P(TunedProducts, PassTheJudgeInEachKindOfWeight) {
+  const auto try_subject = [](Subject&& subject) {
+    Script script(subject.model.vocab, 0);
+    Probe probe;
+    try_scenario_three_ways(subject, script.eval(0, 3).decode(0, 1).scenario, probe);
+    for (const char* kernel : {"matvec", "gather", "rms_norm", "swiglu", "finish_products", "argmax"}) {
+      probe.expect_ran(kernel + std::string("<8>"));
+    }
+  };
+  Recipe recipe{.family = models::Family::qwen3, .layers = "A", .hidden = 160, .feed_forward = 1056};
+  try_subject(Subject(recipe, DType::f32));
+  recipe.gguf = DType::q4_0;
+  recipe.family = models::Family::qwen3_5;
+  try_subject(Subject(recipe, DType::f16));
+  if (!full()) return;
+  for (const Oracle& each : oracles()) {
+    SCOPED_TRACE(each.name);
+    if (each.name.find("_q") != std::string::npos) try_subject(Subject(each.model, DType::bf16));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Kernels, TunedProducts, testing::Values("decode" + sanitizer()),
+                         [](const auto& each) { return each.param; });
 
 // The parameter is a preset.
 class RealHeads : public testing::TestWithParam<std::string> {};

@@ -21,6 +21,23 @@ TEST_F(SimStream, PinnedDownloadNeedsASynchronize) {
   EXPECT_EQ(*result, 12);
 }
 
+TEST_F(SimStream, AnEventHasATimeOnceItsStreamGetsThere) {
+  cudaStream_t stream = make_stream();
+  cudaEvent_t start = nullptr, end = nullptr;
+  for (cudaEvent_t* event : {&start, &end}) ASSERT_EQ(cudaEventCreate(event), cudaSuccess);
+  int* value = pinned(1);
+  float milliseconds = -1;
+  cudaEventRecord(start, stream);
+  EXPECT_EQ(cudaEventElapsedTime(&milliseconds, start, end), cudaErrorInvalidResourceHandle);
+  launch(append_digit, 1, 1, 0, stream, value, 2);
+  cudaEventRecord(end, stream);
+  EXPECT_EQ(cudaEventElapsedTime(&milliseconds, start, end), cudaErrorNotReady);
+  EXPECT_EQ(cudaEventSynchronize(end), cudaSuccess);
+  EXPECT_EQ(*value, 12);
+  EXPECT_EQ(cudaEventElapsedTime(&milliseconds, start, end), cudaSuccess);
+  EXPECT_GT(milliseconds, 0);
+}
+
 TEST_F(SimStream, PageableDownloadWaits) {
   cudaStream_t stream = make_stream();
   int* value = upload<int>({1});

@@ -1,0 +1,150 @@
+#include "bench/engine/work.h"
+
+#include "optimized/kernels/argmax.h"
+#include "optimized/kernels/attention.h"
+#include "optimized/kernels/conv.h"
+#include "optimized/kernels/gather.h"
+#include "optimized/kernels/matmul.h"
+#include "optimized/kernels/matvec.h"
+#include "optimized/kernels/rope.h"
+#include "optimized/kernels/scan.h"
+#include "optimized/kernels/swiglu.h"
+#include "optimized/kernels/token_shift.h"
+
+namespace firstdiff::bench {
+namespace {
+
+using namespace gpu;
+
+// The bytes of `count` elements in each of those that are present.
+double moved(double count, std::initializer_list<Rows> all) {
+  double bytes = 0;
+  for (const Rows& rows : all) bytes += rows.data ? count * info(rows.type).block_bytes : 0;
+  return bytes;
+}
+
+double stored_bytes(const Matrix& w, int rows) {
+  return static_cast<double>(byte_size(w.type, static_cast<int64_t>(rows) * w.columns));
+}
+
+Work product(const Projection& p, double rows) {
+  return {.weights = stored_bytes(p.weight, p.weight.rows),
+          .activations = moved(rows * p.weight.columns, {p.input}) +
+                         moved(rows * p.weight.rows, {p.out.buffer, p.addend, p.sum.buffer}),
+          .flops = 2 * rows * p.weight.rows * p.weight.columns};
+}
+
+Work sum_of(std::initializer_list<Work> parts) {
+  Work sum;
+  for (const Work& part : parts) sum += part;
+  return sum;
+}
+
+// `flops` is for one element of S and one token.
+Work recurrence(const Scan& p, double flops, double activations) {
+  const double elements = 1.0 * p.map.heads * p.key_size * p.value_size;
+  return {.state = 2 * elements * sizeof(float),
+          .activations = activations,
+          .flops = flops * elements * p.batch.rows};
+}
+
+struct Counter {
+  double position;
+
+  Work operator()(const MatMul& p) const { return product(p.projection, p.rows); }
+  Work operator()(const MatVec& p) const {
+    Work sum = (*this)(p.prologue);
+    for (int i = 0; i < p.count; ++i) sum += product(p.projections[i], 1);
+    return sum;
+  }
+  Work operator()(const GatedMatVec& p) const {
+    return sum_of({(*this)(p.prologue), product(p.gate, 1), product(p.up, 1)});
+  }
+  Work operator()(const ShiftedMatVec& p) const {
+    return sum_of({(*this)(p.matvec), {.state = moved(p.matvec.prologue.width, {p.window.rows})}});
+  }
+  Work operator()(const BlendStep& p) const {
+    Work sum{.state = moved(p.width, {p.history.window.rows, p.next.rows})};
+    for (const BlendStep::Part& part : p.parts) sum += product(part.extra, 1);
+    return sum;
+  }
+  Work operator()(const Blend& p) const {
+    return {.activations = moved(1.0 * p.batch.rows * p.width, {p.history.x, p.extra, p.out.buffer})};
+  }
+  Work operator()(const Gather& p) const {
+    return {.weights = stored_bytes(p.table, p.batch.rows),
+            .activations = moved(1.0 * p.batch.rows * p.table.columns, {p.out.buffer})};
+  }
+  Work operator()(const RmsNorm& p) const {
+    return {.activations = moved(1.0 * p.rows * p.width, {p.x, p.gate, p.out.buffer})};
+  }
+  Work operator()(const SwiGlu& p) const {
+    return {.activations = moved(1.0 * p.rows * p.width, {p.gate, p.up, p.out.buffer})};
+  }
+  Work operator()(const Argmax& p) const { return {.activations = moved(1.0 * p.rows * p.width, {p.x})}; }
+  Work operator()(const Conv& p) const {
+    return {.weights = 1.0 * p.width * p.taps * sizeof(float),
+            .state = moved(1.0 * p.width * (p.taps - 1), {p.history.window.rows, p.next.rows}),
+            .activations = moved(1.0 * p.batch.rows * p.width, {p.history.x, p.out.buffer})};
+  }
+  Work operator()(const StoreWindow& p) const {
+    const double count = 1.0 * p.width * p.next.count;
+    return {.state = moved(count, {p.next.rows}), .activations = moved(count, {p.history.x})};
+  }
+  Work operator()(const RopeAndCache& p) const {
+    const double head = 1.0 * p.batch.rows * p.head_size;
+    return {.state = moved(head * p.k.count, {p.k_cache.rows, p.v_cache.rows}),
+            .activations =
+                moved(head * p.q.count, {p.q.x, p.q.rotated.buffer}) + moved(head * p.k.count, {p.k.x, p.v})};
+  }
+  Work operator()(const Attend& p) const {
+    const double rows = p.batch.rows, width = 1.0 * p.map.heads * p.head_size;
+    return {.state = moved((position + rows) * p.map.sources * p.head_size, {p.k_cache.rows, p.v_cache.rows}),
+            .activations = moved(rows * width, {p.q, p.gate, p.out.buffer, p.gated.buffer}),
+            .flops = 4 * width * rows * (position + (rows + 1) / 2)};
+  }
+  Work operator()(const DeltaScan& p) const {
+    const Scan& s = p.scan;
+    return recurrence(s, 7,
+                      moved(1.0 * s.batch.rows * s.map.sources * s.key_size, {p.q, p.k}) +
+                          moved(1.0 * s.batch.rows * s.map.heads * s.value_size, {p.v, s.out.buffer}));
+  }
+  Work operator()(const Rwkv6Scan& p) const {
+    const Scan& s = p.scan;
+    const double head = 1.0 * s.batch.rows * s.key_size;
+    return recurrence(s, 5,
+                      moved(head * s.map.sources, {p.k, p.v}) +
+                          moved(head * s.map.heads, {p.r, p.log_decay, p.gate, p.gated.buffer}));
+  }
+};
+
+template <class Params, class... Others>
+Work count_work(const Operation& operation, const Counter& counter) {
+  if (const auto* params = std::any_cast<Params>(&operation.params)) return counter(*params);
+  if constexpr (sizeof...(Others) > 0) {
+    return count_work<Others...>(operation, counter);
+  } else {
+    throw std::invalid_argument("there is no count of the work of operation " + operation.name);
+  }
+}
+
+}  // namespace
+
+Work& Work::operator+=(const Work& other) {
+  return *this = {weights + other.weights, state + other.state, activations + other.activations,
+                  flops + other.flops};
+}
+
+Work work_of(const Operation& operation, int position) {
+  return count_work<MatMul, MatVec, GatedMatVec, ShiftedMatVec, BlendStep, Blend, Gather, RmsNorm, SwiGlu,
+                    Argmax, Conv, StoreWindow, RopeAndCache, Attend, DeltaScan, Rwkv6Scan>(operation,
+                                                                                           {1.0 * position});
+}
+
+Work work_of(const Plan& plan, int position) {
+  Work sum;
+  for (const Operation& operation : plan.operations) sum += work_of(operation, position);
+  return sum;
+}
+
+}  // namespace firstdiff::bench
