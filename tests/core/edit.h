@@ -13,6 +13,7 @@ namespace firstdiff::test {
 class Edit {
  public:
   explicit Edit(const std::string& oracle_name);
+  explicit Edit(Checkpoint checkpoint) : checkpoint_(std::move(checkpoint)) {}
 
   // Merges a JSON object into the settings; a null removes its key.
   Edit& set(const std::string& patch);

@@ -1,1 +1,1 @@
-firstdiff_test(reference_test SOURCES oracle_test.cpp PRIVATE reference)
+firstdiff_test(reference_test SOURCES oracle_test.cpp PRIVATE models reference)

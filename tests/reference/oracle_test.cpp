@@ -6,7 +6,10 @@
 #include <cmath>
 #include <map>
 
+#include "core/temp_dir.h"
+#include "fixtures/models/presets.h"
 #include "reference/engine.h"
+#include "tests/support/support.h"
 
 namespace firstdiff {
 namespace {
@@ -76,6 +79,23 @@ TEST_P(ReferenceOracle, MatchesTokenByToken) { compare(1); }
 
 INSTANTIATE_TEST_SUITE_P(Folders, ReferenceOracle, testing::ValuesIn(test::oracles()),
                          [](const auto& each) { return each.param.name; });
+
+// A preset has the same bytes everywhere, so only the other implementation's last logits need storing.
+TEST(PresetOracle, MatchTheStoredLogits) {
+  const std::filesystem::path file = test::fixtures_dir() / "oracles/presets.h5";
+  const std::vector<double> stored = test::read_dataset(file, "tokens");
+  const Tokens tokens(stored.begin(), stored.end());
+  for (const std::string preset : {"tiny:granitemoehybrid", "tiny:granitemoehybrid:gguf", "tiny:lfm2",
+                                   "tiny:qwen3_5_moe", "tiny:rwkv7:head-64"}) {
+    const TempDir dir;
+    models::write_preset(preset, dir.path());
+    const auto engine = reference::make_engine(load_model(dir.path()), false);
+    Collector got;
+    engine->apply(Op::eval(0, {tokens.begin(), tokens.end() - 7}), got);
+    for (const int32_t token : std::span(tokens).last(7)) engine->apply(Op::eval(0, {token}), got);
+    expect_close(got.values[{kNoLayer, Stage::logits}], test::read_dataset(file, preset), preset);
+  }
+}
 
 }  // namespace
 }  // namespace firstdiff
