@@ -25,4 +25,7 @@ Matrix feed_forward(Pass& pass, const Mlp& m, const Matrix& x);
 Matrix feed_forward(Pass& pass, const Experts& m, const Matrix& x);
 Matrix feed_forward(Pass& pass, const ChannelMix& m, const Matrix& x);
 
+// The part of `experts_out` that has a row for each token that one expert was given.
+constexpr std::string_view kExpertOutput = "each expert's output";
+
 }  // namespace firstdiff::reference

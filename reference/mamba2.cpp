@@ -14,8 +14,8 @@ Matrix per_channel(const Matrix& by_head, Index head_size) {
   return wide;
 }
 
-Matrix scan(Pass& pass, const Mamba2& m, const Matrix& input, const Matrix& b, const Matrix& c,
-            const Matrix& g) {
+Matrix scan(Pass& pass, const Mamba2& m, const Matrix& u, const Matrix& input, const Matrix& b,
+            const Matrix& c, const Matrix& g) {
   const Index size = m.state_size, p = m.head_size;
   const HeadMap map = pass.heads(Stage::scan, m.map);
   const bool decay_last = pass.departs({Stage::scan, "the state decays after the update"}, Departure::order);
@@ -23,7 +23,7 @@ Matrix scan(Pass& pass, const Mamba2& m, const Matrix& input, const Matrix& b, c
       pass.departs({Stage::scan, "the output is read before the update"}, Departure::order);
   const Matrix decay = pass.decay({Stage::scan, "the decay"}, g);
 
-  Matrix y(input.rows(), input.cols());
+  Matrix y(input.rows(), input.cols()), update(size, p), underflow(1, size);
   for (const Segment& s : pass.segments()) {
     Matrix state = pass.load(Stage::recurrent_state, s, map.heads, size * p);
     for (int n = 0; n < map.heads; ++n) {
@@ -36,7 +36,14 @@ Matrix scan(Pass& pass, const Mamba2& m, const Matrix& input, const Matrix& b, c
         if (output_first) y_t = pass.dot(Stage::scan, c_t, S);
         if (!decay_last) S *= decay(t, n);
         pass.rounding().accumulated(Stage::scan, elements(S));
-        for (Index i = 0; i < size; ++i) S.row(i) += b_t(0, i) * input.block(t, n * p, 1, p);
+        // An engine may store the update as an activation, and may form it as (Δ B) uᵀ, where u magnifies
+        // the underflow of Δ B.
+        underflow.setZero();
+        pass.rounding().stored(Stage::scan, elements(underflow));
+        for (Index i = 0; i < size; ++i)
+          update.row(i) = b_t(0, i) * input.block(t, n * p, 1, p) + underflow(0, i) * u.block(t, n * p, 1, p);
+        pass.rounding().stored(Stage::scan, elements(update));
+        S += update;
         if (decay_last) S *= decay(t, n);
         pass.rounding().carried(Stage::recurrent_state, elements(S));
         if (!output_first) y_t = pass.dot(Stage::scan, c_t, S);
@@ -67,7 +74,7 @@ Matrix mix(Pass& pass, const Mamba2& m, const Matrix& x) {
   const Matrix input = pass.departs({Stage::scan, "the input is not multiplied by Δ"}, Departure::term)
                            ? u
                            : pass.multiply({Stage::scan, "Δ u"}, u, per_channel(step, m.head_size));
-  const Matrix read = scan(pass, m, input, b, c, log_decay_over(pass, step, m.a_log));
+  const Matrix read = scan(pass, m, u, input, b, c, log_decay_over(pass, step, m.a_log));
   const Matrix skip = per_channel(pass.per_token({Stage::scan, "D"}, m.skip), m.head_size);
   const Matrix y =
       pass.add(Stage::scan, read, pass.multiply({Stage::scan, "D u"}, u, skip), {"SᵀC", "the skip term D u"});

@@ -34,7 +34,7 @@ MlpSites of_expert(int e) {
           at("each expert's activation is applied to up rather than to gate"),
           at("each expert's gate"),
           at("each expert's gated product"),
-          at("each expert's output")};
+          at(kExpertOutput)};
 }
 
 // The softmax of all logits, divided by its sum over the chosen experts, and zero for the others.

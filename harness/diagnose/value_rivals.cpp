@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "harness/diagnose/rival.h"
+#include "reference/layers.h"
 
 namespace firstdiff {
 namespace {
@@ -79,6 +80,26 @@ void propose_clamps(Rivals& rivals, Site site) {
                      [=](Result& r) { r.value = r.value.cwiseMax(low).cwiseMin(high); });
 }
 
+// Kernels give each expert a buffer of fixed length.
+void propose_capacities(Rivals& rivals, Site site) {
+  for (Index room = 1; room < rivals.target.rows; room += room < kLargestTile ? 1 : room) {
+    rivals.add<Result>(
+        Cause::term_dropped, site,
+        fmt::format("each expert takes only its first {} tokens, and drops the rest", room),
+        [room](Result& r) { r.value.bottomRows(std::max<Index>(0, r.value.rows() - room)).setZero(); });
+  }
+}
+
+// Engines for Mamba keep the time step within limits, which are powers of ten.
+void propose_limits(Rivals& rivals, Site site) {
+  for (const double limit : {1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0, 100.0}) {
+    rivals.add<Result>(Cause::activation, site, fmt::format("{} is never below {:g}", describe(site), limit),
+                       [limit](Result& r) { r.value = r.value.cwiseMax(limit); });
+    rivals.add<Result>(Cause::activation, site, fmt::format("{} is never above {:g}", describe(site), limit),
+                       [limit](Result& r) { r.value = r.value.cwiseMin(limit); });
+  }
+}
+
 // Runs of 32 weights, read with the two nibbles of a byte as neighbours rather than 16 apart.
 void interleave_blocks(Matrix& x) {
   for (auto block : Matrix::Map(x.data(), x.size() / 32, 32).rowwise())
@@ -113,6 +134,8 @@ void propose(Rivals& rivals, Site site, const Result& result) {
   }
   propose_layouts(rivals, site, result.value);
   if (site == Site(rivals.target.check.stage->id.stage)) propose_clamps(rivals, site);
+  if (site.part == reference::kExpertOutput && !rivals.target.check.stage->is_state())
+    propose_capacities(rivals, site);
 }
 
 void propose(Rivals& rivals, Site site, const Terms& terms) {
@@ -207,6 +230,7 @@ void propose(Rivals& rivals, Site site, Activation function) {
   constexpr std::array kNames{"no function", "sigmoid",          "SiLU", "softplus", "tanh", "exp",
                               "GELU",        "GELU's tanh form", "ReLU"};
   static_assert(kNames.size() == static_cast<size_t>(Activation::relu) + 1);
+  if (function == Activation::softplus) propose_limits(rivals, site);
   for (size_t i = 0; i < kNames.size(); ++i) {
     const auto other = static_cast<Activation>(i);
     if (other == function) continue;

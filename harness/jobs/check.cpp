@@ -56,9 +56,8 @@ std::vector<Finding> divergences(const Evidence& evidence, const Judgement& judg
 }
 
 std::vector<std::string> conventions_in_force(const TraceHeader& header, const CheckOptions& options) {
-  std::set<std::string> names(options.conventions.begin(), options.conventions.end());
-  if (!options.no_conventions) names.insert(header.conventions.begin(), header.conventions.end());
-  return {names.begin(), names.end()};
+  return combine_conventions(options.conventions,
+                             options.no_conventions ? std::vector<std::string>() : header.conventions);
 }
 
 // Counts what each waiver lets pass. A waiver with a cause holds only where the diagnosis finds that cause.

@@ -1,9 +1,12 @@
 #include "harness/judge/declared.h"
 
+#include <cmath>
+
 namespace firstdiff {
 namespace {
 
 constexpr double kDecayFloor = -5;
+constexpr double kRootOfOneOverE = 0.606531F;
 
 template <class T>
 T* as(reference::Edits::Subject subject) {
@@ -34,6 +37,13 @@ void apply_conventions(const Evidence& evidence, reference::Site site, reference
       case Convention::rwkv6_decay_floor:
         if (auto* result = as<Result>(subject); result && site == Site(Stage::log_decay)) {
           result->value = result->value.cwiseMax(kDecayFloor);
+        }
+        break;
+      case Convention::rwkv7_decay_six_digits:
+        if (auto* result = as<Result>(subject);
+            result && site == Site(Stage::log_decay) &&
+            std::holds_alternative<Rwkv7>(evidence.model.layers[0].mixer)) {
+          result->value *= kRootOfOneOverE / std::exp(-0.5);
         }
         break;
       case Convention::mamba_norm_whole:

@@ -1,6 +1,7 @@
 // The judge and the diagnosis on Granite 4, LFM2, RWKV-7 and Qwen3.5's experts.
 #include <gmock/gmock.h>
 
+#include "core/error.h"
 #include "harness/jobs/model_source.h"
 #include "tests/families/rig.h"
 #include "tests/support/support.h"
@@ -85,6 +86,19 @@ TEST(MambaNorm, FollowsTheFormatUnlessDeclared) {
     EXPECT_EQ(outcome_of(check_with(*model, simulate(*model), {}, {.conventions = {convention}})),
               "0 layers.0.scan_gated norm_axis");
   }
+}
+
+TEST(MambaNorm, TheUsersConventionReplacesTheEngines) {
+  const Model model = open_model("tiny:granitemoehybrid:gguf");
+  MemoryTrace trace = simulate(model);
+  trace.mutable_header().conventions = {"mamba-norm-whole"};
+  EXPECT_EQ(outcome_of(check_with(model, trace)), "0 layers.0.scan_gated norm_axis");
+  EXPECT_EQ(outcome_of(check_with(model, trace, {}, {.conventions = {"mamba-norm-per-group"}})), "pass");
+  EXPECT_THAT(
+      [&] {
+        check_with(model, trace, {}, {.conventions = {"mamba-norm-whole", "mamba-norm-per-group"}});
+      },
+      testing::ThrowsMessage<InputError>(HasSubstr("cannot both hold")));
 }
 
 // An engine that has another model than the judge, in one respect.
