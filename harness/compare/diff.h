@@ -11,7 +11,8 @@ struct DiffOptions {
   bool details = false;  // for a page, at the price of reading some tensors twice
 };
 
-// Steps and sequences are B's. It fills all of the report but what names the traces and their engines.
+// `a` and `b` must be two objects. Steps and sequences are B's. It fills all of the report but what names the
+// traces and their engines.
 Report diff_traces(const Trace& a, const Trace& b, const DiffOptions& options);
 
 }  // namespace firstdiff

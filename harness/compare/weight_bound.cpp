@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <limits>
 
 #include "core/interrupt.h"
 #include "harness/report/measure.h"
@@ -11,12 +12,6 @@ namespace firstdiff {
 namespace {
 
 constexpr int64_t kTileElements = 1 << 15;
-
-// Rounding to the nearest level costs half a step at most, and 0.29 in RMS. But a quantiser also clips, and
-// searches for a scale that suits the important elements at the cost of the others.
-constexpr double kStepsForElement = 3, kStepsForRow = 0.6;
-// The most that such a search may stretch or shrink a whole tensor, beside what its noise explains.
-constexpr double kQuantiserBias = 0.02;
 
 constexpr double kF32Roundoff = 0x1p-24, kF16Smallest = 0x1p-24;
 
@@ -66,7 +61,17 @@ bool is_norm_weight(const Weight& weight) { return weight.name.ends_with("norm.w
 StorageError::StorageError(const Weight& weight) : weight_(weight) {
   const DType type = weight.stored ? *weight.stored : narrowest_type(weight.small, 0);
   relative_ = unit_roundoff(type);
-  if (type == DType::f16) absolute_ = kF16Smallest / 2;
+  // A converter may flush the subnormals of f32.
+  absolute_ = type == DType::f16 ? kF16Smallest / 2 : std::numeric_limits<float>::min();
+  if (is_in_blocks(weight)) {
+    // Rounding to the nearest level costs 0.29 steps in RMS. Below 8 bits, a quantiser also searches for the
+    // scale that suits a block's important elements, and may give up another element altogether.
+    const double levels = grid_of(type).steps;
+    for_tensor = 0.6;
+    for_row = type == DType::q8_0 ? for_tensor : levels / 4;
+    for_element = type == DType::q8_0 ? 1 : 1.25 * levels;
+    bias = 0.3 / levels;
+  }
   if (weight.stored) return;
   // A converter computes these in f32 at least: 1 + w, -exp(A_log), and the frequencies' powers and blends.
   if (weight.name.ends_with("rope.frequencies")) {
@@ -82,63 +87,67 @@ double StorageError::underflow() const {
   return absolute_ + (weight_.stored ? kF16Smallest * grid_of(*weight_.stored).codes : 0);
 }
 
-void StorageError::add(std::span<const double> values, std::span<double> bound) const {
+void StorageError::steps(std::span<const double> row, std::span<const double> twin,
+                         std::span<double> out) const {
   if (!is_in_blocks(weight_)) {
-    for (size_t i = 0; i < values.size(); ++i)
-      bound[i] += relative_ * std::abs(values[i]) + around_one_ * std::abs(values[i] - 1) + absolute_;
+    for (size_t i = 0; i < row.size(); ++i)
+      out[i] = relative_ * std::abs(row[i]) + around_one_ * std::abs(row[i] - 1) + absolute_;
     return;
   }
   // Blocks run along the row as it is stored.
   const int shift = std::countr_zero(static_cast<unsigned>(info(*weight_.stored).block_elements));
   const std::vector<int>& order = weight_.column_order;
   const auto block = [&](size_t i) { return (order.empty() ? i : static_cast<size_t>(order[i])) >> shift; };
-  std::vector<double> most(((values.size() - 1) >> shift) + 1);
-  for (size_t i = 0; i < values.size(); ++i) most[block(i)] = std::max(most[block(i)], std::abs(values[i]));
-  for (double& each : most) each = kStepsForElement * (each / grid_of(*weight_.stored).steps + underflow());
-  for (size_t i = 0; i < values.size(); ++i) bound[i] += most[block(i)];
+  std::vector<double> sizes(((row.size() - 1) >> shift) + 1);
+  for (size_t i = 0; i < row.size(); ++i)
+    sizes[block(i)] = std::max(sizes[block(i)], std::max(std::abs(row[i]), std::abs(twin[i])));
+  for (double& size : sizes) size = size / grid_of(*weight_.stored).steps + underflow();
+  for (size_t i = 0; i < row.size(); ++i) out[i] = sizes[block(i)];
 }
 
 WeightGap weight_gap(const Weight& actual, const WeightRows& expected, const Weight& source, int64_t rows) {
-  const StorageError of_actual(actual), of_source(source);
-  const bool quantised = is_in_blocks(actual) || is_in_blocks(source);
+  const StorageError of_a(source), of_b(actual);
   const int64_t width = columns_of(actual), tile = std::max<int64_t>(1, kTileElements / width);
-  std::vector<double> bound(width);
+  const auto elements = static_cast<double>(rows * width);
+  std::vector<double> a_steps(width), b_steps(width);
   WeightGap gap;
   ErrorSums sums;
-  for (int64_t first = 0; first < rows && !std::isnan(gap.score); first += tile) {
+  double in_tensor = 0;
+  for (int64_t first = 0; first < rows; first += tile) {
     poll_interrupt();
     const int64_t count = std::min(tile, rows - first);
     const std::vector<double> got = actual.values(first, count), wanted = expected(first, count);
     const ErrorSums part = ErrorSums::of(got, wanted);
+    if (!std::isfinite(part.max_abs)) return {NAN, part.max_abs, NAN};
     sums += part;
-    if (!std::isfinite(part.max_abs)) gap.score = NAN;
-    for (int64_t at = 0; at < count * width && part.max_abs > 0 && !std::isnan(gap.score); at += width) {
-      const auto b = std::span(got).subspan(at, width), a = std::span(wanted).subspan(at, width);
-      std::ranges::fill(bound, std::numeric_limits<float>::min());  // a converter may flush subnormals
-      of_actual.add(b, bound);
-      of_source.add(a, bound);
-      double largest = 0, squares = 0;
+    for (int64_t at = 0; at < count * width && part.max_abs > 0; at += width) {
+      const auto a = std::span(wanted).subspan(at, width), b = std::span(got).subspan(at, width);
+      of_a.steps(a, b, a_steps);
+      of_b.steps(b, a, b_steps);
+      double in_row = 0;
       for (int64_t i = 0; i < width; ++i) {
-        const double share = std::abs(b[i] - a[i]) / bound[i];
-        largest = std::max(largest, share);
-        squares += share * share;
+        const auto share = [&](double StorageError::*allowed) {
+          return std::abs(b[i] - a[i]) / (of_a.*allowed * a_steps[i] + of_b.*allowed * b_steps[i]);
+        };
+        gap.score = std::max(gap.score, share(&StorageError::for_element));
+        in_row += std::pow(share(&StorageError::for_row), 2);
+        in_tensor += std::pow(share(&StorageError::for_tensor), 2);
       }
-      const double rms = quantised ? std::sqrt(squares / static_cast<double>(width)) : 0;
-      gap.score = std::max({gap.score, largest, rms * kStepsForElement / kStepsForRow});
+      gap.score = std::max(gap.score, std::sqrt(in_row / static_cast<double>(width)));
     }
   }
+  gap.score = std::max(gap.score, std::sqrt(in_tensor / elements));
   gap.max_abs = sums.max_abs;
   gap.relative_l2 = sums.relative_l2();
-  if (!(sums.expected > 0) || std::isnan(gap.score)) return gap;
+  if (sums.expected == 0) return gap;
 
   // A wrong factor can hide in a quantiser's steps, but not in the whole tensor. |b - a|² = |a|² + |b|² - 2
   // a·b
   gap.factor = (sums.expected + sums.actual - sums.error) / (2 * sums.expected);
-  if (quantised) {
-    const auto elements = static_cast<double>(rows * width);
+  if (const double bias = of_a.bias + of_b.bias; bias > 0) {
     const double noise = std::max(0.0, sums.error / sums.expected - (gap.factor - 1) * (gap.factor - 1));
-    const double lost = (of_actual.underflow() + of_source.underflow()) / std::sqrt(sums.expected / elements);
-    const double allowed = kQuantiserBias + 2 * noise + 6 * std::sqrt(noise / elements) + lost;
+    const double lost = (of_a.underflow() + of_b.underflow()) / std::sqrt(sums.expected / elements);
+    const double allowed = bias + 2 * noise + 6 * std::sqrt(noise / elements) + lost;
     gap.score = std::max(gap.score, std::abs(gap.factor - 1) / allowed);
   }
   return gap;

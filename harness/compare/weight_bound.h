@@ -13,14 +13,19 @@ using WeightRows = std::function<std::vector<double>(int64_t first_row, int64_t 
 inline int64_t columns_of(const Weight& weight) { return element_count(weight.shape) / weight.rows(); }
 bool is_norm_weight(const Weight& weight);
 
-// The error that storing one weight may have made.
+// The error that storing one weight may have made, in steps: the spacing of a quantiser's levels, or the
+// roundoff of a floating-point type.
 class StorageError {
  public:
   explicit StorageError(const Weight& weight);
 
-  // Adds to `bound` the most for each element of one row. `values` are that weight's own, or very like them.
-  void add(std::span<const double> values, std::span<double> bound) const;
-  double underflow() const;  // what a quantiser may lose however small the values are
+  // The step at each element of one row. `twin` is that row in the other checkpoint.
+  void steps(std::span<const double> row, std::span<const double> twin, std::span<double> out) const;
+  double underflow() const;  // what may be lost however small the values are
+
+  // How many steps one element may be off, and the RMS of a row, and of the tensor.
+  double for_element = 1, for_row = 1, for_tensor = 1;
+  double bias = 0;  // by what share the whole tensor may be stretched or shrunk
 
  private:
   const Weight& weight_;

@@ -102,20 +102,20 @@ struct Signatures {
     for (int64_t r = 0; r < (of_columns ? length : count); ++r) {
       const std::vector<double> row = weight.values(r, 1);
       std::vector<double> bound(row.size());
-      error.add(row, bound);
+      error.steps(row, row, bound);
       for (int64_t c = 0; c < (of_columns ? count : length); ++c) {
         const int64_t i = of_columns ? c * length + r : r * length + c;
         values[i] = row[c];
-        bounds[i] = bound[c];
+        bounds[i] = 2 * bound[c];
       }
     }
   }
 
   bool same(int64_t own, const Signatures& other, int64_t others) const {
-    for (int64_t i = own * length, j = others * length; i < (own + 1) * length; ++i, ++j) {
-      if (!(std::abs(values[i] - other.values[j]) <= bounds[i] + other.bounds[j])) return false;
-    }
-    return true;
+    int64_t spare = length / 12;  // a quantiser may give up a few
+    for (int64_t i = own * length, j = others * length; i < (own + 1) * length && spare >= 0; ++i, ++j)
+      spare -= std::abs(values[i] - other.values[j]) <= bounds[i] + other.bounds[j] ? 0 : 1;
+    return spare >= 0;
   }
 
   int64_t count, length;
