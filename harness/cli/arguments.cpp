@@ -10,6 +10,7 @@ namespace firstdiff::cli {
 namespace {
 
 constexpr int kMaxDecode = 1 << 20;
+constexpr int kMostWords = 1 << 20;
 
 void add_model(CLI::App& command, Arguments& a) {
   command
@@ -38,7 +39,10 @@ void add_list(CLI::App& command, const char* name, std::optional<std::string>& l
     for (const std::string& word : words)
       list = list ? *list + (list->ends_with(',') ? "" : ",") + word : word;
   };
-  command.add_option_function<std::vector<std::string>>(name, join, about)->option_text(example);
+  command.add_option_function<std::vector<std::string>>(name, join, about)
+      ->option_text(example)
+      ->expected(1, kMostWords)
+      ->allow_extra_args(false);  // or CLI11 would take [] for no word, and go on to the next option
 }
 
 void add_prompt(CLI::App& command, Arguments& a, const char* decode) {

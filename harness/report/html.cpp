@@ -26,18 +26,18 @@ using PageJson = nlohmann::json;
 constexpr size_t kDetailBytes = 3'000'000;
 constexpr size_t kShownTokens = 12;
 
-// Sixteen bits for each figure: its three significant digits, from 1e-36 to 9.99e35.
+// Sixteen bits for each figure: its three significant digits, from 1e-33 to 9.99e38.
 class Figures {
  public:
   void add_integer(int value) { bytes_.append({static_cast<char>(value), static_cast<char>(value >> 8)}); }
 
   void add(std::optional<double> value) {
-    constexpr int kAbsent = 65535, kNan = 65534, kInfinite = 65533, kDecades = 36, kPerDecade = 900;
+    constexpr int kAbsent = 65535, kNan = 65534, kInfinite = 65533, kDecades = 33, kPerDecade = 900;
     if (!value) return add_integer(kAbsent);
     if (std::isnan(*value)) return add_integer(kNan);
     if (*value <= 0) return add_integer(0);
-    if (*value >= 9.995e35) return add_integer(kInfinite);
-    const double size = std::max(*value, 1e-36), decade = std::floor(std::log10(size));
+    if (*value >= 9.995e38) return add_integer(kInfinite);
+    const double size = std::max(*value, 1e-33), decade = std::floor(std::log10(size));
     const double digits = std::round(size / std::pow(10, decade - 2));  // 1000 is 100 of the next decade
     add_integer(std::max(1, static_cast<int>((decade + kDecades) * kPerDecade + digits - 99)));
   }

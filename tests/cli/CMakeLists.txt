@@ -2,6 +2,6 @@ add_library(toy_plugin MODULE toy_plugin.cpp)
 target_link_libraries(toy_plugin PRIVATE reference)
 set_target_properties(toy_plugin PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
-firstdiff_test(cli_test SOURCES cli.cpp commands_test.cpp verdict_test.cpp watchdog_test.cpp
+firstdiff_test(cli_test SOURCES cli.cpp commands_test.cpp console_test.cpp verdict_test.cpp watchdog_test.cpp
   PRIVATE core nlohmann_json::nlohmann_json)
 add_dependencies(cli_test product toy_plugin)

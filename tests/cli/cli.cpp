@@ -10,13 +10,14 @@
 
 namespace firstdiff::test {
 
-nlohmann::json Outcome::json() const {
+const nlohmann::json& Outcome::json() const {
   if (out.empty()) throw std::runtime_error("no output; stderr: " + err);
-  return nlohmann::json::parse(out);
+  if (parsed.is_null()) parsed = nlohmann::json::parse(out);
+  return parsed;
 }
 
 std::string Outcome::first() const {
-  const nlohmann::json report = json(), &found = report.at("first");
+  const nlohmann::json &report = json(), &found = report.at("first");
   if (found.is_null()) return report.at("verdict");
   std::string text = "step " + found.at("step").dump();
   if (!found.at("layer").is_null()) text += ", layer " + found["layer"].dump();

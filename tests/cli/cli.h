@@ -16,8 +16,9 @@ using Words = std::vector<std::string>;
 struct Outcome {
   int status = 0;  // 128 + the signal, if one ended it
   std::string out, err;
+  mutable nlohmann::json parsed;
 
-  nlohmann::json json() const;
+  const nlohmann::json& json() const;
   // "step 2, layer 1, output: term_dropped", or the verdict
   std::string first() const;
 };

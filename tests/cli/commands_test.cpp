@@ -55,8 +55,11 @@ TEST_F(Commands, RunKeepsBothTracesAndItsReport) {
   EXPECT_EQ(report["first"]["scenario"], "basic");
   EXPECT_GT(report["impact"]["max_kl"], 0.01);
 
-  const Outcome again = firstdiff({"check", "--model", "tiny:qwen3_5", at("out/candidate.h5"), "--json"});
+  const Outcome again =
+      firstdiff({"check", "--model", "tiny:qwen3_5", at("out/candidate.h5"), "--json", "--out", at("again")});
   EXPECT_EQ(again.json()["first"], report["first"]);
+  for (const char* file : {"report.json", "report.html", "report.md", "junit.xml"})
+    EXPECT_THAT(read_file(dir.path() / "again" / file), HasSubstr("term_dropped")) << file;
   const Outcome reference = firstdiff({"check", "--model", "tiny:qwen3_5", at("out/reference.h5"), "--json"});
   EXPECT_EQ(reference.first(), "pass");
   EXPECT_EQ(reference.json()["compared"], report["compared"]);
@@ -69,7 +72,7 @@ TEST_F(Commands, SeveralScenariosGetAFolderEach) {
             0);
   const json report = json::parse(read_file(at("out/report.json")));
   for (const json& scenario : report["scenarios"]) {
-    for (const char* file : {"candidate.h5", "reference.h5", "report.json"}) {
+    for (const char* file : {"candidate.h5", "reference.h5", "report.json", "report.html"}) {
       EXPECT_TRUE(fs::exists(dir.path() / "out" / scenario["name"].get<std::string>() / file))
           << scenario["name"];
     }
@@ -85,6 +88,44 @@ TEST_F(Commands, TheTerminalReportSaysWhereWhyAndOnWhat) {
             HasSubstr("DIVERGED  step 2 (decode, position 22), layer 4 (attention), k_cache"),
             HasSubstr("cache_offset: k_cache is written 1 row early"),
             HasSubstr("up to layers.4.k_rope is within noise"), HasSubstr("impact  KL")));
+}
+
+TEST_F(Commands, DiffComparesTracesAndDumpsWithoutAModel) {
+  const auto record = [&](const std::string& name, const Words& more) {
+    Words words{"record",      "--model", "tiny:qwen3_5", "--engine", "cuda-sim",
+                "--precision", "f32",     "--out",        at(name)};
+    words.insert(words.end(), more.begin(), more.end());
+    EXPECT_EQ(firstdiff(words).status, 0);
+    return at(name);
+  };
+  write_file(at("split.json"), R"({"steps": [{"op": "eval", "tokens": [1, 2]}, {"op": "eval", "tokens": [3]},
+                                            {"op": "eval", "tokens": [4, 5, 6]}]})");
+  write_file(at("whole.json"), R"({"steps": [{"op": "eval", "tokens": [1, 2, 3, 4, 5, 6]}]})");
+  const std::string whole = record("whole.h5", {"--scenario", at("whole.json")}),
+                    split = record("split.h5", {"--scenario", at("split.json")}),
+                    wrong = record("wrong.h5",
+                                   {"--scenario", at("split.json"), "--fault", "dropped-mlp-residual:2"});
+  EXPECT_EQ(firstdiff({"diff", split, split}).status, 0);
+  EXPECT_EQ(firstdiff({"diff", whole, split, "--atol", "1e-3"}).status, 0);
+  EXPECT_EQ(firstdiff({"diff", whole, wrong, "--atol", "1e-3", "--json"}).first(),
+            "step 1, layer 2, output: unexplained");
+  EXPECT_EQ(firstdiff({"diff", whole, record("other.h5", {"--tokens", "(9,", "8)"})}).status, 3);
+
+  const fs::path dumps = fixtures_dir() / "dumps";
+  const Outcome dump =
+      firstdiff({"diff", dumps / "clean_fp32", dumps / "kv_wrong_offset", "--atol", "0.5", "--json"});
+  EXPECT_EQ(dump.first(), "step 2, layer 3, k_cache: unexplained");
+  expect_refusal({"diff", whole, at("absent.h5")}, {"absent.h5"});
+  expect_refusal({"diff", whole, split, "--rtol", "nan"}, {"--rtol"});
+}
+
+TEST_F(Commands, WeightsComparesTwoFormats) {
+  const fs::path oracles = fixtures_dir() / "oracles";
+  EXPECT_THAT(firstdiff({"weights", oracles / "llama3_rope", oracles / "llama3_rope_gguf"}).out,
+              HasSubstr("PASS"));
+  const Outcome other = firstdiff({"weights", oracles / "qwen2", oracles / "qwen3_gguf", "--json"});
+  EXPECT_EQ(other.status, 1);
+  EXPECT_EQ(other.json()["first"]["message"], "it is qwen2 in A, but qwen3 in B");
 }
 
 TEST_F(Commands, CudaWithoutAGpuIsAnErrorAndAutoFallsBack) {

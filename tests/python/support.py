@@ -9,6 +9,9 @@ FIXTURES = HERE.parent.parent / "fixtures"
 FULL = "FIRSTDIFF_FULL" in os.environ
 COMMAND = Path(sysconfig.get_path("scripts")) / "firstdiff"
 
+MARKUP = "</script><img src=x onerror=alert(1)>]]><!--&amp;\"'`|``*b*[l](u)@me www.x.org {{data}}\\"
+HOSTILE = MARKUP + "\x1b[31m\x07\x7f\x9b\r\n# h\uffff"
+
 
 def oracles():
     """Every oracle folder, by name."""

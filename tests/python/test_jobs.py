@@ -78,7 +78,8 @@ def test_a_scenario_built_in_code_has_every_operation(tmp_path):
     report.assert_passed()
     assert (report.scenarios[0].name, report.data["scenarios"][0]["steps"]) == ("mine", 8)
     scenario.write(tmp_path / "mine.json")
-    assert firstdiff.run(MODEL, "cuda-sim", scenario=tmp_path / "mine.json").data == report.data
+    again = firstdiff.run(MODEL, "cuda-sim", scenario=tmp_path / "mine.json")
+    assert {**again.data, "command": None} == {**report.data, "command": None}
 
 
 def test_shrink_gives_a_smaller_scenario_that_fails_alike():

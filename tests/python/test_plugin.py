@@ -30,12 +30,15 @@ def test_a_failure_is_the_diagnosis_and_only_its_files_are_kept(pytester, monkey
             "E*AssertionError: DIVERGED  step 2 *layer 1 *output",
             "E*cause   term_dropped*",
             "traces and reports are in *",
+            "*/0/report.html",
             "SKIPPED*does not support several sequences, fork",
         ]
     )
     (kept,) = (pytester.path / "firstdiff-reports").iterdir()
     assert kept.name.startswith("test_faulty-")
-    assert {"candidate.h5", "reference.h5", "report.json"} <= {file.name for file in (kept / "0").iterdir()}
+    assert {"candidate.h5", "reference.h5", "report.json", "report.html"} <= {
+        file.name for file in (kept / "0").iterdir()
+    }
 
 
 def test_passing_tests_leave_no_folder(pytester, monkeypatch):

@@ -39,7 +39,8 @@ function hatching(pen) {
 
 function swatch(stops, text = "") {
   const element = h("span", { className: `swatch ${stops.length > 1 ? "ramp" : ""}`, ariaHidden: "true" }, text);
-  element.style.background = `linear-gradient(90deg, ${[...stops, ...stops.slice(-1)].map((s) => `var(--${s})`)})`;
+  const shades = stops.map((stop) => `var(--${stop})`);
+  element.style.background = stops.length > 1 ? `linear-gradient(90deg, ${shades})` : shades[0];
   return element;
 }
 
@@ -47,7 +48,7 @@ const key = (...children) => h("span", {}, ...children);
 
 function scoreKeys(alarm, glyph) {
   return [
-    key("0", swatch(PASSING), `${alarm} passes`),
+    key("0", swatch(PASSING), `${alarm} (passes)`),
     key(`over ${alarm}`, swatch(FAILING, glyph), `${alarm * 10 ** DECADES_OVER} or more`),
   ];
 }

@@ -18,7 +18,7 @@ function wordsOf(base64) {
 const ABSENT = 65535;
 function valueOf(code) {
   if (code >= 65533) return [Infinity, NaN, null][code - 65533];
-  return code && (100 + ((code - 1) % 900)) * 10 ** (Math.floor((code - 1) / 900) - 38);
+  return code && (100 + ((code - 1) % 900)) * 10 ** (Math.floor((code - 1) / 900) - 35);
 }
 
 const valuesOf = (base64) => Array.from(wordsOf(base64), valueOf);

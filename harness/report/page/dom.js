@@ -36,7 +36,7 @@ function digits(value) {
 
 function cosineText(gap) {
   if (!Number.isFinite(gap) || gap === 0) return digits(1 - gap);
-  return gap < 1e-4 ? `1 − ${gap.toExponential(0)}` : (1 - gap).toFixed(5);
+  return gap < 1e-4 ? `1 − ${gap.toExponential(0)}` : (1 - gap).toFixed(2 - Math.floor(Math.log10(gap)));
 }
 
 const span = (noun, first, end) => (end - first === 1 ? `${noun} ${first}` : `${noun}s ${first} to ${end - 1}`);

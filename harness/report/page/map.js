@@ -23,11 +23,11 @@ class LayerMap {
     const { LEFT, TOP, KL_HEIGHT } = LayerMap;
     const count = this.scenario.moments.length;
     const hasKl = this.scenario.moments.some((moment) => moment.kl !== null);
-    this.rowHeight = clamp(Math.floor(400 / ROWS), 9, 40);
+    this.rowHeight = clamp(Math.floor(450 / ROWS), 9, 40);
     this.bottom = TOP + ROWS * this.rowHeight;
-    this.surface = surface(this.canvas, this.bottom + (hasKl ? KL_HEIGHT + 26 : 3));
+    this.surface = surface(this.canvas, this.bottom + (hasKl ? KL_HEIGHT + 26 : 4));
     // Where steps outnumber pixels, a column shows the worst of several.
-    const room = Math.max(this.surface.width - LEFT - 3, 30);
+    const room = Math.max(this.surface.width - LEFT - 4, 30);
     this.perColumn = Math.ceil(count / Math.floor(room / 3));
     this.columns = Math.ceil(count / this.perColumn);
     this.columnWidth = room / this.columns;
@@ -153,9 +153,11 @@ class LayerMap {
   drawCursor() {
     const { pen } = this.surface;
     const column = Math.floor(this.view.moment / this.perColumn);
-    pen.strokeStyle = colours.ink;
-    pen.lineWidth = 2;
-    pen.strokeRect(this.x(column) - 1, this.y(this.view.row) - 1, this.width(column) + 2, this.rowHeight + 1);
+    // Two rings, so that one shows on any colour.
+    for (const [colour, out] of [[colours.card, 3], [colours.ink, 1]]) {
+      Object.assign(pen, { strokeStyle: colour, lineWidth: 2 });
+      pen.strokeRect(this.x(column) - out, this.y(this.view.row) - out, this.width(column) + 2 * out, this.rowHeight - 1 + 2 * out);
+    }
   }
 
   drawLegend() {

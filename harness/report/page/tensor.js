@@ -66,10 +66,11 @@ function showTensor(view, choose) {
     return t < 0 ? null : s.figure(t, "score");
   });
   if (scores.length > 1)
-    drawBars(right, "Score at each step", "step", scores, (m) => s.moments[m].step, report.alarm, view.moment);
+    drawBars(detail?.heads || detail?.cache ? right : left, "Score at each step", "step", scores, (m) => s.moments[m].step, report.alarm, view.moment);
 }
 
-const unitOf = (detail) => (!detail.inNoise ? "" : report.diff ? "× bound" : "σ");
+const UNIT = report.diff ? "× bound" : "× σ";
+const rowNoun = (name) => (name.axis === "token" ? "position" : name.axis);
 
 function chart(parent, title, description, height) {
   const canvas = h("canvas", { role: "img", ariaLabel: description });
@@ -96,12 +97,12 @@ function drawGrid(parent, name, detail) {
       c.box(colours.mark, place[0] + place[2] / 2 - 1, place[1] + place[3] / 2 - 1, 2, 2);
   });
   for (const row of ticks(down, cellHeight, 14))
-    c.write(`${row ? "" : name.axis} ${firstRow + row * rowsPerBin}`, GUTTER - 7, Math.max(6, (row + 0.5) * cellHeight), "right");
+    c.write(`${row ? "" : rowNoun(name)} ${firstRow + row * rowsPerBin}`, GUTTER - 7, Math.max(6, (row + 0.5) * cellHeight), "right");
   for (const bin of ticks(across, x(1) - x(0), 50))
     if (x(bin) < c.width - 30) c.write(bin * columnsPerBin, x(bin), down * cellHeight + 10, "left");
 
   const keys = detail.inNoise
-    ? [key(`in ${unitOf(detail)}: 0`, swatch(PASSING), report.alarm), key(swatch(FAILING, "·"), `to ${report.alarm * 10 ** DECADES_OVER}`)]
+    ? [key("0", swatch(PASSING), `${report.alarm} ${UNIT}`), key(swatch(FAILING, "·"), `to ${report.alarm * 10 ** DECADES_OVER}`)]
     : [key("0", swatch(SPREAD), digits(largest))];
   const pointed = key();
   c.block.append(h("div", { className: "legend" }, keys, pointed));
@@ -109,22 +110,23 @@ function drawGrid(parent, name, detail) {
     const [row, bin] = [Math.floor(offsetY / cellHeight), Math.floor(((offsetX - GUTTER) * across) / (c.width - GUTTER))];
     const run = (noun, i, size, count, offset) => span(noun, offset + i * size, offset + Math.min(count, (i + 1) * size));
     pointed.textContent = row < 0 || row >= down || bin < 0 || bin >= across ? "" :
-      `${run(name.axis, row, rowsPerBin, rows, firstRow)}, ${run("channel", bin, columnsPerBin, width, 0)}: ${digits(errors[row * across + bin])}`;
+      `${run(rowNoun(name), row, rowsPerBin, rows, firstRow)}, ${run("channel", bin, columnsPerBin, width, 0)}: ${digits(errors[row * across + bin])}`;
   };
 }
 
 function drawHeads(parent, detail) {
-  const title = `Error by head${detail.inNoise ? `, in ${unitOf(detail)}` : ""}`;
+  const title = `Error by head${detail.inNoise ? ` (${UNIT})` : ""}`;
   drawBars(parent, title, "head", valuesOf(detail.heads), (i) => i * detail.bins[2], detail.inNoise ? report.alarm : null);
 }
 
-// Bars on a square-root scale, which shows both rounding and a bug hundreds of times as large.
+// Above the alarm the scale is logarithmic, to show both rounding and a bug thousands of times as large.
 function drawBars(parent, title, noun, values, labelOf, alarm, chosen = -1) {
   const [top, base] = [6, 70];
   const largest = values.reduce((a, b) => (Number.isFinite(b) ? Math.max(a, b) : a), 0);
   const c = chart(parent, title, `${title}; the largest finite value is ${digits(largest)}`, base + 20);
-  const high = Math.max(largest, alarm ?? 0) || 1;
-  const y = (value) => base - (base - top) * (value <= high ? Math.sqrt(value / high) : 1);
+  const high = alarm === null ? largest || 1 : clamp(largest, alarm, 1e4 * alarm);
+  const scaled = (value) => (alarm === null ? value : Math.log1p((2 * value) / alarm));
+  const y = (value) => base - (base - top) * (value <= high ? scaled(value) / scaled(high) : 1);
   const each = Math.min((c.width - GUTTER) / values.length, 44);
   const fails = (value) => alarm !== null && !(value <= alarm);
   // Failing bars go last, so that none is hidden where bars overlap.
@@ -140,7 +142,7 @@ function drawBars(parent, title, noun, values, labelOf, alarm, chosen = -1) {
     for (let x = GUTTER; x < GUTTER + values.length * each; x += 6) c.box(colours.quiet, x, y(alarm), 3, 1);
     c.write(`alarm ${alarm}`, GUTTER - 7, Math.min(y(alarm), base - 4), "right");
   }
-  if (alarm === null || y(alarm) > top + 12) c.write(digits(high), GUTTER - 7, top, "right");
+  if (alarm === null || y(alarm) > top + 11) c.write(`${largest > high ? "≥ " : ""}${digits(high)}`, GUTTER - 7, top, "right");
   c.write(noun, GUTTER - 7, base + 13, "right");
   for (const i of ticks(values.length, each, 30)) c.write(labelOf(i), GUTTER + (i + 0.4) * each, base + 13, "center");
 }
@@ -175,8 +177,8 @@ function worstElements(name, detail) {
   if (detail.worst.length === 0) return note("Every element is exactly as expected.");
   const [firstRow, , width, headWidth] = detail.sizes;
   const byHead = headWidth < width;
-  const titles = [name.axis, ...(byHead ? ["head"] : []), name.axis === "head" ? "element" : "channel",
-    ...(report.diff ? ["B", "A"] : ["engine", "expected"]), "error", ...(detail.inNoise ? [unitOf(detail)] : [])];
+  const titles = [rowNoun(name), ...(byHead ? ["head"] : []), name.axis === "head" ? "element" : "channel",
+    ...(report.diff ? ["B", "A"] : ["engine", "expected"]), "error", ...(detail.inNoise ? [UNIT] : [])];
   const rows = detail.worst.map(([row, column, ...figures]) => ({
     cells: [firstRow + row, ...(byHead ? [Math.floor(column / headWidth)] : []), column % headWidth, ...figures]
       .slice(0, titles.length),
