@@ -1,0 +1,77 @@
+// `firstdiff diff` beside `h5diff -d`, on one pair of 500 MB traces in the page cache.
+#include <benchmark/benchmark.h>
+
+#include <algorithm>
+#include <random>
+
+#include "bench/report/rig.h"
+#include "core/temp_dir.h"
+#include "harness/trace/hdf5_trace.h"
+
+namespace firstdiff::bench {
+namespace {
+
+// 24 layers; a prefill, then decode steps of one token.
+void write_trace(const std::filesystem::path& path, DType type, double noise) {
+  const int64_t size = byte_size(type, 1), prompt = 512 / size, steps = 340 / size;
+  const StageTable table = table_of(24, 1024, 32000);
+  std::mt19937 random(1);
+  std::normal_distribution<double> normal;
+  std::vector<double> pool(1 << 21);
+  for (double& value : pool) {
+    value = normal(random);
+    value += noise * normal(random);
+  }
+  const Tensor values = Tensor::from_values(type, {std::ssize(pool)}, pool);
+
+  const auto sink = create_hdf5_trace(path, table);
+  TraceHeader header{"benchmark", "", "cpu", Precision::of(type)};
+  for (int step = 0; step < steps; ++step) {
+    const int64_t tokens = step == 0 ? prompt : 1;
+    header.events.push_back({header.steps++, Op::eval(0, Tokens(tokens, step))});
+    for (const StageInfo& stage : table.all()) {
+      Shape shape = stage.row;
+      shape.insert(shape.begin(), stage.is_state()                  ? prompt + step
+                                  : stage.id.stage == Stage::logits ? 1
+                                                                    : tokens);
+      const size_t start = stage.is_state() ? 0 : size * (random() % 4096);
+      sink->add({step, 0, stage.id},
+                {type, shape, std::span(values.bytes).subspan(start, size * element_count(shape))});
+    }
+  }
+  sink->finish(header);
+}
+
+// Two builds of an engine usually differ by rounding in every value. If none differs, h5diff only compares
+// bytes.
+void diff_of_500_mb(benchmark::State& state, DType type, double noise) {
+  if (seconds_for("command -v h5diff") < 0) return state.SkipWithError("h5diff is not installed");
+  const TempDir dir;
+  const std::string a = dir.path() / "a.h5", b = dir.path() / "b.h5";
+  write_trace(a, type, 0);
+  write_trace(b, type, noise);
+  double best_ours = HUGE_VAL, best_theirs = HUGE_VAL;
+  while (state.KeepRunning()) {
+    const double ours = seconds_for(std::string(FIRSTDIFF_PROGRAM) + " diff --atol 0.1 " + a + " " + b);
+    const double theirs = seconds_for("h5diff -d 0.1 " + a + " " + b);
+    if (ours < 0 || theirs < 0) return state.SkipWithError("one of the two did not pass the pair");
+    state.SetIterationTime(ours);
+    best_ours = std::min(best_ours, ours);
+    best_theirs = std::min(best_theirs, theirs);
+  }
+  state.counters["trace_MB"] = static_cast<double>(std::filesystem::file_size(a)) / 1e6;
+  state.counters["diff_s"] = best_ours;
+  state.counters["h5diff_s"] = best_theirs;
+  state.counters["times_as_fast"] = best_theirs / best_ours;
+}
+
+void three_times(benchmark::internal::Benchmark* b) {
+  b->Iterations(3)->UseManualTime()->Unit(benchmark::kMillisecond);
+}
+
+BENCHMARK_CAPTURE(diff_of_500_mb, bf16_within_the_bound, DType::bf16, 1e-3)->Apply(three_times);
+BENCHMARK_CAPTURE(diff_of_500_mb, f32_within_the_bound, DType::f32, 1e-5)->Apply(three_times);
+BENCHMARK_CAPTURE(diff_of_500_mb, f32_equal, DType::f32, 0)->Apply(three_times);
+
+}  // namespace
+}  // namespace firstdiff::bench

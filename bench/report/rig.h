@@ -1,0 +1,30 @@
+#pragma once
+
+#include <chrono>
+#include <cstdlib>
+#include <string>
+
+#include "core/stage.h"
+
+namespace firstdiff::bench {
+
+// The tensors of an attention model of these sizes, which has no weights.
+inline StageTable table_of(int layers, int hidden, int vocab) {
+  Mlp mlp;
+  mlp.up.weight.shape = {3 * hidden, hidden};
+  Attention attention{.map = {hidden / 128, hidden / 512}, .head_size = 128, .gated = true};
+  attention.q_norm = attention.k_norm = Norm();
+  attention.rope.frequencies = {1};
+  Model model{.hidden = hidden, .vocab = vocab};
+  model.layers.resize(layers, {.mixer = attention, .mlp = mlp});
+  return StageTable(model);
+}
+
+// The wall time of a shell command, or a negative number if it fails.
+inline double seconds_for(const std::string& command) {
+  const auto start = std::chrono::steady_clock::now();
+  if (std::system(("{ " + command + "; } >/dev/null 2>&1").c_str()) != 0) return -1;
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+}  // namespace firstdiff::bench
