@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
@@ -15,6 +16,9 @@ namespace firstdiff {
 namespace {
 
 using nlohmann::json;
+
+constexpr size_t kJsonEntries = 150'000;  // keys in an object, or objects and lists in a list
+constexpr size_t kJsonBlanks = 1 << 20;   // in a row
 
 // Windows tools write UTF-16. What is not ASCII belongs in a string, where an escape can stand for it.
 std::string without_utf16(std::string_view text) {
@@ -44,27 +48,64 @@ size_t comment_end(std::string_view text, size_t at) {
   return close == std::string_view::npos ? at : close + 2;
 }
 
-// Blanks comments and trailing commas, so that the parser's lines and columns stay true. It also applies the
-// limits, before any value has cost memory.
+// Applies the limits to a text, one character outside its strings at a time, before any value has cost
+// memory.
+class JsonMeter {
+ public:
+  explicit JsonMeter(const std::string& origin) : origin_(origin) {}
+
+  // The parser holds on to all that follows its last string or number, and quotes it in an error.
+  void blank(size_t bytes) {
+    require((blanks_ += bytes) <= kJsonBlanks, "has more than {} bytes of spaces and comments in a row",
+            kJsonBlanks);
+  }
+
+  void mark(char c) {
+    if (c == '"' || (c >= '0' && c <= '9')) blanks_ = 0;
+    const bool opens = c == '[' || c == '{';
+    if (opens || c == ',') require(++values_ <= limits::kValues, "has more than {} values", limits::kValues);
+    if (!open_.empty() && (open_.back().object ? c == ':' : opens)) {
+      require(++open_.back().entries <= kJsonEntries,
+              "has more than {} keys in an object, or objects in a list", kJsonEntries);
+    }
+    if (opens) open_.push_back({c == '{'});
+    if ((c == ']' || c == '}') && !open_.empty()) open_.pop_back();
+    require(open_.size() <= limits::kJsonDepth, "is nested more than {} deep", limits::kJsonDepth);
+  }
+
+ private:
+  struct Level {
+    bool object = false;
+    size_t entries = 0;
+  };
+
+  void require(bool within, const char* excess, size_t limit) const {
+    if (!within) throw InputError(origin_, "JSON " + fmt::format(fmt::runtime(excess), limit));
+  }
+
+  const std::string& origin_;
+  size_t values_ = 1, blanks_ = 0;
+  std::vector<Level> open_;
+};
+
+// Blanks comments and trailing commas, so that the parser's lines and columns stay true.
 void make_strict(std::string& text, const std::string& origin) {
-  size_t values = 1, depth = 0, comma = 0;  // `comma` is 0 unless it follows a value and nothing follows it
+  JsonMeter meter(origin);
+  size_t comma = 0;  // 0 unless the last mark is a comma that follows a value
   char last = ',';
   for (size_t at = 0; at < text.size();) {
     const char c = text[at];
     if (c == '#' || c == '/') {
       const size_t end = comment_end(text, at);
       if (end == at) return;  // the parser stops here too
+      meter.blank(end - at);
       for (; at < end; ++at) text[at] = text[at] == '\n' ? '\n' : ' ';
     } else if (c == ' ' || c == '\n' || c == '\r' || c == '\t') {
+      meter.blank(1);
       ++at;
     } else {
-      const bool opens = c == '[' || c == '{', closes = c == ']' || c == '}';
-      if (closes && comma > 0) text[comma] = ' ';
-      if (closes && depth > 0) --depth;
-      if (opens && ++depth > limits::kJsonDepth)
-        throw InputError(origin, fmt::format("JSON is nested more than {} deep", limits::kJsonDepth));
-      if ((opens || c == ',') && ++values > limits::kValues)
-        throw InputError(origin, fmt::format("JSON has more than {} values", limits::kValues));
+      meter.mark(c);
+      if ((c == ']' || c == '}') && comma > 0) text[comma] = ' ';
       comma = c == ',' && last != ',' && last != '[' && last != '{' ? at : 0;
       last = c;
       at = c == '"' ? string_end(text, at) : at + 1;
@@ -83,13 +124,18 @@ class JsonBuilder : public json::json_sax_t {
   bool boolean(bool value) override { return add(value); }
   bool number_integer(json::number_integer_t value) override { return add(value); }
   bool number_unsigned(json::number_unsigned_t value) override { return add(value); }
-  bool number_float(json::number_float_t value, const std::string&) override { return add(value); }
   bool string(std::string& value) override { return add(value); }
   bool binary(json::binary_t&) override { return false; }
   bool start_object(size_t) override { return open(json::object()); }
   bool start_array(size_t) override { return open(json::array()); }
   bool end_object() override { return close(); }
   bool end_array() override { return close(); }
+
+  // 4.0 is as good a count as 4.
+  bool number_float(json::number_float_t value, const std::string&) override {
+    const bool whole = value >= 0 && value < 0x1p53 && value == std::floor(value);
+    return whole ? add(static_cast<json::number_unsigned_t>(value)) : add(value);
+  }
 
   bool key(std::string& name) override {
     open_.back().key = name;

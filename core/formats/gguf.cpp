@@ -91,7 +91,7 @@ class Cursor {
       case ValueType::f32:     return read<float>();
       case ValueType::f64:     return read<double>();
       case ValueType::boolean: return read<uint8_t>() != 0;
-      case ValueType::string:  return printable(take(read<uint64_t>()));
+      case ValueType::string:  return printable(take(read<uint64_t>()), depth == 0 ? 200 : 64);
       case ValueType::array:   return array(depth + 1);
     }
     // clang-format on

@@ -107,9 +107,6 @@ Checkpoint read_gguf(const fs::path& path) {
   if (held != listed)
     throw InputError(first,
                      fmt::format("split.tensors.count = {}, but the parts have {} tensors", listed, held));
-  nlohmann::json settings = *whole.settings;
-  for (const char* key : {"split.count", "split.no", "split.tensors.count"}) settings.erase(key);
-  whole.settings = std::make_shared<nlohmann::json>(std::move(settings));
   return whole;
 }
 

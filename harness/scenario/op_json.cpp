@@ -35,9 +35,9 @@ Tokens tokens_at(const json& object, const std::string& key, const std::string& 
   Tokens tokens;
   for (const json& token : list_at(object, key, origin)) {
     if (!is_count(token)) {
-      throw InputError(origin, fmt::format("token {} in \"{}\" is {}", printable(token.dump(), 40), key,
-                                           token.is_number_integer() ? "outside the vocabulary"
-                                                                     : "not written as a whole number"));
+      throw InputError(
+          origin, fmt::format("token {} in \"{}\" is {}", printable(token.dump(), 40), key,
+                              token.is_number_integer() ? "outside the vocabulary" : "not a whole number"));
     }
     tokens.push_back(token);
   }

@@ -1,7 +1,12 @@
 #include "harness/trace/hdf5.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
+#include <cstring>
 #include <memory>
+
+#include "core/formats/limits.h"
 
 namespace firstdiff::hdf5 {
 namespace {
@@ -98,6 +103,8 @@ std::string read_text(hid_t object, const char* name) {
   char* text = nullptr;
   check(H5Aread(attribute, text_type(), static_cast<void*>(&text)));
   const std::unique_ptr<char, herr_t (*)(void*)> owner(text, H5free_memory);
+  if (text && std::strlen(text) > limits::kJsonBytes)
+    throw Error(fmt::format("its attribute {} is over the limit of {} bytes", name, limits::kJsonBytes));
   return text ? text : "";
 }
 

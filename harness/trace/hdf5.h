@@ -59,8 +59,10 @@ void write_text(hid_t object, const char* name, const std::string& text);
 void write_texts(hid_t object, const char* name, const std::vector<std::string>& texts);
 std::string read_text(hid_t object, const char* name);
 
-// The root's attributes. Reading also throws InputError, starting with `origin`.
+// The root's attributes. Reading and parsing also throw InputError, starting with `origin`.
+using Attributes = std::map<std::string, std::string>;
 void write_header(hid_t file, const TraceHeader& header);
-TraceHeader read_header(hid_t file, const std::string& origin);
+Attributes read_attributes(hid_t file, const std::string& origin);
+TraceHeader parse_header(Attributes texts, const std::string& origin);
 
 }  // namespace firstdiff::hdf5

@@ -1,7 +1,6 @@
 #include <fmt/core.h>
 #include <zlib.h>
 
-#include <map>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
@@ -13,10 +12,8 @@
 namespace firstdiff::hdf5 {
 namespace {
 
-using Texts = std::map<std::string, std::string>;
-
 // HDF5 has checksums for everything but the heap in which it keeps strings.
-std::string checksum_of(const Texts& texts) {
+std::string checksum_of(const Attributes& texts) {
   uLong crc = 0;
   for (const auto& [name, text] : texts) {
     crc = crc32_z(crc, reinterpret_cast<const Bytef*>(text.c_str()),
@@ -28,22 +25,27 @@ std::string checksum_of(const Texts& texts) {
 }  // namespace
 
 void write_header(hid_t file, const TraceHeader& header) {
-  const Texts texts{{"engine", header.engine},           {"device", header.device},
-                    {"kernels", header.kernels},         {"precision", header.precision.json_text()},
-                    {"fingerprint", header.fingerprint}, {"scenario", header.scenario},
-                    {"run", run_to_json_text(header)}};
+  const Attributes texts{{"engine", header.engine},           {"device", header.device},
+                         {"kernels", header.kernels},         {"precision", header.precision.json_text()},
+                         {"fingerprint", header.fingerprint}, {"scenario", header.scenario},
+                         {"run", run_to_json_text(header)}};
   write_text(file, "format", std::string(kFormat));
   for (const auto& [name, text] : texts) write_text(file, name.c_str(), text);
   write_text(file, "checksum", checksum_of(texts));
 }
 
-TraceHeader read_header(hid_t file, const std::string& origin) {
+Attributes read_attributes(hid_t file, const std::string& origin) {
   if (const std::string format = read_text(file, "format"); format != kFormat)
     throw InputError(origin,
                      fmt::format("format {} is not known; this release reads {}", quote(format), kFormat));
-  Texts texts;
+  Attributes texts;
   for (const char* name : {"engine", "device", "kernels", "precision", "fingerprint", "scenario", "run"})
     texts[name] = read_text(file, name);
+  if (check(H5Aexists(file, "checksum")) > 0) texts["checksum"] = read_text(file, "checksum");
+  return texts;
+}
+
+TraceHeader parse_header(Attributes texts, const std::string& origin) {
   TraceHeader header{
       .engine = texts["engine"],
       .device = texts["device"],
@@ -52,7 +54,7 @@ TraceHeader read_header(hid_t file, const std::string& origin) {
       .fingerprint = texts["fingerprint"],
       .scenario = texts["scenario"]};
   parse_run(texts["run"], origin, header);
-  if (check(H5Aexists(file, "checksum")) > 0 && read_text(file, "checksum") != checksum_of(texts)) {
+  if (const auto stored = texts.extract("checksum"); stored && stored.mapped() != checksum_of(texts)) {
     throw InputError(
         origin,
         "damaged: its steps, precision, fingerprint or names do not match their checksum. After an "

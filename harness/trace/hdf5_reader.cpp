@@ -64,14 +64,14 @@ std::vector<std::string> tensor_names(hid_t file) {
 
 class Hdf5Trace : public Trace {
  public:
-  // With `trial`, this only tries the calls of HDF5 that the file could break, and keeps no index.
+  // With `trial`, this only tries the calls of HDF5 that the file could break, and keeps nothing.
   Hdf5Trace(fs::path path, const Progressed& trial)
       : path_(std::move(path)),
         file_(H5Fopen(path_.c_str(), H5F_ACC_RDONLY, H5P_DEFAULT)),
         file_bytes_(fs::file_size(path_)),
         trial_(trial) {
-    header_ = hdf5::read_header(file_, path_);
-    if (trial_) trial_();
+    hdf5::Attributes attributes = hdf5::read_attributes(file_, path_);
+    if (!trial_) header_ = hdf5::parse_header(std::move(attributes), path_);
     for (const std::string& name : tensor_names(file_)) read_index(name);
   }
 
@@ -179,7 +179,7 @@ class Hdf5Trace : public Trace {
       require(std::min({run.event, run.seq, run.first, run.count, run.offset}) >= 0 &&
               run.seq < History::kMaxSequences && run.rows <= values.rows() && run.first <= run.rows &&
               run.count <= run.rows - run.first && run.offset <= values.rows() - run.count);
-      if (trial_ || run.event >= std::ssize(header_.events)) continue;  // part of a step that did not end
+      if (run.event >= std::ssize(header_.events)) continue;  // part of a step that did not end
 
       Series& series = series_[{*id, static_cast<int>(run.seq)}];
       if (series.runs.empty()) series = {{}, values.row(), *first_dtype};
@@ -212,15 +212,15 @@ std::unique_ptr<Trace> open_here(const fs::path& path, const Progressed& trial) 
 }  // namespace
 
 std::unique_ptr<Trace> open_hdf5_trace(const fs::path& path, bool trusted) {
-  constexpr double kSeconds = 0.6, kSecondsPerByte = 1e-7;  // the header's JSON is the longest piece of work
-  constexpr size_t kBytes = 170 << 20, kBytesPerByte = 16;
+  constexpr double kSeconds = 0.6,
+                   kSecondsPerByte = 1e-9;  // one call goes through a dataset's list of chunks
+  constexpr size_t kBytes = 160 << 20;
   hdf5::quieten();
   std::error_code error;
   const uint64_t size = fs::file_size(path, error);
   if (error) throw InputError(path, fs::exists(path, error) ? "not a regular file" : "no such file");
   if (!trusted) {
-    const uint64_t header = std::min<uint64_t>(size, 2 * limits::kJsonBytes);
-    const auto mishap = try_in_child(kSeconds + kSecondsPerByte * header, kBytes + kBytesPerByte * header,
+    const auto mishap = try_in_child(kSeconds + kSecondsPerByte * size, kBytes,
                                      [&](const Progressed& trial) { open_here(path, trial); });
     if (mishap && mishap->thrown) throw InputError(*mishap->thrown);
     if (mishap) throw InputError(path, std::string(kNotWhole) + "it is so damaged that HDF5 cannot read it");
