@@ -12,11 +12,18 @@ using hdf5::check;
 using hdf5::Id;
 using hdf5::RowWriter;
 
+// So that the same run gives the same bytes.
+Id without_times(hid_t kind) {
+  Id properties(H5Pcreate(kind));
+  check(H5Pset_obj_track_times(properties, false));
+  return properties;
+}
+
 // The format of HDF5 1.10 is the first in which all the metadata has checksums.
 Id create_file(const std::filesystem::path& path) {
   const Id access(H5Pcreate(H5P_FILE_ACCESS));
   check(H5Pset_libver_bounds(access, H5F_LIBVER_V110, H5F_LIBVER_V110));
-  return Id(H5Fcreate(path.c_str(), H5F_ACC_TRUNC, H5P_DEFAULT, access));
+  return Id(H5Fcreate(path.c_str(), H5F_ACC_TRUNC, without_times(H5P_FILE_CREATE), access));
 }
 
 // All that is written under one tensor name.
@@ -30,8 +37,8 @@ class Group {
                [](hid_t dataset) {
                  hdf5::write_text(dataset, "columns", "event seq rows first count offset dtype");
                }) {
-    check(
-        H5Gclose(check(H5Gcreate2(file, name_of(stage.id).c_str(), H5P_DEFAULT, H5P_DEFAULT, H5P_DEFAULT))));
+    check(H5Gclose(check(H5Gcreate2(file, name_of(stage.id).c_str(), H5P_DEFAULT,
+                                    without_times(H5P_GROUP_CREATE), H5P_DEFAULT))));
   }
 
   void add(const TensorKey& key, const TensorView& value) {
@@ -133,7 +140,7 @@ class Hdf5Writer : public TraceSink {
 
 }  // namespace
 
-int64_t hdf5_header_bytes(int64_t events, int64_t tokens) { return 12'000 + 70 * events + 7 * tokens; }
+int64_t hdf5_header_bytes(int64_t events, int64_t tokens) { return 8000 + 70 * events + 7 * tokens; }
 
 int64_t hdf5_tensor_bytes(int64_t times, int64_t rows, int64_t row_bytes) {
   constexpr int64_t kMetadataBytes = 1700;  // of a group and two datasets, as measured

@@ -1,0 +1,179 @@
+#include "fuzz/targets.h"
+
+#include <fmt/core.h>
+
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/formats/safetensors.h"
+#include "core/formats/stored_array.h"
+#include "core/json.h"
+#include "harness/report/waiver.h"
+#include "harness/scenario/scenario.h"
+#include "harness/trace/dump_folder.h"
+#include "harness/trace/run_json.h"
+#include "tests/support/support.h"
+
+namespace firstdiff::fuzz {
+namespace {
+
+namespace fs = std::filesystem;
+using test::write_file;
+
+constexpr int kVocab = 512;
+constexpr int64_t kLargestArray = 1 << 22;  // that is also read
+
+struct Input {
+  explicit Input(std::string_view text) {
+    if (text.empty()) throw InputError("the input is empty");
+    kind = text[0];
+    text.remove_prefix(1);
+    for (size_t end = 0; files.size() < 2 && (end = text.find(kNextFile)) != std::string_view::npos;) {
+      files.emplace_back(text.substr(0, end));
+      text.remove_prefix(end + kNextFile.size());
+    }
+    files.emplace_back(text);
+  }
+
+  char kind;
+  std::vector<std::string> files;
+};
+
+void use(const TensorView& tensor) {
+  const int64_t block = info(tensor.dtype).block_elements;
+  if (std::ssize(tensor.bytes) != byte_size(tensor.dtype, element_count(tensor.shape)))
+    throw std::logic_error("a tensor's bytes do not fit its shape");
+  if (!tensor.bytes.empty())
+    TensorView{tensor.dtype, {block}, tensor.bytes.last(byte_size(tensor.dtype, block))}.values();
+}
+
+void use(const fs::path& file, const std::vector<StoredArray>& arrays) {
+  for (const StoredArray& array : arrays) {
+    if (array.unreadable_type.empty() && array.extent.size <= kLargestArray)
+      use(read_array(file, array).view());
+  }
+}
+
+void use(const std::vector<Event>& events) {
+  History history(kVocab, [](int event, int) { return event % 2 == 0; });
+  for (const Event& event : events) history.add(event);
+}
+
+std::string safetensors_of(const std::string& header) {
+  const uint64_t length = header.size();
+  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + header +
+         std::string(1 << 15, '<');
+}
+
+// Writes over the start of a file that is otherwise `fill`, which is much faster than writing all of it.
+void write_with_data(const fs::path& file, std::string header, char fill) {
+  constexpr size_t kHeaderBytes = 1 << 15, kFileBytes = 1 << 20;
+  if (!fs::exists(file)) write_file(file, std::string(kFileBytes, fill));
+  header.resize(kHeaderBytes, fill);
+  std::fstream(file, std::ios::in | std::ios::out | std::ios::binary) << header;
+}
+
+// If the first byte is one of two, the first file is a header, and that byte fills its data.
+void read_gguf_input(std::string_view text, const fs::path& scratch) {
+  const Input input(text);
+  const char fill = input.kind == '\x3c' || input.kind == '\xbc' ? input.kind : '\0';
+  const size_t count = input.files.size();
+  const auto part = [&](size_t i) {
+    return scratch / fmt::format("{:d}-{:05}-of-{:05}.gguf", fill, i + 1, count);
+  };
+  if (fill != 0) write_with_data(part(0), input.files[0], fill);
+  for (size_t i = fill != 0 ? 1 : 0; i < count; ++i) write_file(part(i), input.files[i]);
+  const Model model = load_model(part(0));
+  use(model.embedding);
+  const StageTable table(model);
+}
+
+// A link to each file of a Hugging Face folder, but for one that is replaced.
+void load_with(const std::string& name, const Input& input, const fs::path& scratch) {
+  static std::map<std::string, std::vector<fs::path>> known;
+  std::vector<fs::path>& models = known[name];
+  if (models.empty()) models = oracles_with(name);
+  const fs::path& original = models[(input.files.size() > 1 ? input.files[1].size() : 0) % models.size()];
+  const fs::path folder = scratch / (original.filename() += name);
+  if (fs::create_directory(folder)) {
+    for (const auto& entry : fs::directory_iterator(original))
+      fs::create_symlink(entry, folder / entry.path().filename());
+  }
+  write_file(folder / name, input.files[0]);
+  const StageTable table(load_model(folder));
+}
+
+void read_safetensors_input(std::string_view text, const fs::path& scratch) {
+  const Input input(text);
+  if (input.kind == 'c') return load_with("config.json", input, scratch);
+  if (input.kind == 'i') return load_with("model.safetensors.index.json", input, scratch);
+  const fs::path file = scratch / "file";
+  write_file(file, input.kind == 'h' ? safetensors_of(input.files[0]) : input.files[0]);
+  const SafetensorsFile whole = read_safetensors(file);
+  for (const auto& [name, tensor] : whole.tensors) use(tensor);
+  use(file, list_safetensors(file));
+}
+
+void read_numpy_input(std::string_view text, const fs::path& scratch) {
+  const Input input(text);
+  const fs::path file = scratch / "file";
+  write_file(file, input.files[0]);
+  use(file, input.kind == 'z' ? list_npz(file) : std::vector{list_npy(file)});
+}
+
+void read_scenario_input(const std::string& text, const fs::path& file) {
+  write_file(file, text);
+  const Scenario scenario = read_scenario(file, kVocab);
+  write_file(file, to_json_text(scenario));
+  if (read_scenario(file, kVocab).steps != scenario.steps)
+    throw std::logic_error("a scenario changed on its way back");
+}
+
+// A manifest, a mapping, and the header of step 0.
+void read_dump_input(Input input, const fs::path& folder) {
+  static const Model model = load_model(test::fixtures_dir() / "dumps" / "model");
+  static const StageTable table(model);
+  input.files.resize(3, "{}");
+  fs::create_directory(folder);
+  write_file(folder / "manifest.json", input.files[0]);
+  write_file(folder / "mapping.json", input.files[1]);
+  write_file(folder / "0.safetensors", safetensors_of(input.files[2]));
+  const auto trace = open_dump_folder(folder, input.kind == 'd' ? &table : nullptr);
+  for (const auto& [key, shape] : trace->shapes()) {
+    const Tensor tensor = trace->read(key);
+    if (tensor.shape != shape) throw std::logic_error("a tensor does not have the shape that was listed");
+    use(tensor.view());
+  }
+  use(trace->header().events);
+}
+
+void read_text_input(std::string_view text, const fs::path& scratch) {
+  const Input input(text);
+  if (input.kind == 's') {
+    read_scenario_input(input.files[0], scratch / "scenario.json");
+  } else if (input.kind == 'd' || input.kind == 'e') {
+    read_dump_input(input, scratch / "dump");
+  } else if (input.kind == 'w') {
+    parse_waivers(parse_json(input.files[0], "waivers"), "waivers");
+  } else if (input.kind == 'r') {
+    TraceHeader header;
+    parse_run(input.files[0], "run", header);
+    run_to_json_text(header);
+    use(header.events);
+  } else {
+    Precision::parse(parse_json(input.files[0], "precision"), "precision");
+  }
+}
+
+}  // namespace
+
+const std::vector<Target>& targets() {
+  static const std::vector<Target> all{{"gguf", read_gguf_input, gguf_seeds},
+                                       {"safetensors", read_safetensors_input, safetensors_seeds},
+                                       {"numpy", read_numpy_input, numpy_seeds},
+                                       {"texts", read_text_input, text_seeds}};
+  return all;
+}
+
+}  // namespace firstdiff::fuzz

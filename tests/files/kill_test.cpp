@@ -1,0 +1,293 @@
+// Whatever stops a run, an earlier result stays whole, and a partial one never passes.
+#include <sched.h>
+#include <sys/mount.h>
+#include <sys/ptrace.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <fstream>
+#include <random>
+#include <thread>
+
+#include "harness/trace/staged_file.h"
+#include "tests/cli/cli.h"
+#include "tests/files/rig.h"
+
+namespace firstdiff::test {
+namespace {
+
+using Files = std::map<std::string, std::string>;
+using testing::IsEmpty;
+
+void put_files(const fs::path& folder, const Files& files) {
+  for (const auto& [name, content] : files) {
+    fs::create_directories((folder / name).parent_path());
+    write_file(folder / name, content);
+  }
+}
+
+enum class Ending { killed, finished, untraceable };
+
+Ending kill_at_system_call(int number, const std::function<void()>& work) {
+  const pid_t child = fork();
+  if (child == 0) {
+    if (ptrace(PTRACE_TRACEME, 0, nullptr, nullptr) != 0) _exit(1);
+    std::raise(SIGSTOP);
+    work();
+    _exit(0);
+  }
+  int status = 0;
+  for (int stops = 0; waitpid(child, &status, 0) == child && WIFSTOPPED(status); ++stops) {
+    if (stops == 2 * number) {  // each call stops on its way in and on its way out
+      kill(child, SIGKILL);
+    } else {
+      ptrace(PTRACE_SYSCALL, child, nullptr, nullptr);
+    }
+  }
+  return WIFSIGNALED(status)        ? Ending::killed
+         : WEXITSTATUS(status) == 0 ? Ending::finished
+                                    : Ending::untraceable;
+}
+
+TEST(StagedFolder, ShowsTheEarlierFilesOrTheNewAtEverySystemCall) {
+  const Files earlier{
+      {"a", "old"}, {"gone", "old"}, {"sub/b", "old"}, {"mine", "user"}, {"sub/mine", "user"}};
+  const Files fresh{{"a", "new"}, {"sub/b", "new"}, {"more/c", "new"}};
+  Files later{{"mine", "user"}, {"sub/mine", "user"}};
+  later.insert(fresh.begin(), fresh.end());
+  std::map<bool, int> kills;  // by whether the new files showed
+  for (int call = 0;; ++call) {
+    const TempDir out;
+    put_files(out.path(), earlier);
+    const Ending ending = kill_at_system_call(call, [&] {
+      replace_files(out.path(), [&](StagedFolder& staged) {
+        put_files(staged.path(), fresh);
+        staged.drop("gone");
+      });
+    });
+    if (ending == Ending::untraceable) GTEST_SKIP() << "ptrace is not allowed here";
+    const Files shown = visible_files(out.path());
+    ASSERT_TRUE(shown == later || (shown == earlier && ending == Ending::killed))
+        << call << testing::PrintToString(shown);
+    if (ending == Ending::killed) const StagedFolder next(out.path());
+    ASSERT_EQ(visible_files(out.path()), shown) << call;
+    ASSERT_THAT(leftovers(out.path()), IsEmpty()) << call;
+    if (ending == Ending::finished) break;
+    ++kills[shown == later];
+  }
+  EXPECT_GT(std::min(kills[false], kills[true]), 20);
+}
+
+TEST(StagedFolder, LeavesALiveRunAndTheUsersFoldersAlone) {
+  const TempDir out;
+  put_files(out.path(),
+            {{"firstdiff-report/x", "user"}, {".firstdiff-out-backup/x", "user"}, {"b/x", "user"}});
+  StagedFolder first(out.path());
+  put_files(first.path(), {{"a", "first"}});
+  write_whole_file(out.path() / "c", "second");
+  first.commit();
+  EXPECT_THAT(
+      input_error([&] {
+        replace_files(out.path(), [](StagedFolder& s) { put_files(s.path(), {{"a", ""}, {"b", ""}}); });
+      }),
+      HasSubstr("/b: cannot be written: it is not a plain file"));
+  EXPECT_EQ(visible_files(out.path()),
+            (Files{{"a", "first"}, {"b/x", "user"}, {"c", "second"}, {"firstdiff-report/x", "user"}}));
+  EXPECT_EQ(read_file(out.path() / ".firstdiff-out-backup/x"), "user");
+}
+
+class Stopped : public testing::Test {
+ protected:
+  // The two seeds give results that differ in every file.
+  Words command(const std::string& what, int seed) const {
+    const Words start{"env", "TMPDIR=" + scratch.path().string(), program(), what, "--model", model.path};
+    Words rest{"--engine", "reference",
+               "--seed",   std::to_string(seed),
+               "--decode", std::to_string(seed + 1),
+               "--out",    what == "run" ? out : out / "candidate.h5"};
+    if (what == "check") rest = {scratch.path() / (std::to_string(seed) + ".h5"), "--out", out};
+    rest.insert(rest.begin(), start.begin(), start.end());
+    return rest;
+  }
+
+  Files result_of(const std::string& what, int seed) const {
+    const Outcome run = Started(command(what, seed)).wait();
+    EXPECT_EQ(run.status, 0) << run.err;
+    return visible_files(out);
+  }
+
+  void SetUp() override {
+    for (const int seed : {1, 0}) {
+      earlier = result_of("run", seed);
+      fs::copy_file(out / "candidate.h5", scratch.path() / (std::to_string(seed) + ".h5"));
+    }
+    earlier["notes.txt"] = "the user's";
+    put_files(out, earlier);
+  }
+
+  const Model model = open_model("tiny:llama");
+  const TempDir dir, scratch;
+  const fs::path out = dir.path() / "out";
+  Files earlier;
+};
+
+pid_t child_of(pid_t parent) {
+  for (const auto& entry : fs::directory_iterator("/proc")) {
+    std::string name, state;
+    pid_t pid = 0, its_parent = 0;
+    if (std::ifstream(entry.path() / "stat") >> pid >> name >> state >> its_parent && its_parent == parent)
+      return pid;
+  }
+  return 0;
+}
+
+TEST_F(Stopped, TheHarnessMayBeKilledAtAnyMoment) {
+  std::mt19937 random(1);
+  int killed = 0;
+  for (const auto& [what, trials] : {std::pair("run", 50), {"record", 10}, {"check", 10}}) {
+    put_files(out, earlier);
+    const auto start = std::chrono::steady_clock::now();
+    const Files later = result_of(what, 1);
+    const auto duration = std::chrono::steady_clock::now() - start;
+    for (int trial = 0; trial < trials; ++trial) {
+      put_files(out, earlier);
+      const Started harness(command(what, 1));
+      std::this_thread::sleep_for(duration * (random() % 1000) / 1000);
+      kill(harness.pid(), trial % 5 == 4 ? SIGTERM : SIGKILL);
+      const int status = harness.wait().status;
+      killed += status > 128;
+      const Files shown = visible_files(out);
+      ASSERT_TRUE(shown == later || (shown == earlier && status > 128)) << what << ", trial " << trial;
+    }
+    result_of(what, 0);
+    EXPECT_THAT(leftovers(out), IsEmpty());
+  }
+  RecordProperty("killed", killed);
+  EXPECT_GT(killed, 10);
+}
+
+// The kill comes from inside the harness, after a random number of the engine's tensors.
+TEST_F(Stopped, TheEngineMayBeKilledAtAnyMoment) {
+  struct Killer : TraceSink {
+    void add(const TensorKey& key, const TensorView& value) override {
+      if (--tensors == 0) kill(worker, SIGKILL);
+      file->add(key, value);
+    }
+    void finish(const TraceHeader& header) override { file->finish(header); }
+
+    std::unique_ptr<TraceSink> file;
+    int tensors = 0;
+    pid_t worker = 0;
+  };
+  const StageTable table(model);
+  const Scenario scenario = select_scenarios("basic", model, {}).at(0);
+  const int per_step = static_cast<int>(table.all().size());
+  std::mt19937 random(2);
+  std::set<int> last_steps;
+  for (int trial = 0; trial < 30; ++trial) {
+    Killer killer;
+    killer.file = create_hdf5_trace(out / "candidate.h5", table);
+    killer.tensors = 1 + static_cast<int>(random() % (per_step * (scenario.steps.size() - 1)));
+    Launcher launcher = launcher_of("reference");
+    record(launcher, model, scenario, killer, true, [&](const EngineInfo&, const Precision&) {
+      killer.worker = child_of(getpid());
+      if (killer.worker == 0) throw std::logic_error("there is no worker");
+    });
+    const ScenarioResult result =
+        check_trace(model, *open_hdf5_trace(out / "candidate.h5"), {.impact = false});
+    ASSERT_EQ(result.verdict, Verdict::diverged);
+    EXPECT_EQ(result.first->cause, Cause::crash);
+    EXPECT_EQ(result.compared, result.first->step * per_step);
+    last_steps.insert(result.first->step);
+  }
+  EXPECT_GT(last_steps.size(), 3);
+}
+
+TEST_F(Stopped, TheTemporaryFilesOfAKilledRunGoWithTheNextRun) {
+  const Words run{
+      "env",      "TMPDIR=" + scratch.path().string(), program(), "run", "--model", "tiny:llama", "--engine",
+      "reference"};
+  Words endless = run;
+  endless.insert(endless.end(), {"--decode", "2000"});
+  const Started harness(endless);
+  for (int i = 0; i < 3000 && child_of(harness.pid()) == 0; ++i)
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  kill(harness.pid(), SIGKILL);
+  harness.wait();
+  EXPECT_THAT(leftovers(scratch.path()), testing::Not(IsEmpty()));
+  EXPECT_EQ(Started(run).wait().status, 0);
+  EXPECT_THAT(leftovers(scratch.path()), IsEmpty());
+}
+
+TEST_F(Stopped, AFileSizeLimitIsAnErrorThatLosesNothing) {
+  const size_t candidate = earlier.at("candidate.h5").size(), reference = earlier.at("reference.h5").size();
+  const std::pair<const char*, size_t> cases[]{
+      {"run", 512},          {"run", std::min(candidate, reference) / 2},
+      {"run", candidate},    {"record", 8192},
+      {"record", candidate}, {"check", 512}};
+  for (const auto& [what, bytes] : cases) {
+    Words limited = command(what, 1);
+    limited.insert(limited.begin(),
+                   {"sh", "-c", "ulimit -f " + std::to_string(bytes / 512) + "; exec \"$@\"", "sh"});
+    const Outcome run = Started(limited).wait();
+    EXPECT_EQ(run.status, 2) << what << bytes;
+    EXPECT_THAT(run.err, AllOf(HasSubstr("cannot be written: File too large"),
+                               testing::Not(HasSubstr(".firstdiff-out"))));
+    EXPECT_TRUE(visible_files(out) == earlier);
+    EXPECT_THAT(leftovers(out), IsEmpty());
+  }
+}
+
+// In a mount namespace of this process's own, which nothing else sees.
+bool mount_small_disk(const fs::path& folder) {
+  const std::string user = std::to_string(geteuid()), group = std::to_string(getegid());
+  if (unshare(CLONE_NEWNS) != 0) {
+    if (unshare(CLONE_NEWUSER | CLONE_NEWNS) != 0) return false;
+    std::ofstream("/proc/self/setgroups") << "deny";
+    std::ofstream("/proc/self/uid_map") << user + " " + user + " 1";
+    std::ofstream("/proc/self/gid_map") << group + " " + group + " 1";
+  }
+  return mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0 &&
+         mount("none", folder.c_str(), "tmpfs", 0, "size=32m") == 0;
+}
+
+TEST_F(Stopped, AFullDiskIsAnErrorThatLosesNothing) {
+  if (!mount_small_disk(dir.path())) GTEST_SKIP() << "a tmpfs cannot be mounted here";
+  put_files(out, earlier);
+  const fs::path filler = dir.path() / "filler";
+  const auto leave_free = [&](uintmax_t bytes) {
+    write_file(filler, std::string(fs::space(out).available - bytes, 'x'));
+  };
+  const uintmax_t free = fs::space(out).available;
+  uintmax_t needed = 0;
+  for (const auto& [name, content] : earlier) needed += content.size();
+
+  // The disk fills after the run has found room, at points from its first write to its reports.
+  Launcher launcher = launcher_of("reference");
+  for (const int percent : {0, 1, 15, 30, 45, 48, 50, 60, 75, 90, 95, 99}) {
+    const RunOptions options{.out = out,
+                             .note = [&](const std::string&) { leave_free(needed * percent / 100); }};
+    EXPECT_THAT(input_error([&] {
+                  run_scenarios(launcher, "m", model, select_scenarios("basic", model, {1, {}, 2}), options);
+                }),
+                HasSubstr("No space left on device"))
+        << percent;
+    fs::remove(filler);
+    EXPECT_TRUE(visible_files(out) == earlier);
+    EXPECT_EQ(fs::space(out).available, free) << percent;
+  }
+
+  leave_free(100 * 4096);
+  for (const char* what : {"run", "record"}) {
+    const Outcome early = Started(command(what, 1)).wait();
+    EXPECT_EQ(early.status, 2);
+    EXPECT_THAT(early.err,
+                testing::ContainsRegex("need about [0-9.]+ MB, but the disk has 4[01][0-9] kB free"));
+    EXPECT_TRUE(visible_files(out) == earlier);
+  }
+  umount2(dir.path().c_str(), MNT_DETACH);
+}
+
+}  // namespace
+}  // namespace firstdiff::test
