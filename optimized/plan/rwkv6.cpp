@@ -26,6 +26,8 @@ std::array<Rows, Rwkv6::kInputs> plan_token_shift(PlanBuilder& b, const Rwkv6& m
   const SlotRows window = b.state_rows(Stage::shift_state);
   const History history{input.params.out.buffer, window};
   const Output first_blend = b.decoding() ? Output{} : b.temporary("blend_x", width);
+  // Decode makes the five at once, and keeps them inside its kernel.
+  const Output extra = b.decoding() ? Output{b.resources.config.precision} : b.temporary("shift_up", width);
 
   std::vector<Named<Projection>> downs;
   BlendStep step{.batch = b.batch, .width = width, .history = history, .next = window};
@@ -33,8 +35,7 @@ std::array<Rows, Rwkv6::kInputs> plan_token_shift(PlanBuilder& b, const Rwkv6& m
   for (int s = 0; s < Rwkv6::kInputs; ++s) {
     const std::string name = kInputNames[s];
     downs.push_back(low_rank(b, "shift_down_" + name, m.mix[s].down, first_blend.buffer));
-    step.parts[s] = {b.vector(m.mix[s].base),
-                     b.projection(m.mix[s].up, b.temporary("shift_up", width), downs[s].params.out.buffer),
+    step.parts[s] = {b.vector(m.mix[s].base), b.projection(m.mix[s].up, extra, downs[s].params.out.buffer),
                      b.temporary("blend_" + name, width)};
     blended[s] = step.parts[s].out.buffer;
   }
