@@ -18,7 +18,8 @@ namespace {
 using nlohmann::json;
 
 constexpr size_t kJsonEntries = 150'000;  // keys in an object, or objects and lists in a list
-constexpr size_t kJsonBlanks = 1 << 20;   // in a row
+constexpr size_t kJsonStringBytes = 16 << 20;
+constexpr size_t kJsonBlanks = 1 << 20;  // in a row
 
 // Windows tools write UTF-16. What is not ASCII belongs in a string, where an escape can stand for it.
 std::string without_utf16(std::string_view text) {
@@ -58,6 +59,10 @@ class JsonMeter {
   void blank(size_t bytes) {
     require((blanks_ += bytes) <= kJsonBlanks, "has more than {} bytes of spaces and comments in a row",
             kJsonBlanks);
+  }
+
+  void string(size_t bytes) const {
+    require(bytes <= kJsonStringBytes, "has a string of more than {} bytes", kJsonStringBytes);
   }
 
   void mark(char c) {
@@ -108,7 +113,9 @@ void make_strict(std::string& text, const std::string& origin) {
       if ((c == ']' || c == '}') && comma > 0) text[comma] = ' ';
       comma = c == ',' && last != ',' && last != '[' && last != '{' ? at : 0;
       last = c;
-      at = c == '"' ? string_end(text, at) : at + 1;
+      const size_t end = c == '"' ? string_end(text, at) : at + 1;
+      meter.string(end - at);
+      at = end;
     }
   }
 }

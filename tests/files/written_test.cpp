@@ -51,6 +51,7 @@ TEST(Written, JsonKeepsItsStringsAndNamesItsMistakes) {
              {"[" + repeated("[]", 150'001) + "]", "more than 150000 keys in an object, or"},
              {"{" + repeated(R"("a": 0)", 150'001) + "}", "more than 150000 keys"},
              {std::string(2 << 20, '\n'), "spaces and comments in a row"},
+             {'"' + std::string(17 << 20, 'a'), "a string of more than"},
              {"[1,,]", "not valid JSON"},
              {"[1] /* open", "not valid JSON"},
              {"/* a\nb */ [1,\n'x']", "line 3, column 1"},
