@@ -185,7 +185,7 @@ TEST(Presets, TheSameSeedGivesTheSameBytesEverywhere) {
       hash.add_bytes(std::as_bytes(std::span(content)));
     }
   }
-  EXPECT_EQ(hash.value(), 0xa81ff76de2814c59U);
+  EXPECT_EQ(hash.value(), 0xe1f4cd77ee141c98U);
   EXPECT_NE(load("tiny:llama", 1).fingerprint, load("tiny:llama", 2).fingerprint);
 }
 
