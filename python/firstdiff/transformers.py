@@ -11,15 +11,15 @@ import transformers
 
 from ._engine import EngineConfig, EngineInfo, Generation, Tap
 from ._errors import InputError
-from ._transformers_taps import tap_activations, tap_states
-from .torch import tap_modules
+from ._transformers_taps import tap_activations, tap_logits, tap_states
 
 __all__ = ["TransformersEngine"]
 
-_FAMILIES = ("qwen3_5", "qwen3", "qwen2", "llama")
+_FAMILIES = ("qwen3_5", "qwen3", "qwen2", "llama", "qwen3_5_moe", "granitemoehybrid", "lfm2")
 _DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-_OPTIONS = {"device": "cpu", "attention": "sdpa"}
+_OPTIONS = {"device": "cpu", "attention": "sdpa", "experts": "grouped_mm"}
+_CHOICES = {"attention": ["sdpa", "eager"], "experts": ["grouped_mm", "batched_mm", "eager"]}
 
 
 def _family(model_type: str) -> str:
@@ -56,17 +56,23 @@ def _no_progress_bars() -> Iterator[None]:
 def _load(config: EngineConfig) -> Any:
     if not config.model.is_dir():
         raise InputError(f"{config.model}: the transformers engine takes a Hugging Face folder, not a file")
-    _family(json.loads((config.model / "config.json").read_text()).get("model_type", "an unnamed type"))
+    family = _family(
+        json.loads((config.model / "config.json").read_text()).get("model_type", "an unnamed type")
+    )
     for key in config.options:
         if key not in _OPTIONS:
             raise InputError(f"the transformers engine has no option {key}; it has {', '.join(_OPTIONS)}")
     options = {**_OPTIONS, **config.options}
-    if options["attention"] not in ("sdpa", "eager"):
-        raise InputError(f"engine option attention={options['attention']}: expected sdpa or eager")
+    for key, (*others, last) in _CHOICES.items():
+        if options[key] not in (*others, last):
+            raise InputError(f"engine option {key}={options[key]}: expected {', '.join(others)} or {last}")
     device = _device(options["device"])
     with _no_progress_bars():
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            config.model, dtype=_DTYPES[config.precision], attn_implementation=options["attention"]
+            config.model,
+            dtype=_DTYPES[config.precision],
+            attn_implementation=options["attention"],
+            experts_implementation=options["experts"] if family == "qwen3_5_moe" else None,
         )
     return model.to(device)
 
@@ -75,18 +81,29 @@ def _describe(model: Any) -> EngineInfo:
     if model.dtype not in _NAMES:
         raise InputError(f"the transformers engine runs in {', '.join(_DTYPES)}, not {model.dtype}")
     dtype, on_gpu = _NAMES[model.dtype], model.device.type == "cuda"
-    precision = {"activations": dtype, "weights": dtype, "accumulate": "f32", "recurrent_state": "f32"}
+    precision: dict[str, Any] = {
+        "activations": dtype,
+        "weights": dtype,
+        "accumulate": "f32",
+        "recurrent_state": "f32",
+    }
     if on_gpu and dtype == "f32" and torch.backends.cuda.matmul.allow_tf32:
         precision["matmul_input"] = "tf32"
     # from_pretrained leaves the RoPE frequencies in f32, but a later .to(dtype) rounds them.
-    frequencies = _NAMES.get(model.model.rotary_emb.inv_freq.dtype, "f32")
-    recurrent = any(hasattr(layer, "linear_attn") for layer in model.model.layers)
+    rope = model.model.rotary_emb
+    frequencies = "f32" if rope is None else _NAMES.get(rope.inv_freq.dtype, "f32")
+    conventions = [] if frequencies == "f32" else [f"rope-frequencies-{frequencies}"]
+    parts = {name: part for layer in model.model.layers for name, part in layer.named_children()}
+    if "mamba" in parts:
+        precision["chunk"] = parts["mamba"].chunk_size
+        conventions.append("mamba-norm-whole")
+    recurrent = not parts.keys().isdisjoint({"linear_attn", "mamba", "conv"})
     return EngineInfo(
         name=f"transformers {transformers.__version__}",
         gpu=torch.cuda.get_device_name(model.device) if on_gpu else None,
         precision=precision,
-        conventions=[] if frequencies == "f32" else [f"rope-frequencies-{frequencies}"],
-        max_rollback=0 if recurrent else None,  # a recurrent state cannot be cropped
+        conventions=conventions,
+        max_rollback=0 if recurrent else None,  # a recurrent or conv state cannot be cropped
     )
 
 
@@ -110,7 +127,7 @@ class TransformersEngine:
             self.model(input_ids=self._batch(tokens), past_key_values=self._cache(seq), use_cache=True)
 
     def states(self, seq: int, tap: Tap) -> None:
-        tap_states(self._cache(seq), tap)
+        tap_states(self._cache(seq), self._family, tap)
 
     def reset(self, seq: int) -> None:
         self._caches.pop(seq, None)
@@ -163,4 +180,4 @@ class TransformersEngine:
     def _tapped(self, tap: Tap) -> contextlib.AbstractContextManager[None]:
         if self._taps:
             return tap_activations(self.model, self._family, tap)
-        return tap_modules(self.model, {"lm_head": "logits"}, tap)
+        return tap_logits(self.model, tap)

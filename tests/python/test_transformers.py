@@ -10,13 +10,16 @@ import firstdiff
 torch = pytest.importorskip("torch", reason="torch is not installed")
 transformers = pytest.importorskip("transformers", reason="transformers is not installed")
 
+from transformers.models.granitemoehybrid import modeling_granitemoehybrid as granite  # noqa: E402
+from transformers.models.lfm2 import modeling_lfm2  # noqa: E402
 from transformers.models.llama import modeling_llama  # noqa: E402
 from transformers.models.qwen3_5 import modeling_qwen3_5  # noqa: E402
+from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe  # noqa: E402
 
 from firstdiff.torch import tap_modules  # noqa: E402
 from firstdiff.transformers import TransformersEngine  # noqa: E402
 
-FAMILIES = ["qwen3_5", "qwen3", "qwen2", "llama"]
+FAMILIES = ["qwen3_5", "qwen3", "qwen2", "llama", "qwen3_5_moe", "granitemoehybrid", "lfm2"]
 PRECISIONS = ["f32", "bf16", "f16"]
 ORACLES = {
     name: folder
@@ -24,17 +27,31 @@ ORACLES = {
     if (folder / "config.json").exists()
     and json.loads((folder / "config.json").read_text())["model_type"] in FAMILIES
 }
+# The families and extremes that have no stored oracle.
+PRESETS = [
+    name
+    for name in firstdiff.models()
+    if name.startswith(("tiny:qwen3_5_moe", "tiny:granite", "tiny:lfm2")) and "gguf" not in name
+]
 MATRIX = [
     (name, scenario, precision)
-    for name in ORACLES
+    for name in [*ORACLES, *PRESETS]
     for scenario in firstdiff.scenarios()
     for precision in PRECISIONS
 ]
 
 
-@pytest.mark.parametrize(("name", "scenario", "precision"), MATRIX if FULL else MATRIX[::11])
-def test_it_passes_on_the_oracles(firstdiff_run, name, scenario, precision):
-    firstdiff_run(ORACLES[name], "transformers", scenario=scenario, precision=precision).assert_passed()
+@pytest.mark.parametrize(("name", "scenario", "precision"), MATRIX if FULL else MATRIX[::17])
+def test_it_passes_on_the_oracles_and_presets(firstdiff_run, name, scenario, precision):
+    # grouped_mm refuses rows that are no multiple of 16 bytes, and this oracle's experts are 20 wide.
+    options = {"experts": "eager"} if name == "qwen3_5_moe" else {}
+    firstdiff_run(
+        ORACLES.get(name, name),
+        "transformers",
+        scenario=scenario,
+        precision=precision,
+        engine_options=options,
+    ).assert_passed()
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
@@ -59,15 +76,94 @@ def test_a_monkeypatched_bug_is_placed(monkeypatch):
     assert place(firstdiff.run("tiny:llama", "transformers")) == (0, 0, "q_rope", "rope_layout")
 
 
-def test_a_monkeypatched_decode_path_is_placed(monkeypatch):
-    update = modeling_qwen3_5.causal_conv1d_update
+def test_a_mamba_update_that_underflows_f16_is_within_noise():
+    firstdiff.run("tiny:granitemoehybrid:strong-decay", "transformers", precision="f16").assert_passed()
 
-    def forgetful(x, state, *rest):
-        return update(x, state.clone(), *rest)
 
-    monkeypatch.setattr(modeling_qwen3_5, "causal_conv1d_update", forgetful)
-    assert place(firstdiff.run("tiny:qwen3_5", "transformers")) == (2, 0, "conv_state", "state_not_written")
-    assert modeling_qwen3_5.causal_conv1d_update is forgetful
+def test_a_norm_for_each_mamba_group_is_named_unless_it_is_declared(monkeypatch):
+    run = functools.partial(firstdiff.run, "tiny:granitemoehybrid", "transformers")
+    assert run().data["engine"]["conventions"] == ["mamba-norm-whole"]
+    unpatched = run(no_conventions=True, conventions=["mamba-norm-per-group"])
+    assert place(unpatched) == (0, 0, "scan_gated", "norm_axis")
+
+    def per_group(self, x, gate):
+        groups = (x * torch.nn.functional.silu(gate.float())).unflatten(-1, (2, -1))
+        return self.weight * torch.rms_norm(groups, groups.shape[-1:], eps=self.variance_epsilon).flatten(-2)
+
+    monkeypatch.setattr(granite.GraniteMoeHybridRMSNormGated, "forward", per_group)
+    patched = run()
+    assert place(patched) == (0, 0, "scan_gated", "norm_axis")
+    assert "mamba-norm-per-group" in patched.first.message
+    run(conventions=["mamba-norm-per-group"]).assert_passed()
+
+
+@pytest.mark.parametrize("experts", ["grouped_mm", "batched_mm", "eager"])
+def test_experts_pass_with_and_without_the_routing_taps(experts):
+    run = functools.partial(
+        firstdiff.run, "tiny:qwen3_5_moe:many", "transformers", engine_options={"experts": experts}
+    )
+    for stages in [None, "mlp_norm,router,mlp_out,output,logits", "output,logits"]:
+        run(stages=stages).assert_passed()
+
+
+def first_group_in_decode(update):
+    return lambda state, u, dt, a, b, c, *rest, **named: update(
+        state, u, dt, a, b[:, :1], c[:, :1], *rest, **named
+    )
+
+
+def forget_in_decode(update):
+    return lambda x, state, *rest: update(x, state.clone(), *rest)
+
+
+def norm_before_gate(norm):
+    return lambda self, x, gate: norm(self, x) * torch.nn.functional.silu(gate)
+
+
+def add_silu(conv):
+    return lambda *args, **named: conv(*args, **named, activation="silu")
+
+
+def skip_renormalising(route):
+    def forward(self, x):
+        logits, _, chosen = route(self, x)
+        return logits, logits.softmax(-1).gather(1, chosen), chosen
+
+    return forward
+
+
+def use_the_next_expert(experts):
+    return lambda self, x, chosen, weights: experts(self, x, (chosen + 1) % self.num_experts, weights)
+
+
+# fmt: off
+BUGS = [
+    ("qwen3_5", modeling_qwen3_5, "causal_conv1d_update", forget_in_decode,
+     (2, 0, "conv_state", "state_not_written")),
+    ("granitemoehybrid", granite, "mamba2_selective_state_update", first_group_in_decode,
+     (2, 0, "scan", "head_mapping")),
+    ("granitemoehybrid", granite.GraniteMoeHybridRMSNormGated, "forward", norm_before_gate,
+     (0, 0, "scan_gated", "update_order")),
+    ("lfm2", modeling_lfm2, "causal_conv1d_update", forget_in_decode,
+     (2, 0, "conv_state", "state_not_written")),
+    ("lfm2", modeling_lfm2, "causal_conv1d_fn", add_silu,
+     (0, 0, "conv", "activation")),
+    ("qwen3_5_moe", modeling_qwen3_5_moe.Qwen3_5MoeTopKRouter, "forward", skip_renormalising,
+     (0, 0, "expert_weights", "scale")),
+    ("qwen3_5_moe", modeling_qwen3_5_moe.Qwen3_5MoeExperts, "forward", use_the_next_expert,
+     (0, 0, "experts_out", "head_mapping")),
+]
+# fmt: on
+
+
+@pytest.mark.parametrize(
+    ("family", "owner", "name", "bug", "expected"), BUGS, ids=[f"{bug[0]}-{bug[3].__name__}" for bug in BUGS]
+)
+def test_a_wrapped_function_is_placed(monkeypatch, family, owner, name, bug, expected):
+    patch = bug(getattr(owner, name))
+    monkeypatch.setattr(owner, name, patch)
+    assert place(firstdiff.run(f"tiny:{family}", "transformers")) == expected
+    assert getattr(owner, name) is patch
 
 
 def test_a_loaded_model_is_left_as_it_was_even_after_an_exception(tmp_path, monkeypatch):
@@ -121,6 +217,7 @@ def test_it_passes_on_a_gpu(firstdiff_run, family):
         ("tiny:llama", {"device": "abacus"}, "expected cpu"),
         ("tiny:llama", {"device": "cuda:99"}, "torch finds"),
         ("tiny:llama", {"attention": "flash"}, "expected sdpa or eager"),
+        ("tiny:qwen3_5_moe", {"experts": "fused"}, "expected grouped_mm, batched_mm or eager"),
     ],
 )
 def test_what_it_cannot_run_is_refused(model, options, message):
