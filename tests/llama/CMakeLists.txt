@@ -1,4 +1,5 @@
 firstdiff_test(llama_test SOURCES llama_test.cpp PRIVATE core)
+target_compile_definitions(llama_test PRIVATE FIRSTDIFF_LLAMA="${FIRSTDIFF_LLAMA}")
 add_dependencies(llama_test firstdiff)
 if(TARGET plugin_llama.cpp)
   add_dependencies(llama_test plugin_llama.cpp)

@@ -1,74 +1,16 @@
-// The llama.cpp engine, through the command line. The findings are those of release b9222.
-#include <fmt/format.h>
-#include <gmock/gmock.h>
-#include <sys/wait.h>
-
-#include <cstring>
-#include <nlohmann/json.hpp>
+// The llama.cpp engine. The findings are those of release b9222.
 #include <random>
 
 #include "core/formats/checkpoint.h"
-#include "core/temp_dir.h"
 #include "tests/core/edit.h"
-#include "tests/support/support.h"
+#include "tests/llama/fixture.h"
 
 namespace firstdiff::test {
 namespace {
 
-namespace fs = std::filesystem;
-using nlohmann::json;
-using testing::HasSubstr;
-
-fs::path stored(const std::string& oracle) { return fixtures_dir() / "oracles" / oracle / "model.gguf"; }
-
-struct Outcome {
-  int status;
-  json report;
-  std::string errors;
-
-  std::string first() const {
-    const json& found = report.at("first");
-    if (found.is_null()) return "nothing";
-    return fmt::format("step {}, sequence {}, layer {}, {}", found["step"].dump(), found["seq"].dump(),
-                       found["layer"].dump(), found["stage"].dump());
-  }
-};
-
-class Llama : public testing::Test {
- protected:
-  void SetUp() override {
-    if (!fs::exists(build_dir() / "lib/firstdiff/llama.cpp.so"))
-      GTEST_SKIP() << "the llama.cpp engine is not built: ./dev llama PREFIX builds it";
-  }
-
-  fs::path write(const std::string& name, const std::string& content) const {
-    write_file(dir_.path() / name, content);
-    return dir_.path() / name;
-  }
-
-  Outcome run(const fs::path& model, const std::string& arguments = "") const {
-    const fs::path out = dir_.path() / "stdout", err = dir_.path() / "stderr";
-    const int status = std::system(
-        fmt::format("'{}/bin/firstdiff' run --json --engine llama.cpp --model '{}' {} >'{}' 2>'{}'",
-                    build_dir().string(), model.string(), arguments, out.string(), err.string())
-            .c_str());
-    return {WEXITSTATUS(status), json::parse(read_file(out), nullptr, false), read_file(err)};
-  }
-
-  std::string steps(const std::string& list) const {
-    return fmt::format("--scenario '{}'", write("steps.json", R"({"steps": [)" + list + "]}").string());
-  }
-
-  void expect_pass(const fs::path& model, const std::string& arguments) const {
-    SCOPED_TRACE(model.string() + " " + arguments);
-    const Outcome outcome = run(model, arguments);
-    ASSERT_EQ(outcome.status, 0) << outcome.errors << outcome.report.dump(1);
-    EXPECT_EQ(outcome.report["coverage"]["tensors_tapped"], outcome.report["coverage"]["tensors"]);
-  }
-
- private:
-  TempDir dir_;
-};
+// The families that have no stored GGUF file.
+constexpr std::array kPresets{"tiny:granitemoehybrid:gguf", "tiny:lfm2:gguf", "tiny:rwkv7:head-64",
+                              "tiny:qwen3_5_moe:gguf"};
 
 // One layer with one head of 128 and θ = 10000, as in Llama 2.
 std::string wide_head_model() {
@@ -99,35 +41,42 @@ std::string wide_head_model() {
   return header + data;
 }
 
+// The model's file, with one run of its F32 weights changed.
+std::string changed(const Model& model, std::span<const double> weights, double (*change)(double)) {
+  std::string before, after;
+  for (const double weight : weights) {
+    before += bytes_of(static_cast<float>(weight));
+    after += bytes_of(static_cast<float>(change(weight)));
+  }
+  std::string file = read_file(model.path);
+  return file.replace(file.find(before), before.size(), after);
+}
+
 // The stored Qwen3.5, with layer 0's conv kernel scaled so that its q and k are near 1e-3.
 std::string small_qk_model() {
   const Model model = load_model(stored("qwen3_5_mtp_gguf"));
   const auto& net = std::get<GatedDeltaNet>(model.layers[0].mixer);
-  std::string kernel, scaled;
-  for (int i = 0; i < 2 * net.map.sources * net.key_size * net.conv.taps; ++i) {
-    kernel += bytes_of(static_cast<float>(net.conv.kernel[i]));
-    scaled += bytes_of(static_cast<float>(net.conv.kernel[i] * 1e-3));
-  }
-  std::string file = read_file(model.path);
-  return file.replace(file.find(kernel), kernel.size(), scaled);
+  const int count = 2 * net.map.sources * net.key_size * net.conv.taps;
+  return changed(model, std::span(net.conv.kernel).first(count), [](double tap) { return tap * 1e-3; });
 }
 
 TEST_F(Llama, PassesWithEveryTensorTapped) {
   const std::vector<std::string> sample{"basic", "prompt-65", "fork", "save-restore"};
-  int models = 0;
+  std::vector<fs::path> models(kPresets.begin(), kPresets.end());
   for (const fs::path& folder : data_folders("oracles")) {
-    const std::string name = folder.filename();
-    const bool ours = name.starts_with("llama") || name.starts_with("qwen") || name.starts_with("rwkv6");
-    if (!ours || name.find("moe") != std::string::npos || !fs::exists(folder / "model.gguf")) continue;
-    ++models;
+    if (fs::exists(folder / "model.gguf")) models.push_back(folder);
+  }
+  EXPECT_GE(models.size(), 9U);
+  size_t turn = 0;
+  for (const fs::path& model : models) {
+    const std::string name = model.filename();
     for (const std::string flash : {"on", "off"}) {
       const std::string options = "--engine-option flash-attn=" + flash;
       if (!full()) {
-        const size_t turn = 2 * models + (flash == "on" ? 1 : 0);
-        expect_pass(folder, options + " --scenario " + sample[turn % sample.size()]);
+        expect_pass(model, options + " --scenario " + sample[turn++ % sample.size()]);
         continue;
       }
-      const Outcome outcome = run(folder, options + " --scenario all");
+      const Outcome outcome = run(model, options + " --scenario all");
       for (const json& scenario : outcome.report.at("scenarios")) {
         const bool known = name.starts_with("rwkv6") && scenario["name"] == "ragged-batch";
         EXPECT_THAT(scenario["verdict"].get<std::string>(),
@@ -136,7 +85,6 @@ TEST_F(Llama, PassesWithEveryTensorTapped) {
       }
     }
   }
-  EXPECT_GE(models, 5);
 }
 
 TEST_F(Llama, GivesRowsBackToTheirSequencesHoweverTheBatchIsCut) {
@@ -145,6 +93,7 @@ TEST_F(Llama, GivesRowsBackToTheirSequencesHoweverTheBatchIsCut) {
     expect_pass(stored(model),
                 "--scenario ragged-batch --engine-option kv-unified=off --engine-option ubatch-size=5");
   }
+  for (const char* preset : kPresets) expect_pass(preset, "--scenario ragged-batch");
   expect_pass(stored("qwen3_5_mtp_gguf"), steps(R"({"op": "eval", "seq": 0, "tokens": [3]},
       {"op": "eval", "batch": [{"seq": 2, "tokens": [7, 7, 7]}, {"seq": 0, "tokens": [7, 7]},
                                {"seq": 1, "tokens": [7, 7, 7, 7]}]})"));
@@ -152,15 +101,20 @@ TEST_F(Llama, GivesRowsBackToTheirSequencesHoweverTheBatchIsCut) {
 
 TEST_F(Llama, RollsBackOnlyWhereItsMemoryCan) {
   expect_pass(stored("qwen3_gguf"), "--scenario rollback");
-  const Outcome outcome = run(stored("qwen3_5_mtp_gguf"), "--scenario rollback");
-  EXPECT_EQ(outcome.status, 3);
-  EXPECT_THAT(outcome.report["scenarios"][0]["reason"].get<std::string>(), HasSubstr("rollback"));
+  for (const fs::path& model : {stored("qwen3_5_mtp_gguf"), fs::path("tiny:lfm2:gguf")}) {
+    const Outcome outcome = run(model, "--scenario rollback");
+    EXPECT_EQ(outcome.status, 3);
+    EXPECT_THAT(outcome.report["scenarios"][0]["reason"].get<std::string>(), HasSubstr("rollback"));
+  }
 }
 
 TEST_F(Llama, ResetsRestoresNothingAndRunsWithoutTaps) {
-  for (const char* model : {"qwen3_5_mtp_gguf", "rwkv6qwen2_fast_decay_gguf", "llama3_rope_gguf"}) {
-    expect_pass(stored(model), "--scenario taps-off");
-    expect_pass(stored(model), steps(R"({"op": "eval", "tokens": [1, 2]}, {"op": "reset"},
+  std::vector<fs::path> models(kPresets.begin(), kPresets.end());
+  for (const char* name : {"qwen3_5_mtp_gguf", "rwkv6qwen2_fast_decay_gguf", "llama3_rope_gguf"})
+    models.push_back(stored(name));
+  for (const fs::path& model : models) {
+    expect_pass(model, "--scenario taps-off");
+    expect_pass(model, steps(R"({"op": "eval", "tokens": [1, 2]}, {"op": "reset"},
         {"op": "save", "snapshot": 0}, {"op": "eval", "tokens": [3, 4]}, {"op": "restore", "snapshot": 0},
         {"op": "eval", "tokens": [5]})"));
   }
@@ -201,6 +155,56 @@ TEST_F(Llama, FindsTheL2NormFloorUnlessItIsDeclared) {
   EXPECT_EQ(unaided.report["first"]["cause"], "norm_eps");
   EXPECT_GT(unaided.report["impact"]["max_kl"], 1e-3);
   expect_pass(model, "");
+}
+
+TEST_F(Llama, NormalisesEachMambaGroupAlone) {
+  const std::string model = "tiny:granitemoehybrid:gguf";
+  const Outcome other = run(model, "--convention mamba-norm-whole");
+  ASSERT_EQ(other.first(), R"(step 0, sequence 0, layer 0, "scan_gated")");
+  EXPECT_EQ(other.report["first"]["cause"], "norm_axis");
+  EXPECT_THAT(other.report["first"]["message"].get<std::string>(), HasSubstr("mamba-norm-per-group"));
+  EXPECT_EQ(other.report["engine"]["conventions"], json::array({"mamba-norm-whole"}));
+  EXPECT_EQ(run(model).report["engine"]["conventions"], json::array({"mamba-norm-per-group"}));
+  expect_pass(model, "--no-conventions");  // it is the default for GGUF
+}
+
+TEST_F(Llama, QuantisedExpertsPassWithAndWithoutTheRoutingTaps) {
+  const fs::path quantise = fs::path(FIRSTDIFF_LLAMA) / "bin/llama-quantize";
+  if (!fs::exists(quantise)) GTEST_SKIP() << "there is no " << quantise;
+  const fs::path source = made("tiny:qwen3_5_moe:gguf"), model = source.parent_path() / "q4_0.gguf";
+  const std::string command = fmt::format("'{}' '{}' '{}' Q4_0 1 >/dev/null 2>&1", quantise.string(),
+                                          source.string(), model.string());
+  ASSERT_EQ(std::system(command.c_str()), 0) << command;
+  EXPECT_EQ(run(model).report["engine"]["precision"]["stages"]["experts_out"]["matmul_input"], "int8:32");
+  expect_pass(model, "--scenario prompt-65");
+  for (const std::string stages : {"mlp_norm,router,mlp_out,output,logits", "output,logits"}) {
+    const Outcome outcome = run(model, "--scenario prompt-65 --stages " + stages);
+    EXPECT_EQ(outcome.status, 0) << outcome.report.dump(1);
+  }
+}
+
+TEST_F(Llama, FindsTheShortenedConstantOfRwkv7sDecayUnlessItIsDeclared) {
+  // Where the sigmoid saturates, the constant is all that is left of the log decay.
+  const Model preset = load_model(made("tiny:rwkv7:head-64"));
+  const Parameters& w0 = std::get<Rwkv7>(preset.layers[0].mixer).decay.up.bias;
+  const fs::path model = write("fast.gguf", changed(preset, w0, [](double) { return 8.0; }));
+  const Outcome unaided = run(model, "--no-conventions");
+  ASSERT_EQ(unaided.first(), R"(step 0, sequence 0, layer 0, "log_decay")");
+  EXPECT_EQ(unaided.report["first"]["cause"], "scale");
+  expect_pass(model, "");
+}
+
+TEST_F(Llama, FindsThatRwkv7sKernelNeedsWholeVectorsInAHead) {
+#ifdef __x86_64__
+  std::string file = read_file(made("tiny:rwkv7"));
+  EXPECT_EQ(run(write("16.gguf", file)).first(), R"(step 0, sequence 0, layer 0, "scan")");
+  // No tensor's shape depends on the head size.
+  const std::string key = "wkv.head_size";
+  file.replace(file.find(key), key.size() + 8, key + bytes_of(4, 64));
+  expect_pass(write("64.gguf", file), "");
+#else
+  GTEST_SKIP() << "the width of the kernel's steps is known only for x86-64";
+#endif
 }
 
 TEST_F(Llama, FindsTheWrongTokenShiftOfABatchedRwkv6Prefill) {

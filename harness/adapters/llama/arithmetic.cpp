@@ -54,9 +54,49 @@ struct Products {
     add(Stage::log_decay, m.decay_up);
     add(Stage::mixer_out, m.out);
   }
-  template <class Other>
-  void operator()(const Other& m) {
-    throw std::invalid_argument("the llama.cpp adapter has no " + std::string(mixer_name(m)));
+  void operator()(const Mamba2& m) {
+    add(Stage::z_proj, m.z);
+    add(Stage::conv_in, m.conv_in);
+    add(Stage::dt_proj, m.dt);
+    add(Stage::mixer_out, m.out);
+  }
+  void operator()(const ShortConv& m) {
+    add(Stage::in_proj, m.in);
+    add(Stage::mixer_out, m.out);
+  }
+  void operator()(const Rwkv7& m) {
+    const auto low_rank = [&](Stage stage, const Rwkv7::LowRank& pair) {
+      add(stage, pair.down);
+      add(stage, pair.up);
+    };
+    add(Stage::r_proj, m.r);
+    add(Stage::k_proj, m.k);
+    add(Stage::v_proj, m.v);
+    low_rank(Stage::a_proj, m.a);
+    low_rank(Stage::gate_proj, m.gate);
+    low_rank(Stage::log_decay, m.decay);
+    if (m.value_mix) low_rank(Stage::v_mixed, *m.value_mix);
+    add(Stage::mixer_out, m.out);
+  }
+
+  void gated_mlp(const Mlp& m, Stage result) {
+    add(Stage::mlp_gate, m.gate);
+    add(Stage::mlp_up, m.up);
+    add(result, m.down);
+  }
+  void operator()(const Mlp& m) { gated_mlp(m, Stage::mlp_out); }
+  void operator()(const Experts& m) {
+    add(Stage::router, m.router);
+    for (const Mlp& expert : m.routed) {
+      for (const Linear* product : {&expert.gate, &expert.up, &expert.down})
+        add(Stage::experts_out, *product);
+    }
+    gated_mlp(m.shared, Stage::shared_out);
+    add(Stage::mlp_out, m.shared_gate);
+  }
+  void operator()(const ChannelMix& m) {
+    add(Stage::mlp_up, m.up);
+    add(Stage::mlp_out, m.down);
   }
 };
 
@@ -80,10 +120,7 @@ std::string declare_arithmetic(const Model& model, const Settings& settings) {
   for (const Layer& layer : model.layers) {
     attends = attends || std::holds_alternative<Attention>(layer.mixer);
     std::visit(products, layer.mixer);
-    const Mlp& mlp = std::get<Mlp>(layer.mlp);
-    products.add(Stage::mlp_gate, mlp.gate);
-    products.add(Stage::mlp_up, mlp.up);
-    products.add(Stage::mlp_out, mlp.down);
+    std::visit(products, layer.mlp);
   }
   products.add(Stage::logits, model.head);
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/formats/checkpoint.h"
 #include "core/plugin.h"
 #include "harness/adapters/llama/arithmetic.h"
 #include "harness/adapters/llama/saved_state.h"
@@ -14,17 +15,21 @@ namespace fs = std::filesystem;
 
 class LlamaEngine : public Engine {
  public:
-  LlamaEngine(const EngineConfig& config, const Settings& settings, const Model& model)
-      : table_(model),
-        taps_(config.taps ? std::make_unique<Taps>(table_) : nullptr),
+  LlamaEngine(const EngineConfig& config, const Settings& settings, Model model)
+      : model_(std::move(model)),
+        table_(model_),
+        taps_(config.taps ? std::make_unique<Taps>(model_, table_) : nullptr),
         session_(config, settings, taps_.get()),
         info_{"llama.cpp", session_.device(), settings.gpu_layers > 0 ? FD_ON_GPU : FD_ON_CPU,
-              declare_arithmetic(model, settings),
+              declare_arithmetic(model_, settings),
               FD_CAN_SEQUENCES | FD_CAN_BATCH | FD_CAN_RESET | FD_CAN_FORK | FD_CAN_SNAPSHOT} {
     // A recurrent state gives back only the tokens for which it has kept a snapshot.
-    if (has(Stage::recurrent_state)) info_.max_rollback = session_.rollback_snapshots();
+    if (layers_of<Attention>() < std::ssize(model_.layers))
+      info_.max_rollback = session_.rollback_snapshots();
     if (info_.max_rollback != 0) info_.capabilities |= FD_CAN_ROLLBACK;
-    if (has(Stage::conv)) info_.conventions = {"l2-norm-floor"};
+    if (layers_of<GatedDeltaNet>() > 0) info_.conventions.emplace_back("l2-norm-floor");
+    if (layers_of<Mamba2>() > 0) info_.conventions.emplace_back("mamba-norm-per-group");
+    if (layers_of<Rwkv7>() > 0) info_.conventions.emplace_back("rwkv7-decay-six-digits");
   }
 
   EngineInfo info() const override { return info_; }
@@ -50,13 +55,16 @@ class LlamaEngine : public Engine {
   }
 
   void states(int seq, Sink& sink) override {
-    for (const auto& [id, state] : read_saved_state(session_.save(seq), table_, session_.planar_positions()))
+    for (const auto& [id, state] :
+         read_saved_state(session_.save(seq), model_, table_, session_.planar_positions()))
       sink.tensor(seq, id, state.view());
   }
 
  private:
-  bool has(Stage stage) const {
-    return std::ranges::any_of(table_.all(), [&](const StageInfo& s) { return s.id.stage == stage; });
+  template <class Kind>
+  int64_t layers_of() const {
+    return std::ranges::count_if(model_.layers,
+                                 [](const Layer& l) { return std::holds_alternative<Kind>(l.mixer); });
   }
 
   void evaluate(const std::vector<Piece>& pieces, Sink& sink) {
@@ -73,6 +81,7 @@ class LlamaEngine : public Engine {
     }
   }
 
+  Model model_;
   StageTable table_;
   std::unique_ptr<Taps> taps_;
   Session session_;
@@ -80,17 +89,12 @@ class LlamaEngine : public Engine {
   std::map<int, std::vector<std::byte>> snapshots_;
 };
 
-// `load_model` also takes a folder with one GGUF file in it.
+// llama.cpp takes neither a folder nor a later part of a split model.
 fs::path gguf_file(const fs::path& model) {
-  if (!fs::is_directory(model)) return model;
-  if (!fs::exists(model / "config.json")) {
-    for (const auto& entry : fs::directory_iterator(model)) {
-      if (entry.path().extension() == ".gguf") return entry.path();
-    }
-  }
+  if (!fs::exists(model / "config.json")) return find_gguf(model);
   throw InputError(
-      "llama.cpp takes a GGUF file, not a Hugging Face folder or a preset; its convert_hf_to_gguf.py makes "
-      "one");
+      "llama.cpp takes a GGUF file, not a Hugging Face folder or a preset of one; its convert_hf_to_gguf.py "
+      "makes one");
 }
 
 std::unique_ptr<Engine> create(const EngineConfig& given) {

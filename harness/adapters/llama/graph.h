@@ -10,25 +10,33 @@ struct ggml_tensor;
 namespace firstdiff::llama {
 
 struct Tap {
+  enum Form {
+    rows,
+    rows_then_state,  // a scan's final state follows
+    columns,          // of each row, from `first_column` on
+    tokens,           // no stage yet: the ids with which a run of the graph starts
+    experts,          // no stage yet: each token's chosen experts
+    expert_weights,   // their weights, in that order
+  };
+
   TensorId id;
   const ggml_tensor* tensor;  // the node, or a source of it that is still whole once the node has run
-  bool then_state = false;    // the rows are followed by a scan's final state
+  Form form = rows;
+  int64_t first_column = 0;
 };
 
 // llama.cpp leaves many nodes unnamed and renames others from family to family, so a node is known by the
-// weight that it applies wherever it has one.
+// weight that it applies wherever it has one, and else by its name or its operation.
 class GraphReader {
  public:
-  explicit GraphReader(const StageTable& table) : table_(table) {}
+  GraphReader(const Model& model, const StageTable& table) : model_(model), table_(table) {}
 
   // Call it on nodes in the order in which they run. A later tap of a tensor replaces an earlier one, as
   // when a bias follows a product.
   std::vector<Tap> taps_at(const ggml_tensor& node);
 
  private:
-  void by_weight(const ggml_tensor& node, std::vector<Tap>& taps);
-  void by_name(const ggml_tensor& node, std::vector<Tap>& taps) const;
-
+  const Model& model_;
   const StageTable& table_;
   int layer_ = 0;  // of the last weight that was applied
 };

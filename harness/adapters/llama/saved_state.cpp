@@ -120,37 +120,52 @@ void read_caches(Cursor& in, const Stages& keys, const Stages& values, bool plan
   }
 }
 
-// One cell at most: every layer's window, then every layer's matrices.
-void read_recurrent(Cursor& in, const Stages& windows, const Stages& matrices, States& states) {
+// What a layer without a cache keeps. llama.cpp gives it one row for its windows, and one for its matrices.
+struct Recurrent {
+  Stages windows, matrices;
+  bool by_value = false;  // a matrix is [value, key]
+};
+
+// One row, or none if there is no cell, that holds the stages one after another.
+void read_row(Cursor& in, int64_t cells, const Stages& stages, bool by_value, States& states) {
+  int64_t width = 0;
+  for (const StageInfo* stage : stages) width += stage->rows * stage->width();
+  const Tensor row = in.rows(cells, width);
+  if (cells == 0) return;
+  Cursor parts(row.bytes);
+  for (const StageInfo* stage : stages) {
+    Tensor state = Tensor::copy_of({row.dtype, with_rows(stage->rows, stage->row),
+                                    parts.take(byte_size(row.dtype, stage->rows * stage->width()))});
+    if (stage->kind == StageKind::window) {
+      transpose(state, stage->width(), stage->rows);  // from [channel, tap]
+    } else if (by_value) {
+      transpose(state, stage->row[1], stage->row[0]);
+    }
+    states[stage->id] = std::move(state);
+  }
+}
+
+// One cell at most: every layer's windows, then every layer's matrices, of which LFM2 has none.
+void read_recurrent(Cursor& in, const std::map<int, Recurrent>& layers, States& states) {
   const int64_t cells = std::ssize(read_positions(in, false));
   require(cells <= 1, "it has several recurrent states");
   require(in.read() == 0, "its recurrent state is stored by column");
   in.read();  // the number of layers, of any kind
-  const bool delta_net = windows[0]->id.stage == Stage::conv_state;
-  for (const Stages& stages : {windows, matrices}) {
-    for (const StageInfo* stage : stages) {
-      Tensor state = in.rows(cells, stage->rows * stage->width());
-      if (cells == 0) continue;
-      // llama.cpp has [channel, tap], and the delta net's [head, value, key].
-      if (stage->kind == StageKind::window) {
-        transpose(state, stage->width(), stage->rows);
-      } else if (delta_net) {
-        transpose(state, stage->row[1], stage->row[0]);
-      }
-      state.shape = with_rows(stage->rows, stage->row);
-      states[stage->id] = std::move(state);
-    }
-  }
+  for (const auto& [index, layer] : layers) read_row(in, cells, layer.windows, false, states);
+  for (const auto& [index, layer] : layers) read_row(in, cells, layer.matrices, layer.by_value, states);
 }
 
 }  // namespace
 
-States read_saved_state(Bytes saved, const StageTable& table, bool planar) {
-  Stages keys, values, windows, matrices;
+States read_saved_state(Bytes saved, const Model& model, const StageTable& table, bool planar) {
+  Stages keys, values;
+  std::map<int, Recurrent> recurrent;
   for (const StageInfo& stage : table.all()) {
     if (stage.kind == StageKind::cache) (stage.id.stage == Stage::k_cache ? keys : values).push_back(&stage);
-    if (stage.kind == StageKind::window) windows.push_back(&stage);
-    if (stage.kind == StageKind::accumulated) matrices.push_back(&stage);
+    if (stage.kind != StageKind::window && stage.kind != StageKind::accumulated) continue;
+    Recurrent& layer = recurrent[stage.id.layer];
+    (stage.kind == StageKind::window ? layer.windows : layer.matrices).push_back(&stage);
+    layer.by_value = !std::holds_alternative<Rwkv6>(model.layers[stage.id.layer].mixer);
   }
 
   Cursor in(saved);
@@ -158,7 +173,7 @@ States read_saved_state(Bytes saved, const StageTable& table, bool planar) {
   if (Cursor(saved).read() > UINT16_MAX) in.take(2 * sizeof(uint32_t));
   States states;
   if (!keys.empty()) read_caches(in, keys, values, planar, states);
-  if (!windows.empty()) read_recurrent(in, windows, matrices, states);
+  if (!recurrent.empty()) read_recurrent(in, recurrent, states);
   require(in.done(), "bytes are left over");
   return states;
 }

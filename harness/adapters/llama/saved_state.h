@@ -13,7 +13,7 @@ namespace firstdiff::llama {
 
 // In our layouts. A sequence with no tokens has caches of no rows, and no other state. `planar` says that
 // cells also have an x and a y, as they do under multi-axis RoPE. Throws if the bytes have another form.
-std::map<TensorId, Tensor> read_saved_state(std::span<const std::byte> saved, const StageTable& table,
-                                            bool planar);
+std::map<TensorId, Tensor> read_saved_state(std::span<const std::byte> saved, const Model& model,
+                                            const StageTable& table, bool planar);
 
 }  // namespace firstdiff::llama

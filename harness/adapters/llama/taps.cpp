@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 namespace firstdiff::llama {
 namespace {
@@ -32,6 +33,32 @@ std::vector<T> dense_copy(const ggml_tensor& tensor) {
   return dense;
 }
 
+// Empty if the rows are too short.
+std::vector<float> columns_of(std::span<const float> all, int64_t rows, int64_t first, int64_t width) {
+  const int64_t stride = std::ssize(all) / rows;
+  std::vector<float> part;
+  for (int64_t row = 0; row < rows && first + width <= stride; ++row) {
+    const auto more = all.subspan(row * stride + first, width);
+    part.insert(part.end(), more.begin(), more.end());
+  }
+  return part;
+}
+
+// [token, chosen] to [token, expert], with zero for an expert that was not chosen. Empty if they do not
+// match.
+std::vector<float> by_expert(std::span<const float> weights, std::span<const int32_t> experts, int64_t rows,
+                             int64_t width) {
+  if (experts.size() != weights.size() || std::ssize(weights) % rows != 0) return {};
+  const int64_t chosen = std::ssize(weights) / rows;
+  std::vector<float> dense(rows * width);
+  for (int64_t i = 0; i < std::ssize(weights); ++i) {
+    if (experts[i] < 0 || experts[i] >= width)
+      throw std::runtime_error(fmt::format("llama.cpp chose expert {} of {}", experts[i], width));
+    dense[i / chosen * width + experts[i]] += weights[i];
+  }
+  return dense;
+}
+
 bool same_bits(std::span<const float> a, std::span<const float> b) {
   return std::ranges::equal(std::as_bytes(a), std::as_bytes(b));
 }
@@ -53,13 +80,20 @@ bool Taps::callback(ggml_tensor* node, bool ask, void* taps) noexcept {
 }
 
 void Taps::capture(const Tap& tap) {
-  if (tap.id.stage == Stage::embed) runs_.push_back({dense_copy<int32_t>(*tap.tensor->src[1])});
-  if (runs_.empty() || tap.tensor->type != GGML_TYPE_F32) return;
-  const int64_t size = std::ssize(runs_.back().tokens) * table_.at(tap.id).width();
-  const int64_t found = ggml_nelements(tap.tensor);
-  if (tap.then_state ? found < size : found != size) return;  // not the stage that its name suggests
-  auto& values = runs_.back().tensors[tap.id] = dense_copy<float>(*tap.tensor);
-  values.resize(size);
+  if (tap.form == Tap::tokens) runs_.push_back({dense_copy<int32_t>(*tap.tensor)});
+  if (runs_.empty()) return;
+  MicroBatch& run = runs_.back();
+  if (tap.form == Tap::experts) run.experts = dense_copy<int32_t>(*tap.tensor);
+  if (tap.tensor->type != GGML_TYPE_F32) return;
+
+  const int64_t rows = std::ssize(run.tokens), width = table_.at(tap.id).width();
+  std::vector<float> values = dense_copy<float>(*tap.tensor);
+  if (tap.form == Tap::rows_then_state && std::ssize(values) > rows * width) values.resize(rows * width);
+  if (tap.form == Tap::columns) values = columns_of(values, rows, tap.first_column, width);
+  if (tap.form == Tap::expert_weights)
+    values = by_expert(values, std::exchange(run.experts, {}), rows, width);
+  // A node of another size is not the stage that it seemed to be.
+  if (std::ssize(values) == rows * width) run.tensors[tap.id] = std::move(values);
 }
 
 std::span<const float> Taps::values(Row row, TensorId id) const {

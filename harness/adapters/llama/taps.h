@@ -18,7 +18,7 @@ struct Evaluated {
 
 class Taps {
  public:
-  explicit Taps(const StageTable& table) : table_(table), reader_(table) {}
+  Taps(const Model& model, const StageTable& table) : table_(table), reader_(model, table) {}
 
   // llama.cpp's `cb_eval`, with a Taps as its user data.
   static bool callback(ggml_tensor* node, bool ask, void* taps) noexcept;
@@ -30,6 +30,7 @@ class Taps {
   // One run of the graph. llama.cpp cuts a batch into as many as it likes, in any order of sequences.
   struct MicroBatch {
     Tokens tokens;
+    std::vector<int32_t> experts;  // [token, chosen], of the layer that is running
     std::map<TensorId, std::vector<float>> tensors;
   };
   struct Row {

@@ -1,0 +1,80 @@
+// Runs the llama.cpp engine through the command line.
+#pragma once
+
+#include <fmt/format.h>
+#include <gmock/gmock.h>
+#include <sys/wait.h>
+
+#include <nlohmann/json.hpp>
+
+#include "core/temp_dir.h"
+#include "tests/support/support.h"
+
+namespace firstdiff::test {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+using testing::HasSubstr;
+
+inline fs::path stored(const std::string& oracle) {
+  return fixtures_dir() / "oracles" / oracle / "model.gguf";
+}
+
+struct Outcome {
+  int status;
+  json report;
+  std::string errors;
+
+  std::string first() const {
+    const json& found = report.at("first");
+    if (found.is_null()) return "nothing";
+    return fmt::format("step {}, sequence {}, layer {}, {}", found["step"].dump(), found["seq"].dump(),
+                       found["layer"].dump(), found["stage"].dump());
+  }
+};
+
+class Llama : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (!fs::exists(build_dir() / "lib/firstdiff/llama.cpp.so"))
+      GTEST_SKIP() << "the llama.cpp engine is not built: ./dev llama PREFIX builds it";
+  }
+
+  fs::path write(const std::string& name, const std::string& content) const {
+    write_file(dir_.path() / name, content);
+    return dir_.path() / name;
+  }
+
+  Outcome run(const fs::path& model, const std::string& arguments = "") const {
+    const fs::path out = dir_.path() / "stdout", err = dir_.path() / "stderr";
+    const int status = std::system(
+        fmt::format("'{}/bin/firstdiff' run --json --engine llama.cpp --model '{}' {} >'{}' 2>'{}'",
+                    build_dir().string(), model.string(), arguments, out.string(), err.string())
+            .c_str());
+    return {WEXITSTATUS(status), json::parse(read_file(out), nullptr, false), read_file(err)};
+  }
+
+  fs::path made(const std::string& preset) const {
+    const fs::path folder = dir_.path() / preset;
+    const std::string command = fmt::format("'{}/bin/firstdiff' make-model {} '{}' >/dev/null",
+                                            build_dir().string(), preset, folder.string());
+    EXPECT_EQ(std::system(command.c_str()), 0) << command;
+    return folder / "model.gguf";
+  }
+
+  std::string steps(const std::string& list) const {
+    return fmt::format("--scenario '{}'", write("steps.json", R"({"steps": [)" + list + "]}").string());
+  }
+
+  void expect_pass(const fs::path& model, const std::string& arguments) const {
+    SCOPED_TRACE(model.string() + " " + arguments);
+    const Outcome outcome = run(model, arguments);
+    ASSERT_EQ(outcome.status, 0) << outcome.errors << outcome.report.dump(1);
+    EXPECT_EQ(outcome.report["coverage"]["tensors_tapped"], outcome.report["coverage"]["tensors"]);
+  }
+
+ private:
+  TempDir dir_;
+};
+
+}  // namespace firstdiff::test
