@@ -50,10 +50,11 @@ void diff_of_500_mb(benchmark::State& state, DType type, double noise) {
   const std::string a = dir.path() / "a.h5", b = dir.path() / "b.h5";
   write_trace(a, type, 0);
   write_trace(b, type, noise);
+  const std::string pair = " 0.1 " + a + " " + b;
   double best_ours = HUGE_VAL, best_theirs = HUGE_VAL;
   while (state.KeepRunning()) {
-    const double ours = seconds_for(std::string(FIRSTDIFF_PROGRAM) + " diff --atol 0.1 " + a + " " + b);
-    const double theirs = seconds_for("h5diff -d 0.1 " + a + " " + b);
+    const double ours = seconds_for(FIRSTDIFF_PROGRAM " diff --atol" + pair);
+    const double theirs = seconds_for("h5diff -d" + pair);
     if (ours < 0 || theirs < 0) return state.SkipWithError("one of the two did not pass the pair");
     state.SetIterationTime(ours);
     best_ours = std::min(best_ours, ours);
@@ -65,13 +66,15 @@ void diff_of_500_mb(benchmark::State& state, DType type, double noise) {
   state.counters["times_as_fast"] = best_theirs / best_ours;
 }
 
-void three_times(benchmark::internal::Benchmark* b) {
-  b->Iterations(3)->UseManualTime()->Unit(benchmark::kMillisecond);
+template <int kRuns>
+void best_of(benchmark::internal::Benchmark* b) {
+  b->Iterations(kRuns)->UseManualTime()->Unit(benchmark::kMillisecond);
 }
 
-BENCHMARK_CAPTURE(diff_of_500_mb, bf16_within_the_bound, DType::bf16, 1e-3)->Apply(three_times);
-BENCHMARK_CAPTURE(diff_of_500_mb, f32_within_the_bound, DType::f32, 1e-5)->Apply(three_times);
-BENCHMARK_CAPTURE(diff_of_500_mb, f32_equal, DType::f32, 0)->Apply(three_times);
+// h5diff is slow on bf16, which is not one of HDF5's own types.
+BENCHMARK_CAPTURE(diff_of_500_mb, bf16_within_the_bound, DType::bf16, 1e-3)->Apply(best_of<1>);
+BENCHMARK_CAPTURE(diff_of_500_mb, f32_within_the_bound, DType::f32, 1e-5)->Apply(best_of<3>);
+BENCHMARK_CAPTURE(diff_of_500_mb, f32_equal, DType::f32, 0)->Apply(best_of<3>);
 
 }  // namespace
 }  // namespace firstdiff::bench

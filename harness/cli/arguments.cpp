@@ -36,8 +36,9 @@ void add_engine(CLI::App& command, Arguments& a) {
 void add_list(CLI::App& command, const char* name, std::optional<std::string>& list, const char* about,
               const char* example) {
   const auto join = [&list](const std::vector<std::string>& words) {
+    std::string& text = list.emplace();
     for (const std::string& word : words)
-      list = list ? *list + (list->ends_with(',') ? "" : ",") + word : word;
+      text.append(text.empty() || text.ends_with(',') ? "" : ",").append(word);
   };
   command.add_option_function<std::vector<std::string>>(name, join, about)
       ->option_text(example)

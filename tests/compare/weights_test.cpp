@@ -55,9 +55,9 @@ class WrongConversion : public testing::Test {
   void change(const std::string& name, const std::function<double(const Values&, int, int)>& value) {
     const TensorView& old = original.tensors.at(name).view;
     const Values before = old.values();
-    Values after;
+    Values after = before;
     for (int i = 0; i < std::ssize(before); ++i)
-      after.push_back(value(before, i / old.shape.back(), i % old.shape.back()));
+      after[i] = value(before, i / old.shape.back(), i % old.shape.back());
     const auto text = [](std::span<const std::byte> bytes) {
       return std::string(reinterpret_cast<const char*>(bytes.data()), bytes.size());
     };
