@@ -6,7 +6,7 @@
 namespace firstdiff::gpu {
 namespace {
 
-__global__ void __launch_bounds__(kMostScanThreads) mamba2_scan(const Mamba2Scan p) {
+__global__ void __launch_bounds__(kMostScanThreads, 1) mamba2_scan(const Mamba2Scan p) {
   const Scan& scan = p.scan;
   const int head = StateTile::head(), t = thread_index();
   const bool has_key = t < scan.key_size, has_value = StateTile::column() < scan.value_size;
