@@ -16,6 +16,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 MOST_BYTES = 40_000_000
 SCRIPTS = ("prove.py", "results.py", "time_transformers.py")
+K_QUANTS = "oracles/qwen3_5_q4_k_m/model.gguf"  # no preset has these types
 PROGRAMS = (
     "bin/firstdiff",
     "lib/firstdiff/firstdiff-worker",
@@ -75,6 +76,8 @@ def main() -> int:
         copy_programs(arguments.build, root)
         for name in SCRIPTS:
             shutil.copy(HERE / name, root)
+        (root / K_QUANTS).parent.mkdir(parents=True)
+        shutil.copy(HERE.parents[1] / "fixtures" / K_QUANTS, root / K_QUANTS)
         peer = not arguments.no_transformers and fetch_transformers(root / "python", arguments.python)
         size = pack(root, arguments.out)
         if size > MOST_BYTES and peer:

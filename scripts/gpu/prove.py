@@ -72,6 +72,8 @@ class Session:
         """The checks share the GPU, and the benchmarks' models are written meanwhile."""
         pending: list[tuple[str, Callable[[str, list[Outcome]], Row], list[Future[Outcome]]]] = []
         whole = {} if self.rehearsal else {"FIRSTDIFF_FULL": "1"}
+        if (self.root / "oracles").is_dir():
+            whole["FIRSTDIFF_EXTRA_DATA"] = str(self.root)
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
 
             def add(

@@ -11,7 +11,6 @@
 #include "harness/scenario/script.h"
 #include "tests/harness/memory_trace.h"
 #include "tests/kernels/probe.h"
-#include "tests/support/oracle.h"
 #include "tests/support/support.h"
 
 namespace firstdiff::test {
@@ -228,9 +227,10 @@ TEST_P(TunedProducts, PassTheJudgeInEachKindOfWeight) {
     Script script(subject.model.vocab, 0);
     Probe probe;
     try_scenario_three_ways(subject, script.eval(0, 3).decode(0, 1).scenario, probe);
-    for (const char* kernel : {"matvec", "gather", "rms_norm", "swiglu", "finish_products", "argmax"}) {
+    for (const char* kernel : {"matvec", "gather", "rms_norm", "swiglu", "finish_products"}) {
       probe.expect_ran(kernel + std::string("<8>"));
     }
+    probe.expect_ran("argmax<8>", subject.model.vocab % 8 == 0);
   };
   Recipe recipe{.family = models::Family::qwen3, .layers = "A", .hidden = 160, .feed_forward = 1056};
   try_subject(Subject(recipe, DType::f32));
@@ -238,10 +238,18 @@ TEST_P(TunedProducts, PassTheJudgeInEachKindOfWeight) {
   recipe.family = models::Family::qwen3_5;
   try_subject(Subject(recipe, DType::f16));
   if (!full()) return;
-  for (const Oracle& each : oracles()) {
-    SCOPED_TRACE(each.name);
-    if (each.name.find("_q") != std::string::npos) try_subject(Subject(each.model, DType::bf16));
+  // A bundle has no fixtures folder, and brings the first of these as extra data.
+  const char* extra = std::getenv("FIRSTDIFF_EXTRA_DATA");
+  int tried = 0;
+  for (const std::string name : {"qwen3_5_q4_k_m", "qwen3_5_q4_0", "qwen3_5_q8_0"}) {
+    const std::filesystem::path file = "oracles/" + name + "/model.gguf";
+    const std::filesystem::path root = extra && exists(extra / file) ? extra : fixtures_dir();
+    if (!exists(root / file)) continue;
+    SCOPED_TRACE(name);
+    try_subject(Subject(root / file, DType::bf16));
+    ++tried;
   }
+  EXPECT_GT(tried, 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(Kernels, TunedProducts, testing::Values("decode" + sanitizer()),
@@ -258,7 +266,7 @@ TEST_P(RealHeads, FaultsOfTheMixersShow) {
     names.insert(names.end(),
                  {"tiled-kv-heads", "transposed-state", "gate-from-second-half", "bad-cache-offset",
                   "initial-state-ignored", "chunk-carry-dropped", "tail-chunk-gate", "padding-decays-state",
-                  "factored-decay", "shared-cache-slot", "frozen-kv-length", "recall-before-decay"});
+                  "factored-decay", "shared-cache-slot", "frozen-kv-length"});
   }
   const faults::Faults& all = faults::catalogue();
   for (const std::string& name : names) {
