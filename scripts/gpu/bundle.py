@@ -5,6 +5,7 @@ That machine supplies the driver, cuBLAS, Python, and a glibc no older than this
 """
 
 import argparse
+import lzma
 import re
 import shutil
 import subprocess
@@ -44,7 +45,16 @@ def copy_programs(build: Path, root: Path) -> None:
 
 def fetch_transformers(folder: Path, python: str) -> bool:
     """With what it imports, less what comes with PyTorch or only serves downloads."""
-    command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--only-binary=:all:"]
+    command = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-compile",
+        "--no-warn-conflicts",
+        "--only-binary=:all:",
+    ]
     command += ["--python-version", python, "--target", str(folder), "transformers>=5.17,<6"]
     if subprocess.run(command, check=False).returncode != 0:
         return False
@@ -55,7 +65,9 @@ def fetch_transformers(folder: Path, python: str) -> bool:
 
 
 def pack(root: Path, archive: Path) -> int:
-    with tarfile.open(archive, "w:xz", preset=1) as tar:
+    # The programs share most of their code, which only a long window finds.
+    filters = [{"id": lzma.FILTER_LZMA2, "preset": 3, "dict_size": 64 << 20}]
+    with lzma.open(archive, "wb", filters=filters) as packed, tarfile.open(fileobj=packed, mode="w|") as tar:
         tar.add(root, root.name)
     return archive.stat().st_size
 

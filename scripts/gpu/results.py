@@ -28,7 +28,7 @@ class Outcome:
         if self.status is None:
             return "ran out of time"
         last = (self.err.strip() or self.out.strip()).rpartition("\n")[2]
-        return f"exit status {self.status}: {last[:100]}"
+        return f"exit status {self.status}: {last[:160]}"
 
     def json(self) -> Any:
         try:
@@ -110,7 +110,7 @@ def speed_rows(engine: Outcome, peer: Outcome) -> list[Row]:
 
     theirs = peer.json() if peer.status == 0 else None
     for phase, least in (("decode", 3), ("prefill", 1)):
-        check, target = f"{phase.capitalize()} beside transformers", f"{least} times"
+        check, target = f"{phase.capitalize()} beside transformers", f"{least:.1f} times"
         if not theirs:
             rows.append(Row(check, target, f"transformers did not run, {peer.trouble()}", "not run"))
             continue

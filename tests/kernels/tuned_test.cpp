@@ -125,6 +125,7 @@ Scenario batches(const std::vector<std::vector<std::pair<int, int>>>& steps) {
 
 // A ragged batch with a tile and a bit, decode with one share and with two, and a cached prefix.
 const Scenario kShort = batches({{{0, 2}, {1, 65}}, {{0, 1}, {1, 1}}, {{1, 3}}});
+const Scenario kEdges = batches({{{0, 63}, {1, 64}}, {{0, 1}, {1, 1}}, {{1, 65}}});
 const Scenario kBoundaries = batches({{{0, 63}, {1, 64}, {2, 2}},
                                       {{0, 1}, {1, 1}},
                                       {{0, 65}, {2, 127}},
@@ -140,6 +141,7 @@ struct Case {
   Extreme extreme = Extreme::none;
   int group = 2;  // the heads that share keys
   int sources = 1;
+  bool reversed = false;  // from the start
 };
 
 std::vector<Case> cases(const Mixing& mixing) {
@@ -151,6 +153,12 @@ std::vector<Case> cases(const Mixing& mixing) {
     all.push_back({64, DType::f32, &kShort});
   }
   if (!full()) return all;
+  if (sanitizer() == "_tsan") {
+    all.push_back(
+        {.size = mixing.real_size, .precision = DType::bf16, .scenario = &kEdges, .reversed = true});
+    for (const int size : {64, 128, 256}) all.push_back({size, DType::f16, &kShort});
+    return all;
+  }
   for (const int size : {64, 128, 256}) {
     all.push_back({size, DType::bf16, &kBoundaries});
     all.push_back({size, DType::f16, sanitized ? &kShort : &kBoundaries});
@@ -181,7 +189,7 @@ Names changed(const Trace& whole, const Trace& part) {
 void try_scenario_three_ways(Subject& subject, const Scenario& scenario, Probe& probe) {
   const MemoryTrace forward = subject.trace(scenario);
   EXPECT_EQ(subject.judge(forward), "pass");
-  if (sanitizer() == "_tsan" && !full()) return;  // it is slow, and sees a race in either order
+  if (sanitizer() == "_tsan") return;  // it is slow, and sees a race in either order
   probe.reverse_threads();
   EXPECT_THAT(changed(forward, subject.trace(scenario)), testing::IsEmpty());
   if (!sanitizer().empty()) return;
@@ -197,6 +205,7 @@ void try_case(const Mixing& mixing, const Case& c) {
   Subject subject(recipe, c.precision);
 
   Probe probe;
+  if (c.reversed) probe.reverse_threads();
   try_scenario_three_ways(subject, *c.scenario, probe);
   // Tensor cores would round f32 inputs, so with those only the recurrent step is tuned.
   const bool narrow = c.precision != DType::f32;
