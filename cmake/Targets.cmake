@@ -23,6 +23,11 @@ if(CCACHE)
 endif()
 
 set(cxx_flags -Wall -Wextra -Wno-missing-field-initializers)
+if(CMAKE_UNITY_BUILD)
+  # It halves a cold build. GCC then takes every source for a header.
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
+  list(APPEND cxx_flags -Wno-subobject-linkage)
+endif()
 if(FIRSTDIFF_WERROR)
   list(APPEND cxx_flags -Werror)
 endif()

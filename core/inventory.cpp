@@ -66,13 +66,13 @@ struct Lister {
     matrix(stage, name + ".weight", l.weight, rows, std::move(columns));
     small(stage, name + ".bias", l.bias, rows);
   }
+  // Its group is left out: that follows from the heads, and for Mamba-2 from the file's format.
   void norm(Stage stage, const std::string& name, const Norm& n) const {
     Parameters weight = n.weight;
     for (double& w : weight) w += n.offset;
     small(stage, name + ".weight", std::move(weight));
     small(stage, name + ".bias", n.bias);
     setting(name + ".eps", n.eps);
-    if (n.group > 0) setting(name + ".group", n.group);
   }
   void convolution(const Convolution& c, const Order& order = {}) const {
     small(conv, "conv.weight", c.kernel, order, c.taps);

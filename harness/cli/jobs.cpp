@@ -54,7 +54,9 @@ Report diff_report(const Arguments& a) {
   };
   const auto first = open(a.subject);
   const auto second = open(a.other);
-  Report report = diff_traces(*first, *second, {{a.atol, a.rtol}, !a.out.empty()});
+  Report report =
+      diff_traces(*first, *second,
+                  {{a.atol, a.rtol}, !a.out.empty(), model ? static_cast<int>(model->layers.size()) : 0});
   report.engine = engine_facts(second->header(), {});
   report.baseline = {a.subject, a.other, engine_facts(first->header(), {}), a.atol, a.rtol};
   report.command = reproduction(a);

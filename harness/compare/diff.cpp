@@ -197,15 +197,25 @@ class Differ {
       return "the traces have nothing in common: " +
              (alignment_.unmatched.empty() ? "no tensor is in both" : alignment_.unmatched);
     }
-    int last_layer = kNoLayer;
+    int last_layer = options_.layers - 1;
     for (const TensorId id : names) last_layer = std::max(last_layer, id.layer);
     for (const Side* side : {&a_, &b_}) {
       if (std::string why = incompleteness(*side, last_layer); !why.empty()) return why;
     }
     if (!alignment_.unmatched.empty()) return alignment_.unmatched;
-    const auto is_late = [&](const auto& name) { return depth_of(name.first) >= last_layer; };
-    if (std::ranges::none_of(result_.tapped, is_late))
-      return "no tensor of the last layer or after it is in both traces, so a difference could pass";
+    // Prefill and decode are different code, so each must be seen to the end.
+    std::set<bool> reached;
+    const auto decodes = [](const Node& node) { return node.rows() == 1; };
+    for (const Measured& t : result_.tensors) {
+      if (depth_of(t.id) > last_layer || t.id == TensorId{last_layer, Stage::output})
+        reached.insert(decodes(b_.history[t.moment]));
+    }
+    for (const Node& node : b_.history.nodes()) {
+      if (node.kind != Node::eval || reached.contains(decodes(node))) continue;
+      return fmt::format(
+          "no {} tensor from the last layer's output on is in both traces, so a difference could pass",
+          decodes(node) ? "decode" : "prefill");
+    }
     return {};
   }
 

@@ -9,6 +9,7 @@ namespace firstdiff {
 struct DiffOptions {
   Bound bound;
   bool details = false;  // for a page, at the price of reading some tensors twice
+  int layers = 0;        // of the model, if it is known
 };
 
 // `a` and `b` must be two objects. Steps and sequences are B's. It fills all of the report but what names the

@@ -59,7 +59,8 @@ RowLayout PairedTensor::layout_of(const Source& source, int n) const {
     if (count != rows * (shape.size() > 1 ? shape.back() : narrowest_)) return {1, {count}, rows - 1};
   }
   // What does not fall into a row for each token can only be compared with the same again.
-  if (rows == 0 || count % rows != 0) return {1, {count}, rows - 1};
+  const auto lead = std::ranges::find_if(shape, [](int64_t length) { return length != 1; });
+  if (rows == 0 || (lead == shape.end() ? count : *lead) % rows != 0) return {1, shape, rows - 1};
   return {rows, row_of(shape, count / rows)};
 }
 

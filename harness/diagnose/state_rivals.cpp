@@ -139,7 +139,10 @@ void propose(Rivals& rivals, Site site, const StateRead& read) {
   const auto forget = [cache = stage.kind == StageKind::cache](StateRead& r) {
     r.value.topRows(cache ? r.segment.position : r.value.rows()).setZero();
   };
-  const bool stored = evidence.has(parent, stage.id);
+  // An event in between, such as a fork whose states are not traced, may have spoilt it unseen.
+  const Node& reader = evidence.history()[node];
+  const bool stored = evidence.has(parent, stage.id) &&
+                      (reader.kind != Node::eval || evidence.history()[parent].event + 1 == reader.event);
   const std::string from_zero = fmt::format("the step starts from a zero {}", describe(site));
   rivals.add<StateRead>(Cause::state_not_read, site,
                         from_zero + (stored ? ", though the stored one is right" : ""), forget);

@@ -68,6 +68,7 @@ class Runs {
     }
     all.scenarios = std::move(results);
     if (!out || scenarios_.size() == 1) return;
+    for (const char* name : {kCandidate, kReference}) out->drop(name);  // of an earlier run of one scenario
     all.file = options_.out / kReportFiles[0];
     write_report_files(all, out->path());
   }

@@ -1,1 +1,1 @@
-firstdiff_test(compare_test SOURCES diff_test.cpp weights_test.cpp PRIVATE compare)
+firstdiff_test(compare_test SOURCES diff_test.cpp weights_test.cpp PRIVATE compare models)

@@ -189,6 +189,32 @@ TEST(Diff, WhatWasNotComparedIsNeverAPass) {
   EXPECT_EQ(diff(a, crashed).first->cause, Cause::crash);
 }
 
+TEST(Diff, EachPhaseMustBeComparedToTheEndOfTheModel) {
+  MemoryTrace a = trace_of(kWhole), b = trace_of(kWhole);
+  a.keep([](const TensorKey& key) { return key.id != kLogits; });
+  EXPECT_EQ(first_of(diff(a, b)), "pass");
+  EXPECT_EQ(first_of(diff_traces(a, b, {.layers = 3}).scenarios.at(0)), "inconclusive");
+  b.keep([](const TensorKey& key) { return key.event == 0 || key.id != kOutput; });
+  EXPECT_THAT(diff(a, b).reason, HasSubstr("no decode tensor"));
+  a.keep([](const TensorKey& key) { return key.id != kOutput; });
+  EXPECT_THAT(diff(a, a).reason, HasSubstr("no prefill tensor"));
+}
+
+TEST(Diff, TheSameBytesWithTheTokensOnAnotherAxisFail) {
+  const MemoryTrace a = trace_of(kWhole);
+  const TensorKey key{0, 0, kOutput};
+  const auto reshaped = [&](Shape shape) {
+    MemoryTrace trace(a);
+    const Tensor tensor = a.read(key);
+    trace.add(key, {tensor.dtype, std::move(shape), tensor.bytes});
+    return trace;
+  };
+  EXPECT_EQ(first_of(diff(a, reshaped({1, 5, 6}))), "pass");
+  EXPECT_EQ(first_of(diff(reshaped({6, 5}), reshaped({6, 5}))), "pass");
+  EXPECT_EQ(first_of(diff(a, reshaped({6, 5}))), "0 layers.1.output");
+  EXPECT_EQ(first_of(diff(reshaped({6, 5}), reshaped({2, 15}))), "0 layers.1.output");
+}
+
 TEST(Diff, OtherGeneratedTokensDiverge) {
   MemoryTrace a, b;
   const Op generate{OpKind::generate, 0, 0, 2, {{0, {1, 2}}}};

@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "core/formats/checkpoint.h"
 #include "core/temp_dir.h"
+#include "fixtures/models/presets.h"
 #include "tests/support/support.h"
 
 namespace firstdiff::test {
@@ -40,6 +41,15 @@ TEST(Weights, EveryTwinPasses) {
       EXPECT_GT(report.tensors, 10);
     }
   }
+}
+
+// The two formats normalise Mamba-2's groups differently, which no converter can change.
+TEST(Weights, AFaithfulConversionWithSeveralMambaGroupsPasses) {
+  const TempDir dir;
+  models::write_preset("tiny:granitemoehybrid", dir.path() / "hf");
+  models::write_preset("tiny:granitemoehybrid:gguf", dir.path() / "gguf");
+  const WeightsReport report = weights(dir.path() / "hf", dir.path() / "gguf");
+  EXPECT_EQ(report.verdict(), Verdict::pass) << to_terminal_text(report);
 }
 
 // A GGUF file of a llama with 3 heads of 16 channels, and a hidden size of 48.

@@ -7,7 +7,7 @@ add_library(example_sources OBJECT
   ${PROJECT_SOURCE_DIR}/examples/dump.c ${PROJECT_SOURCE_DIR}/examples/plugin.c)
 target_link_libraries(example_sources PRIVATE headers)
 target_compile_options(example_sources PRIVATE -Wall -Wextra -Wpedantic $<$<BOOL:${FIRSTDIFF_WERROR}>:-Werror>)
-set_target_properties(example_sources PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
+set_target_properties(example_sources PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF UNITY_BUILD OFF)
 
 add_test(NAME Examples.PassAndNameTheirBugWithTheInstalledPackage
   COMMAND ${CMAKE_COMMAND}

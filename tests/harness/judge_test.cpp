@@ -194,6 +194,17 @@ TEST_F(Judge, CausesThatTheTapsCannotSeparateAreOnlyListed) {
               testing::UnorderedElementsAre(Cause::state_not_read, Cause::state_not_written));
 }
 
+TEST_F(Judge, AStateThatWasNotTracedAfterAForkIsNotCalledRight) {
+  record_on("tiny:rwkv6qwen2", DType::bf16, "fork-skips-state", "fork");
+  trace.keep([&](const TensorKey& key) {
+    return trace.header().events[key.event].op.kind == OpKind::eval &&
+           trace.header().events[key.event].op.pieces[0].seq == key.seq;
+  });
+  const Finding finding = check().first.value();
+  EXPECT_EQ(finding.cause, Cause::unexplained) << finding.message;
+  EXPECT_THAT(finding.candidates, Contains(Cause::state_not_written));
+}
+
 TEST_F(Judge, SilenceIsInconclusive) {
   record_on("tiny:qwen3_5", DType::bf16);
   const MemoryTrace whole = trace;
