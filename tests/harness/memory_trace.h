@@ -20,7 +20,10 @@ class MemoryTrace : public Trace, public TraceSink {
     shapes_[key] = value.shape;
     tensors_[key] = Tensor::copy_of(value);
   }
-  void finish(const TraceHeader& header) override { header_ = header; }
+  void finish(const TraceHeader& header) override {
+    header_ = header;
+    keep([&](const TensorKey& key) { return key.event < std::ssize(header.events); });
+  }
   Tensor read(const TensorKey& key) const override { return tensors_.at(key); }
   std::filesystem::path file(std::optional<int>) const override { return "memory"; }
 
