@@ -20,12 +20,12 @@ struct Unsupported : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-Handles<cublasContext>& contexts() {
+Handles<cublasContext>& constatus_texts() {
   static Handles<cublasContext> instance("cuBLAS handle");
   return instance;
 }
 
-ErrorTexts& texts() {
+ErrorTexts& status_texts() {
   static ErrorTexts instance;
   return instance;
 }
@@ -47,7 +47,7 @@ const char* summary(cublasStatus_t status) {
 }
 
 cublasStatus_t report(cublasStatus_t status, const char* call, const char* why) {
-  texts().set(status, fmt::format("{} (emulated {}: {})", summary(status), call, why));
+  status_texts().set(status, fmt::format("{} (emulated {}: {})", summary(status), call, why));
   return status;
 }
 
@@ -127,20 +127,20 @@ cublasStatus_t cublasCreate(cublasHandle_t* handle) {
     cublasHandle_t& result = output(handle);
     if (device.fault) throw Failure(*device.fault);
     device.refuse_unsafe_call();  // cuBLAS allocates here.
-    result = contexts().add({});
+    result = constatus_texts().add({});
   });
 }
 
 cublasStatus_t cublasDestroy(cublasHandle_t handle) {
   return cublas_call(__func__, [&](Device& device) {
-    contexts().remove(handle);
+    constatus_texts().remove(handle);
     device.refuse_unsafe_call();
     device.synchronize_all();
   });
 }
 
 cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) {
-  return cublas_call(__func__, [&](Device& /*device*/) { contexts().at(handle)->stream = stream; });
+  return cublas_call(__func__, [&](Device& /*device*/) { constatus_texts().at(handle)->stream = stream; });
 }
 
 cublasStatus_t cublasSetMathMode(cublasHandle_t handle, cublasMath_t mode) {
@@ -149,13 +149,13 @@ cublasStatus_t cublasSetMathMode(cublasHandle_t handle, cublasMath_t mode) {
     if (base != CUBLAS_DEFAULT_MATH && base != CUBLAS_PEDANTIC_MATH && base != CUBLAS_TF32_TENSOR_OP_MATH) {
       throw Failure(cudaErrorInvalidValue, "unknown mode {}", base);
     }
-    contexts().at(handle)->tf32 = base == CUBLAS_TF32_TENSOR_OP_MATH;
+    constatus_texts().at(handle)->tf32 = base == CUBLAS_TF32_TENSOR_OP_MATH;
   });
 }
 
 cublasStatus_t cublasSetWorkspace(cublasHandle_t handle, void* workspace, size_t bytes) {
   return cublas_call(__func__, [&](Device& device) {
-    contexts().at(handle);
+    constatus_texts().at(handle);
     if (bytes == 0) return;
     if (device.memory.classify(workspace, bytes, "the workspace") != Space::kDevice ||
         reinterpret_cast<uintptr_t>(workspace) % 256 != 0) {
@@ -164,7 +164,9 @@ cublasStatus_t cublasSetWorkspace(cublasHandle_t handle, void* workspace, size_t
   });
 }
 
-const char* cublasGetStatusString(cublasStatus_t status) { return texts().get(status, summary(status)); }
+const char* cublasGetStatusString(cublasStatus_t status) {
+  return status_texts().get(status, summary(status));
+}
 
 cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cublasOperation_t op_b, int m,
                             int n, int k, const void* alpha, const void* a, cudaDataType a_type, int lda,
@@ -172,7 +174,7 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
                             cudaDataType c_type, int ldc, cublasComputeType_t compute,
                             cublasGemmAlgo_t /*algorithm*/) {
   return cublas_call(__func__, [&](Device& device) {
-    const cublasContext& context = *contexts().at(handle);
+    const cublasContext& context = *constatus_texts().at(handle);
     if (device.fault) throw Failure(*device.fault);
     if (m < 0 || n < 0 || k < 0) throw Failure(cudaErrorInvalidValue, "m = {}, n = {}, k = {}", m, n, k);
     const bool flip_a = is_transposed(op_a), flip_b = is_transposed(op_b);

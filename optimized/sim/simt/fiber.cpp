@@ -7,14 +7,14 @@ namespace {
 
 constexpr size_t kStackBytes = 256 << 10;
 // An odd number of pages in all, so that the stacks' tops spread over the sets of the TLB.
-constexpr size_t kFenceBytes = 64 << 10;
+constexpr size_t kStackFenceBytes = 64 << 10;
 constexpr size_t kOddPage = 4 << 10;
 constexpr unsigned kTsanNoSync = 1;
 
 }  // namespace
 
 Fiber::Fiber(void (*entry)(Transfer), unsigned serial) {
-  stack_.emplace(kStackBytes + kOddPage, kFenceBytes);
+  stack_.emplace(kStackBytes + kOddPage, kStackFenceBytes);
   // Tops at one offset in their pages would all compete for the same few sets of the L1 cache.
   const size_t stagger = serial * 7 % 64 * 64;
   context_ = boost::context::detail::make_fcontext(stack_->end() - stagger, stack_->size() - stagger, entry);
