@@ -49,7 +49,7 @@ std::vector<Item> tensors_of(const Model& model) {
 std::vector<Item> all_stages() {
   std::map<Stage, std::string> axes;
   for (const models::Preset& preset : models::presets()) {
-    if (std::ranges::count(preset.name, ':') != 1) continue;
+    if (!preset.name.starts_with("tiny:") || std::ranges::count(preset.name, ':') != 1) continue;
     const StageTable table(open_model(preset.name));
     for (const StageInfo& stage : table.all()) axes[stage.id.stage] = axes_of(stage);
   }

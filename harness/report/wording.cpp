@@ -135,7 +135,11 @@ Conclusion conclusion_of(const Report& report) {
   } else if (report.verdict() == Verdict::pass) {
     c = pass_conclusion(report);
   }
-  if (const auto impact = report.impact()) c.facts.push_back({"impact", impact_text(*impact)});
+  if (const auto impact = report.impact()) {
+    const bool routed = std::ranges::count(report.tensors, Stage::expert_weights, &TensorId::stage) > 0;
+    c.facts.push_back(
+        {"impact", impact_text(*impact) + (routed ? "; this includes near-ties between experts" : "")});
+  }
   return c;
 }
 

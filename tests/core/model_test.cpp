@@ -26,6 +26,11 @@ std::pair<std::string, int64_t> state_of(const Mixer& mixer, int64_t tokens) {
   if (const auto* m = std::get_if<Attention>(&mixer)) return {"k", tokens * m->map.sources * m->head_size};
   if (const auto* m = std::get_if<Rwkv6>(&mixer))
     return {"recurrent", m->map.heads * m->head_size * m->head_size};
+  if (const auto* m = std::get_if<Rwkv7>(&mixer))
+    return {"recurrent", m->heads * m->head_size * m->head_size};
+  if (const auto* m = std::get_if<Mamba2>(&mixer))
+    return {"recurrent", m->map.heads * m->state_size * m->head_size};
+  if (const auto* m = std::get_if<ShortConv>(&mixer)) return {"conv", (m->conv.taps - 1) * m->out.inputs()};
   const auto& m = std::get<GatedDeltaNet>(mixer);
   return {"recurrent", m.map.heads * m.key_size * m.value_size};
 }
