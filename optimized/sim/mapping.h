@@ -27,7 +27,7 @@ class Mapping {
     void* base = mmap(nullptr, size_ + 2 * fence_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (base == MAP_FAILED) throw Failure(cudaErrorMemoryAllocation, "cannot map {} bytes", bytes);
     begin_ = static_cast<std::byte*>(base) + fence_;
-    if (mprotect(begin_, size_, PROT_READ | PROT_WRITE) != 0) {
+    if (size_ > 0 && mprotect(begin_, size_, PROT_READ | PROT_WRITE) != 0) {
       munmap(base, size_ + 2 * fence_);
       throw Failure(cudaErrorMemoryAllocation, "cannot commit {} bytes", bytes);
     }
