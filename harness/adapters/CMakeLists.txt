@@ -39,8 +39,7 @@ firstdiff_plugin(llama.cpp
     llama/settings.cpp llama/taps.cpp
   PRIVATE core ${llama_libraries})
 target_include_directories(plugin_llama.cpp SYSTEM PRIVATE ${llama_includes})
-set_source_files_properties(llama/session.cpp PROPERTIES
-  COMPILE_DEFINITIONS FIRSTDIFF_LLAMA_LIBRARY_DIR="${llama_library_dir}")
+target_compile_definitions(plugin_llama.cpp PRIVATE FIRSTDIFF_LLAMA_LIBRARY_DIR="${llama_library_dir}")
 # One search path serves the built plugin and the installed one. CMake's own would warn of a prefix's zlib.
 set_target_properties(plugin_llama.cpp PROPERTIES SKIP_BUILD_RPATH ON)
 target_link_options(plugin_llama.cpp PRIVATE LINKER:-rpath,${llama_library_dir})

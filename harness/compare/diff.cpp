@@ -179,7 +179,8 @@ class Differ {
   }
 
   Detail detail_of(const Notable& notable) const {
-    const auto [n, id] = std::pair(notable.tensor.moment, notable.tensor.id);
+    const int n = notable.tensor.moment;
+    const TensorId id = notable.tensor.id;
     PairedTensor pair(a_, b_, alignment_, id);
     Detail detail = detail_around(pair, n, kind_of(id.stage), notable.worst_row, options_.bound);
     const Node& node = b_.history[n];

@@ -11,9 +11,10 @@
 namespace firstdiff::gpu {
 namespace {
 
-// There is one block for each multiprocessor, since each repeats the norm. With 64 registers a thread it takes
-// five eighths of them. So it can wait beside a small kernel with its weights on their way, but two blocks
-// that start early cannot land on one multiprocessor, which would then take twice as long as the others.
+// There is one block for each multiprocessor, since each repeats the norm. With 64 registers a thread it
+// takes five eighths of them. So it can wait beside a small kernel with its weights on their way, but two
+// blocks that start early cannot land on one multiprocessor, which would then take twice as long as the
+// others.
 constexpr int kMatVecThreads = 640;
 constexpr int kThreadsAt64Registers = 1024;
 constexpr int kMostPartials = 16 << 10;
