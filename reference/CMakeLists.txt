@@ -3,7 +3,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 firstdiff_library(reference
   SOURCES attention.cpp engine.cpp formulas.cpp gated_delta_net.cpp gemm.cpp layers.cpp matrix.cpp parallel.cpp pass.cpp rwkv6.cpp
-    mamba2.cpp mlp.cpp operations.cpp rwkv7.cpp short_conv.cpp
+    mamba2.cpp mlp.cpp operations.cpp rwkv7.cpp short_conv.cpp weights.cpp
   PUBLIC core Eigen3::Eigen OpenMP::OpenMP_CXX)
 # Threads share out weight tiles and noisy lanes; Eigen's own would make results depend on their number.
 target_compile_definitions(reference PUBLIC EIGEN_DONT_PARALLELIZE)

@@ -8,7 +8,7 @@ namespace {
 Matrix attend(Pass& pass, const Mask& mask, double scale, const Block& q, const Block& keys,
               const Block& values) {
   const Site site{Stage::attn, "the scores"};
-  Matrix scores = pass.dot(site, q, keys.transpose());
+  Matrix scores = pass.dot_transposed(site, q, keys);
   pass.rounding().stored(site, elements(scores));
   scores = pass.value(site, scores * scale);
 
@@ -41,8 +41,8 @@ Matrix mix(Pass& pass, const Attention& m, const Matrix& x) {
   const HeadMap map = pass.heads(Stage::attn, m.map);
   Matrix y(x.rows(), heads * d);
   for (const Segment& s : pass.segments()) {
-    const Matrix keys = pass.extend_cache(Stage::k_cache, s, k);
-    const Matrix values = pass.extend_cache(Stage::v_cache, s, v);
+    const Block keys = pass.extend_cache(Stage::k_cache, s, k);
+    const Block values = pass.extend_cache(Stage::v_cache, s, v);
     if (s.rows == 0) continue;
     const Mask mask = pass.causal_mask(Stage::attn, s);
     for (int n = 0; n < heads; ++n) {

@@ -30,18 +30,14 @@ Matrix scan(Pass& pass, const GatedDeltaNet& m, const Matrix& q, const Matrix& k
       for (Index t = s.first; t < s.first + s.rows; ++t) {
         const auto q_t = q.block(t, map.source(n) * dk, 1, dk), k_t = k.block(t, map.source(n) * dk, 1, dk);
         auto y_t = y.block(t, n * dv, 1, dv);
+        const double w = decay(t, n), before = decay_last ? 1 : w;  // the decay that the update finds
 
-        if (!decay_last) S *= decay(t, n);
-        Matrix recalled = pass.dot(Stage::scan, k_t, S);
-        if (recall_first) recalled /= decay(t, n);
-        if (no_recall) recalled.setZero();
-        Matrix delta = beta(t, n) * (v.block(t, n * dv, 1, dv) - recalled);
+        const double recall = no_recall ? 0 : recall_first ? 1 : before;
+        Matrix delta = beta(t, n) * (v.block(t, n * dv, 1, dv) - recall * pass.dot(Stage::scan, k_t, S));
         pass.rounding().accumulated(Stage::scan, elements(delta));
-        if (output_first) y_t = pass.dot(Stage::scan, q_t, S);
-        pass.rounding().accumulated(Stage::scan, elements(S));
-        for (Index i = 0; i < dk; ++i) S.row(i) += k_t(0, i) * delta;
-        if (decay_last) S *= decay(t, n);
-        pass.rounding().carried(Stage::recurrent_state, elements(S));
+        if (decay_last) delta *= w;
+        if (output_first) y_t = before * pass.dot(Stage::scan, q_t, S);
+        pass.update(elements(S), Matrix::Constant(1, dk, w), k_t, delta);
         if (!output_first) y_t = pass.dot(Stage::scan, q_t, S);
       }
     }

@@ -11,12 +11,53 @@ auto mapped(Strided<T> m) {
   return Dense::Map(m.data, m.rows, m.cols, Eigen::OuterStride<>(m.stride));
 }
 
-template <class T, bool kTransposed>
-void product(Strided<T> y, Strided<const T> a, Strided<const T> b) {
+template <bool kTransposed>
+void product(Strided<double> y, Strided<const double> a, Strided<const double> b) {
   if constexpr (kTransposed) {
     mapped(y).noalias() = mapped(a) * mapped(b).transpose();
   } else {
     mapped(y).noalias() = mapped(a) * mapped(b);
+  }
+}
+
+template <class T>
+using Packet = typename Eigen::internal::packet_traits<T>::type;
+template <class T>
+constexpr std::ptrdiff_t kPacketSize = sizeof(Packet<T>) / sizeof(T);
+
+template <class T, int kPackets>
+void add_block(T* sums, std::ptrdiff_t stride, Strided<const T> w, const T* x) {
+  using namespace Eigen::internal;
+  Packet<T> block[kStripRows][kPackets]{};  // NOLINT(modernize-avoid-c-arrays): it must become registers
+  for (std::ptrdiff_t k = 0; k < w.cols; ++k, x += kPanelWidth<T>) {
+#pragma GCC unroll 6
+    for (int row = 0; row < kStripRows; ++row) {
+      const auto weight = pset1<Packet<T>>(w.data[row * w.stride + k]);
+#pragma GCC unroll 2
+      for (int i = 0; i < kPackets; ++i)
+        block[row][i] = pmadd(ploadu<Packet<T>>(x + i * kPacketSize<T>), weight, block[row][i]);
+    }
+  }
+#pragma GCC unroll 6
+  for (int row = 0; row < kStripRows; ++row) {
+#pragma GCC unroll 2
+    for (int i = 0; i < kPackets; ++i) {
+      T* at = sums + row * stride + i * kPacketSize<T>;
+      pstoreu(at, padd(ploadu<Packet<T>>(at), block[row][i]));
+    }
+  }
+}
+
+template <class T>
+void add_strip(Strided<T> sums, Strided<const T> w, const T* panels) {
+  constexpr bool kTwoFit = 2 * kPacketSize<T> <= kPanelWidth<T>;
+  for (std::ptrdiff_t token = 0; token < sums.cols; token += (kTwoFit ? 2 : 1) * kPacketSize<T>) {
+    const T* x = panels + (token - token % kPanelWidth<T>)*w.cols + token % kPanelWidth<T>;
+    if (kTwoFit && sums.cols - token > kPacketSize<T>) {
+      add_block<T, 2>(sums.data + token, sums.stride, w, x);
+    } else {
+      add_block<T, 1>(sums.data + token, sums.stride, w, x);
+    }
   }
 }
 
@@ -25,6 +66,6 @@ void product(Strided<T> y, Strided<const T> a, Strided<const T> b) {
 #ifndef FIRSTDIFF_GEMM
 #define FIRSTDIFF_GEMM kBuiltInGemm
 #endif
-constinit const Gemm FIRSTDIFF_GEMM{product<double, false>, product<double, true>, product<float, true>};
+constinit const Gemm FIRSTDIFF_GEMM{product<false>, product<true>, add_strip<double>, add_strip<float>};
 
 }  // namespace firstdiff::reference

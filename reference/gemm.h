@@ -1,4 +1,4 @@
-// Eigen's matrix products. A portable build compiles gemm.cpp a second time, for AVX2, so the interface has
+// Matrix products. A portable build compiles gemm.cpp a second time, for AVX2, so the interface has
 // no Eigen type.
 #pragma once
 
@@ -13,15 +13,26 @@ struct Strided {
   std::ptrdiff_t rows, cols, stride;
 };
 
-struct Gemm {
-  template <class T>
-  using Product = void (*)(Strided<T> y, Strided<const T> a, Strided<const T> b);
+constexpr std::ptrdiff_t kStripRows =
+    6;  // with two vectors each, their sums fill twelve of sixteen registers
+template <class T>
+constexpr std::ptrdiff_t kPanelWidth = 64 / sizeof(T);
 
-  Product<double> times;             // y = a b
-  Product<double> times_transposed;  // y = a bᵀ
-  Product<float> times_transposed_f32;
+struct Gemm {
+  using Product = void (*)(Strided<double> y, Strided<const double> a, Strided<const double> b);
+  // sums += w xᵀ, for kStripRows rows of w. x is in `panels`, as [token / kPanelWidth][channel][token %
+  // kPanelWidth]. Both it and the rows of `sums` are padded to whole panels.
+  template <class T>
+  using Strip = void (*)(Strided<T> sums, Strided<const T> w, const T* panels);
+
+  Product times;             // y = a b
+  Product times_transposed;  // y = a bᵀ
+  Strip<double> strip;
+  Strip<float> strip_f32;
 };
 
 extern const Gemm kBuiltInGemm, kAvx2Gemm;
+
+const Gemm& gemm();  // the best for this CPU
 
 }  // namespace firstdiff::reference

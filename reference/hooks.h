@@ -8,6 +8,7 @@
 
 #include "core/stage.h"
 #include "reference/formulas.h"
+#include "reference/weights.h"
 
 namespace firstdiff::reference {
 
@@ -28,6 +29,9 @@ struct Segment {
   Index first = 0;
   Index rows = 0;
   Index position = 0;  // of its first token
+  // It only appends to the caches of the segment before. Taps then loads them for the first of such a run,
+  // and stores them for the last.
+  bool joined = false;
 };
 
 // Each row's choice among the columns of its scores.
@@ -69,10 +73,11 @@ class Rounding {
   virtual void near_one(Site, Values) {}
   virtual void kink(Site, Matrix& /*what a ReLU is about to cut at zero*/) {}
   virtual void chunked(Site, Matrix& /*log_decay*/, const Segment&) {}
-  virtual void dot(Site, Matrix& /*a b*/, const Block& /*a*/, const Block& /*b*/) {}
+  virtual Matrix dot(Site, const Block& a, const Block& b) { return times(a, b); }
+  virtual Matrix dot_transposed(Site, const Block& a, const Block& b) { return times_transposed(a, b); }
   virtual void positive_sum(Site, double& /*total*/, std::span<const double> /*terms*/) {}
   virtual std::optional<DType> weight_type(Site) const { return std::nullopt; }
-  // W x, without the bias
+  // W x, without the bias. It may be left out, as a matrix of no columns, where a tap will replace it.
   virtual Matrix product(Site site, const Linear& linear, const Matrix& x) {
     return Weights{linear.weight, weight_type(site)}.apply(x);
   }

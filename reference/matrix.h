@@ -2,7 +2,6 @@
 #pragma once
 
 #include <Eigen/Core>
-#include <optional>
 #include <span>
 
 #include "core/tensor.h"
@@ -25,15 +24,8 @@ Tensor to_tensor(const Block& matrix, const Shape& row);  // float64
 Matrix times(const Block& a, const Block& b);             // a b
 Matrix times_transposed(const Block& a, const Block& b);  // a bᵀ
 
-// A weight matrix as an engine holds it. It is decoded a tile at a time, never whole.
-struct Weights {
-  const TensorView& stored;
-  std::optional<DType> rounded_to;
-
-  Matrix rows(Index first, Index count) const;
-  Matrix apply(const Matrix& x) const;  // x Wᵀ
-  // Also replaces `squares` by squares (W ⊙ W)ᵀ, while each tile is at hand.
-  Matrix apply(const Matrix& x, Matrix& squares) const;
-};
+// Row i of S is multiplied by factors[i], or gains k[i] v.
+void scale_rows(std::span<double> S, std::span<const double> factors);
+void add_outer(std::span<double> S, std::span<const double> k, std::span<const double> v);
 
 }  // namespace firstdiff::reference

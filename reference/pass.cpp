@@ -33,6 +33,10 @@ Matrix Pass::finish(Site site, const Matrix& input, Matrix value) {
 Matrix Pass::linear(Site site, Linear linear, Matrix x) {
   edit(site, Product{linear, x});
   Matrix y = rounding_.product(site, linear, x);
+  if (y.cols() == 0 && taps_.tap(site.stage, y)) {
+    rounding_.stored(site, elements(y));
+    return y;
+  }
   if (!linear.bias.empty()) {
     rounding_.stored(site, elements(y));
     rounding_.parameters(site, linear.bias);
@@ -138,10 +142,16 @@ Matrix Pass::inner(Site site, const Matrix& x) {
   return value;
 }
 
-Matrix Pass::dot(Site site, const Block& a, const Block& b) {
-  Matrix y = times(a, b);
-  rounding_.dot(site, y, a, b);
-  return y;
+void Pass::update(std::span<double> S, const Block& w, const Block& k, const Block& v) {
+  constexpr Index kRows = 8;  // they stay in the L1 cache through all four loops
+  for (Index first = 0; first < k.cols(); first += kRows) {
+    const Index count = std::min(kRows, k.cols() - first);
+    const auto rows = S.subspan(first * v.cols(), count * v.cols());
+    scale_rows(rows, elements(w).subspan(first, count));
+    rounding_.accumulated(Stage::scan, rows);
+    add_outer(rows, elements(k).subspan(first, count), elements(v));
+    rounding_.carried(Stage::recurrent_state, rows);
+  }
 }
 
 void Pass::softmax(Site site, std::span<double> scores) {
@@ -222,14 +232,20 @@ Matrix Pass::appended(Stage state, const Segment& segment, const Matrix& past, c
   return all;
 }
 
-Matrix Pass::extend_cache(Stage state, const Segment& segment, const Matrix& x) {
-  Matrix cache = appended(state, segment, taps_.load(state, segment), x);
-  edit(state, StateWritten{segment, cache});
-  const bool replaced = taps_.store(state, segment, cache);
-  if (segment.rows == 0) return cache;
-  edit(state, StateRead{segment, cache});
-  if (replaced) rounding_.stored(state, elements(cache));
-  return cache;
+Block Pass::extend_cache(Stage state, const Segment& segment, const Matrix& x) {
+  const auto* last = &segment;
+  while (last != &segments_.back() && last[1].joined) ++last;
+  const Index later_rows = last->first + last->rows - (segment.first + segment.rows);
+  Matrix& cache = caches_[state];
+  if (!segment.joined) {
+    const Segment run{last->id, segment.first, segment.rows + later_rows, segment.position};
+    cache = appended(state, run, taps_.load(state, segment), x);
+    edit(state, StateWritten{run, cache});
+    const bool replaced = taps_.store(state, *last, cache);
+    if (run.rows > 0) edit(state, StateRead{run, cache});
+    if (run.rows > 0 && replaced) rounding_.stored(state, elements(cache));
+  }
+  return cache.topRows(cache.rows() - later_rows);
 }
 
 Matrix Pass::extend_window(Stage state, const Segment& segment, const Matrix& x, Index keep) {

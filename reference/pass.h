@@ -2,6 +2,7 @@
 // which may come from several steps and sequences.
 #pragma once
 
+#include <map>
 #include <span>
 
 #include "reference/hooks.h"
@@ -32,7 +33,12 @@ class Pass {
 
   // These keep the accumulator's precision.
   Matrix inner(Site site, const Matrix& x);
-  Matrix dot(Site site, const Block& a, const Block& b);
+  Matrix dot(Site site, const Block& a, const Block& b) { return rounding_.dot(site, a, b); }
+  Matrix dot_transposed(Site site, const Block& a, const Block& b) {
+    return rounding_.dot_transposed(site, a, b);
+  }
+  // S ← diag(w) S + kᵀv, for one head of the recurrent state. Each of w, k and v is one row.
+  void update(std::span<double> S, const Block& w, const Block& k, const Block& v);
   void softmax(Site site, std::span<double> scores);
   Matrix decay(Site site, Matrix log_decay);
 
@@ -47,8 +53,9 @@ class Pass {
   Mask causal_mask(Site site, const Segment& segment);
   bool departs(Site site, Departure::Kind kind);  // false, except under a hypothesis
 
-  // Appends the segment's rows of x to a cache, and returns all of it.
-  Matrix extend_cache(Stage state, const Segment& segment, const Matrix& x);
+  // Appends the segment's rows of x to a cache, and returns all of it, which is valid until
+  // the next segment's turn. The segment must be one of `segments()`.
+  Block extend_cache(Stage state, const Segment& segment, const Matrix& x);
   // Returns the `keep` rows before the segment, then its own rows of x. The last `keep` become the state.
   Matrix extend_window(Stage state, const Segment& segment, const Matrix& x, Index keep);
   Matrix load(Stage state, const Segment& segment, Index rows, Index width);
@@ -67,6 +74,7 @@ class Pass {
   Taps& taps_;
   Rounding& rounding_;
   Edits* edits_;
+  std::map<Stage, Matrix> caches_;
 };
 
 }  // namespace firstdiff::reference

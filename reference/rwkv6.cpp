@@ -67,10 +67,7 @@ Matrix scan(Pass& pass, const Rwkv6& m, const Matrix& r, const Matrix& k, const 
         if (decay_last) k_t.array() *= w_t.array();
 
         if (output_first) y_t = pass.dot(Stage::scan, r_t, S);
-        for (Index i = 0; i < d; ++i) S.row(i) *= w_t(0, i);
-        pass.rounding().accumulated(Stage::scan, elements(S));
-        for (Index i = 0; i < d; ++i) S.row(i) += k_t(0, i) * v_t;
-        pass.rounding().carried(Stage::recurrent_state, elements(S));
+        pass.update(elements(S), w_t, k_t, v_t);
         if (!output_first) y_t = pass.dot(Stage::scan, r_t, S);
       }
     }

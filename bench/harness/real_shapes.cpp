@@ -82,7 +82,7 @@ void timed_once(benchmark::internal::Benchmark* b) {
 }
 
 BENCHMARK_CAPTURE(check, beside_transformers, {.with_peer = true})->Apply(timed_once);
-BENCHMARK_CAPTURE(check, f32, {.precision = "f32"})->Apply(timed_once);
+BENCHMARK_CAPTURE(check, f32, {.precision = "f32", .with_peer = true})->Apply(timed_once);
 BENCHMARK_CAPTURE(check, quarter_of_the_layers, {.layers = 6})->Apply(timed_once);
 BENCHMARK_CAPTURE(check, quarter_ten_times_the_steps, {.decode = 178, .layers = 6})->Apply(timed_once);
 BENCHMARK_CAPTURE(check, 4B_bf16, {"Qwen3.5-4B", "reference"})->Apply(timed_once);

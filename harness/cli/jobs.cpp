@@ -49,11 +49,8 @@ Report check_report(const Arguments& a) {
 
 Report diff_report(const Arguments& a) {
   const std::optional<Model> model = a.model.empty() ? std::nullopt : std::optional(open_model(a.model));
-  const auto open = [&](const std::string& path) {
-    return model ? open_trace(path, StageTable(*model)) : open_trace(path);
-  };
-  const auto first = open(a.subject);
-  const auto second = open(a.other);
+  const std::optional<StageTable> table = model ? std::optional(StageTable(*model)) : std::nullopt;
+  const auto [first, second] = open_both(a.subject, a.other, table ? &*table : nullptr);
   Report report =
       diff_traces(*first, *second,
                   {{a.atol, a.rtol}, !a.out.empty(), model ? static_cast<int>(model->layers.size()) : 0});

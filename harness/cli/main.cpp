@@ -26,6 +26,7 @@ void keep_freed_pages() {
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
   mallopt(M_TOP_PAD, 64 << 20);
+  mallopt(M_ARENA_MAX, 1);  // or each thread keeps the most that it ever had
 #endif
 }
 

@@ -1,2 +1,3 @@
 harness_library(compare
-  SOURCES alignment diff paired stored_name tally weight_bound weight_mistake weights weights_text PUBLIC report)
+  SOURCES alignment diff name_diff paired stored_name tally weight_bound weight_mistake weights weights_text
+  PUBLIC report PRIVATE reference)

@@ -7,11 +7,15 @@
 
 #include "core/interrupt.h"
 #include "core/stage_facts.h"
+#include "harness/compare/name_diff.h"
 #include "harness/report/moment.h"
 #include "harness/report/wording.h"
+#include "reference/parallel.h"
 
 namespace firstdiff {
 namespace {
+
+constexpr size_t kNamesAtOnce = 128;  // an interrupt is seen between batches
 
 int depth_of(TensorId id) { return id.layer != kNoLayer || id.stage == Stage::embed ? id.layer : INT_MAX; }
 
@@ -27,10 +31,7 @@ std::vector<TensorId> names_in_order(const Side& a, const Side& b) {
 
 // Why a trace cannot vouch for all of its own steps; empty if it can.
 std::string incompleteness(const Side& side, int last_layer) {
-  const TraceHeader& header = side.trace.header();
-  if (header.failure || header.events.empty() || header.events.back().step + 1 < header.steps ||
-      header.events.back().inner)
-    return side.label + " is partial: it ends before its last step";
+  if (side.trace.header().is_partial()) return side.label + " is partial: it ends before its last step";
   for (int n = 0; n < side.history.size(); ++n) {
     const auto reaches = [&](const auto& name) {
       return depth_of(name.first) >= last_layer && name.second[n];
@@ -72,9 +73,7 @@ class Differ {
     const TraceHeader& header = b_.trace.header();
     result_ = {.name = header.scenario, .steps = header.steps, .moments = moments_of(header, b_.history)};
     Report report{.tensors = names_in_order(a_, b_)};
-    for (const TensorId id : report.tensors) {
-      if (a_.shapes.contains(id) && b_.shapes.contains(id)) compare_name(id);
-    }
+    reference::with_threads([&] { compare_names(report.tensors); });
     std::ranges::stable_sort(result_.tensors, {}, &Measured::moment);
     result_.details = std::move(keeper_).take();
     conclude(report.tensors);
@@ -83,51 +82,34 @@ class Differ {
   }
 
  private:
-  struct Notable {
-    Measured tensor;
-    int64_t worst_row;
-  };
+  void compare_names(std::vector<TensorId> names) {
+    std::erase_if(names, [&](TensorId id) { return !a_.shapes.contains(id) || !b_.shapes.contains(id); });
+    for (size_t first = 0; first < names.size(); first += kNamesAtOnce) {
+      std::vector<NameDiff> batch(std::min(kNamesAtOnce, names.size() - first));
+      poll_interrupt();
+      // The logits come last and take longest.
+      reference::parallel_for(std::ssize(batch), [&](int64_t from_end) {
+        const size_t i = batch.size() - 1 - from_end;
+        batch[i] = NameDiff::of(a_, b_, alignment_, names[first + i], options_);
+      });
+      for (size_t i = 0; i < batch.size(); ++i) add(names[first + i], batch[i]);
+    }
+  }
 
-  void compare_name(TensorId id) {
-    poll_interrupt();
-    PairedTensor pair(a_, b_, alignment_, id);
-    std::optional<Notable> earliest, worst_pass;
-    for (int n = 0; n < b_.history.size(); ++n) {
-      if (!b_.shapes.at(id)[n]) continue;
-      const int64_t width = pair.layout(n).width();
-      DiffTally tally;
-      try {
-        const auto add = [&](const RowPair& row) {
-          tally.add(row, width, options_.bound);
-          if (id.stage == Stage::logits) add_impact(n, logit_shift(row, width));
-        };
-        if (!pair.visit(n, add)) continue;
-      } catch (const PairedTensor::ShapeMismatch& shapes) {
-        keep(Measured::of(n, id, Measured::diverged, NAN, {NAN, NAN, NAN, NAN}));
-        if (Finding* first = new_first(n, id))
-          first->message =
-              fmt::format("the shape is {} in B, but {} in A", to_string(shapes.b), to_string(shapes.a));
-        continue;
-      }
-      const Measured tensor = Measured::of(n, id, tally.diverged() ? Measured::diverged : Measured::pass,
-                                           tally.score, tally.sums);
-      keep(tensor);
-      if (tally.diverged()) {
-        if (!earliest) earliest = {tensor, tally.worst_row};
-        if (Finding* first = new_first(n, id)) describe_values(*first, tally);
-      } else if (tally.score > (worst_pass ? worst_pass->tensor.score : 0)) {
-        worst_pass = {tensor, tally.worst_row};
-      }
-    }
-    for (const auto& notable : {earliest, worst_pass}) {
-      if (notable && options_.details) keeper_.offer(notable->tensor, [&] { return detail_of(*notable); });
-    }
+  void add(TensorId id, const NameDiff& name) {
+    if (!name.tensors.empty()) result_.tapped[id] = true;
+    for (const Measured& tensor : name.tensors) keep(tensor);
+    for (const auto& each : name.details) keeper_.offer(each.first, [&] { return each.second; });
+    ImpactTally tally(result_.moments);
+    for (const auto& [node, shift] : name.shifts) tally.add(node, shift);
+    if (tally.impact()) result_.impact = tally.impact();
+    if (Finding* first = name.first ? new_first(name.first->node, id) : nullptr)
+      std::visit([&](const auto& how) { describe(*first, how); }, name.first->how);
   }
 
   void keep(Measured tensor) {
     tensor.accumulated = tensor.relative_l2;  // nothing is replayed, so every error includes the earlier ones
     result_.tensors.push_back(tensor);
-    result_.tapped[tensor.id] = true;
     ++result_.compared;
     if (tensor.status == Measured::diverged) {
       ++result_.diverged;
@@ -148,7 +130,12 @@ class Differ {
     return &*result_.first;
   }
 
-  void describe_values(Finding& finding, const DiffTally& tally) const {
+  static void describe(Finding& finding, const PairedTensor::ShapeMismatch& shapes) {
+    finding.message =
+        fmt::format("the shape is {} in B, but {} in A", to_string(shapes.b), to_string(shapes.a));
+  }
+
+  void describe(Finding& finding, const DiffTally& tally) const {
     const bool finite = std::isfinite(tally.sums.max_abs);
     finding.score = tally.score;
     finding.cause = finite ? Cause::unexplained : Cause::non_finite;
@@ -164,33 +151,6 @@ class Differ {
     const auto [first, end] = tally.wrong_rows;
     finding.extent = end - first == 1 ? fmt::format("{} {}", noun, first)
                                       : fmt::format("{}s {} to {}", noun, first, end - 1);
-  }
-
-  void add_impact(int n, LogitShift shift) {
-    Moment& moment = result_.moments[n];
-    Impact& impact = result_.impact ? *result_.impact : result_.impact.emplace();
-    if (!moment.kl) rows_of_moment_ = 0;
-    const double same = shift.same_top ? 1 : 0;
-    moment.kl = std::max(moment.kl.value_or(0), shift.kl);
-    moment.top1 = moment.top1.value_or(0) + (same - moment.top1.value_or(0)) / ++rows_of_moment_;
-    impact.max_kl = std::max(impact.max_kl, shift.kl);
-    impact.top1_agreement += (same - impact.top1_agreement) / ++rows_of_logits_;
-    if (!shift.same_top && !impact.first_changed_step) impact.first_changed_step = moment.step;
-  }
-
-  Detail detail_of(const Notable& notable) const {
-    const int n = notable.tensor.moment;
-    const TensorId id = notable.tensor.id;
-    PairedTensor pair(a_, b_, alignment_, id);
-    Detail detail = detail_around(pair, n, kind_of(id.stage), notable.worst_row, options_.bound);
-    const Node& node = b_.history[n];
-    const auto cache = [&](int at) {
-      return at == kEmpty ? std::vector<double>() : b_.trace.read(b_.key(at, id)).view().values();
-    };
-    if (kind_of(id.stage) == StageKind::cache && node.kind == Node::eval &&
-        (node.parent == kEmpty || b_.shapes.at(id)[node.parent]))
-      detail.cache = cache_rows(cache(node.parent), cache(n), detail.width, {node.position, node.length()});
-    return detail;
   }
 
   std::string doubt(const std::vector<TensorId>& names) const {
@@ -237,10 +197,17 @@ class Differ {
   DiffOptions options_;
   ScenarioResult result_;
   DetailKeeper keeper_;
-  int rows_of_moment_ = 0, rows_of_logits_ = 0;
 };
 
 }  // namespace
+
+std::array<std::unique_ptr<Trace>, 2> open_both(const std::filesystem::path& a,
+                                                const std::filesystem::path& b, const StageTable* table) {
+  const std::array openings{start_opening(a, table), start_opening(b, table)};
+  std::array<std::unique_ptr<Trace>, 2> traces;
+  reference::parallel_for(2, [&](int64_t i) { traces[i] = openings[i](); });
+  return traces;
+}
 
 Report diff_traces(const Trace& a, const Trace& b, const DiffOptions& options) {
   return Differ(a, b, options).run();

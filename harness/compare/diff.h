@@ -1,6 +1,8 @@
 // Two traces and no model: where does B first differ from A?
 #pragma once
 
+#include <array>
+
 #include "harness/compare/tally.h"
 #include "harness/report/report.h"
 
@@ -12,7 +14,11 @@ struct DiffOptions {
   int layers = 0;        // of the model, if it is known
 };
 
-// `a` and `b` must be two objects. Steps and sequences are B's. It fills all of the report but what names the
+// Opens two traces side by side. The table may be null, as for start_opening.
+std::array<std::unique_ptr<Trace>, 2> open_both(const std::filesystem::path& a,
+                                                const std::filesystem::path& b, const StageTable* table);
+
+// Steps and sequences are B's. It fills all of the report but what names the
 // traces and their engines.
 Report diff_traces(const Trace& a, const Trace& b, const DiffOptions& options);
 

@@ -10,10 +10,10 @@ namespace firstdiff {
 namespace {
 
 // A dump may join axes, but the same number of axes with other lengths is another layout.
-bool are_alike(Shape a, Shape b) {
-  std::erase(a, 1);
-  std::erase(b, 1);
-  return a.size() == b.size() ? a == b : element_count(a) == element_count(b);
+bool are_alike(const Shape& a, const Shape& b) {
+  if (a == b) return true;
+  const Shape a_axes = without_ones(a), b_axes = without_ones(b);
+  return a_axes.size() == b_axes.size() ? a_axes == b_axes : element_count(a) == element_count(b);
 }
 
 // The last axes of `shape` that hold one row, or one flat axis if none do.
@@ -87,7 +87,7 @@ TensorView PairedTensor::read(Source& source, int node) const {
   const History& history = source.side.history;
   Follower& follower = source.followers[history[node].seq];
   if (kind_ == StageKind::activation) {
-    std::vector<StoredRows> pieces = source.side.trace.read_changes(source.side.key(node, id_));
+    std::vector<StoredRows> pieces = source.reader->read_changes(source.side.key(node, id_));
     if (pieces.size() == 1 && element_count(pieces[0].values.shape) == element_count(*source.shapes[node]))
       return std::move(pieces[0].values);
     apply(source, node, pieces);
@@ -96,7 +96,7 @@ TensorView PairedTensor::read(Source& source, int node) const {
   if (follower.next_node > node + 1) follower = {};
   for (int& n = follower.next_node; n <= node; ++n) {
     if (source.shapes[n] && history[n].seq == history[node].seq)
-      apply(source, n, source.side.trace.read_changes(source.side.key(n, id_)));
+      apply(source, n, source.reader->read_changes(source.side.key(n, id_)));
   }
   return follower.tensor.view();
 }
@@ -113,7 +113,7 @@ bool PairedTensor::visit_tokens(int b_node, const std::function<void(const RowPa
     if (!b) b = read(b_, b_node);
     const TensorView a = read(a_, overlap.a_node);
     for (int64_t i = skipped; i < overlap.rows; ++i) {
-      visitor({b_.side.history[b_node].position + overlap.b_row + i, a.dtype, b->dtype,
+      visitor({b_.side.history[b_node].position + overlap.b_row + i, in_b.width(), a.dtype, b->dtype,
                row_at(a, overlap.a_row + i - in_a.first, in_b.width()),
                row_at(*b, overlap.b_row + i - in_b.first, in_b.width())});
     }
@@ -141,7 +141,8 @@ void PairedTensor::visit_state(int a_node, int b_node, const std::function<void(
   std::ranges::sort(due);
   due.erase(std::unique(due.begin(), std::ranges::lower_bound(due, rows)), due.end());
   for (const int64_t row : due)
-    visitor({row, a.dtype, b.dtype, row_at(a, row, in_b.width()), row_at(b, row, in_b.width())});
+    visitor(
+        {row, in_b.width(), a.dtype, b.dtype, row_at(a, row, in_b.width()), row_at(b, row, in_b.width())});
 }
 
 bool PairedTensor::visit(int b_node, const std::function<void(const RowPair&)>& visitor) {

@@ -19,6 +19,7 @@ struct RowLayout {
 // The values of one row in each trace.
 struct RowPair {
   int64_t row = 0;  // a position, except in a state that has none
+  int64_t width = 0;
   DType a_type, b_type;
   const std::byte *a, *b;
 };
@@ -49,6 +50,7 @@ class PairedTensor {
   struct Source {
     const Side& side;
     const std::vector<const Shape*>& shapes;
+    std::unique_ptr<Trace::Reader> reader = side.trace.reader();
     std::map<int, Follower> followers;  // by sequence
   };
 

@@ -27,7 +27,8 @@ double block_score(std::span<const double> a, std::span<const double> b, double 
 
 }  // namespace
 
-void DiffTally::add(const RowPair& pair, int64_t width, Bound bound) {
+void DiffTally::add(const RowPair& pair, Bound bound) {
+  const int64_t width = pair.width;
   std::array<double, kBlock> a_block, b_block;
   if (elements == 0) worst_row = pair.row;
   elements += width;
@@ -47,26 +48,11 @@ void DiffTally::add(const RowPair& pair, int64_t width, Bound bound) {
   }
 }
 
-// With p = softmax(a): KL = Σ p (a - b) - log Σ e^a + log Σ e^b
-LogitShift logit_shift(const RowPair& pair, int64_t width) {
-  std::vector<double> a(width), b(width);
+LogitShift logit_shift(const RowPair& pair) {
+  std::vector<double> a(pair.width), b(pair.width);
   decode_at(pair.a_type, pair.a, 0, a);
   decode_at(pair.b_type, pair.b, 0, b);
-  if (a == b) return {};
-  const auto best = std::ranges::max_element(a) - a.begin();
-  const double a_top = a[best], b_top = *std::ranges::max_element(b);
-  double a_sum = 0, b_sum = 0, gap = 0;
-  for (int64_t i = 0; i < width; ++i) {
-    const double x = a[i] - a_top, y = b[i] - b_top, weight = std::exp(x);
-    a_sum += weight;
-    // Where the two are close, four terms of e^(y - x) are exact to rounding, and save a call.
-    const double d = y - x;
-    b_sum += std::abs(d) < 1e-4 ? weight * (1 + d * (1 + d * (0.5 + d / 6))) : std::exp(y);
-    if (weight != 0) gap -= weight * d;
-  }
-  const double kl = gap / a_sum + std::log(b_sum / a_sum);
-  if (std::isnan(kl)) return {INFINITY, false};
-  return {std::max(kl, 0.0), b[best] == b_top};
+  return LogitShift::of(b, a);
 }
 
 Detail detail_around(PairedTensor& tensor, int b_node, StageKind kind, int64_t worst_row, Bound bound) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "harness/compare/paired.h"
+#include "harness/report/logit_shift.h"
 #include "harness/report/measure.h"
 
 namespace firstdiff {
@@ -14,7 +15,7 @@ struct Bound {
 };
 
 struct DiffTally {
-  void add(const RowPair& pair, int64_t width, Bound bound);
+  void add(const RowPair& pair, Bound bound);
   bool diverged() const { return !(score <= 1); }
 
   ErrorSums sums;
@@ -24,12 +25,7 @@ struct DiffTally {
   RowRun wrong_rows;  // from the first that has an element beyond the bound, to the last
 };
 
-struct LogitShift {
-  double kl = 0;  // KL(A ‖ B) in nats
-  bool same_top = true;
-};
-
-LogitShift logit_shift(const RowPair& pair, int64_t width);
+LogitShift logit_shift(const RowPair& pair);
 
 // Of the rows around `worst_row` that fit in a bounded amount of memory.
 Detail detail_around(PairedTensor& tensor, int b_node, StageKind kind, int64_t worst_row, Bound bound);

@@ -74,11 +74,9 @@ void summarise(const Evidence& evidence, const Judgement& judgement, ScenarioRes
 }
 
 std::string doubt(const Evidence& evidence, const Judgement& judgement, const ScenarioResult& summary) {
-  const TraceHeader& header = evidence.trace.header();
   if (summary.compared + summary.tokens == 0) return "the trace has no tensors, so nothing was compared";
   if (!summary.worst && summary.tokens == 0) return "every tensor was waived";
-  if (header.events.back().step + 1 < header.steps || header.events.back().inner)
-    return "the trace is partial: it ends before its last step";
+  if (evidence.trace.header().is_partial()) return "the trace is partial: it ends before its last step";
   if (std::string unseen = unseen_end(evidence, judgement); !unseen.empty()) return unseen;
   if (summary.sensitivity.empty()) return "no step that evaluates tokens has a tensor to judge";
   for (const auto& [id, value] : summary.sensitivity) {

@@ -7,9 +7,6 @@
 
 namespace firstdiff {
 
-// A score is in units of rounding noise. Above this, or NaN, a tensor has diverged.
-constexpr double kAlarm = 4;
-
 // One traced tensor of one sequence after one event, against its replay.
 struct Comparison {
   // The test that gave the score.

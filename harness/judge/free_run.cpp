@@ -33,7 +33,7 @@ Matrix FreeRun::run(const Case& c) {
 }
 
 void FreeRun::flush() {
-  for (const auto& [key, tensor] : pending_) sink_->add(key, tensor.view());
+  for (const auto& [key, tensor, rows] : pending_) sink_->add(key, tensor->view().slice_rows(0, rows));
   pending_.clear();
 }
 
@@ -84,23 +84,37 @@ Matrix FreeRun::load(Stage state, const Segment& segment) {
   const int parent = evidence_.history()[segment.id].parent;
   if (parent == kEmpty) return {};
   Matrix& value = states_.at({parent, state});
-  return last_use_[parent] == segment.id ? std::move(value) : value;
+  if (last_use_[parent] == segment.id) return std::move(value);
+  return value;
 }
 
 bool FreeRun::store(Stage state, const Segment& segment, Matrix& value) {
-  if (evidence_.has(segment.id, {case_->window.index, state})) {
-    drifts_[{segment.id, {case_->window.index, state}}] =
-        ErrorSums::of(elements(case_->states.at({segment.id, state})->in(0)), elements(value));
+  const TensorId id{case_->window.index, state};
+  const auto tensor = for_sink(id, value);
+  ErrorSums drift;
+  Index first = 0;
+  for (const Span& span : case_->window.run_ending_in(segment.id)) {
+    const Index end = span.node == segment.id ? value.rows() : evidence_.history()[span.node].length();
+    if (evidence_.has(span.node, id)) {
+      const Matrix& engine = case_->states.at({segment.id, state})->in(0);
+      drifts_[{span.node, id}] = drift += ErrorSums::of(elements(engine.middleRows(first, end - first)),
+                                                        elements(value.middleRows(first, end - first)));
+    }
+    if (tensor) pending_.push_back({evidence_.key(span.node, id), tensor, end});
+    first = end;
   }
-  write(segment.id, state, value);
-  states_[{segment.id, state}] = value;
+  const bool cache = evidence_.table.at(id).kind == StageKind::cache;
+  states_[{segment.id, state}] = cache ? value : std::move(value);
   return false;
+}
+
+std::shared_ptr<const Tensor> FreeRun::for_sink(TensorId id, const reference::Block& rows) const {
+  return sink_ ? std::make_shared<Tensor>(reference::to_tensor(rows, evidence_.table.at(id).row)) : nullptr;
 }
 
 void FreeRun::write(int node, Stage stage, const reference::Block& rows) {
   const TensorId id{case_->window.index, stage};
-  if (sink_)
-    pending_.emplace_back(evidence_.key(node, id), reference::to_tensor(rows, evidence_.table.at(id).row));
+  if (sink_) pending_.push_back({evidence_.key(node, id), for_sink(id, rows), rows.rows()});
 }
 
 }  // namespace firstdiff

@@ -21,10 +21,19 @@ class FreeRun : private reference::Taps {
   std::optional<double> drift(int node, TensorId id) const;
 
  private:
+  // The first rows of a tensor, which joined nodes share.
+  struct Pending {
+    TensorKey key;
+    std::shared_ptr<const Tensor> tensor;
+    Index rows;
+  };
+
   bool tap(Stage stage, Matrix& value) override;
   Matrix earlier(TensorId id) override;
   Matrix load(Stage state, const reference::Segment& segment) override;
   bool store(Stage state, const reference::Segment& segment, Matrix& value) override;
+  std::shared_ptr<const Tensor> for_sink(TensorId id,
+                                         const reference::Block& rows) const;  // null with no sink
   void write(int node, Stage stage, const reference::Block& rows);
 
   const Evidence& evidence_;
@@ -34,7 +43,7 @@ class FreeRun : private reference::Taps {
   std::map<StateKey, Matrix> states_;
   std::map<std::pair<int, TensorId>, Matrix> read_later_;
   std::map<std::pair<int, TensorId>, ErrorSums> drifts_;
-  std::vector<std::pair<TensorKey, Tensor>> pending_;
+  std::vector<Pending> pending_;
   const Case* case_ = nullptr;
   std::vector<reference::Segment> segments_;
 };

@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "core/interrupt.h"
 #include "harness/judge/bias.h"
+#include "harness/judge/heap.h"
 #include "harness/judge/score.h"
 #include "reference/parallel.h"
 
@@ -52,7 +54,7 @@ Detail detail_of(const Evidence& evidence, const Case& c, const NodeRows& part) 
   const auto span = std::ranges::find(c.window.spans, part.node, &Span::node);
   Detail detail =
       Detail::of({elements(part.engine()), elements(part.exact()), elements(part.variance()), stage.width(),
-                  stage.head_width(), stage.is_state() ? 0 : node.position + span->first});
+                  stage.head_width(), stage.is_state() ? part.first : node.position + span->first});
   if (stage.kind == StageKind::cache && node.kind == Node::eval &&
       (node.before == kEmpty || evidence.has(node.before, stage.id))) {
     const Matrix before = node.before == kEmpty ? Matrix() : read_state(evidence, node.before, stage, true);
@@ -72,12 +74,19 @@ class Sweep {
         residuals_(evidence.history().size()) {}
 
   Judgement run() && {
-    for (const Window& window : embed_windows(evidence_)) judge_window(window);
+    HeapTrimmer heap;
+    for (const Window& window : embed_windows(evidence_)) judge_window(window, options_.free_run);
     for (int layer = 0; layer < std::ssize(evidence_.model.layers); ++layer) {
       bias_ = {};
-      for (const Window& window : layer_windows(evidence_, layer)) judge_window(window);
+      for (const Window& window : layer_windows(evidence_, layer, !options_.no_shortcuts)) {
+        if (!judge_window(window, options_.free_run)) {
+          for (const Window& part : without_joins(evidence_, window)) judge_window(part, nullptr);
+        }
+        heap.after_window();
+      }
     }
-    for (const Window& window : head_windows(evidence_, false)) judge_window(window);
+    heap.trim();  // the logits are too large for those pages
+    for (const Window& window : head_windows(evidence_, false)) judge_window(window, nullptr);
     for (auto& [order, comparison] : comparisons_) judgement_.comparisons.push_back(std::move(comparison));
     judgement_.details = std::move(details_).take();
     return std::move(judgement_);
@@ -97,7 +106,7 @@ class Sweep {
 
   std::unique_ptr<Scored> score(const Case& c) const {
     ReplayOptions quick;
-    if (!options_.all_lanes) quick.enough = [&](const Check& check) { return is_settled(c, check); };
+    if (!options_.no_shortcuts) quick.enough = [&](const Check& check) { return is_settled(c, check); };
     auto scored = std::make_unique<Scored>(c, quick);
     if (scored->in_doubt()) {
       scored.reset();
@@ -106,52 +115,69 @@ class Sweep {
     return scored;
   }
 
-  void judge_window(const Window& window) {
+  // A diagnosis needs each node's own caches. So where joined nodes diverge, this keeps nothing and returns
+  // false.
+  bool judge_window(const Window& window, FreeRun* free_run) {
     poll_interrupt();
     const Case c(evidence_, Scene::of(evidence_, window, residuals_, states_));
     std::unique_ptr<Scored> scored;
-    const bool free_run = options_.free_run && window.part <= Window::layer;
     parallel_for(free_run ? 2 : 1, [&](Index job) {
       if (job == 0) {
         scored = score(c);
       } else {
-        options_.free_run->run(c);
+        free_run->run(c);
       }
     });
-    if (free_run) options_.free_run->flush();
+    if (free_run) free_run->flush();
     auto& [replayed, parts, results] = *scored;
-    states_.merge(replayed.states);
 
     for (size_t i = 0; i < parts.size(); ++i) {
       if (is_truncated_cache(evidence_, parts[i])) results[i].score = 0;
     }
     parallel_for(std::ssize(parts),
                  [&](Index i) { apply_exact_rules(c, scored->parts[i], scored->results[i]); });
-    for (size_t i = 0; i < parts.size(); ++i) conclude(c, parts[i], std::move(results[i]));
+    if (std::ranges::any_of(window.spans, &Span::joined) &&
+        std::ranges::any_of(results, &Comparison::diverged))
+      return false;
+
+    states_.merge(replayed.states);
+    for (size_t i = 0; i < parts.size(); ++i) conclude(c, parts[i], results[i]);
+    if (options_.details) offer_details(c, *scored);
     if (window.part == Window::logits) check_choices(c, replayed.checks.back());
 
     for (size_t i = 0; i < replayed.outputs.size(); ++i)
       residuals_[window.spans[i].node] = replayed.outputs[i];
     std::erase_if(
         states_, [&](const auto& state) { return last_use_[state.first.first] <= window.spans.back().node; });
+    return true;
   }
 
-  void conclude(const Case& c, const NodeRows& part, Comparison result) {
+  void conclude(const Case& c, const NodeRows& part, Comparison& result) {
     bias_.add(evidence_, part, result);
     if (result.diverged() && options_.excuse)
       result.waived =
           options_.excuse(result, [&] { return Case(evidence_, scene_from(c.window, part.node)); });
-    if (options_.details) details_.offer(result.measured(), [&] { return detail_of(evidence_, c, part); });
+
     const Order order = order_of(result);
     if (result.diverged()) keep_scene(c.window, result, order);
 
     // The head may see one node in several windows.
     const auto [kept, fresh] = comparisons_.try_emplace(order, result);
     if (fresh) return;
-    const ErrorSums errors = result.errors += kept->second.errors;
+    ErrorSums errors = result.errors;
+    errors += kept->second.errors;
     if (!kept->second.diverged() && (result.diverged() || result.score > kept->second.score))
       kept->second = result;
     kept->second.errors = errors;
+  }
+
+  // The worst come first, so that few are made only to be replaced.
+  void offer_details(const Case& c, const Scored& scored) {
+    std::vector<size_t> order(scored.parts.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, is_worse, [&](size_t i) { return scored.results[i].score; });
+    for (const size_t i : order)
+      details_.offer(scored.results[i].measured(), [&] { return detail_of(evidence_, c, scored.parts[i]); });
   }
 
   void keep_scene(const Window& window, const Comparison& result, const Order& order) {

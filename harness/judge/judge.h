@@ -29,7 +29,7 @@ struct JudgeOptions {
   FreeRun* free_run = nullptr;  // goes through the embedding and the layers beside the judge
   size_t scenes = 1;
   bool details = false;
-  bool all_lanes = false;  // even where they cannot change the verdict
+  bool no_shortcuts = false;  // all lanes run, and each step's caches are compared whole
 };
 
 Judgement judge(const Evidence& evidence, const JudgeOptions& options = {});

@@ -13,8 +13,14 @@ using reference::Segment;
 
 class Lane : public reference::Taps, public reference::Edits {
  public:
-  Lane(const Case& c, const ReplayOptions& options, int lane, Rounding& rounding, const Chooser& chooser)
-      : case_(c), options_(options), lane_(lane), rounding_(rounding), chooser_(chooser) {}
+  Lane(const Case& c, const ReplayOptions& options, int lane, Rounding& rounding, const Chooser& chooser,
+       const Computed& computed)
+      : case_(c),
+        options_(options),
+        lane_(lane),
+        rounding_(rounding),
+        chooser_(chooser),
+        computed_(computed) {}
 
   LaneResult run() && {
     const Window& window = case_.window;
@@ -27,11 +33,9 @@ class Lane : public reference::Taps, public reference::Edits {
   bool tap(Stage stage, Matrix& value) override {
     const auto engine = case_.tapped.find(stage);
     const bool traced = engine != case_.tapped.end();
-    if (traced) {
-      result_.computed[{kEmpty, stage}] = std::exchange(value, engine->second);
-    } else if (stage == Stage::logits) {
-      result_.computed[{kEmpty, stage}] = value;
-    }
+    if (traced || stage == Stage::logits) hand_over({kEmpty, stage}, std::exchange(value, {}));
+    if (stage == Stage::logits) return true;  // nothing follows, and a copy would be large
+    if (traced) value = engine->second;
     if (stage == Stage::mixer_residual) result_.before_mlp = value;
     const TensorId id{case_.window.index, stage};
     if (case_.evidence->table.at(id).read_later) result_.read_later[id] = value;
@@ -64,7 +68,7 @@ class Lane : public reference::Taps, public reference::Edits {
       result_.untraced[{segment.id, state}] = value;
       return false;
     }
-    result_.computed[{segment.id, state}].swap(value);
+    hand_over({segment.id, state}, std::move(value));
     // Only a cache is used again in the step that writes it.
     if (case_.evidence->table.at({case_.window.index, state}).kind == StageKind::cache)
       value = engine->second->in(0);
@@ -84,6 +88,14 @@ class Lane : public reference::Taps, public reference::Edits {
   }
 
  private:
+  void hand_over(StateKey key, Matrix value) {
+    if (computed_) {
+      computed_(key, std::move(value));
+    } else {
+      result_.computed[key] = std::move(value);
+    }
+  }
+
   Matrix input() {
     return gather(&Residual::h, case_.window.index == 0 ? Stage::embed : Stage::output,
                   case_.evidence->model.hidden);
@@ -108,14 +120,15 @@ class Lane : public reference::Taps, public reference::Edits {
   int lane_;
   Rounding& rounding_;
   const Chooser& chooser_;
+  const Computed& computed_;
   LaneResult result_;
 };
 
 }  // namespace
 
 LaneResult run_lane(const Case& c, const ReplayOptions& options, int lane, Rounding& rounding,
-                    const Chooser& chooser) {
-  return Lane(c, options, lane, rounding, chooser).run();
+                    const Chooser& chooser, const Computed& computed) {
+  return Lane(c, options, lane, rounding, chooser, computed).run();
 }
 
 uint64_t seed_of(const Window& window) {
@@ -124,9 +137,9 @@ uint64_t seed_of(const Window& window) {
 }
 
 LaneResult run_noisy_lane(const Case& c, const ReplayOptions& options, int lane, const Exact& exact,
-                          const Chooser& chooser) {
+                          const Chooser& chooser, const Computed& computed) {
   Noise noise(c.arithmetics, exact.products, seed_of(c.window) + lane);
-  return run_lane(c, options, lane, noise, chooser);
+  return run_lane(c, options, lane, noise, chooser, computed);
 }
 
 Matrix Exact::product(Site site, const Linear& linear, const Matrix& x) {
@@ -138,9 +151,16 @@ Matrix Exact::product(Site site, const Linear& linear, const Matrix& x) {
 
   const Arithmetic& arithmetic = case_.arithmetics.of(site.stage);
   const std::optional<DType> input = traced && options_.edited != site.stage ? traced_type(x) : std::nullopt;
-  Matrix y = measure_product(arithmetic, linear, x, input, noise.amplitude);
+  Matrix variance;
+  Matrix y = measure_product(arithmetic, linear, x, input, variance);
   noise.skip = input.has_value();
-  if (input) closed_form[site.stage] = noise.amplitude.cwiseAbs2() / 3 + bias_variance(arithmetic, linear, y);
+  if (input) {
+    add_bias_variance(arithmetic, linear, y, variance);
+    closed_form[site.stage] = std::move(variance);
+  } else {
+    variance = (3 * variance).cwiseSqrt();
+    noise.amplitude = std::move(variance);
+  }
   return y;
 }
 

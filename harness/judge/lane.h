@@ -14,9 +14,12 @@ struct LaneResult {
   Matrix h, before_mlp;
 };
 
+// Takes a checked tensor in place of LaneResult::computed.
+using Computed = std::function<void(StateKey, Matrix)>;
+
 // Lane 0 is the exact one.
 LaneResult run_lane(const Case& c, const ReplayOptions& options, int lane, reference::Rounding& rounding,
-                    const Chooser& chooser);
+                    const Chooser& chooser, const Computed& computed = {});
 
 // The exact lane, which also works out the noise of each matrix product. Where a product's input and output
 // are both traced, that gives the output's variance outright, and the noisy lanes can leave it out.
@@ -41,7 +44,8 @@ class Exact : public reference::Rounding {
 };
 
 uint64_t seed_of(const Window& window);
-LaneResult run_noisy_lane(const Case& c, const ReplayOptions& options, int lane, const Exact& exact,
-                          const Chooser& chooser);
+LaneResult run_noisy_lane(
+    const Case& c, const ReplayOptions& options, int lane, const Exact& exact, const Chooser& chooser,
+    const Computed& computed = [](StateKey, const Matrix&) {});
 
 }  // namespace firstdiff

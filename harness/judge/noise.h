@@ -14,8 +14,9 @@ using reference::Site;
 
 // The variance of (u·|x| + t)·ξ, with ξ uniform on [-1, 1].
 Matrix rounding_variance(DType type, const Matrix& x);
-// share · squares, or the variance of rounding x where that is more. A NaN stays.
-Matrix at_least_one_rounding(DType type, const Matrix& x, const Matrix& squares, double share);
+void add_rounding_variance(DType type, const Matrix& x, Matrix& variance);
+// Multiplies the squares by `share`, and raises them to the variance of rounding x. A NaN stays.
+void at_least_one_rounding(DType type, const Matrix& x, double share, Matrix& squares);
 
 // What the exact lane has learnt about a matrix product or a ReLU, for the noisy lanes.
 struct ProductNoise {
@@ -25,13 +26,13 @@ struct ProductNoise {
 };
 using ProductNoises = std::map<Site, ProductNoise>;
 
-// W x, with the amplitude of the product's own noise. With `input`, the type in which x was traced, the
-// amplitude also covers the noise of x, which is then independent from element to element.
+// W x, with the variance of the product's own noise. With `input`, the type in which x was traced, that also
+// covers the noise of x, which is then independent from element to element.
 Matrix measure_product(const Arithmetic& arithmetic, const Linear& linear, const Matrix& x,
-                       std::optional<DType> input, Matrix& amplitude);
+                       std::optional<DType> input, Matrix& variance);
 
-// The variance that Pass::linear adds to y = W x after the product, while it adds the bias.
-Matrix bias_variance(const Arithmetic& arithmetic, const Linear& linear, const Matrix& y);
+// Adds the variance that Pass::linear adds to y = W x after the product, while it adds the bias.
+void add_bias_variance(const Arithmetic& arithmetic, const Linear& linear, const Matrix& y, Matrix& variance);
 
 // One noisy lane.
 class Noise : public reference::Rounding {
@@ -47,14 +48,16 @@ class Noise : public reference::Rounding {
   void near_one(Site site, Values x) override;
   void kink(Site site, Matrix& x) override;
   void chunked(Site site, Matrix& log_decay, const reference::Segment& segment) override;
-  void dot(Site site, Matrix& y, const reference::Block& a, const reference::Block& b) override;
+  Matrix dot(Site site, const reference::Block& a, const reference::Block& b) override;
+  Matrix dot_transposed(Site site, const reference::Block& a, const reference::Block& b) override;
   void positive_sum(Site site, double& total, std::span<const double> values) override;
   std::optional<DType> weight_type(Site site) const override { return arithmetics_.of(site.stage).weights; }
   Matrix product(Site site, const Linear& linear, const Matrix& x) override;
 
  private:
-  const double* draw();  // a run of ξ
+  double draw();  // one ξ
   void round(DType type, Values x);
+  Matrix summed(Site site, Index terms, Matrix y, Matrix squares);  // y, with the noise of its sums
   void add(Values x, std::span<const double> amplitude);
 
   const Arithmetics& arithmetics_;

@@ -1,9 +1,12 @@
 #include "harness/judge/replay.h"
 
 #include <algorithm>
+#include <atomic>
+#include <deque>
 
 #include "core/interrupt.h"
 #include "harness/judge/lane.h"
+#include "harness/judge/spread.h"
 #include "reference/parallel.h"
 
 namespace firstdiff {
@@ -13,7 +16,7 @@ using reference::parallel_for;
 using reference::Segment;
 
 constexpr int kFewestLanes = 2;
-constexpr int kLanesAtOnce = 4;  // each holds a copy of the window
+constexpr int kLanesAtOnce = 4;  // one that runs ahead holds its tensors until the others catch up
 
 Check make_check(const Case& c, StateKey key, Matrix exact) {
   const auto [node, stage] = key;
@@ -26,44 +29,6 @@ Check make_check(const Case& c, StateKey key, Matrix exact) {
   return check;
 }
 
-// The lanes' squared distances from the exact value, summed in the order of the lanes, so that the result
-// does not depend on the threads.
-class Spread {
- public:
-  Spread(Check& check, DType type, const Matrix* closed_form)
-      : check_(check), type_(type), closed_(closed_form != nullptr) {
-    if (closed_) check.variance = *closed_form + rounding_variance(type, check.exact);
-  }
-
-  void add(const LaneResult& lane) {
-    if (closed_) return;
-    const Matrix &noisy = lane.computed.at({check_.node, check_.stage->id.stage}), &exact = check_.exact;
-    if (squares_.size() == 0) {
-      squares_ = (noisy - exact).cwiseAbs2();
-      projected_.setZero(exact.rows());
-    } else {
-      squares_ += (noisy - exact).cwiseAbs2();
-    }
-    for (Index head = 0; head < exact.rows() && check_.stage->kind == StageKind::accumulated; ++head)
-      projected_[head] += std::pow((noisy.row(head) - exact.row(head)).dot(exact.row(head)), 2);
-  }
-
-  void set_variance(int lanes) {
-    if (closed_) return;
-    check_.variance = at_least_one_rounding(type_, check_.exact, squares_, 1.0 / lanes);
-    check_.projected_variance = projected_ / lanes;
-  }
-
-  bool settled = false;  // more lanes can only add to the variance, so it stays so
-
- private:
-  Check& check_;
-  DType type_;
-  bool closed_;
-  Matrix squares_;
-  Eigen::VectorXd projected_;
-};
-
 // Whether a later window starts from something that is not traced, and so needs it from every lane.
 bool hands_on_lanes(const Case& c, const LaneResult& exact) {
   if (c.window.part == Window::embed) return !c.tapped.contains(Stage::embed);
@@ -74,38 +39,47 @@ bool hands_on_lanes(const Case& c, const LaneResult& exact) {
                                              c.tapped.contains(Stage::mixer_residual));
 }
 
-// Gives each check its variance. The first kLanes lanes join `kept`, without their checked tensors.
-void run_noisy_lanes(const Case& c, const ReplayOptions& options, const Exact& exact, const Chooser& chooser,
+// One check that does not is reason enough to go on. They are tried in groups that do not depend on the
+// threads.
+bool all_settle(std::deque<Spread>& spreads, const ReplayOptions& options) {
+  constexpr Index kGroup = 8;
+  std::atomic<bool> all = true;
+  for (Index first = 0; first < std::ssize(spreads) && all; first += kGroup) {
+    parallel_for(std::min(kGroup, std::ssize(spreads) - first), [&](Index i) {
+      if (!spreads[first + i].settle(options.lanes, options.enough)) all = false;
+    });
+  }
+  return all;
+}
+
+// Gives each check its variance. If a later window needs them, the first kLanes lanes join `kept`.
+void run_noisy_lanes(const Case& c, const ReplayOptions& options, Exact& exact, const Chooser& chooser,
                      std::vector<Check>& checks, std::vector<LaneResult>& kept) {
-  std::vector<Spread> spreads;
+  std::deque<Spread> spreads;
+  std::map<StateKey, Spread*> by_key;
   for (Check& check : checks) {
     const Stage stage = check.stage->id.stage;
-    const auto closed = exact.closed_form.find(stage);
-    spreads.emplace_back(check, c.arithmetics.of(stage).type,
-                         closed == exact.closed_form.end() ? nullptr : &closed->second);
+    auto closed = exact.closed_form.extract(stage);
+    by_key[{check.node, stage}] =
+        &spreads.emplace_back(check, c.arithmetics.of(stage).type,
+                              closed ? std::optional(std::move(closed.mapped())) : std::nullopt);
   }
-  const bool may_stop = options.enough && !hands_on_lanes(c, kept[0]);
-  int done = 0;
-  while (done < options.lanes && !(may_stop && done > 0 && std::ranges::all_of(spreads, &Spread::settled))) {
-    std::vector<LaneResult> batch(
-        std::min(options.lanes - done, may_stop && done < kLanesAtOnce ? kFewestLanes : kLanesAtOnce));
+  const bool hands_on = hands_on_lanes(c, kept[0]), may_stop = options.enough && !hands_on;
+  for (int done = 0; done < options.lanes;) {
+    std::vector<LaneResult> batch(std::min(options.lanes - done, may_stop ? kFewestLanes : kLanesAtOnce));
     parallel_for(std::ssize(batch), [&](Index i) {
-      batch[i] = run_noisy_lane(c, options, done + 1 + static_cast<int>(i), exact, chooser);
+      const int lane = done + 1 + static_cast<int>(i);
+      batch[i] = run_noisy_lane(c, options, lane, exact, chooser, [&](StateKey key, Matrix noisy) {
+        if (by_key.contains(key)) by_key.at(key)->add(lane, std::move(noisy));
+      });
     });
     done += static_cast<int>(batch.size());
-    parallel_for(std::ssize(checks), [&](Index i) {
-      Spread& spread = spreads[i];
-      for (const LaneResult& lane : batch) spread.add(lane);
-      if (!may_stop || spread.settled || done == options.lanes) return;
-      spread.set_variance(options.lanes);
-      spread.settled = options.enough(checks[i]);
-    });
     for (LaneResult& lane : batch) {
-      lane.computed.clear();
-      if (std::ssize(kept) <= kLanes) kept.push_back(std::move(lane));
+      if (hands_on && std::ssize(kept) <= kLanes) kept.push_back(std::move(lane));
     }
+    if (may_stop && done < options.lanes && all_settle(spreads, options)) break;
   }
-  parallel_for(std::ssize(checks), [&](Index i) { spreads[i].set_variance(done); });
+  parallel_for(std::ssize(spreads), [&](Index i) { spreads[i].finish(); });
 }
 
 void keep_outputs(const Case& c, std::vector<LaneResult>& lanes, Replay& out) {

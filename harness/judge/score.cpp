@@ -93,7 +93,14 @@ std::vector<NodeRows> split_by_node(const Case& c, const Check& check) {
   std::vector<NodeRows> parts;
   if (!check.engine) return parts;
   if (check.node != kEmpty) {
-    if (check.exact.rows() > 0) parts.push_back({check, check.node, 0, check.exact.rows()});
+    // A joined node has only its new rows, since the others are known to be unchanged.
+    Index first = 0;
+    for (const Span& span : c.window.run_ending_in(check.node)) {
+      const Index end =
+          span.node == check.node ? check.exact.rows() : c.evidence->history()[span.node].length();
+      if (end > first) parts.push_back({check, span.node, first, end - first});
+      first = end;
+    }
     return parts;
   }
   for (const auto& segment : c.window.segments(c.evidence->history())) {

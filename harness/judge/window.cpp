@@ -3,13 +3,15 @@
 #include <numeric>
 #include <set>
 
+#include "harness/judge/appends.h"
 #include "reference/layers.h"
 
 namespace firstdiff {
 namespace {
 
-// What a window may hold, in float64 values for each lane, unless one node alone has more.
-constexpr int64_t kWindowValues = 6 << 20;
+// What a window may hold, unless one node alone has more. Each value is kept as the engine's, the exact one
+// and a variance, in float64.
+constexpr int64_t kWindowValues = 5 << 20;
 constexpr int kUntracedStateWeight = 3;  // every lane keeps its own until the window ends
 
 constexpr TensorId kFinalNorm{kNoLayer, Stage::final_norm}, kLogits{kNoLayer, Stage::logits};
@@ -19,11 +21,15 @@ class Cutter {
  public:
   Cutter(const Evidence& evidence, int index) : evidence_(evidence), index_(index) {}
 
-  void add(Window::Part part, Span span, const std::vector<Stage>& tapped, int64_t values) {
+  // `shared` is the part of `values` that a joined span has in common with the one before.
+  void add(Window::Part part, Span span, const std::vector<Stage>& tapped, int64_t values,
+           int64_t shared = 0) {
     const Phase phase = evidence_.phase(span.node);
-    if (windows.empty() || values_ + values > kWindowValues || !fits(windows.back(), part, span, tapped)) {
+    if (windows.empty() || values_ + values - shared > kWindowValues ||
+        !fits(windows.back(), part, span, tapped)) {
       windows.push_back({part, index_});
-      values_ = 0;
+      values_ = shared = 0;
+      span.joined = false;
     }
     Window& window = windows.back();
     if (span.rows > 0 && window.rows() == 0) {
@@ -31,7 +37,7 @@ class Cutter {
       window.tapped = tapped;
     }
     window.spans.push_back(span);
-    values_ += values;
+    values_ += values - shared;
   }
 
   std::vector<Window> windows;
@@ -49,22 +55,27 @@ class Cutter {
   int64_t values_ = 0;
 };
 
+// `joined` is by node, or empty.
 std::vector<Window> cut_nodes(const Evidence& evidence, Window::Part part, int index,
-                              std::span<const StageInfo> stages) {
+                              std::span<const StageInfo> stages, int first, int end,
+                              const std::vector<bool>& joined = {}) {
   Cutter cutter(evidence, index);
-  for (int n = 0; n < evidence.history().size(); ++n) {
+  for (int n = first; n < end; ++n) {
     const Node& node = evidence.history()[n];
+    const Span span{n, 0, node.rows(), !joined.empty() && joined[n]};
     std::vector<Stage> tapped;
-    int64_t values = 0;
+    int64_t values = 0, shared = 0;
     for (const StageInfo& stage : stages) {
       if (!stage.is_state() && evidence.has(n, stage.id)) tapped.push_back(stage.id.stage);
       const int rows = stage.kind == StageKind::cache ? node.length()
                        : stage.is_state()             ? stage.rows
                                                       : node.rows();
-      values +=
-          stage.width() * rows * (stage.is_state() && !evidence.has(n, stage.id) ? kUntracedStateWeight : 1);
+      const int64_t each =
+          stage.width() * (stage.is_state() && !evidence.has(n, stage.id) ? kUntracedStateWeight : 1);
+      values += each * rows;
+      if (span.joined && stage.is_state()) shared += each * node.position;
     }
-    cutter.add(part, {n, 0, node.rows()}, tapped, values);
+    cutter.add(part, span, tapped, values, shared);
   }
   return std::move(cutter.windows);
 }
@@ -76,11 +87,19 @@ Index Window::rows() const {
                                [](const Span& span) { return span.rows; });
 }
 
+std::span<const Span> Window::run_ending_in(int node) const {
+  const auto end = std::ranges::upper_bound(spans, node, {}, &Span::node);
+  if (end != spans.end() && end->joined) return {};
+  auto first = end - 1;
+  while (first->joined) --first;
+  return {first, end};
+}
+
 std::vector<reference::Segment> Window::segments(const History& history) const {
   std::vector<reference::Segment> all;
   Index first = 0;
   for (const Span& span : spans) {
-    all.push_back({span.node, first, span.rows, history[span.node].position + span.first});
+    all.push_back({span.node, first, span.rows, history[span.node].position + span.first, span.joined});
     first += span.rows;
   }
   return all;
@@ -100,11 +119,18 @@ Matrix Window::run(const Evidence& evidence, reference::Pass& pass, const Matrix
 }
 
 std::vector<Window> embed_windows(const Evidence& evidence) {
-  return cut_nodes(evidence, Window::embed, kNoLayer, std::span(evidence.table.all()).first(1));
+  return cut_nodes(evidence, Window::embed, kNoLayer, std::span(evidence.table.all()).first(1), 0,
+                   evidence.history().size());
 }
 
-std::vector<Window> layer_windows(const Evidence& evidence, int layer) {
-  return cut_nodes(evidence, Window::layer, layer, evidence.table.layer(layer));
+std::vector<Window> layer_windows(const Evidence& evidence, int layer, bool join) {
+  return cut_nodes(evidence, Window::layer, layer, evidence.table.layer(layer), 0, evidence.history().size(),
+                   join ? only_appends(evidence, layer) : std::vector<bool>());
+}
+
+std::vector<Window> without_joins(const Evidence& evidence, const Window& window) {
+  return cut_nodes(evidence, Window::layer, window.index, evidence.table.layer(window.index),
+                   window.spans.front().node, window.spans.back().node + 1);
 }
 
 std::vector<Window> head_windows(const Evidence& evidence, bool last_rows) {
@@ -150,15 +176,16 @@ Matrix read_rows(const Evidence& evidence, const Window& window, Stage stage) {
   const TensorId id{window.index, stage};
   const Index width = evidence.table.at(id).width();
   Matrix all(window.rows(), width);
+  const auto reader = evidence.trace.reader();
   Index next = 0;
   for (const Span& span : window.spans) {
     if (span.rows == 0) continue;
-    Tensor tensor = evidence.trace.read(evidence.key(span.node, id));
-    tensor.shape = {evidence.rows(span.node, id), width};
+    const Tensor tensor = reader->read(evidence.key(span.node, id));
+    const TensorView rows{tensor.dtype, {evidence.rows(span.node, id), width}, tensor.bytes};
     const Index missing =
-        evidence.history()[span.node].rows() - tensor.shape[0];  // where only the last row is there
-    all.middleRows(next, span.rows) =
-        reference::to_matrix(tensor.view().slice_rows(span.first - missing, span.rows), width);
+        evidence.history()[span.node].rows() - rows.rows();  // where only the last row is there
+    decode(rows.dtype, rows.slice_rows(span.first - missing, span.rows).bytes,
+           reference::elements(all.middleRows(next, span.rows)));
     next += span.rows;
   }
   return all;

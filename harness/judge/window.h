@@ -17,6 +17,7 @@ struct Span {
   int node = 0;
   int first = 0;
   int rows = 0;
+  bool joined = false;  // see Segment
 };
 
 struct Window {
@@ -29,17 +30,21 @@ struct Window {
   std::vector<Span> spans;
 
   Index rows() const;
+  // The spans whose caches end in that of this node: it, and the run that it is joined to. Empty if the run
+  // goes on.
+  std::span<const Span> run_ending_in(int node) const;
   std::vector<reference::Segment> segments(const History& history) const;  // a segment's id is its node
   // Evaluates the window's part of the model on the residual stream.
   Matrix run(const Evidence& evidence, reference::Pass& pass, const Matrix& h) const;
 };
 
 std::vector<Window> embed_windows(const Evidence& evidence);
-std::vector<Window> layer_windows(const Evidence& evidence, int layer);
+std::vector<Window> layer_windows(const Evidence& evidence, int layer, bool join = false);
+std::vector<Window> without_joins(const Evidence& evidence, const Window& window);
 // The rows whose final norm or logits are traced or chose a token, and the last of each eval if asked.
 std::vector<Window> head_windows(const Evidence& evidence, bool last_rows);
 
-// The engine's rows of a tapped activation.
+// The engine's rows of a tapped activation. Any thread may call it.
 Matrix read_rows(const Evidence& evidence, const Window& window, Stage stage);
 
 // For each node, the last node that starts from it, or itself. After that its state is not needed.

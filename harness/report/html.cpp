@@ -9,7 +9,6 @@
 
 #include "core/stage_facts.h"
 #include "core/text.h"
-#include "harness/judge/comparison.h"
 #include "harness/report/layers.h"
 #include "harness/report/terminal.h"
 #include "harness/report/xml.h"

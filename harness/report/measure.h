@@ -13,6 +13,9 @@
 
 namespace firstdiff {
 
+// A score is in units of rounding noise. Above this, or NaN, a tensor has diverged.
+constexpr double kAlarm = 4;
+
 // Orders NaN above every number.
 inline bool is_worse(double a, double b) { return std::isnan(a) ? !std::isnan(b) : a > b; }
 

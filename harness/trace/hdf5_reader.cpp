@@ -1,37 +1,33 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cstring>
+#include <mutex>
 
 #include "core/error.h"
-#include "core/formats/limits.h"
 #include "core/text.h"
-#include "harness/trace/guard.h"
-#include "harness/trace/hdf5_rows.h"
+#include "harness/trace/hdf5_survey.h"
 #include "harness/trace/hdf5_trace.h"
 
 namespace firstdiff {
 namespace {
 
 namespace fs = std::filesystem;
-using hdf5::check;
-using hdf5::Id;
 using hdf5::RowReader;
 using hdf5::Run;
+using hdf5::Source;
 
 // The runs of one tensor name and one sequence, in the order of their events.
 struct Series {
   std::vector<Run> runs;
   Shape row;
-  DType first_dtype = DType::f32;
 
   std::span<const Run> of(int event) const {
     return {std::ranges::lower_bound(runs, event, {}, &Run::event),
             std::ranges::upper_bound(runs, event, {}, &Run::event)};
   }
   Shape shape(int64_t rows) const {
-    Shape whole = row;
-    whole.insert(whole.begin(), rows);
+    Shape whole(1 + row.size(), rows);
+    std::ranges::copy(row, whole.begin() + 1);
     return whole;
   }
   // The runs of one event describe one tensor, in the order of its rows.
@@ -44,46 +40,50 @@ struct Series {
   }
 };
 
-// A state with some of its series' runs applied.
-struct Cursor {
-  size_t applied = 0;
-  std::vector<std::byte> bytes;
+struct StoredName {
+  std::optional<DType> first_dtype;
+  std::map<DType, hdf5::StoredLayout> values;
+  std::map<int, Series> series;  // by sequence
 };
 
-std::vector<std::string> tensor_names(hid_t file) {
-  std::vector<std::string> names;
-  const auto add = [](hid_t, const char* name, const H5L_info_t*, void* out) -> herr_t {
-    auto& all = *static_cast<std::vector<std::string>*>(out);
-    all.emplace_back(name);
-    return all.size() > limits::kTensors ? 1 : 0;
-  };
-  if (check(H5Literate(file, H5_INDEX_NAME, H5_ITER_NATIVE, nullptr, add, &names)) > 0)
-    throw hdf5::Error(fmt::format("it has more than {} tensor names", limits::kTensors));
-  return names;
-}
+// Most builds of HDF5 are for one thread at a time.
+std::mutex library_mutex;
 
-class Hdf5Trace : public Trace {
+// The datasets that only HDF5 can read, as after h5repack.
+class Repacked {
  public:
-  // With `trial`, this only tries the calls of HDF5 that the file could break, and keeps nothing.
-  Hdf5Trace(fs::path path, const Progressed& trial)
-      : path_(std::move(path)),
-        file_(H5Fopen(path_.c_str(), H5F_ACC_RDONLY, H5P_DEFAULT)),
-        file_bytes_(fs::file_size(path_)),
-        trial_(trial) {
-    hdf5::Attributes attributes = hdf5::read_attributes(file_, path_);
-    if (!trial_) header_ = hdf5::parse_header(std::move(attributes), path_);
-    for (const std::string& name : tensor_names(file_)) read_index(name);
+  explicit Repacked(const Source& source) : source_(source) {}
+
+  void read(TensorId id, const std::string& name, DType dtype, int64_t first, int64_t count,
+            std::byte* into) {
+    const std::lock_guard lock(library_mutex);
+    hdf5::quieten();
+    if (!file_) file_.emplace(source_.open());
+    if (std::exchange(layer_, id.layer) != id.layer) open_.clear();
+    auto found = open_.find({id, dtype});
+    if (found == open_.end())
+      found = open_.try_emplace({id, dtype}, *file_, name_of(id), name, hdf5::float_type(dtype)).first;
+    found->second.read(first, count, into);
   }
 
-  fs::path file(std::optional<int>) const override { return path_; }
+ private:
+  const Source& source_;
+  std::optional<hdf5::Id> file_;
+  int layer_ = kNoLayer;
+  std::map<std::pair<TensorId, DType>, hdf5::Dataset> open_;  // each has a cache of chunks
+};
 
-  Tensor read(const TensorKey& key) const override {
-    const Series& series = enter(key);
-    const std::span<const Run> own = series.of(key.event);
+class Hdf5Reader : public Trace::Reader {
+ public:
+  Hdf5Reader(const Source& source, const std::map<TensorId, StoredName>& names, Repacked& repacked)
+      : source_(source), names_(names), repacked_(repacked) {}
+
+  Tensor read(const TensorKey& key) override {
+    const auto [series, own] = enter(key);
     const auto dtype = static_cast<DType>(own[0].dtype);
     const auto is_whole = [](const Run& run) { return run.count == run.rows; };
     if (is_whole(own[0]))
-      return Tensor::copy_of({dtype, series.shape(own[0].rows), stored(key.id, series, own.first(1))});
+      return Tensor::copy_of({dtype, series.shape(own[0].rows), stored(key.id, own.first(1))});
 
     Cursor& cursor = cursors_[{key.id, key.seq}];
     const size_t end = &own.back() + 1 - series.runs.data();
@@ -95,17 +95,16 @@ class Hdf5Trace : public Trace {
       const Run& run = series.runs[cursor.applied];
       const int64_t row_bytes = byte_size(static_cast<DType>(run.dtype), element_count(series.row));
       cursor.bytes.resize(run.rows * row_bytes);
-      std::ranges::copy(stored(key.id, series, {&run, 1}), cursor.bytes.begin() + run.first * row_bytes);
+      std::ranges::copy(stored(key.id, {&run, 1}), cursor.bytes.begin() + run.first * row_bytes);
     }
     return {dtype, series.shape(own[0].rows), cursor.bytes};
   }
 
-  std::vector<StoredRows> read_changes(const TensorKey& key) const override {
-    const Series& series = enter(key);
-    const std::span<const Run> own = series.of(key.event);
+  std::vector<StoredRows> read_changes(const TensorKey& key) override {
+    const auto [series, own] = enter(key);
     const auto dtype = static_cast<DType>(own[0].dtype);
     const int64_t row_bytes = byte_size(dtype, element_count(series.row));
-    const std::span<const std::byte> bytes = stored(key.id, series, own);
+    const std::span<const std::byte> bytes = stored(key.id, own);
     std::vector<StoredRows> changes;
     for (const Run& run : own) {
       if (run.count == 0) continue;
@@ -117,115 +116,165 @@ class Hdf5Trace : public Trace {
   }
 
  private:
-  // Readers go layer by layer, so only one layer's buffers are kept.
-  const Series& enter(const TensorKey& key) const {
-    if (!has(key))
+  // A state with some of its series' runs applied.
+  struct Cursor {
+    size_t applied = 0;
+    std::vector<std::byte> bytes;
+  };
+
+  // Only one layer's buffers are kept.
+  std::pair<const Series&, std::span<const Run>> enter(const TensorKey& key) {
+    const Series& series = names_.at(key.id).series.at(key.seq);
+    const std::span<const Run> own = series.of(key.event);
+    if (own.empty())
       throw std::out_of_range(fmt::format("the trace has no {} in event {}", name_of(key.id), key.event));
     if (std::exchange(layer_, key.id.layer) != key.id.layer) {
       cursors_.clear();
-      readers_.clear();
+      rows_.clear();
     }
-    return series_.at({key.id, key.seq});
+    return {series, own};
   }
 
-  RowReader open_values(TensorId id, DType dtype, DType first_dtype) const {
-    return {file_, name_of(id), hdf5::values_name(dtype, first_dtype), hdf5::float_type(dtype)};
+  RowReader& rows_of(TensorId id, DType dtype) {
+    if (const auto found = rows_.find({id, dtype}); found != rows_.end()) return found->second;
+    const StoredName& stored = names_.at(id);
+    const std::string name = hdf5::values_name(dtype, stored.first_dtype.value_or(dtype));
+    return rows_
+        .try_emplace({id, dtype}, source_, stored.values.at(dtype), name_of(id) + "/" + name,
+                     std::bind_front(&Repacked::read, &repacked_, id, name, dtype))
+        .first->second;
   }
 
   // The values from the first of these runs to the last, which belong to one event.
-  std::span<const std::byte> stored(TensorId id, const Series& series, std::span<const Run> runs) const {
-    const auto dtype = static_cast<DType>(runs[0].dtype);
+  std::span<const std::byte> stored(TensorId id, std::span<const Run> runs) {
     try {
-      auto found = readers_.find({id, dtype});
-      if (found == readers_.end())
-        found = readers_.emplace(std::pair(id, dtype), open_values(id, dtype, series.first_dtype)).first;
-      return found->second.read(runs[0].offset, runs.back().offset + runs.back().count - runs[0].offset);
+      return rows_of(id, static_cast<DType>(runs[0].dtype))
+          .read(runs[0].offset, runs.back().offset + runs.back().count - runs[0].offset);
     } catch (const hdf5::Error& error) {
-      throw InputError(path_, fmt::format("{} cannot be read: {}", name_of(id), error.what()));
+      throw InputError(source_.path(), fmt::format("{} cannot be read: {}", name_of(id), error.what()));
     }
   }
 
-  void try_out(RowReader& reader) const {
-    if (!trial_) return;
-    trial_();
-    reader.require_stored(file_bytes_);
-    for (int64_t row = 0; !reader.is_direct() && row < reader.rows(); row += reader.block_rows()) {
-      reader.read(row, 1);
-      trial_();
-    }
-  }
-
-  void read_index(const std::string& name) {
-    const auto id = parse_tensor_name(name);
-    if (!id || name_of(*id) != name) throw InputError(path_, "unknown tensor name " + quote(name));
-    const auto require = [&](bool sound) {
-      if (!sound) throw hdf5::Error(fmt::format("the index of {} is damaged", name));
-    };
-    RowReader index(file_, name, "index", Id(H5Tcopy(H5T_NATIVE_INT64)));
-    require(index.row() == Shape{hdf5::kRunColumns} && index.rows() <= static_cast<int64_t>(file_bytes_));
-    try_out(index);
-
-    std::map<DType, RowReader> readers;
-    std::optional<DType> first_dtype;
-    for (int64_t i = 0; i < index.rows(); ++i) {
-      Run run{};
-      std::memcpy(&run, index.read(i, 1).data(), sizeof run);
-      require(run.dtype >= 0 && run.dtype <= static_cast<int64_t>(DType::f64));
-      const auto dtype = static_cast<DType>(run.dtype);
-      if (!first_dtype) first_dtype = dtype;
-      if (!readers.contains(dtype))
-        try_out(readers.emplace(dtype, open_values(*id, dtype, *first_dtype)).first->second);
-      const RowReader& values = readers.at(dtype);
-      require(std::min({run.event, run.seq, run.first, run.count, run.offset}) >= 0 &&
-              run.seq < History::kMaxSequences && run.rows <= values.rows() && run.first <= run.rows &&
-              run.count <= run.rows - run.first && run.offset <= values.rows() - run.count);
-      if (run.event >= std::ssize(header_.events)) continue;  // part of a step that did not end
-
-      Series& series = series_[{*id, static_cast<int>(run.seq)}];
-      if (series.runs.empty()) series = {{}, values.row(), *first_dtype};
-      require(series.admits(run) && series.row == values.row());
-      series.runs.push_back(run);
-      shapes_[{static_cast<int>(run.event), static_cast<int>(run.seq), *id}] = series.shape(run.rows);
-    }
-  }
-
-  fs::path path_;
-  Id file_;
-  uint64_t file_bytes_;
-  Progressed trial_;
-  std::map<std::pair<TensorId, int>, Series> series_;
-  mutable int layer_ = kNoLayer;
-  mutable std::map<std::pair<TensorId, int>, Cursor> cursors_;
-  mutable std::map<std::pair<TensorId, DType>, RowReader> readers_;
+  const Source& source_;
+  const std::map<TensorId, StoredName>& names_;
+  Repacked& repacked_;
+  int layer_ = kNoLayer;
+  std::map<std::pair<TensorId, int>, Cursor> cursors_;
+  std::map<std::pair<TensorId, DType>, RowReader> rows_;
 };
 
-constexpr const char* kNotWhole = "not a whole firstdiff trace: ";
+// It is whole once it has received a survey of its source, and `list_shapes` has run.
+class Hdf5Trace : public Trace, public hdf5::SurveyListener {
+ public:
+  explicit Hdf5Trace(std::shared_ptr<const Source> source)
+      : source_(std::move(source)), repacked_(*source_), reader_(*source_, names_, repacked_) {}
 
-std::unique_ptr<Trace> open_here(const fs::path& path, const Progressed& trial) {
-  try {
-    return std::make_unique<Hdf5Trace>(path, trial);
-  } catch (const hdf5::Error& error) {
-    throw InputError(path, kNotWhole + printable(error.what()));
+  fs::path file(std::optional<int>) const override { return source_->path(); }
+  Tensor read(const TensorKey& key) const override { return reader_.read(key); }
+  std::unique_ptr<Reader> reader() const override {
+    return std::make_unique<Hdf5Reader>(*source_, names_, repacked_);
   }
+
+  // A map fills several times as fast in the order of its keys.
+  void list_shapes() {
+    struct Listed {
+      TensorId id;
+      const Series* series;
+      int64_t rows;
+    };
+    std::vector<std::map<int, std::vector<Listed>>> events(header_.events.size());
+    for (const auto& [id, name] : names_) {
+      for (const auto& [seq, series] : name.series) {
+        for (const Run& run : series.runs) events[run.event][seq].push_back({id, &series, run.rows});
+      }
+    }
+    for (int event = 0; event < std::ssize(events); ++event) {
+      for (const auto& [seq, all] : events[event]) {
+        for (const Listed& each : all)
+          shapes_.emplace_hint(shapes_.end(), TensorKey{event, seq, each.id}, each.series->shape(each.rows));
+      }
+    }
+  }
+
+ private:
+  void attributes(hdf5::Attributes all) override {
+    header_ = hdf5::parse_header(std::move(all), source_->path());
+  }
+  void name(TensorId id) override { current_ = names_.try_emplace(id).first; }
+  void values(DType dtype, hdf5::StoredLayout layout) override {
+    StoredName& stored = current_->second;
+    if (!stored.first_dtype) stored.first_dtype = dtype;
+    stored.values[dtype] = std::move(layout);
+  }
+
+  void run(const Run& run) override {
+    auto& [id, stored] = *current_;
+    const hdf5::StoredLayout& values = stored.values.at(static_cast<DType>(run.dtype));
+    if (std::min({run.event, run.seq, run.first, run.count, run.offset}) < 0 ||
+        run.seq >= History::kMaxSequences || run.rows > values.rows || run.first > run.rows ||
+        run.count > run.rows - run.first || run.offset > values.rows - run.count)
+      throw hdf5::damaged_index(id);
+    if (run.event >= std::ssize(header_.events)) return;  // part of a step that did not end
+
+    Series& series = stored.series[static_cast<int>(run.seq)];
+    if (series.runs.empty()) series.row = values.row;
+    if (!series.admits(run) || series.row != values.row) throw hdf5::damaged_index(id);
+    series.runs.push_back(run);
+  }
+
+  std::shared_ptr<const Source> source_;
+  std::map<TensorId, StoredName> names_;
+  std::map<TensorId, StoredName>::iterator current_;  // in the survey
+  mutable Repacked repacked_;
+  mutable Hdf5Reader reader_;
+};
+
+template <class Work>
+void blame_file(const Source& source, Work work) {
+  try {
+    work();
+  } catch (const hdf5::Error& error) {
+    throw InputError(source.path(), "not a whole firstdiff trace: " + printable(error.what()));
+  }
+}
+
+std::unique_ptr<Trace> build_trace(const std::shared_ptr<const Source>& source, const Guarded::Work& survey) {
+  auto trace = std::make_unique<Hdf5Trace>(source);
+  blame_file(*source, [&] { survey([&](std::string_view message) { trace->receive(message); }); });
+  trace->list_shapes();
+  return trace;
+}
+
+Guarded::Work survey_of(const Source& source) {
+  return [&source](const Send& send) {
+    const std::lock_guard lock(library_mutex);
+    hdf5::quieten();
+    blame_file(source, [&] { hdf5::survey(source, send); });
+  };
 }
 
 }  // namespace
 
-std::unique_ptr<Trace> open_hdf5_trace(const fs::path& path, bool trusted) {
-  constexpr double kSeconds = 0.6,
-                   kSecondsPerByte = 1e-9;  // one call goes through a dataset's list of chunks
+Opening start_opening_hdf5_trace(const fs::path& path) {
+  constexpr double kSeconds = 0.6;
+  constexpr double kSecondsPerByte = 1e-9;  // one call goes through a repacked dataset's list of chunks
   constexpr size_t kBytes = 160 << 20;
-  hdf5::quieten();
-  std::error_code error;
-  const uint64_t size = fs::file_size(path, error);
-  if (error) throw InputError(path, fs::exists(path, error) ? "not a regular file" : "no such file");
-  if (!trusted) {
-    const auto mishap = try_in_child(kSeconds + kSecondsPerByte * size, kBytes,
-                                     [&](const Progressed& trial) { open_here(path, trial); });
-    if (mishap && mishap->thrown) throw InputError(*mishap->thrown);
-    if (mishap) throw InputError(path, std::string(kNotWhole) + "it is so damaged that HDF5 cannot read it");
-  }
-  return open_here(path, nullptr);
+  const auto source = std::make_shared<const Source>(path);
+  const auto child =
+      std::make_shared<Guarded>(kSeconds + kSecondsPerByte * source->size(), kBytes, survey_of(*source));
+  return [source, child] {
+    return build_trace(source, [&](const Send& receive) {
+      const auto mishap = child->listen(receive);
+      if (mishap && mishap->thrown) throw InputError(*mishap->thrown);
+      if (mishap) throw hdf5::Error("it is so damaged that HDF5 cannot read it");
+    });
+  };
+}
+
+std::unique_ptr<Trace> open_hdf5_trace(const fs::path& path, bool trusted) {
+  if (!trusted) return start_opening_hdf5_trace(path)();
+  const auto source = std::make_shared<const Source>(path);
+  return build_trace(source, survey_of(*source));
 }
 
 }  // namespace firstdiff

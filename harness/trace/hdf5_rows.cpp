@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "core/formats/limits.h"
+#include "core/simd.h"
 
 namespace firstdiff::hdf5 {
 namespace {
@@ -16,9 +17,9 @@ constexpr uint64_t kBestDeflateRatio = 1032;
 
 // Of 16-bit words w: a = Σ w and b = Σ (the running a), each folded into 1..65535 unless it is 0. HDF5 reads
 // the words as big-endian, which modulo 65535 only swaps the bytes of the sums. `bytes` has an even size.
-uint32_t fletcher32(std::span<const std::byte> bytes) {
-  using Sums = uint32_t __attribute__((vector_size(16)));
-  constexpr size_t kLanes = 8, kRounds = 256;  // a lane's b stays under 2^32
+FIRSTDIFF_ALSO_AVX2 uint32_t fletcher32(std::span<const std::byte> bytes) {
+  using Sums = uint32_t __attribute__((vector_size(32)));
+  constexpr size_t kLanes = 16, kRounds = 256;  // a lane's b stays under 2^32
   const auto fold = [](uint64_t sum) { return sum == 0 ? 0 : (sum - 1) % 65535 + 1; };
   uint64_t a = 0, b = 0;
   while (const size_t rounds = std::min(kRounds, bytes.size() / sizeof(Sums))) {
@@ -54,13 +55,13 @@ std::vector<hsize_t> start_of_row(hsize_t first, const Shape& row) {
   return with_rows(first, Shape(row.size()));
 }
 
-Id open_inside(hid_t file, const std::string& group, const std::string& path) {
-  for (const std::string& link : {group, path}) {
-    H5L_info_t about;
-    check(H5Lget_info(file, link.c_str(), &about, H5P_DEFAULT));
-    if (about.type != H5L_TYPE_HARD) throw Error(link + " is a link, and links are not followed");
-  }
+Id open_inside(hid_t file, const std::string& path) {
+  require_hard_link(file, path);
   return Id(H5Dopen2(file, path.c_str(), H5P_DEFAULT));
+}
+
+Error wrong_checksum(const std::string& path, int64_t row) {
+  return Error{fmt::format("damaged: the checksum of {} is wrong at row {}", path, row)};
 }
 
 std::vector<H5Z_filter_t> filters_of(hid_t properties) {
@@ -131,8 +132,14 @@ void RowWriter::write_chunk() {
   pending_.clear();
 }
 
-RowReader::RowReader(hid_t file, const std::string& group, const std::string& name, Id type)
-    : path_(group + "/" + name), dataset_(open_inside(file, group, path_)), type_(std::move(type)) {
+void require_hard_link(hid_t file, const std::string& path) {
+  H5L_info_t about;
+  check(H5Lget_info(file, path.c_str(), &about, H5P_DEFAULT));
+  if (about.type != H5L_TYPE_HARD) throw Error(path + " is a link, and links are not followed");
+}
+
+Dataset::Dataset(hid_t file, const std::string& group, const std::string& name, Id type)
+    : path_(group + "/" + name), dataset_(open_inside(file, path_)), type_(std::move(type)) {
   const Id properties(H5Dget_create_plist(dataset_));
   const auto layout = check(H5Pget_layout(properties));
   if (layout == H5D_VIRTUAL || H5Pget_external_count(properties) != 0)
@@ -150,73 +157,85 @@ RowReader::RowReader(hid_t file, const std::string& group, const std::string& na
   const std::vector<hsize_t> extent = extent_of(dataset_);
   if (extent.size() > limits::kRank)
     throw Error(fmt::format("{} has rank {}, over the limit of {}", path_, extent.size(), limits::kRank));
-  row_.assign(extent.begin() + 1, extent.end());
-  rows_ = static_cast<int64_t>(extent[0]);
-  if (!limits::is_countable({extent.begin(), extent.end()}) || element_count(row_) == 0)
+  layout_.row.assign(extent.begin() + 1, extent.end());
+  layout_.rows = static_cast<int64_t>(extent[0]);
+  if (!limits::is_countable({extent.begin(), extent.end()}) || element_count(layout_.row) == 0)
     throw Error(path_ + " has an impossible shape");
-  row_bytes_ = element_count(row_) * H5Tget_size(type_);
-  block_rows_ = rows_in_chunk(row_bytes_);
+  layout_.row_bytes = element_count(layout_.row) * H5Tget_size(type_);
+  layout_.block_rows = rows_in_chunk(layout_.row_bytes);
 
   std::vector<hsize_t> chunk(extent.size());
   if (layout == H5D_CHUNKED) check(H5Pget_chunk(properties, static_cast<int>(chunk.size()), chunk.data()));
-  direct_ = filters == std::vector{H5Z_FILTER_FLETCHER32} && chunk == with_rows(chunk[0], row_) &&
-            chunk[0] > 0 && chunk[0] <= static_cast<hsize_t>(block_rows_) &&
+  direct_ = filters == std::vector{H5Z_FILTER_FLETCHER32} && chunk == with_rows(chunk[0], layout_.row) &&
+            chunk[0] > 0 && chunk[0] <= static_cast<hsize_t>(layout_.block_rows) &&
             check(H5Tequal(stored_type, type_)) > 0;
-  if (direct_) block_rows_ = static_cast<int64_t>(chunk[0]);
+  if (direct_) layout_.block_rows = static_cast<int64_t>(chunk[0]);
 }
 
-void RowReader::require_stored(uint64_t file_bytes) const {
-  const uint64_t stored = H5Dget_storage_size(dataset_);
+void Dataset::require_stored(uint64_t stored, uint64_t file_bytes) const {
   const uint64_t size = std::clamp<uint64_t>(H5Tget_size(Id(H5Dget_type(dataset_))), 1, 16);
-  const uint64_t claimed = rows_ * element_count(row_) * size;
+  const uint64_t claimed = layout_.rows * element_count(layout_.row) * size;
   if (stored > file_bytes || claimed / (deflated_ ? kBestDeflateRatio : 1) > stored)
     throw Error(fmt::format("{} claims {} bytes, which the file does not hold", path_, claimed));
 }
 
+void Dataset::locate_rows(uint64_t file_bytes, const std::function<void()>& progressed) {
+  constexpr size_t kChunksAtOnce = 1 << 10;
+  require_stored(direct_ ? file_bytes : H5Dget_storage_size(dataset_), file_bytes);
+  if (!direct_ || layout_.rows == 0) return;
+  const size_t size = layout_.block_rows * layout_.row_bytes + kChecksumBytes;
+  const auto room = std::make_unique_for_overwrite<std::byte[]>(size);
+  std::vector<hsize_t> start = start_of_row(0, layout_.row);
+  for (int64_t first = 0; first < layout_.rows; first += layout_.block_rows) {
+    start[0] = first;
+    hsize_t stored = 0;
+    check(H5Dget_chunk_storage_size(dataset_, start.data(), &stored));
+    if (stored != size) throw wrong_checksum(path_, first);
+    const auto address = locate_chunk(dataset_, start.data(), {room.get(), size});
+    if (!address) return layout_.chunks.clear();
+    layout_.chunks.push_back(static_cast<int64_t>(*address));
+    if (layout_.chunks.size() % kChunksAtOnce == 0) progressed();
+  }
+}
+
+void Dataset::read(int64_t first, int64_t count, std::byte* into) const {
+  const std::vector<hsize_t> extent = with_rows(count, layout_.row);
+  const Id in_file(H5Dget_space(dataset_));
+  check(H5Sselect_hyperslab(in_file, H5S_SELECT_SET, start_of_row(first, layout_.row).data(), nullptr,
+                            extent.data(), nullptr));
+  std::memset(into, 0, count * layout_.row_bytes);  // a chunk that was never written may leave it as it is
+  check(H5Dread(dataset_, type_, space(extent), in_file, H5P_DEFAULT, into));
+}
+
 std::span<const std::byte> RowReader::read(int64_t first, int64_t count) {
   if (count == 0) return {};
+  const int64_t block_rows = layout_.block_rows, row_bytes = layout_.row_bytes;
   if (first < begin_ || first + count > end_) {
-    const int64_t begin = first / block_rows_ * block_rows_;
-    const int64_t end = (first + count + block_rows_ - 1) / block_rows_ * block_rows_;
+    const int64_t begin = first / block_rows * block_rows;
+    const int64_t end = (first + count + block_rows - 1) / block_rows * block_rows;
     begin_ = end_ = 0;
-    if (const int64_t needed = (end - begin) * row_bytes_ + kChecksumBytes; needed > capacity_) {
+    if (const int64_t needed = (end - begin) * row_bytes + kChecksumBytes; needed > capacity_) {
       buffer_ = std::make_unique_for_overwrite<std::byte[]>(needed);
       capacity_ = needed;
     }
-    if (direct_) {
-      for (int64_t at = begin; at < end; at += block_rows_)
-        read_chunk(at, &buffer_[(at - begin) * row_bytes_]);
+    if (layout_.chunks.empty()) {
+      library_(begin, std::min(end, layout_.rows) - begin, buffer_.get());
     } else {
-      read_through_library(begin, std::min(end, rows_) - begin, buffer_.get());
+      for (int64_t at = begin; at < end; at += block_rows) read_chunk(at, &buffer_[(at - begin) * row_bytes]);
     }
     begin_ = begin;
     end_ = end;
   }
-  return {&buffer_[(first - begin_) * row_bytes_], static_cast<size_t>(count * row_bytes_)};
+  return {&buffer_[(first - begin_) * row_bytes], static_cast<size_t>(count * row_bytes)};
 }
 
 // The checksum lands where the next chunk will.
 void RowReader::read_chunk(int64_t first, std::byte* into) const {
-  const std::vector<hsize_t> start = start_of_row(first, row_);
-  const size_t size = block_rows_ * row_bytes_;
-  hsize_t stored = 0;
-  uint32_t skipped_filters = 0, sum = 0;
-  check(H5Dget_chunk_storage_size(dataset_, start.data(), &stored));
-  if (stored == size + kChecksumBytes) {
-    check(H5Dread_chunk(dataset_, H5P_DEFAULT, start.data(), &skipped_filters, into));
-    std::memcpy(&sum, into + size, kChecksumBytes);
-    if (sum == fletcher32({into, size})) return;
-  }
-  throw Error(fmt::format("damaged: the checksum of {} is wrong at row {}", path_, first));
-}
-
-void RowReader::read_through_library(int64_t first, int64_t count, std::byte* into) const {
-  const std::vector<hsize_t> extent = with_rows(count, row_);
-  const Id in_file(H5Dget_space(dataset_));
-  check(H5Sselect_hyperslab(in_file, H5S_SELECT_SET, start_of_row(first, row_).data(), nullptr, extent.data(),
-                            nullptr));
-  std::memset(into, 0, count * row_bytes_);  // a chunk that was never written may leave it as it is
-  check(H5Dread(dataset_, type_, space(extent), in_file, H5P_DEFAULT, into));
+  const size_t size = layout_.block_rows * layout_.row_bytes;
+  source_.read(layout_.chunks.at(first / layout_.block_rows), {into, size + kChecksumBytes});
+  uint32_t sum = 0;
+  std::memcpy(&sum, into + size, kChecksumBytes);
+  if (sum != fletcher32({into, size})) throw wrong_checksum(path_, first);
 }
 
 }  // namespace firstdiff::hdf5

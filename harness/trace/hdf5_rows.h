@@ -2,7 +2,7 @@
 // go to and from the file directly: the library's pipeline takes 20 µs a call, and copies and sums slowly.
 #pragma once
 
-#include "harness/trace/hdf5.h"
+#include "harness/trace/hdf5_source.h"
 
 namespace firstdiff::hdf5 {
 
@@ -32,30 +32,53 @@ class RowWriter {
   std::vector<std::byte> pending_;
 };
 
-class RowReader {
+struct StoredLayout {
+  int64_t rows = 0, row_bytes = 0;
+  int64_t block_rows = 0;  // so many are read at once
+  Shape row;
+  std::vector<int64_t> chunks;  // where each block is in the file; empty if only HDF5 can read them
+};
+
+void require_hard_link(hid_t file, const std::string& path);  // throws Error
+
+class Dataset {
  public:
   // Opens group/name, to be read as `type`. Throws Error if that would take another file or a plugin.
-  RowReader(hid_t file, const std::string& group, const std::string& name, Id type);
+  Dataset(hid_t file, const std::string& group, const std::string& name, Id type);
 
-  int64_t rows() const { return rows_; }
-  const Shape& row() const { return row_; }
-  int64_t block_rows() const { return block_rows_; }  // so many are read at once
-  bool is_direct() const { return direct_; }
-  // Throws Error if the dataset claims more than it stores. It goes through the list of chunks.
-  void require_stored(uint64_t file_bytes) const;
+  const StoredLayout& layout() const { return layout_; }
+  // Finds the chunks, if they are as RowWriter makes them. Throws Error if the dataset claims more than it
+  // stores.
+  void locate_rows(uint64_t file_bytes, const std::function<void()>& progressed);
+  void read(int64_t first, int64_t count, std::byte* into) const;  // through the library
+
+ private:
+  void require_stored(uint64_t stored, uint64_t file_bytes) const;
+
+  std::string path_;
+  Id dataset_, type_;
+  StoredLayout layout_;
+  bool direct_ = false, deflated_ = false;
+};
+
+// It calls HDF5 only through `library`, and only where the layout has no chunks.
+class RowReader {
+ public:
+  using Library = std::function<void(int64_t first, int64_t count, std::byte* into)>;
+
+  RowReader(const Source& source, const StoredLayout& layout, std::string path, Library library)
+      : source_(source), layout_(layout), path_(std::move(path)), library_(std::move(library)) {}
 
   // Valid until the next call.
   std::span<const std::byte> read(int64_t first, int64_t count);
 
  private:
   void read_chunk(int64_t first, std::byte* into) const;
-  void read_through_library(int64_t first, int64_t count, std::byte* into) const;
 
+  const Source& source_;
+  const StoredLayout& layout_;
   std::string path_;
-  Id dataset_, type_;
-  Shape row_;
-  int64_t rows_ = 0, row_bytes_ = 0, block_rows_ = 0;
-  bool direct_ = false, deflated_ = false;
+  Library library_;
   int64_t begin_ = 0, end_ = 0;  // the rows in the buffer
   std::unique_ptr<std::byte[]> buffer_;
   int64_t capacity_ = 0;

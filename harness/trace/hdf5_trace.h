@@ -13,7 +13,8 @@ std::unique_ptr<TraceSink> create_hdf5_trace(const std::filesystem::path& path, 
 int64_t hdf5_header_bytes(int64_t events, int64_t tokens);
 int64_t hdf5_tensor_bytes(int64_t times, int64_t rows, int64_t row_bytes);
 
-// HDF5 can crash or spin on a damaged file, so a child process tries the file first, unless it is `trusted`.
+// HDF5 can crash or spin on a damaged file, so a child process opens the file, unless it is `trusted`.
 std::unique_ptr<Trace> open_hdf5_trace(const std::filesystem::path& path, bool trusted = false);
+Opening start_opening_hdf5_trace(const std::filesystem::path& path);
 
 }  // namespace firstdiff

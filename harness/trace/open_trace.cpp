@@ -3,23 +3,22 @@
 #include "harness/trace/hdf5_trace.h"
 
 namespace firstdiff {
-namespace {
 
-std::unique_ptr<Trace> open_either(const std::filesystem::path& path, const StageTable* table) {
+Opening start_opening(const std::filesystem::path& path, const StageTable* table) {
   std::error_code ignored;
   if (!std::filesystem::exists(path, ignored)) throw InputError(path, "no such file or folder");
-  if (std::filesystem::is_directory(path)) return open_dump_folder(path, table);
+  if (std::filesystem::is_directory(path)) return [path, table] { return open_dump_folder(path, table); };
   if (path.filename() == "manifest.json")
     throw InputError(path, "this is one part of a dump; give the path of its folder");
-  return open_hdf5_trace(path);
+  return start_opening_hdf5_trace(path);
 }
-
-}  // namespace
 
 std::unique_ptr<Trace> open_trace(const std::filesystem::path& path, const StageTable& table) {
-  return open_either(path, &table);
+  return start_opening(path, &table)();
 }
 
-std::unique_ptr<Trace> open_trace(const std::filesystem::path& path) { return open_either(path, nullptr); }
+std::unique_ptr<Trace> open_trace(const std::filesystem::path& path) {
+  return start_opening(path, nullptr)();
+}
 
 }  // namespace firstdiff

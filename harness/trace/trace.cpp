@@ -14,9 +14,22 @@ Shape without_ones(Shape shape) {
   return shape;
 }
 
-std::vector<StoredRows> Trace::read_changes(const TensorKey& key) const {
-  last_read_ = read(key);
-  return {{0, last_read_.view()}};
+std::unique_ptr<Trace::Reader> Trace::reader() const {
+  class Plain : public Reader {
+   public:
+    explicit Plain(const Trace& trace) : trace_(trace) {}
+
+    Tensor read(const TensorKey& key) override { return trace_.read(key); }
+    std::vector<StoredRows> read_changes(const TensorKey& key) override {
+      last_ = read(key);
+      return {{0, last_.view()}};
+    }
+
+   private:
+    const Trace& trace_;
+    Tensor last_;
+  };
+  return std::make_unique<Plain>(*this);
 }
 
 Stage stage_called(const std::string& name, const std::string& origin) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 
@@ -30,6 +31,10 @@ struct TraceHeader {
   int steps = 0;  // how many were planned
   std::vector<Event> events;
   std::optional<Failure> failure;
+
+  bool is_partial() const {
+    return failure || events.empty() || events.back().step + 1 < steps || events.back().inner;
+  }
 };
 
 struct TensorKey {
@@ -48,26 +53,32 @@ struct StoredRows {
 
 class Trace {
  public:
+  // It has buffers of its own, so each thread can use one. It is fastest layer by layer, in the order of
+  // events.
+  class Reader {
+   public:
+    virtual ~Reader() = default;
+    virtual Tensor read(const TensorKey& key) = 0;
+    // The rows that may differ from those of the same name and sequence at its previous event, in order: all
+    // rows of an activation. They are not copied, and are valid until the next call of either function.
+    virtual std::vector<StoredRows> read_changes(const TensorKey& key) = 0;
+  };
+
   virtual ~Trace() = default;
 
   const TraceHeader& header() const { return header_; }
   const std::map<TensorKey, Shape>& shapes() const { return shapes_; }
   bool has(const TensorKey& key) const { return shapes_.contains(key); }
 
-  // Neither is safe to call from two threads. Both are fastest layer by layer, in the order of events.
-  virtual Tensor read(const TensorKey& key) const = 0;
-  // The rows that may differ from those of the same name and sequence at its previous event, in order: all
-  // rows of an activation. They are not copied, and are valid until the next call of either function.
-  virtual std::vector<StoredRows> read_changes(const TensorKey& key) const;
+  virtual Tensor read(const TensorKey& key) const = 0;  // for one thread at a time
+  // A trace whose `read` keeps anything between calls must override this.
+  virtual std::unique_ptr<Reader> reader() const;
   // The file that holds an event's tensors, or with no event, the steps.
   virtual std::filesystem::path file(std::optional<int> event = {}) const = 0;
 
  protected:
   TraceHeader header_;
   std::map<TensorKey, Shape> shapes_;
-
- private:
-  mutable Tensor last_read_;
 };
 
 // Receives a trace as it is made. For each tensor name and sequence, events come in order.
@@ -78,6 +89,13 @@ class TraceSink {
   // Tensors of events that the header does not list are not part of the trace.
   virtual void finish(const TraceHeader& header) = 0;
 };
+
+// A trace that is being opened in the background. The call waits for it, on any thread, and throws
+// InputError.
+using Opening = std::function<std::unique_ptr<Trace>()>;
+
+// The table, which must outlive the result, may be null as below.
+Opening start_opening(const std::filesystem::path& path, const StageTable* table);
 
 // An HDF5 trace or a dump folder. Throws InputError.
 std::unique_ptr<Trace> open_trace(const std::filesystem::path& path, const StageTable& table);

@@ -108,10 +108,11 @@ TEST_F(Captured, TenTimesTheStepsTakeTenTimesTheRoomAndTheReading) {
     const fs::path path = out.path() / "t.h5";
     record_to_file(launcher, model, {"s", std::vector(steps, Op::eval(0, {1}))}, path, {});
     const auto trace = open_hdf5_trace(path);
+    const auto reader = trace->reader();
     size_t bytes = 0;
     for (const auto& [key, shape] : trace->shapes()) {
       if (key.id.layer != 4) continue;
-      for (const StoredRows& rows : trace->read_changes(key)) bytes += rows.values.bytes.size();
+      for (const StoredRows& rows : reader->read_changes(key)) bytes += rows.values.bytes.size();
     }
     return std::pair(fs::file_size(path), bytes);
   };

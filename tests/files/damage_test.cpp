@@ -2,6 +2,7 @@
 #include <csignal>
 #include <random>
 
+#include "harness/compare/diff.h"
 #include "harness/trace/guard.h"
 #include "harness/trace/hdf5.h"
 #include "tests/files/rig.h"
@@ -149,6 +150,16 @@ TEST_F(Damage, ValuesMayBeRepackedButMustBeThere) {
   EXPECT_THAT(error(), HasSubstr("which the file does not hold"));
 }
 
+TEST_F(Damage, ATraceRepackedByHdf5DiffsEqualToItsOriginal) {
+  const fs::path original = dir.path() / "original.h5";
+  write_file(original, good);
+  remake([](hid_t) {}, true);
+  const auto [a, b] = open_both(original, path, nullptr);
+  const ScenarioResult result = diff_traces(*a, *b, {}).scenarios.at(0);
+  EXPECT_EQ(result.compared, std::ssize(a->shapes()));
+  EXPECT_EQ(result.diverged, 0);
+}
+
 TEST_F(Damage, AnotherModelIsCaughtByItsFingerprint) {
   const Model original = Edit("qwen2").load(),
               tuned = Edit("qwen2").put("model.norm.weight", {72}, 1.5).load();
@@ -162,7 +173,7 @@ TEST_F(Damage, AnotherModelIsCaughtByItsFingerprint) {
 
 TEST(Guard, TellsAnEndFromAnErrorACrashALoopAndGreed) {
   const auto outcome = [](const std::function<void()>& work) -> std::string {
-    const auto mishap = try_in_child(0.1, 1 << 26, [&](const Progressed&) { work(); });
+    const auto mishap = Guarded(0.1, 1 << 26, [&](const Send&) { work(); }).listen({});
     return mishap ? mishap->thrown.value_or("died") : "ended";
   };
   EXPECT_EQ(outcome([] {}), "ended");
@@ -173,6 +184,20 @@ TEST(Guard, TellsAnEndFromAnErrorACrashALoopAndGreed) {
             }),
             "died");
   EXPECT_EQ(outcome([] { std::string().reserve(size_t{1} << 28); }), "died");
+}
+
+// Together the messages take more time than one may, and more room than a pipe has.
+TEST(Guard, PassesOnEveryMessageAndRestartsTheClockAtEach) {
+  const std::vector<std::string> sent{"", std::string("a\0b", 3), std::string(1 << 20, 'x'), "c", "d", "e"};
+  Guarded child(0.1, 1 << 26, [&](const Send& send) {
+    for (const std::string& message : sent) {
+      for (const auto start = std::clock(); std::clock() - start < CLOCKS_PER_SEC / 30;) continue;
+      send(message);
+    }
+  });
+  std::vector<std::string> received;
+  EXPECT_FALSE(child.listen([&](std::string_view message) { received.emplace_back(message); }));
+  EXPECT_TRUE(received == sent);
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include "core/formats/stored_array.h"
 #include "core/json.h"
 #include "fuzz/targets.h"
+#include "harness/compare/diff.h"
 #include "harness/report/json.h"
 #include "tests/files/rig.h"
 #include "tests/support/oracle.h"
@@ -116,10 +117,11 @@ TEST_F(Property, TraceRoundTrip) {
   const auto trace = open_hdf5_trace(file);
   ASSERT_EQ(trace->shapes().size(), written.size());
   last.clear();
+  const auto reader = trace->reader();
   for (const auto& [key, tensor] : written) {
     std::vector<std::byte>& bytes = last[{key.id, key.seq}].bytes;
     bytes.resize(tensor.bytes.size());
-    for (const StoredRows& rows : trace->read_changes(key))
+    for (const StoredRows& rows : reader->read_changes(key))
       std::ranges::copy(rows.values.bytes, bytes.begin() + rows.first * rows.values.row_bytes());
     ASSERT_TRUE(bytes == tensor.bytes) << key.event;
   }
@@ -174,6 +176,26 @@ TEST_F(Property, TheReportIsTheSameForAnyNumberOfThreads) {
     }
     EXPECT_EQ(reports.size(), 1) << fault;
   }
+  omp_set_num_threads(usual);
+}
+
+TEST_F(Property, ADiffIsTheSameForAnyNumberOfThreads) {
+  const Model model = open_model("tiny:qwen3_5");
+  const Scenario scenario = select_scenarios("basic", model, {random()}).at(0);
+  const fs::path other = dir.path() / "other";
+  Launcher clean = launcher_of("cuda-sim"), faulty = launcher_of("cuda-sim", {}, "bad-cache-offset:4");
+  record_to_file(clean, model, scenario, file, {});
+  record_to_file(faulty, model, scenario, other, {});
+  const int usual = omp_get_max_threads();
+  std::set<std::string> reports;
+  for (const int threads : {1, 2, 5}) {
+    omp_set_num_threads(threads);
+    const auto [a, b] = open_both(file, other, nullptr);
+    const Report report = diff_traces(*a, *b, {.details = true});
+    EXPECT_EQ(report.scenarios.at(0).first.value().tensor, (TensorId{4, Stage::k_cache}));
+    reports.insert(to_json_text(report));
+  }
+  EXPECT_EQ(reports.size(), 1);
   omp_set_num_threads(usual);
 }
 

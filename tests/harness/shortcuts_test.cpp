@@ -1,14 +1,18 @@
 // What makes the judge quick must not change what it finds.
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 #include <omp.h>
 
 #include <atomic>
 #include <cmath>
 
+#include "core/stage_facts.h"
+#include "core/temp_dir.h"
 #include "harness/jobs/model_source.h"
 #include "harness/jobs/run.h"
+#include "harness/judge/appends.h"
 #include "harness/judge/judge.h"
 #include "harness/scenario/builtin.h"
+#include "harness/trace/hdf5_trace.h"
 #include "reference/parallel.h"
 #include "tests/harness/memory_trace.h"
 #include "tests/support/support.h"
@@ -39,7 +43,8 @@ TEST(Shortcuts, StoppingTheLanesEarlyChangesNoVerdict) {
     for (const bool planted : {false, true}) {
       if (planted) plant_errors(trace, roundoff);
       const Evidence evidence(model, trace);
-      const auto quick = judge(evidence).comparisons, slow = judge(evidence, {.all_lanes = true}).comparisons;
+      const auto quick = judge(evidence).comparisons,
+                 slow = judge(evidence, {.no_shortcuts = true}).comparisons;
       ASSERT_EQ(quick.size(), slow.size());
       for (size_t i = 0; i < quick.size(); ++i) {
         EXPECT_EQ(quick[i].diverged(), slow[i].diverged()) << name_of(slow[i].id);
@@ -51,6 +56,101 @@ TEST(Shortcuts, StoppingTheLanesEarlyChangesNoVerdict) {
     }
     EXPECT_GT(diverged, 5);
     EXPECT_GT(stopped_early, 50);
+  }
+}
+
+// 70 tokens, then decode steps, with a snapshot in their midst that is later restored.
+test::MemoryTrace long_decode(const Model& model) {
+  Scenario scenario{"long", {Op::eval(0, Tokens(70, 5))}};
+  for (int32_t token = 1; token <= 12; ++token) {
+    scenario.steps.push_back(Op::eval(0, {token}));
+    if (token == 7) scenario.steps.push_back({.kind = OpKind::save});
+    if (token == 9) scenario.steps.push_back({.kind = OpKind::restore});
+  }
+  test::MemoryTrace trace;
+  Launcher launcher({test::build_dir() / "lib/firstdiff", "cuda-sim", DType::bf16});
+  record(launcher, model, scenario, trace);
+  return trace;
+}
+
+std::vector<std::tuple<int, std::string, bool>> outcomes(const Judgement& judgement) {
+  std::vector<std::tuple<int, std::string, bool>> all;
+  all.reserve(judgement.comparisons.size());
+  for (const Comparison& c : judgement.comparisons) all.emplace_back(c.step, name_of(c.id), c.diverged());
+  return all;
+}
+
+TEST(Shortcuts, JoiningStepsThatAppendMissesNoChangeToACache) {
+  const Model model = open_model("tiny:llama");
+  const test::MemoryTrace clean = long_decode(model);
+  const TensorId cache{1, Stage::v_cache};
+  const int64_t width = StageTable(model).at(cache).width();
+  const TempDir dir;
+  struct Spoil {
+    int first_step, last_step, row;
+  };
+  // None; an old row for one step, and from a step on; a new row likewise.
+  for (const Spoil spoil : {Spoil{-1, -1, 0}, {3, 3, 2}, {3, 99, 2}, {4, 4, 73}, {4, 99, 73}}) {
+    test::MemoryTrace spoilt = clean;
+    for (const auto& [key, shape] : clean.shapes()) {
+      if (key.id == cache && key.event >= spoil.first_step && key.event <= spoil.last_step)
+        spoilt.change(key, [&](std::vector<double>& values) { values.at(spoil.row * width) *= 1.01; });
+    }
+    const StageTable table(model);
+    const auto sink = create_hdf5_trace(dir.path() / "t.h5", table);
+    for (const auto& [key, shape] : spoilt.shapes()) sink->add(key, spoilt.read(key).view());
+    sink->finish(spoilt.header());
+
+    const Judgement whole = judge(Evidence(model, spoilt), {.no_shortcuts = true});
+    EXPECT_EQ(whole.first() ? whole.first()->step : -1, spoil.first_step);
+    const auto file = open_hdf5_trace(dir.path() / "t.h5");
+    for (const Trace* trace : std::initializer_list<const Trace*>{&spoilt, file.get()}) {
+      const Evidence evidence(model, *trace);
+      EXPECT_EQ(outcomes(judge(evidence)), outcomes(whole)) << spoil.first_step << " to " << spoil.last_step;
+      EXPECT_THAT(only_appends(evidence, 0),
+                  testing::ElementsAre(0, 1, 1, 1, 1, 1, 1, 1, 0, 0, 1, 0, 0, 1, 1));
+    }
+  }
+}
+
+TEST(Shortcuts, TheFreeRunOfJoinedStepsIsThatOfSingleOnes) {
+  const Model model = open_model("tiny:llama");
+  for (const bool states : {true, false}) {
+    test::MemoryTrace trace = long_decode(model), joined_out, single_out;
+    trace.keep([&](const TensorKey& key) { return states || kind_of(key.id.stage) != StageKind::cache; });
+    const Evidence evidence(model, trace);
+    FreeRun joined(evidence, &joined_out), single(evidence, &single_out);
+    const Judgement judgement = judge(evidence, {.free_run = &joined});
+    EXPECT_EQ(outcomes(judgement), outcomes(judge(evidence, {.free_run = &single, .no_shortcuts = true})));
+    EXPECT_EQ(judgement.first(), nullptr);
+    ASSERT_EQ(joined_out.shapes(), single_out.shapes());
+    for (const auto& [key, shape] : single_out.shapes()) {
+      EXPECT_LT(ErrorSums::of(joined_out.read(key).view().values(), single_out.read(key).view().values())
+                    .relative_l2(),
+                1e-12);
+    }
+    for (const Comparison& c : judgement.comparisons)
+      EXPECT_NEAR(joined.drift(c.node, c.id).value_or(-1), single.drift(c.node, c.id).value_or(-1), 1e-12);
+  }
+}
+
+// Around the edges of a strip, a panel, a group of tokens and a run of channels.
+TEST(Shortcuts, AProductWithStoredWeightsEqualsEigens) {
+  for (const auto& [tokens, rows, channels] :
+       {std::tuple(1, 1, 32), {4, 5, 96}, {5, 7, 1024}, {9, 49, 1056}, {17, 200, 2080}, {97, 13, 64}}) {
+    const Matrix w = Matrix::Random(rows, channels), x = Matrix::Random(tokens, channels);
+    for (const DType type : {DType::f64, DType::bf16, DType::q4_0}) {
+      const Tensor stored = Tensor::from_values(type, {rows, channels}, reference::elements(w));
+      Matrix held = reference::to_matrix(stored.view(), channels), squares = x.cwiseAbs2();
+      round_to(DType::f16, reference::elements(held));
+      const TensorView view = stored.view();
+      const reference::Weights weights{view, DType::f16};
+      const Matrix y = weights.apply(x, squares);
+      EXPECT_TRUE(y.isApprox(reference::times_transposed(x, held), 1e-13)) << tokens;
+      EXPECT_TRUE(y == weights.apply(x)) << tokens;
+      EXPECT_TRUE(squares.isApprox(reference::times_transposed(x.cwiseAbs2(), held.cwiseAbs2()), 1e-5))
+          << tokens;
+    }
   }
 }
 

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include "harness/report/logit_shift.h"
+
 namespace firstdiff {
 namespace {
 
@@ -16,6 +18,20 @@ TEST(ErrorSums, GiveTheTextbookFiguresInOnePartOrTwo) {
     EXPECT_DOUBLE_EQ(sums.relative_l2(), std::sqrt(13.0 / 156));
     EXPECT_NEAR(sums.cosine_gap(), 1 - 167 / std::sqrt(191.0 * 156), 1e-14);
   }
+}
+
+// From (1/2, 1/2) to (σ(d), σ(-d)), KL is log cosh(d / 2).
+TEST(LogitShift, GivesTheKlOfSmallAndLargeShifts) {
+  for (const double d : {5e-5, 2e-4, 0.1, 30.0})
+    EXPECT_NEAR(LogitShift::of(Values{7, 7 - d}, Values{1, 1}).kl, std::log(std::cosh(d / 2)), 1e-14) << d;
+  EXPECT_TRUE(LogitShift::of(Values{1, 9}, Values{1, 2}).same_top);
+  EXPECT_FALSE(LogitShift::of(Values{3, 2}, Values{1, 2}).same_top);
+}
+
+TEST(LogitShift, LetsBothMaskATokenAndNeverLosesANan) {
+  EXPECT_EQ(LogitShift::of(Values{2, -HUGE_VAL}, Values{1, -HUGE_VAL}).kl, 0);
+  EXPECT_EQ(LogitShift::of(Values{1, -HUGE_VAL}, Values{1, 0}).kl, HUGE_VAL);
+  EXPECT_EQ(LogitShift::of(Values{1, NAN}, Values{1, 0}).kl, HUGE_VAL);
 }
 
 TEST(ErrorSums, KeepTheDigitsOfACosineNearOne) {

@@ -1,0 +1,79 @@
+#include "harness/judge/spread.h"
+
+#include "core/simd.h"
+#include "harness/judge/noise.h"
+
+namespace firstdiff {
+namespace {
+
+using reference::elements;
+
+// Turns a lane's values into the sums of squared errors, which were `before` if that is not null. Returns the
+// error's projection on `exact`.
+FIRSTDIFF_ALSO_AVX2 double square_errors(std::span<double> lane, const double* exact, const double* before) {
+  double projection = 0;
+  if (before) {
+#pragma omp simd reduction(+ : projection)
+    for (size_t i = 0; i < lane.size(); ++i) {
+      const double error = lane[i] - exact[i];
+      projection += error * exact[i];
+      lane[i] = before[i] + error * error;
+    }
+  } else {
+#pragma omp simd reduction(+ : projection)
+    for (size_t i = 0; i < lane.size(); ++i) {
+      const double error = lane[i] - exact[i];
+      projection += error * exact[i];
+      lane[i] = error * error;
+    }
+  }
+  return projection;
+}
+
+}  // namespace
+
+Spread::Spread(Check& check, DType type, std::optional<Matrix> closed_form)
+    : check_(check),
+      type_(type),
+      closed_(closed_form.has_value()),
+      projected_(Eigen::VectorXd::Zero(check.exact.rows())) {
+  if (!closed_form) return;
+  check.variance = std::move(*closed_form);
+  add_rounding_variance(type, check.exact, check.variance);
+}
+
+void Spread::add(int lane, Matrix noisy) {
+  if (closed_) return;
+  const std::lock_guard lock(mutex_);
+  early_[lane] = std::move(noisy);
+  for (; early_.contains(added_ + 1); ++added_) {
+    Matrix next = std::move(early_.extract(added_ + 1).mapped());
+    for (Index row = 0; row < next.rows(); ++row) {
+      const double projection = square_errors(elements(next.row(row)), check_.exact.row(row).data(),
+                                              added_ > 0 ? squares_.row(row).data() : nullptr);
+      projected_[row] += projection * projection;
+    }
+    squares_ = std::move(next);
+  }
+}
+
+bool Spread::settle(int lanes, const std::function<bool(const Check&)>& enough) {
+  if (settled_) return true;
+  if (!closed_) {
+    check_.variance = squares_;
+    at_least_one_rounding(type_, check_.exact, 1.0 / lanes, check_.variance);
+    check_.projected_variance = projected_ / lanes;
+  }
+  settled_ = enough(check_);
+  if (!closed_) check_.variance = Matrix();
+  return settled_;
+}
+
+void Spread::finish() {
+  if (closed_) return;
+  check_.variance = std::move(squares_);
+  at_least_one_rounding(type_, check_.exact, 1.0 / added_, check_.variance);
+  check_.projected_variance = projected_ / added_;
+}
+
+}  // namespace firstdiff

@@ -1,0 +1,36 @@
+// How far the noisy lanes of one check are from its exact value.
+#pragma once
+
+#include <mutex>
+
+#include "harness/judge/replay.h"
+
+namespace firstdiff {
+
+// The check has its variance only after `finish`.
+class Spread {
+ public:
+  // With `closed_form`, the variance before the result is rounded, no lane is heeded.
+  Spread(Check& check, DType type, std::optional<Matrix> closed_form);
+
+  // From any thread, with lanes counted from 1. They are summed in their order, so that the result does not
+  // depend on the threads; only one that comes early is kept.
+  void add(int lane, Matrix noisy);
+
+  // Whether `enough` holds even if the rest of these lanes add nothing. More can only add to the variance,
+  // so then it stays so.
+  bool settle(int lanes, const std::function<bool(const Check&)>& enough);
+  void finish();
+
+ private:
+  Check& check_;
+  DType type_;
+  bool closed_, settled_ = false;
+  std::mutex mutex_;
+  int added_ = 0;
+  std::map<int, Matrix> early_;
+  Matrix squares_;
+  Eigen::VectorXd projected_;
+};
+
+}  // namespace firstdiff

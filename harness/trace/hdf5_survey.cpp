@@ -1,0 +1,166 @@
+#include "harness/trace/hdf5_survey.h"
+
+#include <fmt/format.h>
+
+#include <cstring>
+#include <set>
+
+#include "core/error.h"
+#include "core/formats/limits.h"
+#include "core/text.h"
+
+namespace firstdiff::hdf5 {
+namespace {
+
+// A message's first byte. What follows is text for an attribute, and else 64-bit numbers.
+enum class News : char {
+  progress,
+  attribute,  // its name, a zero byte, its value
+  no_more_attributes,
+  name,    // layer, stage
+  chunks,  // some addresses of the next values
+  values,  // dtype, rows, bytes in a row, rows in a block, the row's shape
+  runs,
+};
+
+constexpr size_t kChunksInMessage = 1 << 12;
+
+template <class Item>
+std::string message_of(News news, std::span<const Item> items) {
+  return std::string(1, static_cast<char>(news))
+      .append(reinterpret_cast<const char*>(items.data()), items.size_bytes());
+}
+
+template <class Item>
+std::vector<Item> items_in(std::string_view bytes) {
+  std::vector<Item> items(bytes.size() / sizeof(Item));
+  if (!items.empty()) std::memcpy(items.data(), bytes.data(), items.size() * sizeof(Item));
+  return items;
+}
+
+std::vector<std::string> tensor_names(hid_t file) {
+  std::vector<std::string> names;
+  const auto add = [](hid_t, const char* name, const H5L_info_t*, void* out) -> herr_t {
+    auto& all = *static_cast<std::vector<std::string>*>(out);
+    all.emplace_back(name);
+    return all.size() > limits::kTensors ? 1 : 0;
+  };
+  if (check(H5Literate(file, H5_INDEX_NAME, H5_ITER_NATIVE, nullptr, add, &names)) > 0)
+    throw Error(fmt::format("it has more than {} tensor names", limits::kTensors));
+  return names;
+}
+
+class Surveyor {
+ public:
+  Surveyor(const Source& source, const Send& send) : source_(source), send_(send), file_(source.open()) {}
+
+  void run() const {
+    for (const auto& [name, text] : read_attributes(file_, source_.path()))
+      send_(message_of<char>(News::attribute, std::string(name).append(1, '\0').append(text)));
+    tell(News::no_more_attributes);
+    for (const std::string& name : tensor_names(file_)) tell_tensor(name);
+  }
+
+ private:
+  void tell(News news, const std::vector<int64_t>& numbers = {}) const {
+    send_(message_of<int64_t>(news, numbers));
+  }
+
+  Dataset open(const std::string& group, const std::string& name, Id type) const {
+    Dataset dataset(file_, group, name, std::move(type));
+    dataset.locate_rows(source_.size(), [this] { tell(News::progress); });
+    return dataset;
+  }
+
+  void tell_tensor(const std::string& name) const {
+    const auto id = parse_tensor_name(name);
+    if (!id || name_of(*id) != name) throw InputError(source_.path(), "unknown tensor name " + quote(name));
+    tell(News::name, {id->layer, static_cast<int64_t>(id->stage)});
+    require_hard_link(file_, name);
+    const Dataset index = open(name, "index", Id(H5Tcopy(H5T_NATIVE_INT64)));
+    const StoredLayout& layout = index.layout();
+    if (layout.row != Shape{kRunColumns} || layout.rows > static_cast<int64_t>(source_.size()))
+      throw damaged_index(*id);
+
+    RowReader reader(source_, layout, name + "/index", std::bind_front(&Dataset::read, &index));
+    std::optional<DType> first_dtype;
+    std::set<DType> told;
+    for (int64_t first = 0; first < layout.rows; first += layout.block_rows) {
+      const auto block = reader.read(first, std::min(layout.block_rows, layout.rows - first));
+      for (size_t at = 0; at < block.size(); at += sizeof(Run)) {
+        Run run{};
+        std::memcpy(&run, &block[at], sizeof run);
+        if (run.dtype < 0 || run.dtype > static_cast<int64_t>(DType::f64)) throw damaged_index(*id);
+        const auto dtype = static_cast<DType>(run.dtype);
+        if (!first_dtype) first_dtype = dtype;
+        if (told.insert(dtype).second)
+          tell_values(dtype, open(name, values_name(dtype, *first_dtype), float_type(dtype)));
+      }
+      send_(message_of(News::runs, block));
+    }
+  }
+
+  void tell_values(DType dtype, const Dataset& values) const {
+    const StoredLayout& layout = values.layout();
+    if (layout.chunks.empty()) {
+      std::vector<std::byte> block(layout.block_rows * layout.row_bytes);
+      for (int64_t first = 0; first < layout.rows; first += layout.block_rows) {
+        values.read(first, std::min(layout.block_rows, layout.rows - first), block.data());
+        tell(News::progress);
+      }
+    }
+    for (std::span<const int64_t> rest = layout.chunks; !rest.empty();) {
+      const auto some = rest.first(std::min(rest.size(), kChunksInMessage));
+      send_(message_of(News::chunks, some));
+      rest = rest.subspan(some.size());
+    }
+    std::vector<int64_t> numbers{static_cast<int64_t>(dtype), layout.rows, layout.row_bytes,
+                                 layout.block_rows};
+    numbers.insert(numbers.end(), layout.row.begin(), layout.row.end());
+    tell(News::values, numbers);
+  }
+
+  const Source& source_;
+  const Send& send_;
+  Id file_;
+};
+
+}  // namespace
+
+void survey(const Source& source, const Send& send) { Surveyor(source, send).run(); }
+
+void SurveyListener::receive(std::string_view message) {
+  const std::string_view body = message.substr(1);
+  switch (static_cast<News>(message.at(0))) {
+    case News::progress:
+      break;
+    case News::attribute:
+      attributes_[std::string(body.substr(0, body.find('\0')))] = body.substr(body.find('\0') + 1);
+      break;
+    case News::no_more_attributes:
+      attributes(std::move(attributes_));
+      break;
+    case News::name: {
+      const auto numbers = items_in<int64_t>(body);
+      name({static_cast<int>(numbers.at(0)), static_cast<Stage>(numbers.at(1))});
+      break;
+    }
+    case News::chunks:
+      for (const int64_t address : items_in<int64_t>(body)) chunks_.push_back(address);
+      break;
+    case News::values: {
+      const auto numbers = items_in<int64_t>(body);
+      values(static_cast<DType>(numbers.at(0)),
+             {numbers.at(1), numbers.at(2), numbers.at(3), Shape(numbers.begin() + 4, numbers.end()),
+              std::exchange(chunks_, {})});
+      break;
+    }
+    case News::runs:
+      for (const Run& each : items_in<Run>(body)) run(each);
+      break;
+  }
+}
+
+Error damaged_index(TensorId id) { return Error{fmt::format("the index of {} is damaged", name_of(id))}; }
+
+}  // namespace firstdiff::hdf5
