@@ -73,8 +73,8 @@ void best_of(benchmark::internal::Benchmark* b) {
 
 // h5diff is slow on bf16, which is not one of HDF5's own types.
 BENCHMARK_CAPTURE(diff_of_500_mb, bf16_within_the_bound, DType::bf16, 1e-3)->Apply(best_of<1>);
-BENCHMARK_CAPTURE(diff_of_500_mb, f32_within_the_bound, DType::f32, 1e-5)->Apply(best_of<3>);
-BENCHMARK_CAPTURE(diff_of_500_mb, f32_equal, DType::f32, 0)->Apply(best_of<3>);
+BENCHMARK_CAPTURE(diff_of_500_mb, f32_within_the_bound, DType::f32, 1e-5)->Apply(best_of<7>);
+BENCHMARK_CAPTURE(diff_of_500_mb, f32_equal, DType::f32, 0)->Apply(best_of<7>);
 
 }  // namespace
 }  // namespace firstdiff::bench

@@ -66,14 +66,14 @@ std::optional<Finding> other_tokens(const TraceHeader& a, const TraceHeader& b) 
 
 class Differ {
  public:
-  Differ(const Trace& a, const Trace& b, const DiffOptions& options)
-      : a_(a, "A"), b_(b, "B"), alignment_(a_, b_), options_(options) {}
+  Differ(const Side& a, const Side& b, const DiffOptions& options)
+      : a_(a), b_(b), alignment_(a_, b_), options_(options) {}
 
   Report run() && {
     const TraceHeader& header = b_.trace.header();
     result_ = {.name = header.scenario, .steps = header.steps, .moments = moments_of(header, b_.history)};
     Report report{.tensors = names_in_order(a_, b_)};
-    reference::with_threads([&] { compare_names(report.tensors); });
+    compare_names(report.tensors);
     std::ranges::stable_sort(result_.tensors, {}, &Measured::moment);
     result_.details = std::move(keeper_).take();
     conclude(report.tensors);
@@ -192,7 +192,7 @@ class Differ {
                                                : Verdict::inconclusive;
   }
 
-  const Side a_, b_;
+  const Side &a_, &b_;
   const Alignment alignment_;
   DiffOptions options_;
   ScenarioResult result_;
@@ -210,7 +210,14 @@ std::array<std::unique_ptr<Trace>, 2> open_both(const std::filesystem::path& a,
 }
 
 Report diff_traces(const Trace& a, const Trace& b, const DiffOptions& options) {
-  return Differ(a, b, options).run();
+  Report report;
+  reference::with_threads([&] {
+    std::array<std::unique_ptr<Side>, 2> sides;
+    reference::parallel_for(
+        2, [&](int64_t i) { sides[i] = std::make_unique<Side>(i == 0 ? a : b, i == 0 ? "A" : "B"); });
+    report = Differ(*sides[0], *sides[1], options).run();
+  });
+  return report;
 }
 
 }  // namespace firstdiff

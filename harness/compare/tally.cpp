@@ -2,6 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
+#include <numeric>
+
+#include "core/simd.h"
 
 namespace firstdiff {
 namespace {
@@ -12,6 +16,37 @@ constexpr int64_t kDetailElements = 1 << 22;
 void decode_at(DType type, const std::byte* row, int64_t first, std::span<double> out) {
   const int64_t size = info(type).block_bytes;
   decode(type, {row + first * size, out.size() * size}, out);
+}
+
+bool same_bytes(const RowPair& pair, int64_t first, size_t count) {
+  const int64_t size = info(pair.a_type).block_bytes;
+  return pair.a_type == pair.b_type &&
+         std::memcmp(pair.a + first * size, pair.b + first * size, count * size) == 0;
+}
+
+template <class T>
+FIRSTDIFF_ALSO_AVX2 double sum_of_squares(std::span<const std::byte> bytes) {
+  std::array<double, 16> sums{};  // so many that none waits for the one before
+  const auto square = [&](size_t i) {
+    T value;
+    std::memcpy(&value, &bytes[i * sizeof(T)], sizeof(T));
+    return double{value} * value;
+  };
+  const size_t count = bytes.size() / sizeof(T), whole = count / sums.size() * sums.size();
+  for (size_t i = 0; i < whole; i += sums.size()) {
+#pragma omp simd
+    for (size_t j = 0; j < sums.size(); ++j) sums[j] += square(i + j);
+  }
+  for (size_t i = whole; i < count; ++i) sums[0] += square(i);
+  return std::reduce(sums.begin(), sums.end());
+}
+
+// Of as many values of A as `room` holds.
+double squared_size(const RowPair& pair, int64_t first, std::span<double> room) {
+  if (pair.a_type == DType::f32)
+    return sum_of_squares<float>({pair.a + first * sizeof(float), room.size() * sizeof(float)});
+  decode_at(pair.a_type, pair.a, first, room);
+  return sum_of_squares<double>(std::as_bytes(room));
 }
 
 double block_score(std::span<const double> a, std::span<const double> b, double max_abs, Bound bound) {
@@ -35,6 +70,12 @@ void DiffTally::add(const RowPair& pair, Bound bound) {
   for (int64_t first = 0; first < width; first += kBlock) {
     const size_t count = std::min(kBlock, width - first);
     const std::span a(a_block.data(), count), b(b_block.data(), count);
+    // Equal bytes pass unless they are NaN, and the rest of the tensor needs only their size.
+    if (const double size = same_bytes(pair, first, count) ? squared_size(pair, first, a) : NAN;
+        std::isfinite(size)) {
+      sums += {0, 0, size, size};
+      continue;
+    }
     decode_at(pair.a_type, pair.a, first, a);
     decode_at(pair.b_type, pair.b, first, b);
     const ErrorSums part = ErrorSums::of(b, a);

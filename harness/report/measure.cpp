@@ -6,6 +6,8 @@
 #include <numeric>
 #include <utility>
 
+#include "core/simd.h"
+
 namespace firstdiff {
 namespace {
 
@@ -18,6 +20,27 @@ ErrorSums careful_sums(std::span<const double> actual, std::span<const double> e
     if (a != e || !std::isinf(a)) sums += {std::abs(a - e), (a - e) * (a - e), a * a, e * e};
   }
   return sums;
+}
+
+FIRSTDIFF_ALSO_AVX2 ErrorSums quick_sums(std::span<const double> actual, std::span<const double> expected) {
+  // The compiler may not reorder a sum by itself, so the lanes are spelt out.
+  constexpr size_t kLanes = 4;
+  using Lanes = double __attribute__((vector_size(kLanes * sizeof(double))));
+  Lanes largest{}, errors{}, actuals{}, expecteds{};
+  const size_t whole = actual.size() / kLanes * kLanes;
+  for (size_t i = 0; i < whole; i += kLanes) {
+    Lanes a, e;
+    std::memcpy(&a, &actual[i], sizeof a);
+    std::memcpy(&e, &expected[i], sizeof e);
+    const Lanes d = a - e, size = d < 0 ? -d : d;
+    largest = size > largest ? size : largest;
+    errors += d * d;
+    actuals += a * a;
+    expecteds += e * e;
+  }
+  ErrorSums sums = careful_sums(actual.subspan(whole), expected.subspan(whole));
+  for (size_t i = 0; i < kLanes; ++i) sums += {largest[i], errors[i], actuals[i], expecteds[i]};
+  return std::isfinite(sums.error) ? sums : careful_sums(actual, expected);
 }
 
 // Of one row, with infinity for NaN. `most` is raised to them.
@@ -47,24 +70,7 @@ double add_worst(std::vector<Detail::Element>& worst, const Detail::Element& ele
 }  // namespace
 
 ErrorSums ErrorSums::of(std::span<const double> actual, std::span<const double> expected) {
-  // The compiler may not reorder a sum by itself, so the lanes are spelt out.
-  constexpr size_t kLanes = 4;
-  using Lanes = double __attribute__((vector_size(kLanes * sizeof(double))));
-  Lanes largest{}, errors{}, actuals{}, expecteds{};
-  const size_t whole = actual.size() / kLanes * kLanes;
-  for (size_t i = 0; i < whole; i += kLanes) {
-    Lanes a, e;
-    std::memcpy(&a, &actual[i], sizeof a);
-    std::memcpy(&e, &expected[i], sizeof e);
-    const Lanes d = a - e, size = d < 0 ? -d : d;
-    largest = size > largest ? size : largest;
-    errors += d * d;
-    actuals += a * a;
-    expecteds += e * e;
-  }
-  ErrorSums sums = careful_sums(actual.subspan(whole), expected.subspan(whole));
-  for (size_t i = 0; i < kLanes; ++i) sums += {largest[i], errors[i], actuals[i], expecteds[i]};
-  return std::isfinite(sums.error) ? sums : careful_sums(actual, expected);
+  return quick_sums(actual, expected);
 }
 
 ErrorSums& ErrorSums::operator+=(const ErrorSums& other) {

@@ -62,7 +62,8 @@ class Repacked {
     if (std::exchange(layer_, id.layer) != id.layer) open_.clear();
     auto found = open_.find({id, dtype});
     if (found == open_.end())
-      found = open_.try_emplace({id, dtype}, *file_, name_of(id), name, hdf5::float_type(dtype)).first;
+      found = open_.try_emplace({id, dtype}, hdf5::Group(*file_, name_of(id)), name, hdf5::float_type(dtype))
+                  .first;
     found->second.read(first, count, into);
   }
 

@@ -55,9 +55,13 @@ std::vector<hsize_t> start_of_row(hsize_t first, const Shape& row) {
   return with_rows(first, Shape(row.size()));
 }
 
-Id open_inside(hid_t file, const std::string& path) {
-  require_hard_link(file, path);
-  return Id(H5Dopen2(file, path.c_str(), H5P_DEFAULT));
+// `open` is H5Gopen2 or H5Dopen2, and `path` is for the message.
+Id open_inside(hid_t (*open)(hid_t, const char*, hid_t), hid_t parent, const std::string& name,
+               const std::string& path) {
+  H5L_info_t about;
+  check(H5Lget_info(parent, name.c_str(), &about, H5P_DEFAULT));
+  if (about.type != H5L_TYPE_HARD) throw Error(path + " is a link, and links are not followed");
+  return Id(open(parent, name.c_str(), H5P_DEFAULT));
 }
 
 Error wrong_checksum(const std::string& path, int64_t row) {
@@ -132,14 +136,13 @@ void RowWriter::write_chunk() {
   pending_.clear();
 }
 
-void require_hard_link(hid_t file, const std::string& path) {
-  H5L_info_t about;
-  check(H5Lget_info(file, path.c_str(), &about, H5P_DEFAULT));
-  if (about.type != H5L_TYPE_HARD) throw Error(path + " is a link, and links are not followed");
-}
+Group::Group(hid_t file, std::string name)
+    : name(std::move(name)), id(open_inside(H5Gopen2, file, this->name, this->name)) {}
 
-Dataset::Dataset(hid_t file, const std::string& group, const std::string& name, Id type)
-    : path_(group + "/" + name), dataset_(open_inside(file, path_)), type_(std::move(type)) {
+Dataset::Dataset(const Group& group, const std::string& name, Id type)
+    : path_(group.name + "/" + name),
+      dataset_(open_inside(H5Dopen2, group.id, name, path_)),
+      type_(std::move(type)) {
   const Id properties(H5Dget_create_plist(dataset_));
   const auto layout = check(H5Pget_layout(properties));
   if (layout == H5D_VIRTUAL || H5Pget_external_count(properties) != 0)

@@ -39,12 +39,18 @@ struct StoredLayout {
   std::vector<int64_t> chunks;  // where each block is in the file; empty if only HDF5 can read them
 };
 
-void require_hard_link(hid_t file, const std::string& path);  // throws Error
+// The datasets of one tensor name.
+struct Group {
+  Group(hid_t file, std::string name);  // throws Error if that is a link
+
+  std::string name;
+  Id id;
+};
 
 class Dataset {
  public:
   // Opens group/name, to be read as `type`. Throws Error if that would take another file or a plugin.
-  Dataset(hid_t file, const std::string& group, const std::string& name, Id type);
+  Dataset(const Group& group, const std::string& name, Id type);
 
   const StoredLayout& layout() const { return layout_; }
   // Finds the chunks, if they are as RowWriter makes them. Throws Error if the dataset claims more than it

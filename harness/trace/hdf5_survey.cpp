@@ -66,8 +66,8 @@ class Surveyor {
     send_(message_of<int64_t>(news, numbers));
   }
 
-  Dataset open(const std::string& group, const std::string& name, Id type) const {
-    Dataset dataset(file_, group, name, std::move(type));
+  Dataset open(const Group& group, const std::string& name, Id type) const {
+    Dataset dataset(group, name, std::move(type));
     dataset.locate_rows(source_.size(), [this] { tell(News::progress); });
     return dataset;
   }
@@ -76,8 +76,8 @@ class Surveyor {
     const auto id = parse_tensor_name(name);
     if (!id || name_of(*id) != name) throw InputError(source_.path(), "unknown tensor name " + quote(name));
     tell(News::name, {id->layer, static_cast<int64_t>(id->stage)});
-    require_hard_link(file_, name);
-    const Dataset index = open(name, "index", Id(H5Tcopy(H5T_NATIVE_INT64)));
+    const Group group(file_, name);
+    const Dataset index = open(group, "index", Id(H5Tcopy(H5T_NATIVE_INT64)));
     const StoredLayout& layout = index.layout();
     if (layout.row != Shape{kRunColumns} || layout.rows > static_cast<int64_t>(source_.size()))
       throw damaged_index(*id);
@@ -94,7 +94,7 @@ class Surveyor {
         const auto dtype = static_cast<DType>(run.dtype);
         if (!first_dtype) first_dtype = dtype;
         if (told.insert(dtype).second)
-          tell_values(dtype, open(name, values_name(dtype, *first_dtype), float_type(dtype)));
+          tell_values(dtype, open(group, values_name(dtype, *first_dtype), float_type(dtype)));
       }
       send_(message_of(News::runs, block));
     }

@@ -126,6 +126,20 @@ TEST(Diff, ANanNeverPassesButAMaskedLogitMay) {
   EXPECT_EQ(diff(a, a, {1, 1}).first->cause, Cause::non_finite);
 }
 
+TEST(Diff, EqualValuesCountTowardsTheRelativeError) {
+  constexpr int kCount = 1045;  // a block, a run of 16, and a rest
+  for (const DType type : {DType::f32, DType::bf16}) {
+    MemoryTrace a = trace_of(kWhole), b(a);
+    std::vector<double> values(5 * kCount, 2);
+    a.add({0, 0, kOutput}, Tensor::from_values(type, {5, kCount}, values).view());
+    values[0] = 3;
+    b.add({0, 0, kOutput}, Tensor::from_values(type, {5, kCount}, values).view());
+    const std::vector<Measured> tensors = diff(a, b).tensors;
+    EXPECT_FLOAT_EQ(std::ranges::max(tensors, {}, &Measured::relative_l2).relative_l2,
+                    1 / std::sqrt(20.0 * kCount));
+  }
+}
+
 TEST(Diff, ACacheRowCountsWhenItChangesAndOnlyUpToTheLastToken) {
   const MemoryTrace a = trace_of(kWhole);
   MemoryTrace b(a);

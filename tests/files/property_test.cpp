@@ -191,7 +191,8 @@ TEST_F(Property, ADiffIsTheSameForAnyNumberOfThreads) {
   for (const int threads : {1, 2, 5}) {
     omp_set_num_threads(threads);
     const auto [a, b] = open_both(file, other, nullptr);
-    const Report report = diff_traces(*a, *b, {.details = true});
+    Report report = diff_traces(*a, *b, {.details = true});
+    report.engine = engine_facts(b->header(), {});
     EXPECT_EQ(report.scenarios.at(0).first.value().tensor, (TensorId{4, Stage::k_cache}));
     reports.insert(to_json_text(report));
   }

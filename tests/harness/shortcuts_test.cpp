@@ -134,13 +134,23 @@ TEST(Shortcuts, TheFreeRunOfJoinedStepsIsThatOfSingleOnes) {
   }
 }
 
+// Nothing encodes Q4_0, so its blocks get arbitrary digits and a scale of 1/8.
+Tensor stored_as(DType type, const Matrix& w) {
+  const Shape shape{w.rows(), w.cols()};
+  if (type != DType::q4_0) return Tensor::from_values(type, shape, reference::elements(w));
+  Tensor tensor{type, shape, std::vector<std::byte>(byte_size(type, w.size()))};
+  for (size_t i = 0; i < tensor.bytes.size(); ++i)
+    tensor.bytes[i] = static_cast<std::byte>(i % 18 == 0 ? 0 : i % 18 == 1 ? 0x30 : i * i % 251);
+  return tensor;
+}
+
 // Around the edges of a strip, a panel, a group of tokens and a run of channels.
 TEST(Shortcuts, AProductWithStoredWeightsEqualsEigens) {
   for (const auto& [tokens, rows, channels] :
        {std::tuple(1, 1, 32), {4, 5, 96}, {5, 7, 1024}, {9, 49, 1056}, {17, 200, 2080}, {97, 13, 64}}) {
     const Matrix w = Matrix::Random(rows, channels), x = Matrix::Random(tokens, channels);
     for (const DType type : {DType::f64, DType::bf16, DType::q4_0}) {
-      const Tensor stored = Tensor::from_values(type, {rows, channels}, reference::elements(w));
+      const Tensor stored = stored_as(type, w);
       Matrix held = reference::to_matrix(stored.view(), channels), squares = x.cwiseAbs2();
       round_to(DType::f16, reference::elements(held));
       const TensorView view = stored.view();
