@@ -8,13 +8,21 @@ firstdiff_library(reference
 # Threads share out weight tiles and noisy lanes; Eigen's own would make results depend on their number.
 target_compile_definitions(reference PUBLIC EIGEN_DONT_PARALLELIZE)
 
+# The linker keeps one copy of each inline function, so Eigen's get another namespace and the others are inlined.
+function(add_gemm name)
+  add_library(gemm_${name} OBJECT gemm.cpp)
+  target_link_libraries(gemm_${name} PRIVATE Eigen3::Eigen)
+  target_compile_definitions(gemm_${name} PRIVATE Eigen=Eigen${name} FIRSTDIFF_GEMM=k${name}Gemm)
+  target_compile_options(gemm_${name} PRIVATE -O2 -mfma ${ARGN})
+  target_sources(reference PRIVATE $<TARGET_OBJECTS:gemm_${name}>)
+endfunction()
+
 if(FIRSTDIFF_PORTABLE)
-  # The linker keeps one copy of each inline function, so Eigen's get another namespace and the others are inlined.
-  add_library(gemm_avx2 OBJECT gemm.cpp)
-  target_link_libraries(gemm_avx2 PRIVATE Eigen3::Eigen)
-  target_compile_definitions(gemm_avx2 PRIVATE Eigen=EigenAvx2 FIRSTDIFF_GEMM=kAvx2Gemm)
-  target_compile_options(gemm_avx2 PRIVATE -O2 -mavx2 -mfma)
-  target_sources(reference PRIVATE $<TARGET_OBJECTS:gemm_avx2>)
+  add_gemm(Avx2 -mavx2)
+endif()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  # GCC 12 warns of the undefined vectors in its own intrinsics.
+  add_gemm(Avx512 -mavx512f $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> -Wno-uninitialized)
 endif()
 
 firstdiff_plugin(reference SOURCES plugin.cpp PRIVATE reference)

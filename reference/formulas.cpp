@@ -5,7 +5,17 @@
 #include <numbers>
 #include <numeric>
 
+#include "reference/gemm.h"
+
 namespace firstdiff::reference {
+namespace {
+
+Matrix exp_of(Matrix x) {
+  gemm().exp(x.data(), x.size());
+  return x;
+}
+
+}  // namespace
 
 Matrix evaluate(Activation function, const Matrix& x) {
   const auto each = [&](double (*f)(double)) -> Matrix { return x.unaryExpr(f); };
@@ -13,15 +23,15 @@ Matrix evaluate(Activation function, const Matrix& x) {
     case Activation::identity:
       break;
     case Activation::sigmoid:
-      return 1 / (1 + (-x.array()).exp());
+      return 1 / (1 + exp_of(-x).array());
     case Activation::silu:
-      return x.array() / (1 + (-x.array()).exp());
+      return x.array() / (1 + exp_of(-x).array());
     case Activation::softplus:
       return each([](double v) { return std::max(v, 0.0) + std::log1p(std::exp(-std::abs(v))); });
     case Activation::tanh:
       return each([](double v) { return std::tanh(v); });
     case Activation::exp:
-      return x.array().exp();
+      return exp_of(x);
     case Activation::gelu:
       return each([](double v) { return v * std::erfc(-v / std::numbers::sqrt2) / 2; });
     case Activation::gelu_tanh:

@@ -28,6 +28,8 @@ constexpr std::ptrdiff_t kPacketSize = sizeof(Packet<T>) / sizeof(T);
 template <class T, int kPackets>
 void add_block(T* sums, std::ptrdiff_t stride, Strided<const T> w, const T* x) {
   using namespace Eigen::internal;
+  // A packet may fill a panel, and the second is then in the next.
+  const std::ptrdiff_t second = kPacketSize<T> < kPanelWidth<T> ? kPacketSize<T> : w.cols * kPanelWidth<T>;
   Packet<T> block[kStripRows][kPackets]{};  // NOLINT(modernize-avoid-c-arrays): it must become registers
   for (std::ptrdiff_t k = 0; k < w.cols; ++k, x += kPanelWidth<T>) {
 #pragma GCC unroll 6
@@ -35,7 +37,7 @@ void add_block(T* sums, std::ptrdiff_t stride, Strided<const T> w, const T* x) {
       const auto weight = pset1<Packet<T>>(w.data[row * w.stride + k]);
 #pragma GCC unroll 2
       for (int i = 0; i < kPackets; ++i)
-        block[row][i] = pmadd(ploadu<Packet<T>>(x + i * kPacketSize<T>), weight, block[row][i]);
+        block[row][i] = pmadd(ploadu<Packet<T>>(x + i * second), weight, block[row][i]);
     }
   }
 #pragma GCC unroll 6
@@ -50,10 +52,9 @@ void add_block(T* sums, std::ptrdiff_t stride, Strided<const T> w, const T* x) {
 
 template <class T>
 void add_strip(Strided<T> sums, Strided<const T> w, const T* panels) {
-  constexpr bool kTwoFit = 2 * kPacketSize<T> <= kPanelWidth<T>;
-  for (std::ptrdiff_t token = 0; token < sums.cols; token += (kTwoFit ? 2 : 1) * kPacketSize<T>) {
+  for (std::ptrdiff_t token = 0; token < sums.cols; token += 2 * kPacketSize<T>) {
     const T* x = panels + (token - token % kPanelWidth<T>)*w.cols + token % kPanelWidth<T>;
-    if (kTwoFit && sums.cols - token > kPacketSize<T>) {
+    if (sums.cols - token > kPacketSize<T>) {
       add_block<T, 2>(sums.data + token, sums.stride, w, x);
     } else {
       add_block<T, 1>(sums.data + token, sums.stride, w, x);
@@ -61,11 +62,17 @@ void add_strip(Strided<T> sums, Strided<const T> w, const T* panels) {
   }
 }
 
+void exponentiate(double* values, std::ptrdiff_t count) {
+  auto x = Eigen::ArrayXd::Map(values, count);
+  x = x.exp();
+}
+
 }  // namespace
 
 #ifndef FIRSTDIFF_GEMM
 #define FIRSTDIFF_GEMM kBuiltInGemm
 #endif
-constinit const Gemm FIRSTDIFF_GEMM{product<false>, product<true>, add_strip<double>, add_strip<float>};
+constinit const Gemm FIRSTDIFF_GEMM{product<false>, product<true>, add_strip<double>, add_strip<float>,
+                                    exponentiate};
 
 }  // namespace firstdiff::reference

@@ -1,8 +1,9 @@
-// Matrix products. A portable build compiles gemm.cpp a second time, for AVX2, so the interface has
+// Matrix products, and exp. gemm.cpp is compiled again for each wider instruction set, so the interface has
 // no Eigen type.
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 namespace firstdiff::reference {
 
@@ -29,10 +30,12 @@ struct Gemm {
   Product times_transposed;  // y = a bᵀ
   Strip<double> strip;
   Strip<float> strip_f32;
+  void (*exp)(double* values, std::ptrdiff_t count);  // in place
 };
 
-extern const Gemm kBuiltInGemm, kAvx2Gemm;
+extern const Gemm kBuiltInGemm, kAvx2Gemm, kAvx512Gemm;
 
-const Gemm& gemm();  // the best for this CPU
+std::vector<const Gemm*> usable_gemms();  // on this CPU, with the best last
+const Gemm& gemm();                       // that one
 
 }  // namespace firstdiff::reference

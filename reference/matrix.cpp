@@ -13,11 +13,20 @@ auto strided(Dense&& m) {
 
 }  // namespace
 
-const Gemm& gemm() {
+std::vector<const Gemm*> usable_gemms() {
+  std::vector<const Gemm*> usable{&kBuiltInGemm};
 #ifdef FIRSTDIFF_PORTABLE
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return kAvx2Gemm;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back(&kAvx2Gemm);
 #endif
-  return kBuiltInGemm;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("fma")) usable.push_back(&kAvx512Gemm);
+#endif
+  return usable;
+}
+
+const Gemm& gemm() {
+  static const Gemm& best = *usable_gemms().back();
+  return best;
 }
 
 Matrix to_matrix(const TensorView& tensor, Index width) {
@@ -45,7 +54,7 @@ Matrix times_transposed(const Block& a, const Block& b) {
   return y;
 }
 
-FIRSTDIFF_ALSO_AVX2 void scale_rows(std::span<double> S, std::span<const double> factors) {
+FIRSTDIFF_ALSO_AVX512 void scale_rows(std::span<double> S, std::span<const double> factors) {
   const size_t width = S.size() / factors.size();
   for (size_t i = 0; i < factors.size(); ++i) {
     const double factor = factors[i];
@@ -54,8 +63,8 @@ FIRSTDIFF_ALSO_AVX2 void scale_rows(std::span<double> S, std::span<const double>
   }
 }
 
-FIRSTDIFF_ALSO_AVX2 void add_outer(std::span<double> S, std::span<const double> k,
-                                   std::span<const double> v) {
+FIRSTDIFF_ALSO_AVX512 void add_outer(std::span<double> S, std::span<const double> k,
+                                     std::span<const double> v) {
   for (size_t i = 0; i < k.size(); ++i) {
     const double factor = k[i];
 #pragma omp simd

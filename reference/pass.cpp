@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "reference/gemm.h"
+
 namespace firstdiff::reference {
 
 Matrix rotate(Rounding& rounding, Site site, Rotation rotation, Matrix x) {
@@ -157,7 +159,8 @@ void Pass::update(std::span<double> S, const Block& w, const Block& k, const Blo
 void Pass::softmax(Site site, std::span<double> scores) {
   if (scores.empty()) return;
   auto p = Eigen::ArrayXd::Map(scores.data(), static_cast<Index>(scores.size()));
-  p = (p - p.maxCoeff()).exp();
+  p -= p.maxCoeff();
+  gemm().exp(p.data(), p.size());
   rounding_.accumulated(site, scores);
   double total = p.sum();
   rounding_.positive_sum(site, total, scores);

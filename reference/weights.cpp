@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <memory>
 #include <stdexcept>
 
 #include "core/simd.h"
@@ -68,15 +69,16 @@ class Panels {
 
   // Each token is multiplied by its factor, if there are any.
   explicit Panels(const Block& x, const double* factors = nullptr)
-      : tokens_(x.rows()), values_(round_up(tokens_, kWidth) * x.cols()) {
-    T* out = values_.data();
+      : tokens_(x.rows()),
+        lines_(std::make_unique_for_overwrite<Line[]>(round_up(tokens_, kWidth) / kWidth * x.cols())) {
+    Line* out = lines_.get();
     for (Index channel = 0; channel < x.cols(); channel += kDepth) {
       const Index depth = std::min(kDepth, x.cols() - channel);
-      for (Index first = 0; first < tokens_; first += kWidth, out += depth * kWidth) {
-        if (first + kWidth > tokens_) std::fill_n(out, depth * kWidth, 0);
+      for (Index first = 0; first < tokens_; first += kWidth, out += depth) {
+        if (first + kWidth > tokens_) std::fill_n(out, depth, Line{});
         for (Index t = first; t < std::min(first + kWidth, tokens_); ++t) {
           const double *in = x.row(t).data() + channel, factor = factors ? factors[t] : 1;
-          for (Index k = 0; k < depth; ++k) out[k * kWidth + t - first] = static_cast<T>(factor * in[k]);
+          for (Index k = 0; k < depth; ++k) out[k][t - first] = static_cast<T>(factor * in[k]);
         }
       }
     }
@@ -89,15 +91,18 @@ class Panels {
   void add(Gemm::Strip<T> kernel, Rows<T>& sums, Index row, const Strip<T>& strip, Index channel,
            Index depth) const {
     kernel({&sums(row, 0), kStripRows, tokens_, sums.cols()},
-           {strip[0].data(), kStripRows, depth, std::ssize(strip[0])}, &values_[channel * sums.cols()]);
+           {strip[0].data(), kStripRows, depth, std::ssize(strip[0])},
+           lines_[channel * sums.cols() / kWidth].data());
   }
 
  private:
+  struct alignas(64) Line : std::array<T, kWidth> {};  // no load straddles two lines of the cache
+
   Index tokens_ = 0;
-  Eigen::Vector<T, Eigen::Dynamic> values_;
+  std::unique_ptr<Line[]> lines_;
 };
 
-FIRSTDIFF_ALSO_AVX2 void square(const Strip<double>& strip, Index depth, Strip<float>& squares) {
+FIRSTDIFF_ALSO_AVX512 void square(const Strip<double>& strip, Index depth, Strip<float>& squares) {
   for (Index row = 0; row < kStripRows; ++row) {
 #pragma omp simd
     for (Index i = 0; i < depth; ++i) squares[row][i] = static_cast<float>(strip[row][i] * strip[row][i]);

@@ -64,17 +64,17 @@ void add_draws(std::span<double> x, const float* table, uint64_t& state, Amplitu
   }
 }
 
-FIRSTDIFF_ALSO_AVX2 void perturb(std::span<double> x, const float* table, uint64_t& state, Roundoff r) {
+FIRSTDIFF_ALSO_AVX512 void perturb(std::span<double> x, const float* table, uint64_t& state, Roundoff r) {
   add_draws(x, table, state, [x, r](size_t i) { return r.u * std::abs(x[i]) + r.t; });
 }
 
-FIRSTDIFF_ALSO_AVX2 void perturb_by(std::span<double> x, const float* table, uint64_t& state,
-                                    const double* amplitude) {
+FIRSTDIFF_ALSO_AVX512 void perturb_by(std::span<double> x, const float* table, uint64_t& state,
+                                      const double* amplitude) {
   add_draws(x, table, state, [amplitude](size_t i) { return amplitude[i]; });
 }
 
-FIRSTDIFF_ALSO_AVX2 void raise_to_floor(Roundoff r, std::span<const double> x, double share,
-                                        double* squares) {
+FIRSTDIFF_ALSO_AVX512 void raise_to_floor(Roundoff r, std::span<const double> x, double share,
+                                          double* squares) {
 #pragma omp simd
   for (size_t i = 0; i < x.size(); ++i) {
     const double amplitude = r.u * std::abs(x[i]) + r.t, floor = amplitude * amplitude * (1.0 / 3);
@@ -83,8 +83,8 @@ FIRSTDIFF_ALSO_AVX2 void raise_to_floor(Roundoff r, std::span<const double> x, d
 }
 
 // y += a b for one row a, and squares += the squares of those terms. A scan spends its time here.
-FIRSTDIFF_ALSO_AVX2 void add_terms(std::span<const double> a, const double* b, size_t stride,
-                                   std::span<double> y, double* squares) {
+FIRSTDIFF_ALSO_AVX512 void add_terms(std::span<const double> a, const double* b, size_t stride,
+                                     std::span<double> y, double* squares) {
   size_t k = 0;
   for (; k + 4 <= a.size(); k += 4, b += 4 * stride) {
     const double a0 = a[k], a1 = a[k + 1], a2 = a[k + 2], a3 = a[k + 3];
@@ -105,7 +105,7 @@ FIRSTDIFF_ALSO_AVX2 void add_terms(std::span<const double> a, const double* b, s
 }
 
 // Σ a b and Σ (a b)²
-FIRSTDIFF_ALSO_AVX2 std::pair<double, double> sum_terms(std::span<const double> a, const double* b) {
+FIRSTDIFF_ALSO_AVX512 std::pair<double, double> sum_terms(std::span<const double> a, const double* b) {
   double sum = 0, squares = 0;
 #pragma omp simd reduction(+ : sum, squares)
   for (size_t k = 0; k < a.size(); ++k) {

@@ -41,8 +41,8 @@ struct ZSums {
   double z2 = 0, worst_z2 = 0, worst_head_z2 = 0, variance = 0, exact2 = 0;
 };
 
-FIRSTDIFF_ALSO_AVX2 ZSums sum_heads(std::span<const double> engine, const double* exact,
-                                    const double* variance, size_t head) {
+FIRSTDIFF_ALSO_AVX512 ZSums sum_heads(std::span<const double> engine, const double* exact,
+                                      const double* variance, size_t head) {
   ZSums all;
   for (size_t first = 0; first < engine.size(); first += head) {
     double z2 = 0, worst = 0, variances = 0, exact2 = 0;

@@ -10,7 +10,8 @@ using reference::elements;
 
 // Turns a lane's values into the sums of squared errors, which were `before` if that is not null. Returns the
 // error's projection on `exact`.
-FIRSTDIFF_ALSO_AVX2 double square_errors(std::span<double> lane, const double* exact, const double* before) {
+FIRSTDIFF_ALSO_AVX512 double square_errors(std::span<double> lane, const double* exact,
+                                           const double* before) {
   double projection = 0;
   if (before) {
 #pragma omp simd reduction(+ : projection)

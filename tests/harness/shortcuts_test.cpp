@@ -13,6 +13,7 @@
 #include "harness/judge/judge.h"
 #include "harness/scenario/builtin.h"
 #include "harness/trace/hdf5_trace.h"
+#include "reference/gemm.h"
 #include "reference/parallel.h"
 #include "tests/harness/memory_trace.h"
 #include "tests/support/support.h"
@@ -161,6 +162,42 @@ TEST(Shortcuts, AProductWithStoredWeightsEqualsEigens) {
       EXPECT_TRUE(squares.isApprox(reference::times_transposed(x.cwiseAbs2(), held.cwiseAbs2()), 1e-5))
           << tokens;
     }
+  }
+}
+
+template <class T>
+void expect_strip_product(reference::Gemm::Strip<T> strip, Index tokens) {
+  constexpr Index kRows = reference::kStripRows, kWidth = reference::kPanelWidth<T>, kChannels = 19;
+  using Rows = Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+  const Index padded = (tokens + kWidth - 1) / kWidth * kWidth;
+  const Rows w = Rows::Random(kRows, kChannels), x = Rows::Random(padded, kChannels);
+  Rows panels(padded / kWidth * kChannels, kWidth), sums = Rows::Ones(kRows, padded);
+  for (Index first = 0; first < padded; first += kWidth)
+    panels.middleRows(first / kWidth * kChannels, kChannels) = x.middleRows(first, kWidth).transpose();
+  strip({sums.data(), kRows, tokens, padded}, {w.data(), kRows, kChannels, kChannels}, panels.data());
+  const Rows error = (sums - w.lazyProduct(x.transpose())).leftCols(tokens).array() - 1;
+  EXPECT_LT(error.cwiseAbs().maxCoeff(), 64 * std::numeric_limits<T>::epsilon()) << tokens;
+}
+
+// Other tests reach only the best that the CPU has.
+TEST(Shortcuts, EachInstructionSetGivesTheSameProductsAndExp) {
+  const Matrix a = Matrix::Random(33, 33);
+  for (const reference::Gemm* gemm : reference::usable_gemms()) {
+    for (Index tokens = 1; tokens < 50; ++tokens) {
+      expect_strip_product(gemm->strip, tokens);
+      expect_strip_product(gemm->strip_f32, tokens);
+    }
+    Matrix y(33, 33);
+    gemm->times({y.data(), 33, 33, 33}, {a.data(), 33, 33, 33}, {a.data(), 33, 33, 33});
+    EXPECT_TRUE(y.isApprox(a.lazyProduct(a), 1e-14));
+    gemm->times_transposed({y.data(), 33, 33, 33}, {a.data(), 33, 33, 33}, {a.data(), 33, 33, 33});
+    EXPECT_TRUE(y.isApprox(a.lazyProduct(a.transpose()), 1e-14));
+
+    y = 700 * a;
+    y.row(1).head(3) << NAN, HUGE_VAL, -HUGE_VAL;
+    gemm->exp(y.data(), y.size());
+    for (Index i = 0; i < 33; ++i) EXPECT_NEAR(y(0, i) / std::exp(700 * a(0, i)), 1, 1e-14);
+    EXPECT_TRUE(std::isnan(y(1, 0)) && y(1, 1) == HUGE_VAL && y(1, 2) < 1e-300);
   }
 }
 
