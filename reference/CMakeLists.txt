@@ -13,6 +13,8 @@ function(add_gemm name)
   add_library(gemm_${name} OBJECT gemm.cpp)
   target_link_libraries(gemm_${name} PRIVATE Eigen3::Eigen)
   target_compile_definitions(gemm_${name} PRIVATE Eigen=Eigen${name} FIRSTDIFF_GEMM=k${name}Gemm)
+  # Eigen's path for small products rounds by alignment, and matrices are not aligned for these packets.
+  target_compile_definitions(gemm_${name} PRIVATE EIGEN_GEMM_TO_COEFFBASED_THRESHOLD=0)
   target_compile_options(gemm_${name} PRIVATE -O2 -mfma ${ARGN})
   target_sources(reference PRIVATE $<TARGET_OBJECTS:gemm_${name}>)
 endfunction()

@@ -1,6 +1,7 @@
 #include "reference/gemm.h"
 
 #include <Eigen/Core>
+#include <cstring>
 
 namespace firstdiff::reference {
 namespace {
@@ -62,9 +63,17 @@ void add_strip(Strided<T> sums, Strided<const T> w, const T* panels) {
   }
 }
 
+// Eigen's own loop gives unaligned ends to std::exp, so the last bit would depend on the address.
 void exponentiate(double* values, std::ptrdiff_t count) {
-  auto x = Eigen::ArrayXd::Map(values, count);
-  x = x.exp();
+  using namespace Eigen::internal;
+  constexpr std::ptrdiff_t kSize = kPacketSize<double>;
+  const auto one_packet = [](double* at) { pstoreu(at, pexp(ploadu<Packet<double>>(at))); };
+  for (; count >= kSize; values += kSize, count -= kSize) one_packet(values);
+  if (count == 0) return;
+  double rest[kSize]{};
+  std::memcpy(rest, values, count * sizeof(double));
+  one_packet(rest);
+  std::memcpy(values, rest, count * sizeof(double));
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <cmath>
+#include <set>
 
 #include "core/stage_facts.h"
 #include "core/temp_dir.h"
@@ -198,6 +199,39 @@ TEST(Shortcuts, EachInstructionSetGivesTheSameProductsAndExp) {
     gemm->exp(y.data(), y.size());
     for (Index i = 0; i < 33; ++i) EXPECT_NEAR(y(0, i) / std::exp(700 * a(0, i)), 1, 1e-14);
     EXPECT_TRUE(std::isnan(y(1, 0)) && y(1, 1) == HUGE_VAL && y(1, 2) < 1e-300);
+  }
+}
+
+// A matrix is aligned only for the build's own instruction set.
+TEST(Shortcuts, NoBitOfAProductOrExpDependsOnWhereItsMatricesLie) {
+  const Matrix values = Matrix::Random(2, 1024);
+  constexpr Index kStep = EIGEN_MAX_ALIGN_BYTES / sizeof(double);
+  for (const reference::Gemm* gemm : reference::usable_gemms()) {
+    for (const auto& [m, n, k] :
+         {std::tuple(1, 1, 37), {1, 9, 8}, {9, 1, 8}, {2, 9, 5}, {1, 31, 29}, {31, 1, 29}, {17, 19, 23}}) {
+      std::set<std::vector<double>> results;
+      for (Index offset = 0; offset < 8; offset += kStep) {
+        Matrix room(4, 1032);
+        room.block(0, offset, 2, 1024) = values;
+        const double *a = &room(0, offset), *b = &room(1, offset);
+        gemm->times({&room(2, offset), m, n, n}, {a, m, k, k}, {b, k, n, n});
+        gemm->times_transposed({&room(3, offset), m, n, n}, {a, m, k, k}, {b, n, k, k});
+        gemm->exp(&room(0, offset), m * n);
+        const Matrix all = room({0, 2, 3}, Eigen::seqN(offset, m * n));
+        results.emplace(all.data(), all.data() + all.size());
+      }
+      EXPECT_EQ(results.size(), 1) << m << " " << n << " " << k;
+    }
+  }
+}
+
+TEST(Shortcuts, TheReferenceGivesTheSameBitsWithTapsOff) {
+  for (const char* preset : {"tiny:llama", "tiny:qwen3_5", "tiny:rwkv6qwen2"}) {
+    const Model model = open_model(preset);
+    Launcher launcher({test::build_dir() / "lib/firstdiff", "reference", DType::bf16});
+    EXPECT_EQ(try_scenario(launcher, model, select_scenarios("taps-off", model, {}).at(0)).verdict(),
+              Verdict::pass)
+        << preset;
   }
 }
 
