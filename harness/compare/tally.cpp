@@ -26,11 +26,11 @@ bool same_bytes(const RowPair& pair, int64_t first, size_t count) {
 
 template <class T>
 FIRSTDIFF_ALSO_AVX2 double sum_of_squares(std::span<const std::byte> bytes) {
-  std::array<double, 16> sums{};  // so many that none waits for the one before
+  std::array<T, 128 / sizeof(T)> sums{};  // so many that none waits for the one before
   const auto square = [&](size_t i) {
     T value;
     std::memcpy(&value, &bytes[i * sizeof(T)], sizeof(T));
-    return double{value} * value;
+    return value * value;
   };
   const size_t count = bytes.size() / sizeof(T), whole = count / sums.size() * sums.size();
   for (size_t i = 0; i < whole; i += sums.size()) {
@@ -43,8 +43,11 @@ FIRSTDIFF_ALSO_AVX2 double sum_of_squares(std::span<const std::byte> bytes) {
 
 // Of as many values of A as `room` holds.
 double squared_size(const RowPair& pair, int64_t first, std::span<double> room) {
-  if (pair.a_type == DType::f32)
-    return sum_of_squares<float>({pair.a + first * sizeof(float), room.size() * sizeof(float)});
+  if (pair.a_type == DType::f32) {
+    // A relative error is kept as a float, so those digits will do where the squares are in range.
+    const double rough = sum_of_squares<float>({pair.a + first * sizeof(float), room.size() * sizeof(float)});
+    if (rough > 1e-25 && std::isfinite(rough)) return rough;
+  }
   decode_at(pair.a_type, pair.a, first, room);
   return sum_of_squares<double>(std::as_bytes(room));
 }

@@ -128,11 +128,12 @@ TEST(Diff, ANanNeverPassesButAMaskedLogitMay) {
 
 TEST(Diff, EqualValuesCountTowardsTheRelativeError) {
   constexpr int kCount = 1045;  // a block, a run of 16, and a rest
-  for (const DType type : {DType::f32, DType::bf16}) {
+  for (const auto& [type, unit] :
+       {std::pair(DType::f32, 1.0), {DType::f32, 0x1p-90}, {DType::f32, 0x1p90}, {DType::bf16, 1.0}}) {
     MemoryTrace a = trace_of(kWhole), b(a);
-    std::vector<double> values(5 * kCount, 2);
+    std::vector<double> values(5 * kCount, 2 * unit);
     a.add({0, 0, kOutput}, Tensor::from_values(type, {5, kCount}, values).view());
-    values[0] = 3;
+    values[0] = 3 * unit;
     b.add({0, 0, kOutput}, Tensor::from_values(type, {5, kCount}, values).view());
     const std::vector<Measured> tensors = diff(a, b).tensors;
     EXPECT_FLOAT_EQ(std::ranges::max(tensors, {}, &Measured::relative_l2).relative_l2,
