@@ -3,5 +3,6 @@ target_link_libraries(toy_plugin PRIVATE reference)
 set_target_properties(toy_plugin PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
 firstdiff_test(cli_test SOURCES cli.cpp commands_test.cpp console_test.cpp verdict_test.cpp watchdog_test.cpp
+  released_test.cpp
   PRIVATE core nlohmann_json::nlohmann_json)
 add_dependencies(cli_test product toy_plugin)
