@@ -1,0 +1,13 @@
+# The python3 on the path may be a virtual environment without NumPy. `./dev test` gives the system's one NumPy.
+set(python python3)
+execute_process(COMMAND ${python} -c "import numpy" RESULT_VARIABLE lacks_numpy OUTPUT_QUIET ERROR_QUIET)
+if(lacks_numpy)
+  set(python /usr/bin/python3)
+endif()
+
+foreach(suite TheEngine CorrectEngines LongContext Bugs Sweep TrainedModel)
+  add_test(NAME SecondEngine.${suite}
+    COMMAND ${python} -B -m unittest test_second_engine.${suite} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+  set_tests_properties(SecondEngine.${suite} PROPERTIES TIMEOUT 900 SKIP_REGULAR_EXPRESSION "skipped=1"
+    ENVIRONMENT "FIRSTDIFF_PROGRAM=$<TARGET_FILE:firstdiff>;OPENBLAS_NUM_THREADS=1")
+endforeach()

@@ -1,0 +1,180 @@
+"""One run of the engine: what it is, how it becomes a dump, and what `firstdiff check` says of it."""
+
+from __future__ import annotations
+
+import json
+import os
+import random
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from arithmetic import ANY, KINDS
+from checkpoint import FAMILIES, RandomModel, write_safetensors
+from engine import Engine
+from kernels import Kernels
+
+Steps = tuple[tuple[int, ...], ...]
+
+OUTPUTS = {"output", "logits"}
+STATES = {"k_cache", "v_cache", "conv_state", "recurrent_state"}
+TAPS = ("all", "all-but-states", "outputs", "outputs-and-states")
+PROMPTS = ("random", "repeated", "two-in-turn", "run-of-40")
+
+
+@dataclass(frozen=True)
+class Run:
+    model: RandomModel | Path
+    dtype: str
+    kinds: tuple[str, ...]
+    steps: Steps
+    taps: str = "all"
+    last_row_only: bool = False  # Of the logits.
+    declare_choices: bool = True
+    bug: type[Kernels] | None = None  # The kernels of layer `bug_layer`.
+    bug_layer: int = 0
+
+    def __str__(self) -> str:
+        model = (
+            self.model.name if isinstance(self.model, Path) else f"{self.model.family} {self.model.layers}"
+        )
+        distinct = len({token for step in self.steps for token in step})
+        pieces = "+".join(str(len(step)) for step in self.steps)
+        kinds = " ".join(self.kinds) or "plain"
+        return f"{model}, {self.dtype}, {kinds}; taps: {self.taps}; {pieces} tokens, {distinct} distinct"
+
+    def is_tapped(self, name: str) -> bool:
+        stage = name.rpartition(".")[2]
+        if stage in STATES:
+            return self.taps in ("all", "outputs-and-states")
+        return stage in OUTPUTS or self.taps.startswith("all")
+
+    def write(self, folder: Path) -> Path:
+        """Writes `folder`/dump, and a random model as `folder`/model. Returns the model's folder."""
+        model = self.model if isinstance(self.model, Path) else folder / "model"
+        if isinstance(self.model, RandomModel):
+            self.model.write(model)
+        engine = Engine(model, Kernels(self.dtype, self.kinds))
+        if self.bug:
+            engine.layers[self.bug_layer].kernels = self.bug(self.dtype, self.kinds)
+        dump = folder / "dump"
+        dump.mkdir(parents=True, exist_ok=True)
+        for i, tokens in enumerate(self.steps):
+            with np.errstate(over="ignore"):  # exp(-x) may overflow inside a sigmoid, which is then 0.
+                taps = engine.eval(tokens, self.last_row_only)
+            kept = {name: tensor for name, tensor in taps.items() if self.is_tapped(name)}
+            write_safetensors(dump / f"{i}.safetensors", kept, "f64" if self.dtype == "f64" else "f32")
+        manifest = {
+            "format": "firstdiff-dump/1",
+            "engine": "second engine",
+            "precision": engine.kernels.declaration(self.declare_choices),
+            "steps": [{"op": "eval", "tokens": tokens} for tokens in self.steps],
+        }
+        if engine.config.get("mamba_n_groups", 1) > 1:
+            manifest["conventions"] = ["mamba-norm-whole"]
+        (dump / "manifest.json").write_text(json.dumps(manifest))
+        return model
+
+    def check(self, program: Path, folder: Path) -> dict[str, Any]:
+        """The JSON report. Without one, the verdict is `error` and the reason is the program's message."""
+        command = [str(program), "check", "--json", "--model", str(self.write(folder)), str(folder / "dump")]
+        done = subprocess.run(
+            command, capture_output=True, text=True, env={"OMP_NUM_THREADS": "1", **os.environ}
+        )
+        if done.returncode not in (0, 1, 3):
+            return {"verdict": "error", "reason": f"exit status {done.returncode}: {done.stderr.strip()}"}
+        report: dict[str, Any] = json.loads(done.stdout)
+        return report
+
+
+def highest_score(report: dict[str, Any]) -> float:
+    """Of any tensor. A report spells an infinite score as null."""
+    found = [*report.get("divergences", []), *filter(None, [report.get("worst_passing")])]
+    return max((float("inf") if each["score"] is None else each["score"] for each in found), default=0.0)
+
+
+def summary(report: dict[str, Any]) -> str:
+    verdict = f"{report['verdict']} (highest score {highest_score(report):.3g})"
+    if first := report.get("first"):
+        place = f"step {first['step']}, layer {first['layer']}, {first['stage']}"
+        return f"{verdict} at {place}: {first['cause']}: {first['message']}"
+    return f"{verdict}: {report['reason']}" if report.get("reason") else verdict
+
+
+def make_steps(prompt: str, pieces: tuple[int, ...], seed: int = 0, vocab: int = 64) -> Steps:
+    """A prompt of one of the PROMPTS, cut into pieces of these lengths. A piece of 1 is a decode step."""
+    draw, length = random.Random(seed), sum(pieces)
+    tokens = [draw.randrange(vocab) for _ in range(length)]
+    if prompt == "repeated":
+        tokens = tokens[:1] * length
+    elif prompt == "two-in-turn":
+        tokens = (draw.sample(range(vocab), 2) * length)[:length]
+    elif prompt == "run-of-40":
+        start = draw.randrange(max(1, length - 40))
+        tokens[start : start + 40] = [tokens[start]] * 40
+    ends = np.cumsum(pieces)
+    return tuple(tuple(tokens[end - count : end]) for count, end in zip(pieces, ends, strict=True))
+
+
+def random_model(draw: random.Random, seed: int) -> RandomModel:
+    family = draw.choice([*FAMILIES, "qwen3_5"])
+    heads, kv_heads = draw.choice([(1, 1), (2, 1), (2, 2), (4, 2), (4, 1)])
+    scan_heads, scan_groups, scan_size = draw.choice(
+        [(2, 1, 64), (2, 2, 32), (4, 2, 32), (4, 1, 16), (16, 2, 8)]
+    )
+    # A few are wide or have very many heads, and one layer of those is all that the time allows.
+    hidden = draw.choice([32, 64, 64, 96, 128, 512])
+    if family.startswith("qwen3_5") and draw.random() < 0.15:
+        scan_heads, scan_groups, scan_size = draw.choice([(48, 4, 8), (1, 1, 128)])
+    if family == "granitemoehybrid":
+        hidden = min(hidden, 128)
+    is_hybrid = family not in ("llama", "qwen3")
+    layers = draw.choice(["sa", "as", "s", "ss"] if is_hybrid else ["a", "aa"])
+    return RandomModel(
+        family,
+        seed,
+        layers=layers[:1] if hidden > 128 else layers,
+        hidden=hidden,
+        mlp=draw.choice([40, 64, 96, 160]),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=draw.choice([16, 32, 64] if heads > 1 else [64, 128]),
+        theta=draw.choice([100.0, 1e4, 1e6]),
+        bias=family == "llama" and draw.random() < 0.3,
+        scan_heads=scan_heads,
+        scan_groups=scan_groups,
+        scan_size=scan_size,
+        memory=draw.choice([(0.2, 20), (2, 300), (2, 300), (1000, 30000)]),
+        gate_spread=draw.choice([1, 1, 2, 4]),
+        outlier=draw.choice([1, 1, 1, 30]),
+        stored=draw.choice(["bf16", "bf16", "f32"]),
+    )
+
+
+def random_run(seed: int) -> Run:
+    """A correct engine: everything about it follows from the seed."""
+    draw = random.Random(seed)
+    model, dtype = random_model(draw, seed), draw.choice(ANY)
+    kinds: list[str] = []
+    for part, options in KINDS.items():
+        suitable = [kind for kind, types in options.items() if dtype in types]
+        unused = {
+            "gpu": not {"tensor-cores", "tf32", "3xtf32", "f16-inputs"}.intersection(kinds),
+            "attention": "a" not in model.layers,
+            "rope": "a" not in model.layers,
+            "scan": "s" not in model.layers or model.family == "granitemoehybrid",
+        }
+        if draw.random() < (0.7 if part in ("products", "attention", "scan") else 0.35) and suitable:
+            kinds += [] if unused.get(part) else [draw.choice(suitable)]
+    prompt = draw.choice(["random", *PROMPTS])
+    length = draw.choice([2, 7, 17, 33, 48, 63, 64, 65, 70, 129])
+    if prompt == "run-of-40":
+        length = max(length, 48)
+    if model.hidden > 128:
+        length = min(length, 65)
+    cut = draw.randrange(1, length) if draw.random() < 0.35 else 0
+    prefill = (cut, length - cut) if cut else (length,)
+    steps = make_steps(prompt, prefill + (1,) * draw.randint(1, 3), seed)
+    return Run(model, dtype, tuple(kinds), steps, draw.choice(["all", *TAPS]), draw.random() < 0.3)
