@@ -7,7 +7,7 @@ from pathlib import Path
 
 import bugs
 from checkpoint import RandomModel
-from runs import Run, make_steps
+from runs import Run, make_steps, random_run
 
 PROMPT = make_steps("random", (17, 1))
 SLOW = (1000, 30000)  # Tokens in which a state decays.
@@ -28,6 +28,11 @@ CORRECT = {
     "chunked-repeated": chunked("repeated", 2),
     "chunked-two-in-turn": chunked("two-in-turn", 2),
     "chunked-run-of-40": chunked("run-of-40", 3, 60),
+    "chunked-f32-repeated": random_run(653),
+    # NumPy's exp is up to 2 ulp off, as CUDA's may be, and by the same amount in every repeated token.
+    "exp-repeated": random_run(136),
+    # With allow_tf32, PyTorch also rounds the operands of attention's two products.
+    "tf32-attention": Run(RandomModel("llama"), "f32", ("tf32", "eager-attention"), PROMPT),
     # A serial sum of squared bf16 values is biased low. These are the embeddings in which it loses most.
     "serial-norm": Run(
         RandomModel("llama", hidden=1024, mlp=16, vocab=512, heads=1, head_size=16, outlier=30),
