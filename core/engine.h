@@ -76,8 +76,14 @@ class Engine {
   virtual void states(int seq, Sink& sink) = 0;
 };
 
-// With InputError, these become the statuses of the C ABI. Any other exception is FD_ERROR.
+// With InputError, these become the statuses of the C ABI. std::bad_alloc is FD_UNAVAILABLE too, and any
+// other exception is FD_ERROR.
 class Unavailable : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+class AdapterError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };

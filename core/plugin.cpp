@@ -56,6 +56,10 @@ int32_t guarded(Call call) noexcept {
     return fail(error.what(), FD_BAD_INPUT);
   } catch (const Unavailable& error) {
     return fail(error.what(), FD_UNAVAILABLE);
+  } catch (const std::bad_alloc&) {
+    return fail("out of memory", FD_UNAVAILABLE);
+  } catch (const AdapterError& error) {
+    return fail(error.what(), FD_ADAPTER_ERROR);
   } catch (const NoProgress& error) {
     return fail(error.what(), FD_NO_PROGRESS);
   } catch (const std::exception& error) {

@@ -13,12 +13,15 @@ extern "C" {
 
 #define FD_ABI_VERSION 1
 
+/* FD_ERROR and FD_NO_PROGRESS in a step are a divergence. FD_UNAVAILABLE, FD_ADAPTER_ERROR and any failure of
+ * create say nothing about the engine's results, so they end the job with no verdict. */
 typedef enum fd_status {
   FD_OK = 0,
-  FD_ERROR = 1,       /* the engine failed */
-  FD_BAD_INPUT = 2,   /* from create: the engine does not take this model, precision or fault */
-  FD_UNAVAILABLE = 3, /* from create: this machine lacks the engine's device */
-  FD_NO_PROGRESS = 4  /* from generate: a forward pass handed back no token */
+  FD_ERROR = 1,        /* the engine failed */
+  FD_BAD_INPUT = 2,    /* from create: the engine does not take this model, precision or fault */
+  FD_UNAVAILABLE = 3,  /* this machine lacks the engine's device, or has too little memory */
+  FD_NO_PROGRESS = 4,  /* from generate: a forward pass handed back no token */
+  FD_ADAPTER_ERROR = 5 /* the code between firstdiff and the engine failed, and the engine did not */
 } fd_status;
 
 typedef enum fd_dtype { FD_F32 = 0, FD_F16 = 1, FD_BF16 = 2, FD_F64 = 3 } fd_dtype;
@@ -41,7 +44,10 @@ typedef enum fd_capability {
   FD_CAN_FORK = 1 << 3,
   FD_CAN_SNAPSHOT = 1 << 4, /* save and restore */
   FD_CAN_ROLLBACK = 1 << 5,
-  FD_CAN_GENERATE = 1 << 6
+  FD_CAN_GENERATE = 1 << 6,
+  /* The plugin finds its tensors in an engine that knows nothing of it. So a tensor with an impossible name
+   * or shape counts as FD_ADAPTER_ERROR. */
+  FD_IS_ADAPTER = 1 << 7
 } fd_capability;
 
 typedef enum fd_kernels { FD_ON_CPU = 0, FD_ON_GPU = 1, FD_EMULATED = 2 } fd_kernels;
@@ -123,9 +129,9 @@ typedef struct fd_plugin {
   int32_t (*apply)(fd_engine* engine, const fd_op* op, const fd_sink* sink);
   int32_t (*states)(fd_engine* engine, int32_t seq, const fd_sink* sink); /* may be NULL */
   const fd_info* (*info)(fd_engine* engine);
-  void (*destroy)(fd_engine* engine);
-  const char* (*last_error)(void); /* one line about the last status other than FD_OK */
-  const char* (*faults)(void);     /* JSON: the faults that can be planted. May be NULL */
+  void (*destroy)(fd_engine* engine); /* after the last step, unless one failed. May be NULL */
+  const char* (*last_error)(void);    /* one line about the last status other than FD_OK */
+  const char* (*faults)(void);        /* JSON: the faults that can be planted. May be NULL */
 } fd_plugin;
 
 __attribute__((visibility("default"))) const fd_plugin* firstdiff_plugin(void);
