@@ -7,11 +7,16 @@
 namespace firstdiff::gpu {
 
 struct Switches {
-  bool graphs = true;  // off: each decode step launches its kernels one by one
-  bool tuned = true;   // off: every size takes the general kernels
+  bool graphs = true;   // off: each decode step launches its kernels one by one
+  bool overlap = true;  // off: no kernel starts before the one before it has ended
+  bool tuned = true;    // off: every size takes the general kernels, and no launches overlap
 };
 
-// From `graphs=on|off` and `tuned=on|off`. Throws InputError for any other key or value.
+// Each key is the name of a switch, and each value `on` or `off`. Throws InputError for anything else.
 Switches parse_switches(const std::map<std::string, std::string>& options);
+
+// The options in FIRSTDIFF_SWITCHES, such as "graphs=off overlap=off". That is for the kernel tests and the
+// benchmark, which have no --engine-option; the plugin does not read it.
+std::map<std::string, std::string> options_from_environment();
 
 }  // namespace firstdiff::gpu

@@ -2,7 +2,7 @@
 // if a decode step has too many launches, or a launch falls to a general kernel.
 //
 //   engine_plans               a table of bytes, launches and modelled times
-//   engine_plans --launches    each distinct launch: threads, shared bytes and kernel
+//   engine_plans --launches    each distinct launch: threads, shared bytes, 1 if it may overlap, and kernel
 #include <fmt/format.h>
 
 #include <fstream>
@@ -104,7 +104,8 @@ struct Survey {
         throw std::runtime_error(fmt::format("{} takes the general kernel {}", name, launch.kernel));
       }
       if (launch.blocks > 0) {
-        launches.insert(fmt::format("{}\t{}\t{}", launch.threads, launch.shared_bytes, launch.kernel));
+        launches.insert(fmt::format("{}\t{}\t{:d}\t{}", launch.threads, launch.shared_bytes,
+                                    launch.overlapped, launch.kernel));
       }
     }
     return static_cast<int>(pass.size());

@@ -38,8 +38,10 @@ Subject::Subject(std::string name, Model model, int prompt)
     decode_plan = plan;
     plan.operations.push_back(gpu::Operation::of(kNoLayer, "device", NoteDevice{&device_}));
   };
-  engine_ =
-      gpu::create_engine(std::move(model), {.context = prompt + kDecodeRoom, .taps = false}, {keep_plan});
+  engine_ = gpu::create_engine(
+      std::move(model),
+      {.context = prompt + kDecodeRoom, .taps = false, .options = gpu::options_from_environment()},
+      {keep_plan});
   prefill();
   decode();
 }

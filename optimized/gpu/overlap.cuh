@@ -8,6 +8,7 @@ namespace firstdiff::gpu {
 
 // Waits until all earlier kernels have finished. In a kernel that launch_overlapped starts, every thread
 // calls this before it returns, writes anything, or reads anything but weights. Elsewhere it does no harm.
+// A weight that is read before it must be read with __ldg, by which scripts/gpu/check_kernels.py knows it.
 __device__ __forceinline__ void await_inputs() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -43,11 +44,17 @@ void launch_overlapped(void (*kernel)(Params), dim3 grid, dim3 block, size_t sha
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, device.shared_limit()),
         "asking for shared memory");
   }
-#ifndef FIRSTDIFF_EMULATED
+#ifdef FIRSTDIFF_EMULATED
+  void* arguments[] = {const_cast<Params*>(&params)};
+  sim::KernelCall call =
+      sim::bind_kernel(kernel, {grid, block, shared_bytes}, arguments, std::index_sequence<0>{});
+  call.overlapped = device.switches().overlap;
+  require_success(sim::launch_kernel(std::move(call), stream_of(device)), "kernel launch failed");
+#else
   cudaFuncAttributes compiled{};
   require_success(cudaFuncGetAttributes(&compiled, kernel), "cudaFuncGetAttributes");
   // Code that was compiled for an earlier GPU does not wait.
-  if (device.switches().tuned && compiled.ptxVersion >= 90) {
+  if (device.switches().overlap && compiled.ptxVersion >= 90) {
     // Two kernels can share a multiprocessor only if it need not split its L1 anew between them.
     constexpr int kSharedPercent = 50;
     if (compiled.preferredShmemCarveout != kSharedPercent) {
@@ -61,8 +68,8 @@ void launch_overlapped(void (*kernel)(Params), dim3 grid, dim3 block, size_t sha
     require_success(cudaLaunchKernelEx(&config, kernel, params), "kernel launch failed");
     return;
   }
-#endif
   launch(kernel, grid, block, shared_bytes, stream_of(device), params);
+#endif
 }
 
 }  // namespace firstdiff::gpu

@@ -18,10 +18,12 @@ __global__ void __launch_bounds__(kBlockThreads) conv(const Conv p) {
 #pragma unroll 4
   for (int i = thread_index(); i < min(kChannels, p.width - first_channel) * p.taps; i += thread_count()) {
     const int c = i / p.taps, j = i % p.taps;
-    weights[j * kStride + spread<N>(c)] = p.weight[(first_channel + c) * p.channel_stride + j * p.tap_stride];
+    weights[j * kStride + spread<N>(c)] =
+        __ldg(&p.weight[(first_channel + c) * p.channel_stride + j * p.tap_stride]);
   }
   const int column = first_channel + lane_index() * N;
-  const Pack<N> bias = load_pack<N>(column < p.width ? p.bias : nullptr, column);
+  const Pack<N> bias =
+      column < p.width && p.bias ? pack_of<N>([&](int i) { return __ldg(&p.bias[column + i]); }) : Pack<N>{};
   __syncthreads();
   await_inputs();
   if (column >= p.width) return;

@@ -12,7 +12,8 @@ __global__ void __launch_bounds__(kMostScanThreads, 1) mamba2_scan(const Mamba2S
   const bool has_key = t < scan.key_size, has_value = StateTile::column() < scan.value_size;
   const int key_at = source_head(scan.map, head) * scan.key_size + t;
   const int value_at = head * scan.value_size + StateTile::column();
-  const float rate = expf(p.a_log[head]), dt_bias = p.dt_bias[head], skip = p.skip[head];
+  const float rate = expf(__ldg(&p.a_log[head])), dt_bias = __ldg(&p.dt_bias[head]),
+              skip = __ldg(&p.skip[head]);
   await_inputs();
 
   struct Token {

@@ -132,17 +132,18 @@ __device__ __forceinline__ Part start_block(const Work& p) {
   const int copy = (block - share.first_block) / share.blocks;
   const int begin = (block - share.first_block) % share.blocks * share.block_rows;
 
-  const int* chosen = projection.choice.chosen;
-  if (chosen) await_inputs();
-  const Part part{index, copy, begin, min(share.block_rows, projection.weight.rows - begin),
-                  begin + (chosen ? chosen[copy] * projection.weight.rows : 0)};
+  Part part{index, copy, begin, min(share.block_rows, projection.weight.rows - begin), begin};
+  if (const int* chosen = projection.choice.chosen) {
+    await_inputs();  // an earlier kernel chooses the expert
+    part.first_in_stack += chosen[copy] * projection.weight.rows;
+  }
   if constexpr (N == kPack) {
     prefetch_norm(params.prologue.norm);
     for (int m = 0; m < p.matrices; ++m) {
       prefetch_rows(part.rows_of(params.projections[index + m].weight), 0, kBytesAhead);
     }
   }
-  if (!chosen) await_inputs();
+  await_inputs();
   return part;
 }
 

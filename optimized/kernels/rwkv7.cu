@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kMostScanThreads) rwkv7_scan(const Rwkv7Scan p
   const int t = thread_index(), first = StateTile::head() * scan.key_size;
   const bool has_key = t < scan.key_size, has_value = StateTile::column() < scan.value_size;
   const int key_at = first + t, value_at = first + StateTile::column();
-  const float k_k = has_key ? p.k_k[key_at] : 0.0f, k_a = has_key ? p.keys.k_a[key_at] : 0.0f;
+  const float k_k = has_key ? __ldg(&p.k_k[key_at]) : 0.0f, k_a = has_key ? __ldg(&p.keys.k_a[key_at]) : 0.0f;
   await_inputs();
 
   struct Token {

@@ -2,7 +2,7 @@ find_package(Boost CONFIG REQUIRED COMPONENTS context)
 
 firstdiff_library(cuda_sim
   SOURCES
-    blas/cublas.cpp blas/gemm.cpp
+    blas/cublas.cpp blas/gemm.cpp device/exponential.cpp
     runtime/allocations.cpp runtime/copies.cpp runtime/device.cpp runtime/errors.cpp runtime/events.cpp
     runtime/guarded_buffer.cpp runtime/kernels.cpp runtime/launch_log.cpp runtime/management.cpp runtime/streams.cpp
     simt/block.cpp simt/collectives.cpp simt/fiber.cpp simt/grid.cpp simt/order.cpp simt/tensor_core.cpp simt/trap.cpp

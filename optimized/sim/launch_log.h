@@ -12,6 +12,7 @@ struct Launch {
   size_t blocks = 0;
   unsigned threads = 0;
   size_t shared_bytes = 0;
+  bool overlapped = false;  // whether a GPU may start it before the launch before it has ended
 };
 
 // Notes every launch that runs while it lives, each replay of a graph included. Only one may live at a time.
@@ -32,14 +33,14 @@ class LaunchLog {
 
  private:
   friend bool is_dry_run();
-  friend void log_launch(const void* kernel, size_t blocks, unsigned threads, size_t shared_bytes);
+  friend void log_launch(const void* kernel, Launch launch);
 
   Mode mode_;
   std::vector<Launch> launches_;
 };
 
-// For the runtime. A null kernel is a product of cuBLAS.
+// For the runtime. The log finds the name of `kernel`, and a null one is a product of cuBLAS.
 bool is_dry_run();
-void log_launch(const void* kernel, size_t blocks, unsigned threads, size_t shared_bytes);
+void log_launch(const void* kernel, Launch launch);
 
 }  // namespace firstdiff::sim

@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(kMostStepThreads, 2) delta_step(const DeltaSca
   const int head = StatePatch::head(),
             key_at = source_head(scan.map, head) * scan.key_size + StatePatch::key();
   const int value_at = head * scan.value_size + StatePatch::value();
-  const float rate = expf(p.a_log[head]), dt_bias = p.dt_bias[head];
+  const float rate = expf(__ldg(&p.a_log[head])), dt_bias = __ldg(&p.dt_bias[head]);
   StatePatch state(scan);
   const Quad q = Quad::of(floats_at(p.q, 0, key_at)), k = Quad::of(floats_at(p.k, 0, key_at));
   const Quad v = Quad::of(floats_at(p.v, 0, value_at));

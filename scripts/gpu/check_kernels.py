@@ -45,6 +45,14 @@ WANTED = {
 # sincosf keeps a table on the stack for very large angles. Any other kernel's stack is a spill.
 MAY_HAVE_STACK = {"rope_and_cache"}
 
+# From sm_90, a kernel may start while the one before it still runs, and griddepcontrol.wait (ACQBULK in the
+# machine code) waits for that one's results. Until then a thread must not write to global memory, end, or
+# read anything but weights, which it reads with __ldg (LDG.CONSTANT). A computed jump cannot be followed.
+WAIT = "ACQBULK"
+NEEDS_THE_WAIT = r"(STG?|ATOMG?|REDG?|LD|LDGSTS|LDG(?!\S*\.CONSTANT)|UBLKCP|EXIT|BRXU?|JMXU?)\b"
+# These two read their slot early with __ldcg, and use it only to aim a prefetch.
+MAY_PEEK = {"delta_step": "LDG.E.STRONG.GPU", "rwkv6_step": "LDG.E.STRONG.GPU"}
+
 
 @dataclass
 class Kernel:
@@ -57,6 +65,7 @@ class Kernel:
 class Launch:
     threads: int
     shared: int
+    overlapped: bool = False
 
 
 def output(*command: str | Path, given: str | None = None) -> str:
@@ -87,14 +96,56 @@ def read_launches(listing: str) -> dict[str, Launch]:
     """The most that any launch of each kernel asks for."""
     launches: dict[str, Launch] = {}
     for line in listing.splitlines():
-        threads, shared, name = line.split("\t")
+        threads, shared, overlapped, name = line.split("\t")
         most = launches.setdefault(short_name(name), Launch(0, 0))
         most.threads, most.shared = max(most.threads, int(threads)), max(most.shared, int(shared))
+        most.overlapped |= overlapped == "1"
     return launches
 
 
 def instructions(kernel: Kernel) -> list[str]:
     return [kind for kind, pattern in INSTRUCTIONS.items() if re.search(pattern, kernel.code)]
+
+
+def before_the_wait(code: str) -> dict[int, str]:
+    """By address, the operation of each instruction that a thread can reach without having waited."""
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@(!?\w+)\s+)?([\w.]+)\s*([^;]*);", code)
+    index_of = {int(address, 16): i for i, (address, *_) in enumerate(lines)}
+    reached = {}
+    # A wait may have a guard, such as @P0. A thread that passes it by skips every instruction with that
+    # guard, until one of them can have changed the predicate. So a path is a line and its false guard.
+    paths, seen = [(0, "")], set()
+    while paths:
+        if (path := paths.pop()) in seen or path[0] == len(lines):
+            continue
+        seen.add(path)
+        i, false_guard = path
+        address, guard, operation, operands = lines[i]
+        if guard and (guard == false_guard or operation == WAIT):
+            paths.append((i + 1, guard))
+        elif operation != WAIT:
+            reached[int(address, 16)] = operation
+            if re.search(rf"\b({false_guard.lstrip('!')}|PR)\b", operands):
+                false_guard = ""
+            kind = operation.partition(".")[0]
+            if kind in ("BRA", "CALL"):
+                paths.append((index_of[int(operands.split()[-1], 16)], false_guard))
+            if guard or not (kind in ("EXIT", "RET") or (kind == "BRA" and "," not in operands)):
+                paths.append((i + 1, false_guard))
+    return reached
+
+
+def wait_faults(name: str, kernel: Kernel, overlapped: bool) -> list[str]:
+    if WAIT not in kernel.code:
+        return [f"{name} is launched overlapped, but has no griddepcontrol.wait"] if overlapped else []
+    early = sorted(before_the_wait(kernel.code).items())
+    early = [(address, operation) for address, operation in early if re.match(NEEDS_THE_WAIT, operation)]
+    if peeks := [each for each in early if each[1] == MAY_PEEK.get(name)]:
+        early.remove(peeks[0])
+    return [
+        f"{name} can reach {operation} at {address:#x} before griddepcontrol.wait"
+        for address, operation in early[:1]
+    ]
 
 
 def faults(kernels: dict[tuple[str, str], Kernel], launches: dict[str, Launch]) -> list[str]:
@@ -103,6 +154,8 @@ def faults(kernels: dict[tuple[str, str], Kernel], launches: dict[str, Launch]) 
     for (arch, name), kernel in kernels.items():
         if kernel.stack and name.partition("<")[0] not in MAY_HAVE_STACK:
             found.append(f"{name} has {kernel.stack} bytes of stack on {arch}")
+        if arch == "sm_90":
+            found += wait_faults(name, kernel, name in launches and launches[name].overlapped)
     for name, launch in launches.items():
         for arch, shared_limit in SHARED_LIMITS.items():
             if (arch, name) not in kernels:
@@ -137,7 +190,8 @@ def main() -> int:
         shown = ", ".join(instructions(built[-1])) if built else ""
         print(f"{name:28} {launch.threads:7} {launch.shared:7}  {registers:25}  {shown}")
     found = faults(kernels, launches)
-    print("\n".join(f"FAILED: {fault}" for fault in found) or "Every launch fits, and no kernel spills.")
+    sound = "Every launch fits, no kernel spills, and each overlapped kernel waits for its inputs."
+    print("\n".join(f"FAILED: {fault}" for fault in found) or sound)
     return 1 if found else 0
 
 

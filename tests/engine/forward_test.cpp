@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "optimized/sim/launch_log.h"
 #include "optimized/sim/order.h"
 #include "tests/engine/rig.h"
 #include "tests/support/oracle.h"
@@ -111,12 +112,34 @@ TEST(EngineForward, GraphsOffChangesNoBitAndTunedOffOnlyTheRounding) {
   }
 }
 
+TEST(EngineForward, OverlapOffKeepsTheKernelsAndOverlapsNone) {
+  // The kernels of a prefill and a decode step, and how many of them may start early.
+  const auto launches = [](const char* option) {
+    EngineConfig config = settings("tiny:qwen3_5");
+    if (option) config.options[option] = "off";
+    const Rig rig = start(config);
+    sim::LaunchLog log;
+    rig.eval(0, some_tokens(2));
+    rig.eval(0, {5});
+    std::pair<std::vector<std::string>, int> seen;
+    for (const sim::Launch& launch : log.take()) {
+      seen.first.push_back(launch.kernel);
+      seen.second += launch.overlapped;
+    }
+    return seen;
+  };
+  const auto [kernels, overlapped] = launches(nullptr);
+  EXPECT_GT(overlapped, 0);
+  EXPECT_EQ(launches("overlap"), std::pair(kernels, 0));
+  EXPECT_EQ(launches("tuned").second, 0);
+}
+
 TEST(EngineForward, RefusesAnUnknownOptionBeforeReadingTheModel) {
   const auto open_with = [](const char* key, const char* value) {
     return [=] { gpu::open_model({.model = "missing", .context = 1, .options = {{key, value}}}); };
   };
   EXPECT_THAT(open_with("graph", "off"),
-              testing::ThrowsMessage<InputError>(testing::HasSubstr("graphs and")));
+              testing::ThrowsMessage<InputError>(testing::HasSubstr("graphs, overlap and tuned")));
   EXPECT_THAT(open_with("tuned", "no"), testing::ThrowsMessage<InputError>(testing::HasSubstr("on or off")));
 }
 

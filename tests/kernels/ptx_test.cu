@@ -2,6 +2,9 @@
 // every emulated test, so these also run on a GPU.
 #include "optimized/gpu/ptx.cuh"
 
+#include <bit>
+#include <random>
+
 #include "optimized/gpu/overlap.cuh"
 #include "optimized/tuned/tile.cuh"
 #include "tests/sim/support.h"
@@ -160,17 +163,77 @@ __global__ void relay(const Relay p) {
 
 TEST_F(Ptx, AnOverlappedKernelAwaitsItsInputs) {
   constexpr int kBlocks = 8, kLaunches = 50;
-  const Device device;
+  const Device device(parse_switches(options_from_environment()));
   Relay p{upload(std::vector<uint4>{{1, 0, 0, 0}}), upload(std::vector<int>(kBlocks)),
           allocate<int>(kBlocks)};
-  const Graph graph(device, [&] {
+  const auto launch_all = [&] {
     for (int i = 0; i < kLaunches; ++i, std::swap(p.from, p.to))
       launch_overlapped(relay, kBlocks, 1, 0, device, p);
-  });
+  };
+  launch_all();
+  device.synchronise();
+  EXPECT_THAT(download(p.from, kBlocks), Each(kLaunches * 200));
+  if (!device.switches().graphs) return;
+  const Graph graph(device, launch_all);
   graph.replay();
   graph.replay();
   device.synchronise();
-  EXPECT_THAT(download(p.from, kBlocks), Each(2 * kLaunches * 200));
+  EXPECT_THAT(download(p.from, kBlocks), Each(3 * kLaunches * 200));
+}
+
+// The emulator's exponentials are a model. On a GPU, these say whether it is a good one.
+using PtxExp = DeviceTest;
+enum class Base { e, two };
+
+__global__ void exponentiate(float* values, Base base) {
+  float& x = values[blockIdx.x * blockDim.x + threadIdx.x];
+  x = base == Base::e ? expf(x) : exp2f(x);
+}
+
+std::vector<float> powers(Base base, const std::vector<float>& exponents) {
+  float* values = upload(exponents);
+  const auto count = static_cast<unsigned>(exponents.size()), threads = std::min(count, 256U);
+  launch(exponentiate, count / threads, threads, 0, nullptr, values, base);
+  return download(values, count);
+}
+
+std::vector<float> drawn_between(double low, double high) {
+  std::mt19937 random(0);
+  std::vector<float> values(1 << 14);
+  for (float& value : values) value = static_cast<float>(low + (high - low) * 0x1p-32 * random());
+  return values;
+}
+
+// The CUDA programming guide's bound for both. The widest range has subnormal results.
+TEST_F(PtxExp, IsWithinTwoUlpOfTheCorrectlyRoundedResult) {
+  for (const Base base : {Base::e, Base::two}) {
+    int most = 0;
+    for (const double reach : {1e-6, 1e-3, 1.0, 20.0, 160.0}) {
+      const std::vector<float> x = drawn_between(-reach, reach), y = powers(base, x);
+      for (size_t i = 0; i < x.size(); ++i) {
+        const auto exact =
+            static_cast<float>(base == Base::e ? std::exp(double{x[i]}) : std::exp2(double{x[i]}));
+        most = std::max(most, std::abs(std::bit_cast<int>(y[i]) - std::bit_cast<int>(exact)));
+      }
+    }
+    EXPECT_EQ(most, 2);  // the host's would give 1 at most
+  }
+}
+
+// A slow decay is the exponential of a small negative number.
+TEST_F(PtxExp, IsTooLargeOnAverageJustBelowZero) {
+  const std::vector<float> x = drawn_between(-1e-3, 0), y = powers(Base::e, x);
+  double sum = 0;
+  for (size_t i = 0; i < x.size(); ++i) sum += y[i] / std::exp(double{x[i]}) - 1;
+  EXPECT_NEAR(sum / static_cast<double>(x.size()) * 0x1p24, 0.25, 0.03);
+}
+
+TEST_F(PtxExp, HasTheExactValuesAtZeroAndAtTheEnds) {
+  for (const Base base : {Base::e, Base::two}) {
+    EXPECT_THAT(powers(base, {0.0f, -0.0f, -1e30f, -INFINITY, 1e30f, INFINITY, NAN}),
+                ElementsAre(1, 1, 0, 0, INFINITY, INFINITY, IsNan()));
+  }
+  EXPECT_THAT(powers(Base::two, {-126, -3, 5, 127}), ElementsAre(0x1p-126f, 0.125f, 32, 0x1p127f));
 }
 
 }  // namespace

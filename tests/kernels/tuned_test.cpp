@@ -9,6 +9,7 @@
 #include "harness/jobs/run.h"
 #include "harness/scenario/builtin.h"
 #include "harness/scenario/script.h"
+#include "optimized/switches.h"
 #include "tests/harness/memory_trace.h"
 #include "tests/kernels/probe.h"
 #include "tests/support/support.h"
@@ -77,7 +78,10 @@ Recipe with_real_heads(const std::string& preset) {
 class Subject {
  public:
   Subject(const std::filesystem::path& path, DType precision, const std::string& fault = "")
-      : launcher({.engine = "linked", .precision = precision, .make = [fault](EngineConfig config) {
+      : launcher({.engine = "linked",
+                  .precision = precision,
+                  .options = gpu::options_from_environment(),
+                  .make = [fault](EngineConfig config) {
                     config.fault = fault;
                     return faults::create_mutant(config);
                   }}) {

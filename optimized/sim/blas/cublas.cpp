@@ -206,7 +206,7 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
     check_memory();
     device.submit(context.stream, [=] {
       check_memory();  // A graph can outlive its buffers.
-      log_launch(nullptr, 0, 0, 0);
+      log_launch(nullptr, {});
       if (!is_dry_run()) run_gemm(gemm);
     });
   });

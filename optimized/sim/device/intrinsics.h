@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "optimized/sim/device/exponential.h"
 #include "optimized/sim/device/threads.h"
 
 template <class T>
@@ -124,8 +125,10 @@ inline float __fadd_rn(float a, float b) {
   return terms[0] + terms[1];
 }
 
-// Macros, because glibc declares these names without defining them.
-#define __expf expf
+// Macros, because glibc has declared all these names.
+#define expf firstdiff::sim::gpu_exp
+#define exp2f firstdiff::sim::gpu_exp2
+#define __expf firstdiff::sim::gpu_fast_exp
 #define __logf logf
 #define __log2f log2f
 #define __powf powf

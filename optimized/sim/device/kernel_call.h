@@ -32,6 +32,7 @@ struct KernelCall {
   void (*run_thread)(const void* bound);
   std::shared_ptr<const void> bound;
   std::vector<KernelArgument> arguments;
+  bool overlapped = false;  // A GPU might start it early. The emulator only notes that in its log.
 };
 
 // args[i] points at the value of parameter i.

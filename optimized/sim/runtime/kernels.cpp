@@ -104,7 +104,10 @@ cudaError_t launch_kernel(KernelCall call, cudaStream_t stream) {
     check_pointers(device, call);
     device.submit(stream, [&device, call = std::move(call)] {
       const auto& [grid, block, shared_bytes] = call.shape;
-      log_launch(call.kernel, size_t{grid.x} * grid.y * grid.z, block.x * block.y * block.z, shared_bytes);
+      log_launch(call.kernel, {.blocks = size_t{grid.x} * grid.y * grid.z,
+                               .threads = block.x * block.y * block.z,
+                               .shared_bytes = shared_bytes,
+                               .overlapped = call.overlapped});
       if (is_dry_run()) return;
       device.kernels_ran = true;
       try {

@@ -59,12 +59,13 @@ std::vector<Launch> LaunchLog::take() { return std::exchange(launches_, {}); }
 
 bool is_dry_run() { return live_log != nullptr && live_log->mode_ == LaunchLog::kDryRun; }
 
-void log_launch(const void* kernel, size_t blocks, unsigned threads, size_t shared_bytes) {
+void log_launch(const void* kernel, Launch launch) {
   if (live_log == nullptr) return;
   static std::map<const void*, std::string> names{{nullptr, "cublasGemmEx"}};
   const auto [name, is_new] = names.try_emplace(kernel);
   if (is_new) name->second = find_symbol(kernel);
-  live_log->launches_.push_back({name->second, blocks, threads, shared_bytes});
+  launch.kernel = name->second;
+  live_log->launches_.push_back(std::move(launch));
 }
 
 }  // namespace firstdiff::sim
