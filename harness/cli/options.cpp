@@ -15,6 +15,7 @@ namespace firstdiff::cli {
 EngineOptions engine_options(const Arguments& a) {
   EngineOptions options{.home = a.host->home, .engine = a.engine, .fault = a.fault};
   if (a.host->find_engine) options.make = a.host->find_engine(a.engine);
+  if (a.host->find_worker) options.worker = a.host->find_worker(a.engine);
   if (!a.precision.empty()) {
     const auto type = parse_float_type(a.precision);
     if (!type || type == DType::f64)

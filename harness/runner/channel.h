@@ -15,10 +15,12 @@ constexpr int kWorkerSocket = 3;  // the worker's file descriptor
 
 enum class MessageKind : uint64_t {
   // to the worker
-  create,  // the fields of fd_config, and when to send states
+  create,  // the fields of fd_config, and when to send states; the data is the model's path
   faults,
-  apply,  // an op
-  // from the worker; every request ends with `done` or `failed`
+  apply,    // an op
+  destroy,  // after which create may come again
+  quit,
+  // from the worker; every request but quit ends with `done` or `failed`
   tensor,
   recomputed,
   did,

@@ -16,6 +16,12 @@ class EngineFailure : public std::runtime_error {
   Cause cause;
 };
 
+// The engine could not be tested: it did not load, it ran out of memory, or its adapter failed.
+class NoVerdict : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
 class Driver {
  public:
   // Like Sink, but nothing that it is given has been checked against the model.
@@ -31,7 +37,7 @@ class Driver {
   virtual ~Driver() = default;
 
   // Sends the op's tensors, then, when they are due, the states of every sequence in use: an idle one's must
-  // not have changed. Throws EngineFailure.
+  // not have changed. Throws EngineFailure, AdapterError and Unavailable.
   virtual void apply(const Op& op, Listener& listener) = 0;
 };
 

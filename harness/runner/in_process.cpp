@@ -4,6 +4,26 @@
 #include "core/interrupt.h"
 
 namespace firstdiff {
+namespace {
+
+// Gives an engine's exception the meaning that it has across the C ABI.
+[[noreturn]] void rethrow_as_failure() {
+  try {
+    throw;
+  } catch (const Unavailable&) {
+    throw;
+  } catch (const AdapterError&) {
+    throw;
+  } catch (const std::bad_alloc&) {
+    throw Unavailable("out of memory");
+  } catch (const NoProgress& error) {
+    throw EngineFailure(Cause::no_progress, error.what());
+  } catch (const std::exception& error) {
+    throw EngineFailure(Cause::engine_error, error.what());
+  }
+}
+
+}  // namespace
 
 // What the listener throws unwinds through the engine, which may swallow it or turn it into an error of its
 // own. So the relay keeps it.
@@ -56,10 +76,8 @@ InProcess::InProcess(const EngineMaker& make, const EngineConfig& config, StateS
     engine_ = make(config);
   } catch (const InputError&) {
     throw;
-  } catch (const Unavailable&) {
-    throw;
-  } catch (const std::exception& error) {
-    throw EngineFailure(Cause::engine_error, error.what());
+  } catch (const std::exception&) {
+    rethrow_as_failure();
   }
 }
 
@@ -69,10 +87,9 @@ void InProcess::apply(const Op& op, Listener& listener) {
   try {
     engine_->apply(op, relay);
     relay.send_states(op, false);
-  } catch (const std::exception& error) {
+  } catch (const std::exception&) {
     relay.throw_kept_error();
-    throw EngineFailure(dynamic_cast<const NoProgress*>(&error) ? Cause::no_progress : Cause::engine_error,
-                        error.what());
+    rethrow_as_failure();
   }
   relay.throw_kept_error();
 }

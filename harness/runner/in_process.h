@@ -14,7 +14,7 @@ using EngineMaker = std::function<std::unique_ptr<Engine>(const EngineConfig&)>;
 // a host stops the job.
 class InProcess : public Driver {
  public:
-  // Also throws InputError and Unavailable.
+  // Throws as `apply` does, and InputError.
   InProcess(const EngineMaker& make, const EngineConfig& config, StateSchedule states);
 
   EngineInfo info() const { return engine_->info(); }

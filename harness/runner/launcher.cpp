@@ -4,6 +4,7 @@
 
 #include <charconv>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "core/error.h"
 #include "core/json.h"
@@ -55,7 +56,7 @@ std::vector<EngineListing> list_engines(const fs::path& home) {
 
 Launcher::Launcher(EngineOptions options) : options_(std::move(options)), candidates_{options_.engine} {
   const std::string& engine = options_.engine;
-  if (options_.make) {
+  if (is_given()) {
     if (!options_.fault.empty()) throw InputError(engine, "this engine has no faults to plant");
   } else if (engine == "auto") {
     candidates_ = {"cuda-sim"};
@@ -83,11 +84,13 @@ Launcher::Launcher(EngineOptions options) : options_(std::move(options)), candid
   }
 }
 
-std::unique_ptr<Worker> Launcher::spawn(const std::string& model, bool mutant) const {
+std::shared_ptr<Worker> Launcher::spawn(bool mutant) const {
+  if (!options_.worker.empty()) return std::make_shared<Worker>(options_.worker, options_.timeout);
   fs::path plugin = name();
   if (is_own(name()))
     plugin = options_.home / (name() + (mutant && has_mutant(name()) ? "-mutant.so" : ".so"));
-  return std::make_unique<Worker>(options_.home / "firstdiff-worker", plugin, model, options_.timeout);
+  const std::vector<std::string> command{options_.home / "firstdiff-worker", fs::absolute(plugin)};
+  return std::make_shared<Worker>(command, options_.timeout);
 }
 
 Launcher::Running Launcher::start(const fs::path& model, int sequences, int context, bool taps,
@@ -99,11 +102,11 @@ Launcher::Running Launcher::start(const fs::path& model, int sequences, int cont
       const EngineConfig config{model,  options_.precision, sequences,       context, taps,
                                 fault_, fault_layer_,       options_.options};
       if (options_.make) {
-        auto engine = std::make_unique<InProcess>(options_.make, config, states);
+        auto engine = std::make_shared<InProcess>(options_.make, config, states);
         EngineInfo info = engine->info();
         return {std::move(engine), std::move(info)};
       }
-      auto worker = spawn(model, !fault_.empty());
+      auto worker = resting_ ? std::exchange(resting_, nullptr) : spawn(!fault_.empty());
       EngineInfo info = worker->create(config, states);
       return {std::move(worker), std::move(info)};
     } catch (const Unavailable& error) {
@@ -113,10 +116,16 @@ Launcher::Running Launcher::start(const fs::path& model, int sequences, int cont
   }
 }
 
+void Launcher::finish(const Running& running) {
+  auto worker = std::dynamic_pointer_cast<Worker>(running.driver);
+  if (worker) worker->destroy();
+  if (!options_.worker.empty()) resting_ = std::move(worker);
+}
+
 std::vector<FaultInfo> Launcher::faults() const {
-  if (options_.make) return {};
+  if (is_given()) return {};
   const std::string origin = fmt::format("the faults of {}", name());
-  const nlohmann::json list{{"faults", parse_json(spawn("", true)->faults(), origin)}};
+  const nlohmann::json list{{"faults", parse_json(spawn(true)->faults(), origin)}};
   std::vector<FaultInfo> faults;
   for (const auto& item : list_at(list, "faults", origin)) faults.push_back(parse_fault(item, origin));
   return faults;

@@ -18,6 +18,9 @@ struct EngineOptions {
   std::map<std::string, std::string> options;  // for the engine itself
   EngineMaker make;                            // if set, it is the engine, and `engine` is only its name
   Capture capture;
+  // If set, the command of a worker that holds the engine, and `engine` is only its name. Such a worker is
+  // slow to start, so one serves each scenario in turn.
+  std::vector<std::string> worker;
 };
 
 struct FaultInfo {
@@ -38,7 +41,7 @@ std::vector<EngineListing> list_engines(const std::filesystem::path& home);
 class Launcher {
  public:
   struct Running {
-    std::unique_ptr<Driver> driver;
+    std::shared_ptr<Driver> driver;
     EngineInfo info;
   };
 
@@ -49,18 +52,25 @@ class Launcher {
   // The engine's name before it has given its own. For `auto`, it is settled by the first start.
   const std::string& name() const { return candidates_.front(); }
 
-  // Throws InputError if the engine cannot be had, and EngineFailure if it breaks while loading.
+  // Whether the engine is the one that judges, whose failures are firstdiff's own.
+  bool is_reference() const { return !is_given() && name() == "reference"; }
+
+  // Throws InputError if the engine cannot be had, and as Driver::apply does if it breaks while loading.
   Running start(const std::filesystem::path& model, int sequences, int context, bool taps,
                 const StateSchedule& states = {});
+  // For an engine that has not failed. Throws as Driver::apply does.
+  void finish(const Running& running);
   std::vector<FaultInfo> faults() const;
 
  private:
-  std::unique_ptr<Worker> spawn(const std::string& model, bool mutant) const;
+  bool is_given() const { return options_.make || !options_.worker.empty(); }  // rather than found by name
+  std::shared_ptr<Worker> spawn(bool mutant) const;
 
   EngineOptions options_;
   std::vector<std::string> candidates_;
   std::string fault_;
   int fault_layer_ = -1;
+  std::shared_ptr<Worker> resting_;  // it holds no engine
 };
 
 }  // namespace firstdiff

@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "harness/runner/observed_types.h"
 #include "harness/scenario/op_json.h"
 #include "harness/trace/conventions.h"
 
@@ -23,12 +24,14 @@ int event_limit(const Op& generate) {
 class Recorder : public Driver::Listener {
  public:
   Recorder(const Model& model, const StageTable& table, const Capture& capture, TraceSink& sink,
-           std::vector<Event>& events)
+           std::vector<Event>& events, bool adapter, ObservedTypes* types)
       : table_(table),
         capture_(capture),
         history_(model.vocab, [](int, int) { return true; }),
         sink_(sink),
-        events_(events) {}
+        events_(events),
+        adapter_(adapter),
+        types_(types) {}
 
   void run(Driver& driver, int step, const Op& op) {
     outer_ = {step, op};
@@ -38,7 +41,7 @@ class Recorder : public Driver::Listener {
   }
 
   void tensor(int seq, const std::string& name, const TensorView& value) override {
-    const TensorKey key{static_cast<int>(events_.size()), seq, blame_engine([&] {
+    const TensorKey key{static_cast<int>(events_.size()), seq, blame_taps([&] {
                           const StageInfo& stage = stage_named(name, table_);
                           // Until the event is known, any number of rows will do.
                           checked_rows(stage, value.shape,
@@ -49,6 +52,7 @@ class Recorder : public Driver::Listener {
                             throw InputError(name + " was sent twice");
                           return stage.id;
                         })};
+    if (types_) types_->add(key.id, value);
     if (capture_.keeps(key.id)) sink_.add(key, value);
   }
 
@@ -83,6 +87,16 @@ class Recorder : public Driver::Listener {
     }
   }
 
+  template <class Check>
+  auto blame_taps(Check check) const -> decltype(check()) {
+    if (!adapter_) return blame_engine(check);
+    try {
+      return check();
+    } catch (const InputError& error) {
+      throw AdapterError(error.what());
+    }
+  }
+
   void require_generate(const char* what) const {
     if (outer_.op.kind != OpKind::generate) {
       throw EngineFailure(Cause::engine_error, fmt::format("the engine reported {} outside generate", what));
@@ -91,9 +105,9 @@ class Recorder : public Driver::Listener {
 
   void commit(Event event) {
     if (event.op.kind == OpKind::rollback) event.recomputed_from = recomputed_;
-    blame_engine([&] {
-      const int first = history_.size();
-      history_.add(event);
+    const int first = history_.size();
+    blame_engine([&] { history_.add(event); });
+    blame_taps([&] {
       std::map<int, int> tokens;  // by sequence
       for (int n = first; n < history_.size(); ++n)
         tokens[history_[n].seq] = history_[n].kind == Node::eval ? history_[n].rows() : 0;
@@ -114,6 +128,8 @@ class Recorder : public Driver::Listener {
   History history_;
   TraceSink& sink_;
   std::vector<Event>& events_;
+  bool adapter_;
+  ObservedTypes* types_;  // null if the engine declares its precision
   Event outer_;
   int inner_events_ = 0;
   std::optional<int> recomputed_;
@@ -128,7 +144,8 @@ void describe_engine(const EngineInfo& info, TraceHeader& header) {
   for (const std::string& name : info.conventions)
     header.conventions.push_back(convention_named(name, "engine " + info.name).name);
   header.kernels = kKernels.at(info.kernels);
-  header.precision = Precision::parse(parse_json(info.precision, origin), origin);
+  if (info.precision != kUndeclared)
+    header.precision = Precision::parse(parse_json(info.precision, origin), origin);
 }
 
 }  // namespace
@@ -155,26 +172,45 @@ Recording record(Launcher& launcher, const Model& model, const Scenario& scenari
                        .scenario = scenario.name,
                        .steps = static_cast<int>(scenario.steps.size())}};
   TraceHeader& header = recording.header;
-  int step = -1;
+  std::optional<ObservedTypes> types;
+  std::string during;  // empty until the engine has loaded
+  int step = 0;
   try {
-    const auto [driver, info] = launcher.start(model.path, needs.sequences, needs.context, taps,
-                                               {states ? capture.states_every : 0, header.steps});
+    const Launcher::Running running = launcher.start(model.path, needs.sequences, needs.context, taps,
+                                                     {states ? capture.states_every : 0, header.steps});
+    const EngineInfo& info = running.info;
     describe_engine(info, header);
+    if (info.precision == kUndeclared) types.emplace();
     recording.skipped = unmet(needs, info);
-    if (!recording.skipped.empty()) return recording;
+    if (!recording.skipped.empty()) {
+      launcher.finish(running);
+      return recording;
+    }
     if (loaded) loaded(info, header.precision);
-    Recorder recorder(model, table, capture, sink, header.events);
-    for (step = 0; step < header.steps; ++step) recorder.run(*driver, step, scenario.steps[step]);
+    Recorder recorder(model, table, capture, sink, header.events, (info.capabilities & FD_IS_ADAPTER) != 0,
+                      types ? &*types : nullptr);
+    for (int next = 0; next < header.steps; ++next) {
+      step = next;
+      during = name_of(scenario.steps[step].kind);
+      recorder.run(*running.driver, step, scenario.steps[step]);
+    }
+    during = "destroy";
+    launcher.finish(running);
   } catch (const EngineFailure& failure) {
-    const bool loading = step < 0;
-    if (loading) header.engine = launcher.name();
-    step = std::max(step, 0);
-    header.failure = {
-        step, scenario.steps[step].seq, failure.cause,
-        fmt::format("{}: {}",
-                    loading ? "while loading" : fmt::format("in {}", name_of(scenario.steps[step].kind)),
-                    failure.what())};
+    if (during.empty())
+      throw NoVerdict(fmt::format("engine {} cannot load the model: {}", launcher.name(), failure.what()));
+    if (launcher.is_reference())
+      throw NoVerdict(fmt::format("firstdiff's own reference failed in step {}: {}", step, failure.what()));
+    header.failure = {step, scenario.steps[step].seq, failure.cause,
+                      fmt::format("in {}: {}", during, failure.what())};
+  } catch (const AdapterError& error) {
+    throw NoVerdict(fmt::format("the adapter of engine {} failed, which says nothing of the engine: {}",
+                                launcher.name(), error.what()));
+  } catch (const Unavailable& error) {
+    throw NoVerdict(fmt::format("engine {} could not finish step {} on this machine: {}", launcher.name(),
+                                step, error.what()));
   }
+  if (types) header.precision = types->precision(launcher.options().precision);
   sink.finish(header);
   return recording;
 }

@@ -18,6 +18,8 @@ using Loaded = std::function<void(const EngineInfo&, const Precision&)>;
 Capture capture_for(const Launcher& launcher, const Scenario& scenario);
 
 // Runs a scenario on a fresh engine. If the engine breaks, the trace holds the steps before and says how.
+// Throws NoVerdict, and leaves the sink unfinished, for a failure that says nothing about the engine's
+// results.
 Recording record(Launcher& launcher, const Model& model, const Scenario& scenario, TraceSink& sink,
                  bool taps = true, const Loaded& loaded = nullptr);
 

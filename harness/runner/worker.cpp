@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <csignal>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
@@ -15,18 +16,41 @@ using Clock = std::chrono::steady_clock;
 using nlohmann::json;
 
 constexpr double kLoadingFactor = 10;
+constexpr std::chrono::seconds kTimeToQuit(5);
+
+// No mistake of an engine's raises these. They come from a user, a limit or the lack of memory.
+bool comes_from_outside(int signal) {
+  return signal == SIGKILL || signal == SIGTERM || signal == SIGINT || signal == SIGHUP ||
+         signal == SIGXCPU || signal == SIGXFSZ;
+}
+
+[[noreturn]] void throw_status(const json& failed) {
+  const int status = failed.at("status");
+  const std::string why = failed.at("message");
+  if (status == FD_UNAVAILABLE) throw Unavailable(why);
+  if (status == FD_ADAPTER_ERROR) throw AdapterError(why);
+  throw EngineFailure(status == FD_NO_PROGRESS ? Cause::no_progress : Cause::engine_error, why);
+}
 
 }  // namespace
 
-Worker::Worker(const std::filesystem::path& program, const std::filesystem::path& plugin,
-               const std::string& model, double timeout)
-    : process_({program, std::filesystem::absolute(plugin), model}), timeout_(timeout) {}
+Worker::Worker(const std::vector<std::string>& command, double timeout)
+    : process_(command), timeout_(timeout) {}
 
-void Worker::request(MessageKind kind, const json& text, double seconds) {
+// A worker that is idle gets a moment to end by itself, in which Python runs its exit handlers.
+Worker::~Worker() {
+  if (!destroyed_ || !send_message(process_.socket(), MessageKind::quit, "")) return;
+  const auto deadline = Clock::now() + kTimeToQuit;
+  receive_message(process_.socket(), [&](bool) { return !process_.has_ended() && Clock::now() < deadline; });
+}
+
+void Worker::request(MessageKind kind, const json& text, double seconds, const std::string& data) {
   started_ = Clock::now();
   allowed_ = seconds;
-  send_message(process_.socket(), kind,
-               text.dump(-1, ' ', false, json::error_handler_t::replace));  // if it has gone, `next` says why
+  destroyed_ = false;
+  // If it has gone, `next` says why.
+  send_message(process_.socket(), kind, text.dump(-1, ' ', false, json::error_handler_t::replace),
+               std::as_bytes(std::span(data)));
 }
 
 Message Worker::next() {
@@ -39,34 +63,37 @@ Message Worker::next() {
     return true;
   });
   if (message) return *std::move(message);
-  const std::string how = process_.stop();
+  const auto [how, signal] = process_.stop();
   if (late) throw EngineFailure(Cause::hang, fmt::format("the engine did not finish within {} s", allowed_));
+  if (comes_from_outside(signal)) {
+    throw Unavailable("its process " + how +
+                      (signal == SIGKILL ? ", as happens when memory runs out" : ", from outside"));
+  }
   throw EngineFailure(Cause::crash, "the engine " + how);
 }
 
-json Worker::load(MessageKind kind, const json& text) {
-  request(kind, text, kLoadingFactor * timeout_);
+json Worker::load(MessageKind kind, const json& text, const std::string& data) {
+  request(kind, text, kLoadingFactor * timeout_, data);
   const Message message = next();
   json reply = json::parse(message.text);
   if (message.kind == MessageKind::done) return reply;
-  const std::string why = reply.at("message");
-  if (reply.at("status") == FD_BAD_INPUT) throw InputError(why);
-  if (reply.at("status") == FD_UNAVAILABLE) throw Unavailable(why);
-  throw EngineFailure(Cause::engine_error, why);
+  if (reply.at("status") == FD_BAD_INPUT) throw InputError(reply.at("message").get<std::string>());
+  throw_status(reply);
 }
 
 EngineInfo Worker::create(const EngineConfig& config, const StateSchedule& states) {
   std::vector<std::string> options;
   for (const auto& [key, value] : config.options) options.push_back(fmt::format("{}={}", key, value));
-  const json info = load(MessageKind::create, {{"precision", static_cast<int>(config.precision)},
-                                               {"sequences", config.sequences},
-                                               {"context", config.context},
-                                               {"taps", config.taps},
-                                               {"states_every", states.every()},
-                                               {"steps", states.steps_left()},
-                                               {"fault", config.fault},
-                                               {"fault_layer", config.fault_layer},
-                                               {"options", options}});
+  const json settings{{"precision", static_cast<int>(config.precision)},
+                      {"sequences", config.sequences},
+                      {"context", config.context},
+                      {"taps", config.taps},
+                      {"states_every", states.every()},
+                      {"steps", states.steps_left()},
+                      {"fault", config.fault},
+                      {"fault_layer", config.fault_layer},
+                      {"options", options}};
+  const json info = load(MessageKind::create, settings, config.model);
   const int kernels = info.at("kernels");
   if (kernels < FD_ON_CPU || kernels > FD_EMULATED)
     throw InputError("the plugin's fd_info has an unknown value of `kernels`");
@@ -76,6 +103,11 @@ EngineInfo Worker::create(const EngineConfig& config, const StateSchedule& state
 }
 
 std::string Worker::faults() { return load(MessageKind::faults, nullptr); }
+
+void Worker::destroy() {
+  load(MessageKind::destroy, nullptr);
+  destroyed_ = true;
+}
 
 void Worker::apply(const Op& op, Listener& listener) {
   request(MessageKind::apply, op_to_json(op), timeout_);
@@ -104,8 +136,7 @@ void Worker::apply(const Op& op, Listener& listener) {
         if (++tokens <= op.count) started_ = Clock::now();
         break;
       case MessageKind::failed:
-        throw EngineFailure(text.at("status") == FD_NO_PROGRESS ? Cause::no_progress : Cause::engine_error,
-                            text.at("message"));
+        throw_status(text);
       default:
         return;
     }

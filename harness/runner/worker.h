@@ -1,8 +1,7 @@
-// An engine plugin in another process, under a watchdog.
+// An engine in another process, under a watchdog.
 #pragma once
 
 #include <chrono>
-#include <filesystem>
 #include <nlohmann/json_fwd.hpp>
 
 #include "harness/runner/channel.h"
@@ -13,25 +12,29 @@ namespace firstdiff {
 
 class Worker : public Driver {
  public:
-  // `timeout` is in seconds, for each step.
-  Worker(const std::filesystem::path& program, const std::filesystem::path& plugin, const std::string& model,
-         double timeout);
+  // `command` starts a program that calls `serve`. `timeout` is in seconds, for each step.
+  Worker(const std::vector<std::string>& command, double timeout);
+  ~Worker() override;
 
-  // These two also throw InputError and Unavailable. Loading may take ten times the timeout.
+  // These two throw as `apply` does, and InputError. Loading may take ten times the timeout.
   EngineInfo create(const EngineConfig& config, const StateSchedule& states);
   std::string faults();
 
   // Each token that generate was asked for restarts the clock.
   void apply(const Op& op, Listener& listener) override;
 
+  // Frees the engine. The process can then create another.
+  void destroy();
+
  private:
-  void request(MessageKind kind, const nlohmann::json& text, double seconds);
+  void request(MessageKind kind, const nlohmann::json& text, double seconds, const std::string& data = {});
   Message next();
-  nlohmann::json load(MessageKind kind, const nlohmann::json& text);
+  nlohmann::json load(MessageKind kind, const nlohmann::json& text, const std::string& data = {});
 
   Process process_;
   double timeout_;
   double allowed_ = 0;
+  bool destroyed_ = false;  // the last request was a destroy that returned
   std::chrono::steady_clock::time_point started_;
 };
 

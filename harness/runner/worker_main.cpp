@@ -1,161 +1,30 @@
-// firstdiff-worker PLUGIN MODEL: holds one engine, so that a crash or a hang costs the harness nothing.
+// firstdiff-worker PLUGIN: holds one engine, so that a crash or a hang costs the harness nothing.
 #include <dlfcn.h>
-#include <fcntl.h>
-#include <poll.h>
-#include <unistd.h>
 
-#include <csignal>
+#include <cstddef>
 #include <cstdio>
-#include <nlohmann/json.hpp>
-#include <thread>
 
-#include "core/plugin.h"
-#include "harness/runner/channel.h"
-#include "harness/runner/driver.h"
-#include "harness/scenario/op_json.h"
+#include "harness/runner/serve.h"
 
 namespace firstdiff {
 namespace {
 
-using nlohmann::json;
-
-constexpr int kMaxRank = 8;
-
-// Ends this process and every child of the engine's: the harness made it the leader of a group.
-[[noreturn]] void end_group() {
-  std::fflush(nullptr);
-  if (getpgrp() == getpid()) kill(0, SIGKILL);
-  _exit(1);
-}
-
-void reply(MessageKind kind, const json& text, std::span<const std::byte> data = {}) {
-  if (!send_message(kWorkerSocket, kind, text.dump(-1, ' ', false, json::error_handler_t::replace), data))
-    end_group();
-}
-
-[[noreturn]] void fail(int status, const std::string& message) {
-  std::fflush(nullptr);
-  reply(MessageKind::failed, {{"status", status}, {"message", message}});
-  end_group();
-}
-
-std::string text_or(const char* text, const char* otherwise) { return text ? text : otherwise; }
-
 const fd_plugin& load_plugin(const std::string& path) {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (!library) fail(FD_UNAVAILABLE, dlerror());
+  if (!library) fail_request(FD_UNAVAILABLE, dlerror());
   const auto entry = reinterpret_cast<decltype(&firstdiff_plugin)>(dlsym(library, "firstdiff_plugin"));
   const fd_plugin* plugin = entry ? entry() : nullptr;
-  if (!plugin) fail(FD_BAD_INPUT, path + ": not an engine plugin: it does not export firstdiff_plugin");
+  if (!plugin)
+    fail_request(FD_BAD_INPUT, path + ": not an engine plugin: it does not export firstdiff_plugin");
   if (plugin->abi_version != FD_ABI_VERSION) {
-    fail(FD_BAD_INPUT,
-         path + ": ABI version " + std::to_string(plugin->abi_version) + " is not known to this release");
+    fail_request(FD_BAD_INPUT, path + ": ABI version " + std::to_string(plugin->abi_version) +
+                                   " is not known to this release");
   }
   if (plugin->size < offsetof(fd_plugin, faults) + sizeof(plugin->faults) || !plugin->create ||
       !plugin->apply || !plugin->info || !plugin->last_error) {
-    fail(FD_BAD_INPUT, path + ": its fd_plugin lacks a required field");
+    fail_request(FD_BAD_INPUT, path + ": its fd_plugin lacks a required field");
   }
   return *plugin;
-}
-
-class Host {
- public:
-  Host(const fd_plugin& plugin, std::string model) : plugin_(plugin), model_(std::move(model)) {}
-
-  json handle(MessageKind kind, const json& request) {
-    if (kind == MessageKind::faults) return text_or(plugin_.faults ? plugin_.faults() : nullptr, "[]");
-    if (kind == MessageKind::create) return create(request);
-    const Op op = op_from_json(request, "the step");
-    require(plugin_.apply(engine_, AbiOp(op).get(), &sink_));
-    send_states(op, false);
-    return nullptr;
-  }
-
- private:
-  void require(int status) const {
-    if (status != FD_OK) fail(status, text_or(plugin_.last_error(), "the engine gave no reason"));
-  }
-
-  json create(const json& request) {
-    const std::string fault = request["fault"];
-    states_ = StateSchedule(request["states_every"], request["steps"]);
-    const std::vector<std::string> options = request["options"];
-    const std::vector<const char*> option_list = c_strings(options);
-    const fd_config config{sizeof(fd_config),
-                           model_.c_str(),
-                           request["precision"],
-                           request["sequences"],
-                           request["context"],
-                           request["taps"].get<bool>(),
-                           fault.empty() ? nullptr : fault.c_str(),
-                           request["fault_layer"],
-                           option_list.data()};
-    require(plugin_.create(&config, &engine_));
-    const fd_info* info = plugin_.info(engine_);
-    if (!info || info->size < offsetof(fd_info, conventions) + sizeof(info->conventions)) {
-      fail(FD_BAD_INPUT, "the plugin's fd_info lacks a required field");
-    }
-    std::vector<std::string> conventions;
-    for (const char* const* name = info->conventions; name && *name; ++name) conventions.emplace_back(*name);
-    return {{"conventions", conventions},
-            {"name", text_or(info->name, "unnamed engine")},
-            {"device", text_or(info->device, "")},
-            {"kernels", info->kernels},
-            {"precision", text_or(info->precision, "{}")},
-            {"capabilities", info->capabilities},
-            {"max_rollback", info->max_rollback}};
-  }
-
-  void send_states(const Op& op, bool inner) {
-    if (!plugin_.states) return;
-    for (const int seq : states_.after(op, inner)) require(plugin_.states(engine_, seq, &sink_));
-  }
-
-  static void on_tensor(void*, const fd_tensor* t) {
-    const std::string stage = text_or(t->stage, "");
-    const std::string name =
-        t->layer == kNoLayer ? stage : "layers." + std::to_string(t->layer) + "." + stage;
-    if (t->dtype < FD_F32 || t->dtype > FD_F64 || t->rank < 0 || t->rank > kMaxRank) {
-      fail(FD_ERROR, name + " was sent with an impossible type or rank");
-    }
-    const Shape shape(t->shape, t->shape + t->rank);
-    int64_t bytes = byte_size(static_cast<DType>(t->dtype), 1);
-    for (const int64_t extent : shape) {
-      if (extent < 0 || __builtin_mul_overflow(bytes, extent, &bytes))
-        fail(FD_ERROR, name + " was sent with an impossible shape");
-    }
-    if (bytes > 0 && !t->data) fail(FD_ERROR, name + " was sent with no data");
-    reply(MessageKind::tensor, {t->seq, name, t->dtype, shape},
-          {static_cast<const std::byte*>(t->data), static_cast<size_t>(bytes)});
-  }
-
-  static void on_did(void* host, const fd_op* abi) {
-    try {
-      const Op op = from_abi(*abi);
-      static_cast<Host*>(host)->send_states(op, true);
-      reply(MessageKind::did, op_to_json(op));
-    } catch (const std::exception& error) {
-      fail(FD_ERROR, std::string("the engine reported an impossible operation: ") + error.what());
-    }
-  }
-
-  const fd_plugin& plugin_;
-  std::string model_;
-  fd_engine* engine_ = nullptr;
-  StateSchedule states_;
-  const fd_sink sink_{
-      sizeof(fd_sink), this,
-      on_tensor,       [](void*, int32_t position) { reply(MessageKind::recomputed, position); },
-      on_did,          [](void*, int32_t token) { reply(MessageKind::token, token); }};
-};
-
-// However the harness ends, its side of the socket closes.
-void die_with_harness() {
-  std::thread([] {
-    pollfd closed{kWorkerSocket, POLLRDHUP, 0};
-    while (poll(&closed, 1, -1) <= 0) continue;
-    end_group();
-  }).detach();
 }
 
 }  // namespace
@@ -163,16 +32,11 @@ void die_with_harness() {
 
 int main(int argc, char** argv) {
   using namespace firstdiff;
-  if (argc != 3 || fcntl(kWorkerSocket, F_SETFD, FD_CLOEXEC) != 0) {
+  if (argc != 2) {
     std::fputs("firstdiff starts this program itself\n", stderr);
     return 2;
   }
-  die_with_harness();
-  Host host(load_plugin(argv[1]), argv[2]);
-  while (const auto request = receive_message(kWorkerSocket, [](bool) { return true; })) {
-    const nlohmann::json result = host.handle(request->kind, nlohmann::json::parse(request->text));
-    std::fflush(nullptr);
-    reply(MessageKind::done, result);
-  }
-  end_group();
+  start_worker();
+  serve(load_plugin(argv[1]));
+  end_worker();
 }

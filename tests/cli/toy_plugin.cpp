@@ -3,7 +3,9 @@
 
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <fstream>
+#include <thread>
 
 #include "core/plugin.h"
 #include "reference/engine.h"
@@ -26,9 +28,16 @@ class Toy : public Engine {
   explicit Toy(EngineConfig config)
       : does_(config.options["does"]),
         pid_file_(config.options["pids"]),
+        farewell_file_(config.options["farewell"]),
         inner_(reference::make_engine(load_model(config.model), config.taps)) {
     std::puts("chatter on stdout");
     if (does_ == "crash-loading") std::raise(SIGSEGV);
+    if (does_ == "throw-loading") throw std::runtime_error("unknown tensor");
+  }
+
+  ~Toy() override {
+    if (does_ == "crash-destroying") std::raise(SIGSEGV);
+    if (!farewell_file_.empty()) std::ofstream(farewell_file_, std::ios::app) << step_ << " steps\n";
   }
 
   EngineInfo info() const override {
@@ -36,6 +45,7 @@ class Toy : public Engine {
     info.name = "toy\x1b[31m";
     if (does_ == "little") info.capabilities = FD_CAN_RESET | FD_CAN_ROLLBACK;
     if (does_ == "little") info.max_rollback = 4;
+    if (does_ == "adapter-wrong-shape") info.capabilities |= FD_IS_ADAPTER;
     return info;
   }
 
@@ -57,7 +67,12 @@ class Toy : public Engine {
     if (does_ == "crash") std::raise(SIGSEGV);
     if (does_ == "exit") _exit(0);
     if (does_ == "throw") throw std::runtime_error("out of luck");
-    if (does_ == "wrong-shape") sink.tensor(0, {0, Stage::input}, odd.view());
+    if (does_ == "adapter-throw") throw AdapterError("unknown graph");
+    if (does_ == "no-memory") throw std::bad_alloc();
+    if (does_ == "no-memory-in-thread") std::thread([] { throw std::bad_alloc(); }).join();
+    if (does_ == "killed") std::raise(SIGKILL);
+    if (does_ == "flood" && std::puts(std::string(1 << 20, 'x').c_str()) < 0) std::abort();
+    if (does_.ends_with("wrong-shape")) sink.tensor(0, {0, Stage::input}, odd.view());
     if (does_ == "wrong-name") sink.tensor(0, {0, Stage::scan}, odd.view());
     if (does_ != "hang") return;
     const pid_t child = fork();
@@ -65,7 +80,7 @@ class Toy : public Engine {
     for (;;) pause();
   }
 
-  std::string does_, pid_file_;
+  std::string does_, pid_file_, farewell_file_;
   std::unique_ptr<Engine> inner_;
   int step_ = 0;
 };

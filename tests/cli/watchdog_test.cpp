@@ -66,7 +66,67 @@ TEST(Watchdog, AFailureNamesItsStepAndTheStepsBeforeAreKeptAndJudged) {
     EXPECT_EQ(firstdiff({"check", "--model", "tiny:llama", out.path() / "candidate.h5", "--json"}).first(),
               run.first());
   }
-  EXPECT_EQ(firstdiff(toy("crash-loading")).first(), "step 0: crash");
+}
+
+TEST(Watchdog, AFailureThatSaysNothingOfTheResultsIsNoVerdict) {
+  const std::pair<const char*, const char*> cases[]{
+      {"crash-loading", "cannot load the model: the engine was killed by signal 11"},
+      {"throw-loading", "cannot load the model: unknown tensor"},
+      {"adapter-throw", "which says nothing of the engine: unknown graph"},
+      {"adapter-wrong-shape", "which says nothing of the engine: layers.0.input has shape [3]"},
+      {"no-memory", "could not finish step 2 on this machine: out of memory"},
+      {"no-memory-in-thread", "memory runs out"},
+      {"killed", "memory runs out"}};
+  for (const auto& [does, message] : cases) {
+    const Outcome run = firstdiff(toy(does));
+    EXPECT_EQ(std::pair(run.status, run.out), std::pair(2, std::string())) << does;
+    EXPECT_THAT(run.err, HasSubstr(message));
+  }
+}
+
+TEST(Watchdog, TheReferencesOwnCrashIsNoVerdict) {
+  const TempDir prefix;
+  const fs::path home = prefix.path() / "lib/firstdiff", copy = prefix.path() / "bin/firstdiff";
+  fs::create_directories(home);
+  fs::create_directories(copy.parent_path());
+  fs::copy_file(program(), copy);
+  fs::create_symlink(build_dir() / "lib/firstdiff/firstdiff-worker", home / "firstdiff-worker");
+  fs::create_symlink(build_dir() / "tests/toy_plugin.so", home / "reference.so");
+  const Outcome run =
+      Started({copy, "run", "--model=tiny:llama", "--engine=reference", "--engine-option=does=crash"}).wait();
+  EXPECT_EQ(run.status, 2);
+  EXPECT_THAT(run.err, HasSubstr("own reference failed in step 2"));
+}
+
+TEST(Watchdog, ALibraryThatExitsGivesNoVerdict) {
+  // OpenMP calls exit(1) when it finds no memory for a thread. The dump is right, and needs no engine.
+  const fs::path dumps = fixtures_dir() / "dumps";
+  const Outcome check = Started({"env", "OMP_NUM_THREADS=2", "OMP_STACKSIZE=1000000G", program(), "check",
+                                 "--model", dumps / "model", dumps / "clean_fp32"})
+                            .wait();
+  EXPECT_EQ(check.status, 2);
+  EXPECT_THAT(check.err, HasSubstr("no verdict"));
+}
+
+TEST(Watchdog, AnEngineMayPrintAfterTheReaderHasGone) {
+  Words command = toy("flood");
+  command.insert(command.begin(),
+                 {"sh", "-c", R"({ "$@" 2>&1 >&3 | head -c 100000 >&2; } 3>&1)", "sh", program()});
+  const Outcome run = Started(command).wait();
+  EXPECT_EQ(run.first(), "pass");
+  EXPECT_EQ(run.err.size(), 100000);
+}
+
+TEST(Watchdog, EveryEngineIsDestroyedAndMayCrashInThat) {
+  const TempDir dir;
+  const std::string farewell = "--engine-option=farewell=" + (dir.path() / "farewell").string();
+  EXPECT_EQ(firstdiff(toy("nothing", {farewell, "--decode=1"})).status, 0);
+  EXPECT_EQ(firstdiff(toy("little", {farewell, "--scenario=fork"})).status, 3);
+  EXPECT_EQ(read_file(dir.path() / "farewell"), "3 steps\n0 steps\n");
+
+  const Outcome run = firstdiff(toy("crash-destroying", {"--decode=1"}));
+  EXPECT_EQ(run.first(), "step 2: crash");
+  EXPECT_THAT(run.json()["first"]["message"].get<std::string>(), HasSubstr("in destroy"));
 }
 
 TEST(Watchdog, AHangIsAVerdictAndLeavesNoProcess) {
