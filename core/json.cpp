@@ -93,16 +93,26 @@ class JsonMeter {
   std::vector<Level> open_;
 };
 
-// Blanks comments and trailing commas, so that the parser's lines and columns stay true.
-void make_strict(std::string& text, const std::string& origin) {
+// Python writes these words for the numbers that JSON lacks. Empty if `text` starts with none of them.
+std::string_view non_finite_word(std::string_view text) {
+  for (const std::string_view word : {"Infinity", "-Infinity", "NaN"}) {
+    if (text.starts_with(word)) return word;
+  }
+  return {};
+}
+
+// Blanks comments and trailing commas, so that the parser's lines and columns stay true. Returns where the
+// values that are not finite begin.
+std::vector<size_t> make_strict(std::string& text, const std::string& origin) {
   JsonMeter meter(origin);
+  std::vector<size_t> non_finite;
   size_t comma = 0;  // 0 unless the last mark is a comma that follows a value
   char last = ',';
   for (size_t at = 0; at < text.size();) {
     const char c = text[at];
     if (c == '#' || c == '/') {
       const size_t end = comment_end(text, at);
-      if (end == at) return;  // the parser stops here too
+      if (end == at) break;  // the parser stops here too
       meter.blank(end - at);
       for (; at < end; ++at) text[at] = text[at] == '\n' ? '\n' : ' ';
     } else if (c == ' ' || c == '\n' || c == '\r' || c == '\t') {
@@ -112,12 +122,28 @@ void make_strict(std::string& text, const std::string& origin) {
       meter.mark(c);
       if ((c == ']' || c == '}') && comma > 0) text[comma] = ' ';
       comma = c == ',' && last != ',' && last != '[' && last != '{' ? at : 0;
+      if ((last == ':' || last == ',' || last == '[') &&
+          !non_finite_word(std::string_view(text).substr(at)).empty())
+        non_finite.push_back(at);
       last = c;
       const size_t end = c == '"' ? string_end(text, at) : at + 1;
       meter.string(end - at);
       at = end;
     }
   }
+  return non_finite;
+}
+
+// Spells each as transformers does in strict JSON, so that whatever needs a number refuses it by its key.
+std::string with_tagged_words(std::string_view text, const std::vector<size_t>& places) {
+  std::string tagged;
+  size_t copied = 0;
+  for (const size_t at : places) {
+    const std::string_view word = non_finite_word(text.substr(at));
+    tagged += fmt::format(R"({}{{"__float__":"{}"}})", text.substr(copied, at - copied), word);
+    copied = at + word.size();
+  }
+  return tagged.append(text.substr(copied));
 }
 
 // The library's own builder keeps the last of two equal keys, which would drop a setting without a word.
@@ -196,7 +222,8 @@ json parse_json(std::string_view text, const std::string& origin) {
   if (std::max(text.size(), strict.size()) > limits::kJsonBytes) {
     throw InputError(origin, fmt::format("JSON is longer than {} bytes", limits::kJsonBytes));
   }
-  make_strict(strict, origin);
+  if (const auto places = make_strict(strict, origin); !places.empty())
+    strict = with_tagged_words(strict, places);
   JsonBuilder builder(origin);
   json::sax_parse(strict, &builder);
   return std::move(builder.result);

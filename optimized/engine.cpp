@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/fingerprint.h"
 #include "optimized/kernels/argmax.h"
 #include "optimized/sequences.h"
 
@@ -114,7 +115,7 @@ class CudaEngine : public Engine {
 Model open_model(const EngineConfig& config) {
   require_valid(config);
   require_device();
-  return load_model(config.model);
+  return load_model_without_fingerprint(config.model);
 }
 
 std::unique_ptr<Engine> create_engine(Model model, const EngineConfig& config, const Hooks& hooks) {

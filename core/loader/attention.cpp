@@ -9,17 +9,26 @@
 namespace firstdiff::loader {
 namespace {
 
-std::optional<Llama3Scaling> read_scaling(const Settings& rope) {
+constexpr std::string_view kOriginalContext = "original_max_position_embeddings";
+constexpr std::string_view kRotaryFraction = "partial_rotary_factor";
+
+// transformers prefers a value beside the rotary settings to the one among them.
+double read_original_context(const Settings& config, const Settings& rope) {
+  if (config.has(kOriginalContext)) return config.positive(kOriginalContext);
+  if (rope.has(kOriginalContext) || !config.has("max_position_embeddings"))
+    return rope.positive(kOriginalContext);
+  return config.positive("max_position_embeddings");
+}
+
+std::optional<Llama3Scaling> read_scaling(const Settings& config, const Settings& rope) {
   const char* key = rope.has("rope_type") ? "rope_type" : "type";
+  if (!rope.has(key)) rope.require({"factor", "1", "rotary scaling with no rope_type"});
   const std::string type = rope.text(key, "default");
-  if (type == "default") {
-    rope.require({"factor", "1", "rotary scaling with no rope_type"});
+  if (type == "default" || ((type == "linear" || type == "yarn") && rope.holds("factor", "1")))
     return std::nullopt;
-  }
   if (type != "llama3") rope.refuse(key, "rotary scaling other than llama3");
   const Llama3Scaling scaling{rope.positive("factor"), rope.positive("low_freq_factor"),
-                              rope.positive("high_freq_factor"),
-                              rope.positive("original_max_position_embeddings")};
+                              rope.positive("high_freq_factor"), read_original_context(config, rope)};
   if (scaling.high_frequency_factor <= scaling.low_frequency_factor) {
     rope.fail("high_freq_factor", "must be greater than low_freq_factor");
   }
@@ -53,20 +62,19 @@ Rope bind_rope(const Spec& spec, Weights& weights) {
   return rope;
 }
 
-RopeSpec read_rope(const Settings& config, const Family& family, int head_size) {
-  if (config.has("rope_scaling") && config.has("rope_parameters")) {
-    config.refuse("rope_scaling", "rope_parameters is set too");
-  }
-  const Settings rope = config.object(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
+// `rope` is the object rope_scaling or rope_parameters of `config`.
+RopeSpec read_rope(const Settings& config, const Settings& rope, const Family& family, int head_size) {
   const auto holder = [&](std::string_view key) -> const Settings& { return rope.has(key) ? rope : config; };
   RopeSpec spec{.theta = holder("rope_theta").positive("rope_theta", family.theta),
-                .llama3 = read_scaling(rope)};
+                .llama3 = read_scaling(config, rope)};
 
-  constexpr std::string_view kFraction = "partial_rotary_factor";
-  const double fraction = holder(kFraction).positive(kFraction, family.rotary_fraction);
-  if (fraction > 1) holder(kFraction).fail(kFraction, "must be at most 1");
+  // In transformers a null takes the place of the family's default, and then the whole head turns.
+  const Settings& of_fraction = holder(kRotaryFraction);
+  const double fraction =
+      of_fraction.positive(kRotaryFraction, config.is_null(kRotaryFraction) ? 1 : family.rotary_fraction);
+  if (fraction > 1) of_fraction.fail(kRotaryFraction, "must be at most 1");
   if (fraction != 1 && family.rotary_fraction == 1) {
-    holder(kFraction).refuse(kFraction, fmt::format("partial rotation in {}", family.name));
+    of_fraction.refuse(kRotaryFraction, fmt::format("partial rotation in {}", family.name));
   }
   spec.width = static_cast<int>(head_size * fraction);
   if (spec.width == 0 || spec.width % 2 != 0) {
@@ -74,13 +82,32 @@ RopeSpec read_rope(const Settings& config, const Family& family, int head_size) 
                                         head_size, spec.width));
   }
 
-  // The three position axes of mrope are equal for text, and llama3 alone needs the original context.
+  // The three position axes of mrope are equal for text. The rest tune a scaling that is not in force.
+  constexpr std::string_view kInertInRope[] = {"mrope_section", "mrope_interleaved", "type",
+                                               "factor",        kOriginalContext,    "beta_fast",
+                                               "beta_slow",     "truncate"};
   for (const std::string& key : rope.unread_keys()) {
-    const bool inert = key == "type" || key == "mrope_section" || key == "mrope_interleaved" ||
-                       key == "original_max_position_embeddings";
-    if (!inert) rope.refuse(key, "an unknown rotary setting");
+    if (std::ranges::count(kInertInRope, key) == 0) rope.refuse(key, "an unknown rotary setting");
   }
   return spec;
+}
+
+// A GGUF file may hold the three as one matrix, in this order. Their biases are then one vector, or three.
+void bind_qkv(const Spec& spec, const Scope& layer, int64_t q_width, Attention& mixer) {
+  const Names::Attention& names = spec.family->names.attention;
+  const int64_t kv_width = int64_t{spec.map.sources} * spec.head_size;
+  std::optional<Linear> fused;
+  if (layer.has_weight(names.qkv))
+    fused = layer.linear(names.qkv, q_width + 2 * kv_width, spec.hidden, Presence::as_stored);
+  const auto part = [&](const Name& name, int64_t first, int64_t width) {
+    if (!fused) return layer.linear(name, width, spec.hidden, spec.qkv_bias);
+    Linear rows = rows_of(*fused, first, width);
+    if (rows.bias.empty()) rows.bias = layer.bias_of(name, width, spec.qkv_bias);
+    return rows;
+  };
+  mixer.q = part(names.q, 0, q_width);
+  mixer.k = part(names.k, q_width, kv_width);
+  mixer.v = part(names.v, q_width + kv_width, kv_width);
 }
 
 }  // namespace
@@ -98,7 +125,21 @@ void read_hf_heads(const Settings& config, Spec& spec) {
 }
 
 void read_hf_rope(const Settings& config, Spec& spec) {
-  spec.rope = read_rope(config, *spec.family, spec.head_size);
+  const auto is_set = [&](std::string_view key) { return config.has(key) && !config.holds(key, "{}"); };
+  const auto read = [&](const Settings& rope) {
+    return read_rope(config, rope, *spec.family, spec.head_size);
+  };
+  const Settings rope = config.object(is_set("rope_scaling") ? "rope_scaling" : "rope_parameters");
+  spec.rope = read(rope);
+  // Engines differ on which of the two wins, so they must agree.
+  if (is_set("rope_scaling") && is_set("rope_parameters") &&
+      read(config.object("rope_parameters")) != spec.rope)
+    config.refuse("rope_scaling", "rope_parameters gives other frequencies; delete one of the two");
+
+  if (config.is_null(kRotaryFraction) && !rope.has(kRotaryFraction))
+    spec.first_half.rotary_width = std::floor(spec.head_size * spec.family->rotary_fraction);
+  if (spec.rope.llama3 && rope.has(kOriginalContext))
+    spec.first_half.original_context = rope.positive(kOriginalContext);
 }
 
 HeadMap read_gguf_head_map(const Settings& keys, int heads) {
@@ -139,11 +180,9 @@ void read_gguf_attention(const Settings& keys, Spec& spec) {
 Mixer bind_attention(const Spec& spec, const Scope& layer) {
   const Names::Attention& names = spec.family->names.attention;
   const bool gated = spec.family->gated_attention;
-  const int64_t d = spec.head_size, q_width = spec.map.heads * d, kv_width = spec.map.sources * d;
+  const int64_t d = spec.head_size, q_width = spec.map.heads * d;
   Attention mixer{.map = spec.map, .head_size = spec.head_size, .gated = gated};
-  mixer.q = layer.linear(names.q, gated ? 2 * q_width : q_width, spec.hidden, spec.qkv_bias);
-  mixer.k = layer.linear(names.k, kv_width, spec.hidden, spec.qkv_bias);
-  mixer.v = layer.linear(names.v, kv_width, spec.hidden, spec.qkv_bias);
+  bind_qkv(spec, layer, gated ? 2 * q_width : q_width, mixer);
   mixer.out = layer.linear(names.out, spec.hidden, q_width, spec.out_bias);
   if (spec.family->qk_norm) {
     mixer.q_norm = layer.norm(names.q_norm, d, spec.norm_offset, spec.eps);

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/loader/parts.h"
 
@@ -26,49 +27,50 @@ Layer bind_layer(const Spec& spec, const Scope& scope) {
           spec.scales.residual};
 }
 
-TensorView bind_embedding(const Spec& spec, const Scope& body) {
-  const Name& name = spec.family->names.embedding;
-  const Shape& stored = body.weights.shape_of(body.full(name) + ".weight");
-  const int64_t stored_rows = stored.empty() ? 1 : std::max<int64_t>(stored[0], 1);
-  return body.linear(name, spec.vocab ? *spec.vocab : stored_rows, spec.hidden).weight;
+// The names depend on the class that saved the model, whatever config.json says.
+std::string body_prefix(const Spec& spec, Weights& weights) {
+  const auto found = std::ranges::find_if(spec.prefixes, [&](const std::string& prefix) {
+    return weights.has_prefix(Scope{weights, prefix}.full(spec.family->names.layer) + ".");
+  });
+  return found == spec.prefixes.end() ? spec.prefixes.front() : *found;
 }
 
+// A tied model may store its one matrix under either name.
+TensorView bind_embedding(const Spec& spec, const Scope& root, const Scope& body) {
+  const Names& names = spec.family->names;
+  const bool as_head =
+      spec.own_head == Presence::absent && !body.has_weight(names.embedding) && root.has_weight(names.head);
+  const std::string name = (as_head ? root.full(names.head) : body.full(names.embedding)) + ".weight";
+  const Shape& stored = body.weights.stored(name).shape;
+  const int64_t stored_rows = stored.empty() ? 1 : std::max<int64_t>(stored[0], 1);
+  return body.weights.take(name, {spec.vocab ? *spec.vocab : stored_rows, spec.hidden});
+}
+
+bool is_copy(const TensorView& a, const TensorView& b) {
+  return a.dtype == b.dtype && a.shape == b.shape &&
+         std::memcmp(a.bytes.data(), b.bytes.data(), a.bytes.size()) == 0;
+}
+
+// A stored head is the head even if config.json ties it, as in transformers and llama.cpp. Merging a LoRA
+// leaves such files.
 Linear bind_head(const Spec& spec, const Scope& root, const TensorView& embedding) {
   const Name& name = spec.family->names.head;
+  if (spec.own_head != Presence::present && !root.has_weight(name)) return {embedding};
   const std::string weight = root.full(name) + ".weight";
-  if (spec.own_head == Presence::present ||
-      (spec.own_head == Presence::as_stored && root.weights.has(weight))) {
-    return root.linear(name, embedding.rows(), spec.hidden);
+  if (spec.own_head == Presence::absent && is_copy(root.weights.stored(weight), embedding)) {
+    root.weights.skip(weight);
+    return {embedding};
   }
-  root.weights.skip(weight);  // some exports store a tied head a second time
-  return {embedding};
-}
-
-// Adds the settings that the shapes of the weights do not give away.
-std::string fingerprint_of(const Spec& spec, Fingerprint hash) {
-  hash.add_bytes(std::as_bytes(std::span(spec.family->name)));
-  hash.add_numbers(spec.eps, spec.norm_offset, spec.head_size, spec.delta_net.key_size,
-                   spec.delta_net.map.tiled, spec.rope.width, spec.rope.theta, spec.rope.interleaved);
-  if (const auto& scaling = spec.rope.llama3) {
-    hash.add_numbers(scaling->factor, scaling->low_frequency_factor, scaling->high_frequency_factor,
-                     scaling->original_context);
-  }
-  // Only for models that have them, so that the others keep the fingerprints that their traces hold.
-  if (spec.experts.used > 0) hash.add_numbers(spec.experts.used);
-  if (spec.mamba2.map.heads > 0) {
-    hash.add_numbers(spec.mamba2.map.sources, spec.attention_scale.value_or(0), spec.scales.embedding,
-                     spec.scales.residual, spec.scales.logits);
-  }
-  return fmt::format("{:016x}", hash.value());
+  return root.linear(name, embedding.rows(), spec.hidden);
 }
 
 }  // namespace
 
 Model bind_model(const Spec& spec, Weights& weights) {
   const Names& names = spec.family->names;
-  const Scope root{weights}, body{weights, spec.prefix};
+  const Scope root{weights}, body{weights, body_prefix(spec, weights)};
   Model model{.family = std::string(spec.family->name), .hidden = spec.hidden};
-  model.embedding = bind_embedding(spec, body);
+  model.embedding = bind_embedding(spec, root, body);
   model.vocab = static_cast<int>(model.embedding.rows());
   model.embedding_scale = spec.scales.embedding;
   if (body.knows(names.embedding_norm)) model.embedding_norm = bind_norm(spec, body, names.embedding_norm);
@@ -78,7 +80,6 @@ Model bind_model(const Spec& spec, Weights& weights) {
   model.head = bind_head(spec, root, model.embedding);
   model.logit_scale = spec.scales.logits;
   weights.refuse_unused(spec.skipped);
-  model.fingerprint = fingerprint_of(spec, weights.fingerprint());
   model.storage = weights.storage();
   return model;
 }

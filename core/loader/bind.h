@@ -7,7 +7,8 @@
 
 namespace firstdiff::loader {
 
-// Fills everything but `path`. Throws InputError for a tensor that is missing, misshapen or left over.
+// Fills everything but `path` and `fingerprint`. Throws InputError for a tensor that is missing, misshapen or
+// left over.
 Model bind_model(const Spec& spec, Weights& weights);
 
 }  // namespace firstdiff::loader

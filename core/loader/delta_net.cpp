@@ -1,4 +1,5 @@
 #include <cmath>
+#include <tuple>
 
 #include "core/formats/limits.h"
 #include "core/loader/parts.h"
@@ -42,10 +43,9 @@ Mixer bind_delta_net(const Spec& spec, const Scope& layer) {
   const auto& [map, key_size, value_size, taps] = spec.delta_net;
   const int64_t values = spec.delta_net.values(), channels = spec.delta_net.channels();
   GatedDeltaNet mixer{.map = map, .key_size = key_size, .value_size = value_size};
-  mixer.qkv = layer.linear(names.qkv, channels, spec.hidden);
-  mixer.z = layer.linear(names.z, values, spec.hidden);
-  mixer.b = layer.linear(names.b, map.heads, spec.hidden);
-  mixer.a = layer.linear(names.a, map.heads, spec.hidden);
+  std::tie(mixer.qkv, mixer.z) =
+      layer.linears(names.qkv_z, names.qkv, channels, names.z, values, spec.hidden);
+  std::tie(mixer.b, mixer.a) = layer.linears(names.b_a, names.b, map.heads, names.a, map.heads, spec.hidden);
   mixer.conv = layer.convolution(names.conv, channels, taps);
   mixer.a_log = bind_a_log(layer, names.a_log, map.heads);
   mixer.dt_bias = layer.parameters(names.dt_bias, {map.heads});

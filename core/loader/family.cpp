@@ -39,7 +39,8 @@ Family qwen3_5() {
           .hf_norm_offset = 1,
           .names = {.mlp_norm = {"post_attention_layernorm", "post_attention_norm"}},
           .hf_fixed = {{"attn_output_gate", "true", "attention without its gate"}},
-          .hf_skipped = {"model.visual.", "visual.", "mtp."}};
+          .hf_skipped = {"visual.", "model.visual.", "model.language_model.visual.", "mtp.", "model.mtp.",
+                         "model.language_model.mtp."}};
 }
 
 Family qwen3_5_moe() {
@@ -55,6 +56,7 @@ Family qwen3_5_moe() {
                          {{"norm_topk_prob", "true", "expert weights that do not sum to 1"},
                           {"mlp_only_layers", "[]", "layers without experts"},
                           {"decoder_sparse_step", "1", "layers without experts"}});
+  family.gguf_fixed = {{"expert_weights_norm", "true", "expert weights that do not sum to 1"}};
   family.own_keys = {"num_experts", "num_experts_per_tok", "moe_intermediate_size", "expert_count",
                      "expert_used_count"};
   return family;
@@ -95,6 +97,7 @@ Family granite() {
           .hf_readers = {read_hf_heads, read_hf_granite},
           .gguf_readers = {read_gguf_mlp, read_gguf_attention, read_gguf_granite},
           .mixer_types = {"mamba", "linear_attention"},
+          .layer_types_alias = "layers_block_type",
           .gguf_marks_layers = true,
           .qkv_bias = {"attention_bias"},
           .out_bias = {"attention_bias"},
@@ -102,12 +105,20 @@ Family granite() {
           .names = {.mlp = {.down = {"shared_mlp.output_linear", "ffn_down"},
                             .gate_up = {"shared_mlp.input_linear", ""}}},
           .hf_fixed = {{"time_step_limit", R"([0, {"__float__": "Infinity"}])", "a clamped time step"},
-                       {"normalization_function", R"("rmsnorm")", "another norm"},
-                       {"layers_block_type", "null", "the old name of layer_types"}},
+                       {"normalization_function", R"("rmsnorm")", "another norm"}},
           // Without experts, the number that would be used means nothing.
           .own_keys = {"attention_multiplier", "embedding_multiplier", "residual_multiplier",
                        "logits_scaling", "attention.scale", "embedding_scale", "residual_scale",
                        "logit_scale", "num_experts_per_tok"}};
+}
+
+// What llama.cpp's converter makes of a Granite that has no Mamba layer.
+Family granite_without_mamba() {
+  Family family = granite();
+  family.architecture = "granite";
+  family.mixer = MixerKind::attention;
+  family.gguf_marks_layers = false;
+  return family;
 }
 
 Family lfm2() {
@@ -139,6 +150,7 @@ const std::vector<Family>& families() {
       usual(rwkv6qwen2()),
       usual(rwkv7()),
       usual(granite()),
+      usual(granite_without_mamba()),
       usual(lfm2()),
       usual({.name = "qwen3",
              .architecture = "qwen3",
@@ -146,13 +158,19 @@ const std::vector<Family>& families() {
              .kv_heads = 32,
              .qkv_bias = {"attention_bias"},
              .out_bias = {"attention_bias"},
-             .qk_norm = true}),
-      usual({.name = "qwen2", .architecture = "qwen2", .kv_heads = 32, .qkv_bias = {.usual = true}}),
+             .qk_norm = true,
+             .sliding = Sliding::by_switch}),
+      usual({.name = "qwen2",
+             .architecture = "qwen2",
+             .kv_heads = 32,
+             .qkv_bias = {.usual = true},
+             .sliding = Sliding::by_switch}),
       usual({.name = "llama",
              .architecture = "llama",
              .qkv_bias = {"attention_bias"},
              .out_bias = {"attention_bias"},
              .mlp_bias = {"mlp_bias"},
+             .sliding = Sliding::by_window,
              .gguf_interleaves_rope = true}),
   };
   return kFamilies;
@@ -164,7 +182,7 @@ const Family& find_family(const Settings& settings, std::string_view key, std::s
   std::vector<std::string_view> known;
   for (const Family& family : families()) {
     if (!wanted.empty() && (wanted == family.*name || wanted == family.*other_name)) return family;
-    known.push_back(family.*name);
+    if (std::ranges::count(known, family.*name) == 0) known.push_back(family.*name);
   }
   settings.fail(key, fmt::format("{} is an unknown family; the supported ones are {}", quote(wanted),
                                  fmt::join(known, ", ")));

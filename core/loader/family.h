@@ -24,6 +24,9 @@ struct BiasRule {
   bool usual = false;
 };
 
+// What makes transformers slide the attention window, where config.json has no layer_types.
+enum class Sliding { never, by_window, by_switch };  // sliding_window, or use_sliding_window
+
 struct Family {
   std::string_view name;          // model_type
   std::string_view text_type;     // model_type of the text part, where a release also has other parts
@@ -34,6 +37,7 @@ struct Family {
 
   // In a hybrid, where the layers that do not have `mixer` have attention:
   std::vector<std::string_view> mixer_types;  // what layer_types calls the mixer
+  std::string_view layer_types_alias;         // another key for layer_types, which wins over it
   int attention_interval = 0;      // the default distance between attention layers, if there is one
   bool gguf_marks_layers = false;  // the mixer's layers have 0 key/value heads
 
@@ -44,7 +48,8 @@ struct Family {
   bool gated_attention = false;
   double rotary_fraction = 1;  // the default; a family with 1 takes no other
   double theta = 10000;        // the default
-  bool layer_norm = false;     // the residual stream's norms are centred, and have a bias
+  Sliding sliding = Sliding::never;
+  bool layer_norm = false;  // the residual stream's norms are centred, and have a bias
 
   double hf_norm_offset = 0;           // GGUF has it added in
   bool gguf_interleaves_rope = false;  // the converter shuffles the rows of q and k

@@ -1,14 +1,19 @@
+// Computes the two halves that core/fingerprint.h describes.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
 
-#include "core/tensor.h"
+#include "core/model.h"
 
 namespace firstdiff::loader {
 
-// 64-bit FNV-1a. Traces store the result, so a change to what is added, or to its order, orphans them.
+struct Spec;
+class Weights;
+
+// 64-bit FNV-1a, for settings and other short inputs.
 class Fingerprint {
  public:
   uint64_t value() const { return state_; }
@@ -23,19 +28,12 @@ class Fingerprint {
     add_bytes(std::as_bytes(std::span(values)));
   }
 
-  // All of a small tensor. Of a large one, evenly spaced pieces, so that loading touches few of its pages.
-  void add_tensor(const TensorView& tensor) {
-    constexpr size_t kSmall = 64 << 10, kPieces = 8, kPiece = 512;
-    add_numbers(static_cast<int>(tensor.dtype));
-    for (const int64_t size : tensor.shape) add_numbers(size);
-    if (tensor.bytes.size() <= kSmall) return add_bytes(tensor.bytes);
-    for (size_t i = 0; i < kPieces; ++i) {
-      add_bytes(tensor.bytes.subspan((tensor.bytes.size() - kPiece) * i / (kPieces - 1), kPiece));
-    }
-  }
-
  private:
   uint64_t state_ = 0xcbf29ce484222325;
 };
+
+// Of the tensors that have been taken, whatever their names, and of the settings that their shapes do not
+// give away. Traces store the result, so a change to what is hashed, or to its order, orphans them.
+std::string fingerprint_of(const Model& model, const Spec& spec, const Weights& weights);
 
 }  // namespace firstdiff::loader

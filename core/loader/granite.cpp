@@ -14,7 +14,9 @@ void read_hf_granite(const Settings& config, Spec& spec) {
     config.refuse("position_embedding_type", "positions other than rope or nope");
   }
   spec.feed_forward = config.size("shared_intermediate_size", 1024);
-  spec.attention_scale = config.positive("attention_multiplier", 1);
+  // transformers hands a null on to PyTorch, which then scales by 1/√d.
+  spec.first_half.attention_scale = config.positive("attention_multiplier", 1);
+  if (!config.is_null("attention_multiplier")) spec.attention_scale = spec.first_half.attention_scale;
   spec.scales = {config.positive("embedding_multiplier", 1), config.positive("residual_multiplier", 1),
                  1 / config.positive("logits_scaling", 1)};
 
@@ -24,18 +26,25 @@ void read_hf_granite(const Settings& config, Spec& spec) {
   config.require_multiple("mamba_expand * hidden_size", inner, "mamba_n_heads", map.heads);
   spec.mamba2 = {map, config.size("mamba_d_state", 256), inner / map.heads,
                  config.integer("mamba_d_conv", 2, limits::kSize, 4)};
-  spec.conv_bias = presence(config.flag("mamba_conv_bias", true));
-  spec.mixer_bias = presence(config.flag("mamba_proj_bias", false));
+  spec.conv_bias = read_bias(config, {"mamba_conv_bias", true});
+  spec.mixer_bias = read_bias(config, {"mamba_proj_bias"});
 }
 
 void read_gguf_granite(const Settings& keys, Spec& spec) {
   if (!keys.flag("rope.scaling.finetuned", true)) spec.rope.width = 0;  // llama.cpp's switch for rotation
-  keys.has("expert_shared_feed_forward_length");  // the dense MLP's width, a second time
-  if (keys.has("attention.scale")) spec.attention_scale = keys.positive("attention.scale");
-  spec.scales = {keys.positive("embedding_scale", 1), keys.positive("residual_scale", 1),
-                 1 / keys.positive("logit_scale", 1)};
-  spec.mamba2 = read_gguf_scan(keys);
-  spec.conv_bias = Presence::as_stored;
+  // To llama.cpp, a multiplier of 0 is one that is not set.
+  const auto is_set = [&](std::string_view key) { return keys.has(key) && !keys.holds(key, "0"); };
+  const auto multiplier = [&](std::string_view key) { return is_set(key) ? keys.positive(key) : 1; };
+  if (is_set("attention.scale")) spec.attention_scale = keys.positive("attention.scale");
+  spec.scales = {multiplier("embedding_scale"), multiplier("residual_scale"), 1 / multiplier("logit_scale")};
+  if (spec.family->mixer == MixerKind::mamba2) {
+    spec.mamba2 = read_gguf_scan(keys);
+    spec.conv_bias = Presence::as_stored;
+  } else {  // the converter writes the sizes of Mamba-2 even if no layer has it
+    for (const char* key :
+         {"ssm.conv_kernel", "ssm.state_size", "ssm.group_count", "ssm.inner_size", "ssm.time_step_rank"})
+      keys.has(key);
+  }
 }
 
 Mixer bind_mamba2(const Spec& spec, const Scope& layer) {
@@ -53,11 +62,10 @@ Mixer bind_mamba2(const Spec& spec, const Scope& layer) {
   mixer.a_log = bind_a_log(layer, names.a_log, map.heads);
   mixer.dt_bias = layer.parameters(names.dt_bias, {map.heads});
   mixer.skip = layer.parameters(names.skip, {map.heads});
-  // transformers normalises all channels together, and llama.cpp each group's.
   const Shape groups = layer.is_gguf() ? Shape{map.sources, inner / map.sources} : Shape{inner};
   mixer.norm = {.weight = layer.parameters(names.norm, groups),
                 .eps = spec.eps,
-                .group = static_cast<int>(groups.back())};
+                .group = static_cast<int>(inner / map.sources)};
   mixer.out = layer.linear(names.out, spec.hidden, inner, spec.mixer_bias);
   return mixer;
 }

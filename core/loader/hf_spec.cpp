@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <climits>
 
 #include "core/formats/limits.h"
 #include "core/loader/spec.h"
@@ -14,7 +15,8 @@ constexpr Fixed kFixed[] = {
     {"quantization_config", "null", "quantised safetensors"},
     {"quantization", "null", "quantised safetensors"},
     {"compression_config", "null", "quantised safetensors"},
-    {"use_sliding_window", "false", "sliding-window attention"},
+    {"per_layer_config", "{}", "settings that differ between layers"},
+    {"kv_sharing_modes", "null", "a cache that layers share"},
     {"attention_chunk_size", "null", "chunked attention"},
     {"is_causal", "true", "attention to later tokens"},
     {"use_bidirectional_attention", "false", "attention to later tokens"},
@@ -44,38 +46,58 @@ constexpr Fixed kFixed[] = {
 
 void refuse_unimplemented(const Settings& config, const Family& family) {
   require_fixed(config, family, kFixed, family.hf_fixed);
-  for (const char* key : {"hidden_act", "hidden_activation"}) {
+  if (config.is_null("is_causal"))
+    config.fail("is_causal",
+                "= null is not supported (transformers takes it for false: attention to later tokens)");
+  for (const char* key : {"hidden_act", "hidden_activation", "output_gate_type"}) {
     const std::string activation = config.text(key, "silu");
     if (activation != "silu" && activation != "swish") config.refuse(key, "an activation other than SiLU");
   }
 }
 
+// A window that is as long as the model's context never leaves a token out.
+void refuse_sliding_window(const Settings& config, const Family& family, int layers) {
+  const bool switched = family.sliding == Sliding::by_switch && config.flag("use_sliding_window", false) &&
+                        !config.is_null("sliding_window") &&
+                        config.integer("max_window_layers", 0, INT_MAX, 28) < layers;
+  if (!switched && (family.sliding != Sliding::by_window || !config.has("sliding_window"))) return;
+  const int window = config.integer("sliding_window", 1, INT_MAX, 4096);
+  if (window >= config.integer("max_position_embeddings", 1, INT_MAX, INT_MAX)) return;
+  config.refuse(
+      switched ? "use_sliding_window" : "sliding_window",
+      fmt::format("sliding-window attention; deleting the key changes nothing up to {} tokens", window));
+}
+
 std::vector<MixerKind> read_layers(const Settings& config, const Family& family) {
   const int count = config.integer("num_hidden_layers", 1, limits::kLayers);
-  if (!config.has("layer_types")) {
+  const bool aliased = !family.layer_types_alias.empty() && config.has(family.layer_types_alias);
+  const std::string_view key = aliased ? family.layer_types_alias : "layer_types";
+  if (!config.has(key)) {
+    refuse_sliding_window(config, family, count);
     const int interval = family.attention_interval;
     return layer_pattern(count, family.mixer,
                          interval > 0 ? config.size("full_attention_interval", interval) : 0);
   }
   std::vector<MixerKind> layers;
-  for (const std::string& type : config.texts("layer_types")) {
+  for (const std::string& type : config.texts(key)) {
     const bool attends = type == "full_attention" || type == "attention";
     if (!attends && std::ranges::count(family.mixer_types, type) == 0) {
-      config.fail("layer_types",
-                  fmt::format("has {}, which is not supported in {}", quote(type), family.name));
+      config.fail(key, fmt::format("has {}, which is not supported in {}", quote(type), family.name));
     }
     // A family that replaces every attention keeps its parent's name for the layer.
     layers.push_back(attends && !family.mixer_types.empty() ? MixerKind::attention : family.mixer);
   }
   if (std::ssize(layers) != count) {
-    config.fail("layer_types",
-                fmt::format("has {} entries, but num_hidden_layers is {}", layers.size(), count));
+    config.fail(key, fmt::format("has {} entries, but num_hidden_layers is {}", layers.size(), count));
   }
   return layers;
 }
 
-Presence read_bias(const Settings& config, const BiasRule& rule) {
-  return presence(rule.key.empty() ? rule.usual : config.flag(rule.key, rule.usual));
+// A model that is saved without its head class has no "model." in its names.
+std::vector<std::string> body_prefixes(const Family& family, bool nested) {
+  if (family.text_type.empty()) return {"model.", ""};
+  if (nested) return {"model.language_model.", "model.", "language_model.", ""};
+  return {"model.", "model.language_model.", "language_model.", ""};
 }
 
 }  // namespace
@@ -90,7 +112,8 @@ Spec hf_spec(const Settings& root) {
   refuse_unimplemented(root, family);
   refuse_unimplemented(config, family);
 
-  const bool tied = root.flag("tie_word_embeddings", config.flag("tie_word_embeddings", false));
+  // transformers' class with vision reads the outer flag, and the one for text the inner.
+  const bool tied = root.flag("tie_word_embeddings", false) || config.flag("tie_word_embeddings", false);
   Spec spec{.family = &family,
             .layers = read_layers(config, family),
             .hidden = config.size("hidden_size"),
@@ -101,7 +124,7 @@ Spec hf_spec(const Settings& root) {
             .qkv_bias = read_bias(config, family.qkv_bias),
             .out_bias = read_bias(config, family.out_bias),
             .mlp_bias = read_bias(config, family.mlp_bias),
-            .prefix = nested ? "model.language_model." : "model.",
+            .prefixes = body_prefixes(family, nested),
             .skipped = {family.hf_skipped.begin(), family.hf_skipped.end()}};
   for (const Reader read : family.hf_readers) read(config, spec);
   return spec;

@@ -1,6 +1,8 @@
 #include "core/error.h"
+#include "core/fingerprint.h"
 #include "core/formats/checkpoint.h"
 #include "core/loader/bind.h"
+#include "core/loader/fingerprint.h"
 #include "core/model.h"
 
 namespace firstdiff {
@@ -20,9 +22,7 @@ Checkpoint read_checkpoint(const fs::path& path) {
   return read_gguf(path);
 }
 
-}  // namespace
-
-Model load_model(const fs::path& path) {
+Model load_checkpoint(const fs::path& path, bool with_fingerprint) {
   Checkpoint checkpoint = read_checkpoint(path);
   const loader::Settings settings(checkpoint.settings_file, checkpoint.settings);
   const loader::Spec spec =
@@ -30,7 +30,14 @@ Model load_model(const fs::path& path) {
   loader::Weights weights(std::move(checkpoint));
   Model model = loader::bind_model(spec, weights);
   model.path = path;
+  if (with_fingerprint) model.fingerprint = loader::fingerprint_of(model, spec, weights);
   return model;
 }
+
+}  // namespace
+
+Model load_model(const fs::path& path) { return load_checkpoint(path, true); }
+
+Model load_model_without_fingerprint(const fs::path& path) { return load_checkpoint(path, false); }
 
 }  // namespace firstdiff

@@ -54,6 +54,7 @@ struct Names {
     Name q{"self_attn.q_proj", "attn_q"};
     Name k{"self_attn.k_proj", "attn_k"};
     Name v{"self_attn.v_proj", "attn_v"};
+    Name qkv{"", "attn_qkv"};  // the three as one matrix, which a file may have in their place
     Name out{"self_attn.o_proj", "attn_output"};
     Name q_norm{"self_attn.q_norm", "attn_q_norm"};
     Name k_norm{"self_attn.k_norm", "attn_k_norm"};
@@ -64,6 +65,8 @@ struct Names {
     Name z{"linear_attn.in_proj_z", "attn_gate"};
     Name b{"linear_attn.in_proj_b", "ssm_beta"};
     Name a{"linear_attn.in_proj_a", "ssm_alpha"};
+    Name qkv_z{"", "attn_qkv_gate"};  // these two may stand for the four above
+    Name b_a{"", "ssm_beta_alpha"};
     Name conv{"linear_attn.conv1d", "ssm_conv1d"};
     Name a_log{"linear_attn.A_log", "ssm_a"};  // GGUF stores -exp(A_log)
     Name dt_bias{"linear_attn.dt_bias", "ssm_dt.bias"};

@@ -79,6 +79,10 @@ bool Settings::flag(std::string_view key, bool fallback) const {
   return value ? value->get<bool>() : fallback;
 }
 
+bool Settings::holds(std::string_view key, std::string_view value) const {
+  return has(key) && at(key) == json::parse(value);
+}
+
 std::string Settings::text(std::string_view key, std::optional<std::string_view> fallback) const {
   if (fallback && !has(key)) return std::string(*fallback);
   if (!at(key).is_string()) expected(key, "a string");
@@ -110,6 +114,16 @@ std::vector<int> Settings::per_layer(std::string_view key, size_t layers) const 
   return counts;
 }
 
+std::vector<bool> Settings::flags_per_layer(std::string_view key, size_t layers) const {
+  std::vector<bool> flags;
+  for (const json& item : at(key))  // a value that is no list is its own only item
+    flags.push_back(item.is_boolean() ? item.get<bool>() : to_integer(key, item, 0, 1) == 1);
+  if (!at(key).is_array() && flags.size() == 1) flags.resize(layers, flags[0]);
+  if (flags.size() != layers)
+    fail(key, fmt::format("has {} entries, but there are {} layers", flags.size(), layers));
+  return flags;
+}
+
 int Settings::uniform_size(std::string_view key, std::optional<int> fallback) const {
   const json* list = find(key);
   if (!list || !list->is_array() || list->empty()) return size(key, fallback);
@@ -120,8 +134,8 @@ int Settings::uniform_size(std::string_view key, std::optional<int> fallback) co
 }
 
 void Settings::require(const Fixed& fixed) const {
-  const json* value = find(fixed.key);
-  if (value && *value != json::parse(fixed.value)) refuse(fixed.key, fixed.feature);
+  if (!has(fixed.key) || holds(fixed.key, fixed.value)) return;
+  if (fixed.synonym.empty() || !holds(fixed.key, fixed.synonym)) refuse(fixed.key, fixed.feature);
 }
 
 void Settings::require_multiple(std::string_view key, int value, std::string_view divisor_key,

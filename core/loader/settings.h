@@ -13,11 +13,12 @@
 
 namespace firstdiff::loader {
 
-// A setting that is implemented at one value only.
+// A setting that is implemented only at the value that changes nothing.
 struct Fixed {
   std::string_view key;
   std::string_view value;    // as JSON; "null" where the key must be absent
   std::string_view feature;  // what any other value asks for
+  std::string_view synonym;  // a second value that changes nothing, if there is one
 };
 
 // A null value counts as absent. A getter with no fallback needs its key. Every failure is an InputError
@@ -37,11 +38,14 @@ class Settings {
   int size(std::string_view key, std::optional<int> fallback = {}) const;  // from 1 to limits::kSize
   double positive(std::string_view key, std::optional<double> fallback = {}) const;
   bool flag(std::string_view key, bool fallback) const;
+  bool holds(std::string_view key, std::string_view value) const;  // which is written as JSON
   std::string text(std::string_view key, std::optional<std::string_view> fallback = {}) const;
   std::vector<std::string> texts(std::string_view key) const;
   std::vector<int> integers(std::string_view key, int least, int most) const;
   // A list of one count for each layer, or one count for them all.
   std::vector<int> per_layer(std::string_view key, size_t layers) const;
+  // The same for flags, which may be written as 0 and 1.
+  std::vector<bool> flags_per_layer(std::string_view key, size_t layers) const;
   // A size, or a list that gives every layer the same one.
   int uniform_size(std::string_view key, std::optional<int> fallback = {}) const;
 

@@ -19,6 +19,8 @@ constexpr std::string_view kGgufKvHeads = "attention.head_count_kv";
 
 struct Llama3Scaling {
   double factor = 1, low_frequency_factor = 0, high_frequency_factor = 0, original_context = 0;
+
+  bool operator==(const Llama3Scaling&) const = default;
 };
 
 struct RopeSpec {
@@ -26,6 +28,8 @@ struct RopeSpec {
   double theta = 0;
   bool interleaved = false;
   std::optional<Llama3Scaling> llama3;
+
+  bool operator==(const RopeSpec&) const = default;
 };
 
 // A convolution, then a state of [key_size, value_size] for each head: the delta net, or Mamba-2.
@@ -53,6 +57,12 @@ struct Scales {
   double embedding = 1, residual = 1, logits = 1;
 };
 
+// Release 0.1.0 read a few settings otherwise than transformers does. The first half of the fingerprint
+// hashes them as it read them, so that its traces are still recognised.
+struct FirstHalf {
+  std::optional<double> rotary_width, original_context, attention_scale;
+};
+
 struct Spec {
   const Family* family = nullptr;
   std::vector<MixerKind> layers;
@@ -61,7 +71,7 @@ struct Spec {
   std::optional<int> vocab;  // GGUF may leave it to the embedding
   double eps = 0;
   double norm_offset = 0;
-  Presence own_head = Presence::as_stored;
+  Presence own_head = Presence::as_stored;  // absent where config.json ties it
   Presence qkv_bias = Presence::absent, out_bias = Presence::absent, mlp_bias = Presence::absent;
   Presence conv_bias = Presence::absent, mixer_bias = Presence::absent;  // of Mamba-2 or a short convolution
   Scales scales;
@@ -76,13 +86,22 @@ struct Spec {
   int short_conv_taps = 0;
   ExpertsSpec experts;
 
-  std::string prefix;                // of every tensor but the head
+  FirstHalf first_half;
+
+  std::vector<std::string> prefixes{
+      ""};                           // every tensor but the head has one of these; the usual one is first
   std::vector<std::string> skipped;  // prefixes of the vision and draft tensors
 };
 
 // Throw InputError for a setting that is missing, inconsistent or not implemented.
 Spec hf_spec(const Settings& root);
 Spec gguf_spec(const Settings& root);
+
+// By a flag of config.json. Python takes a null for false, whatever the default.
+inline Presence read_bias(const Settings& config, const BiasRule& rule) {
+  return presence(rule.key.empty() ? rule.usual
+                                   : config.flag(rule.key, rule.usual && !config.is_null(rule.key)));
+}
 
 // Layer i is attention where `interval` divides i + 1, and `mixer` elsewhere. An interval of 0 is never.
 inline std::vector<MixerKind> layer_pattern(int count, MixerKind mixer, int interval) {

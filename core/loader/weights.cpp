@@ -18,6 +18,11 @@ Shape squeezed(Shape shape) {
 
 }  // namespace
 
+bool Weights::has_prefix(const std::string& prefix) const {
+  const auto next = checkpoint_.tensors.lower_bound(prefix);
+  return next != checkpoint_.tensors.end() && next->first.starts_with(prefix);
+}
+
 TensorView Weights::take(const std::string& name, const Shape& shape) {
   const TensorView& stored = find(name).view;
   const bool matches =
@@ -31,9 +36,8 @@ TensorView Weights::take(const std::string& name, const Shape& shape) {
          fmt::format("has shape {}, with an axis over the limit of {}", to_string(shape), limits::kSize));
   }
   used_.insert(name);
-  TensorView view{stored.dtype, shape, stored.bytes};
-  fingerprint_.add_tensor(view);
-  return view;
+  taken_.push_back({stored.dtype, shape, stored.bytes});
+  return taken_.back();
 }
 
 TensorView Weights::keep(Tensor tensor) {
@@ -80,6 +84,14 @@ Parameters Scope::bias_of(const Name& name, int64_t size, Presence bias) const {
 
 Linear Scope::linear(const Name& name, int64_t outputs, int64_t inputs, Presence bias) const {
   return {weights.take(full(name) + ".weight", {outputs, inputs}), bias_of(name, outputs, bias)};
+}
+
+std::pair<Linear, Linear> Scope::linears(const Name& fused, const Name& first, int64_t first_outputs,
+                                         const Name& second, int64_t second_outputs, int64_t inputs) const {
+  if (!has_weight(fused))
+    return {linear(first, first_outputs, inputs), linear(second, second_outputs, inputs)};
+  const Linear both = linear(fused, first_outputs + second_outputs, inputs);
+  return {rows_of(both, 0, first_outputs), rows_of(both, first_outputs, second_outputs)};
 }
 
 Norm Scope::norm(const Name& name, int64_t size, double offset, double eps) const {

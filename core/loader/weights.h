@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "core/formats/checkpoint.h"
-#include "core/loader/fingerprint.h"
 #include "core/loader/spec.h"
 #include "core/model.h"
 
@@ -19,7 +18,8 @@ class Weights {
 
   Format format() const { return checkpoint_.format; }
   bool has(const std::string& name) const { return checkpoint_.tensors.contains(name); }
-  const Shape& shape_of(const std::string& name) const { return find(name).view.shape; }
+  bool has_prefix(const std::string& prefix) const;
+  const TensorView& stored(const std::string& name) const { return find(name).view; }
 
   // GGUF drops axes of length 1 freely, so there only the others have to match.
   TensorView take(const std::string& name, const Shape& shape);
@@ -31,7 +31,7 @@ class Weights {
   void refuse_unused(const std::vector<std::string>& skipped) const;
   [[noreturn]] void fail(const std::string& name, const std::string& cause) const;
 
-  Fingerprint fingerprint() const { return fingerprint_; }  // of the tensors taken, whatever their names
+  const std::vector<TensorView>& taken() const { return taken_; }  // in the order of taking
   std::shared_ptr<const void> storage() const;
 
  private:
@@ -39,7 +39,7 @@ class Weights {
 
   Checkpoint checkpoint_;
   std::set<std::string> used_;
-  Fingerprint fingerprint_;
+  std::vector<TensorView> taken_;
 };
 
 // The weights under one prefix, such as those of a layer.
@@ -51,10 +51,14 @@ struct Scope {
   bool is_gguf() const { return weights.format() == Format::gguf; }
   std::string full(const Name& name) const { return prefix + std::string(is_gguf() ? name.gguf : name.hf); }
   bool knows(const Name& name) const { return full(name) != prefix; }  // the family has it in this format
+  bool has_weight(const Name& name) const { return knows(name) && weights.has(full(name) + ".weight"); }
 
   TensorView tensor(const Name& name, const Shape& shape) const { return weights.take(full(name), shape); }
   Parameters parameters(const Name& name, const Shape& shape) const { return tensor(name, shape).values(); }
   Linear linear(const Name& name, int64_t outputs, int64_t inputs, Presence bias = Presence::absent) const;
+  // Two maps of one input, which the file holds apart, or as the first rows and the last of `fused`.
+  std::pair<Linear, Linear> linears(const Name& fused, const Name& first, int64_t first_outputs,
+                                    const Name& second, int64_t second_outputs, int64_t inputs) const;
   Norm norm(const Name& name, int64_t size, double offset, double eps) const;
   Norm layer_norm(const Name& name, int64_t size, double eps) const;
   Convolution convolution(const Name& name, int64_t channels, int taps,

@@ -2,7 +2,11 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "core/error.h"
+#include "core/fingerprint.h"
+#include "harness/judge/declared.h"
 
 namespace firstdiff {
 
@@ -13,16 +17,30 @@ bool has_tensors(const Trace& trace, int event, int seq) {
   return next != trace.shapes().end() && next->first.event == event && next->first.seq == seq;
 }
 
+// In release 0.1.0, Mamba-2's norm took all channels together for a Hugging Face folder, unless the engine
+// declared otherwise. Its traces, which hold half a fingerprint, are judged by that default.
+std::vector<Convention::Kind> with_default_of_trace(std::vector<Convention::Kind> conventions,
+                                                    const Model& model, const TraceHeader& header) {
+  const bool declared = std::ranges::any_of(conventions, [](Convention::Kind kind) {
+    return kind == Convention::mamba_norm_whole || kind == Convention::mamba_norm_per_group;
+  });
+  std::error_code ignored;
+  if (!declared && is_first_half(header.fingerprint) && first_mamba(model) &&
+      std::filesystem::exists(model.path / "config.json", ignored))
+    conventions.push_back(Convention::mamba_norm_whole);
+  return conventions;
+}
+
 }  // namespace
 
 Evidence::Evidence(const Model& model, const Trace& trace, std::vector<Convention::Kind> conventions)
     : model(model),
       trace(trace),
       table(model),
-      conventions(std::move(conventions)),
+      conventions(with_default_of_trace(std::move(conventions), model, trace.header())),
       history_(model.vocab, [&trace](int event, int seq) { return has_tensors(trace, event, seq); }) {
   const TraceHeader& header = trace.header();
-  if (!header.fingerprint.empty() && header.fingerprint != model.fingerprint) {
+  if (!same_model(header.fingerprint, model.fingerprint)) {
     throw InputError(
         trace.file(),
         fmt::format("it was recorded on another model: its fingerprint is {}, and that of {} is {}",

@@ -21,11 +21,11 @@ const std::vector<Convention>& known_conventions() {
       {Convention::rope_frequencies_f16, "rope-frequencies-f16", "RoPE's frequencies are rounded to f16",
        Convention::rope_frequencies_bf16},
       {Convention::mamba_norm_whole, "mamba-norm-whole",
-       "Mamba-2's gated norm takes all channels together, as transformers does; the default for a Hugging "
-       "Face folder",
+       "Mamba-2's gated norm takes all channels together, as transformers 5.17 does",
        Convention::mamba_norm_per_group},
       {Convention::mamba_norm_per_group, "mamba-norm-per-group",
-       "Mamba-2's gated norm takes each group's channels alone, as llama.cpp does; the default for GGUF",
+       "Mamba-2's gated norm takes each group's channels alone, as llama.cpp and newer transformers do; the "
+       "default",
        Convention::mamba_norm_whole},
       {Convention::rwkv7_decay_six_digits, "rwkv7-decay-six-digits",
        "RWKV-7's log decay has 0.606531 in place of e^(-1/2), as in llama.cpp"},

@@ -69,10 +69,41 @@ Edit& Edit::set(const std::string& patch) {
 }
 
 Edit& Edit::put(const std::string& name, const Shape& shape, double value, DType dtype) {
-  const auto tensor = std::make_shared<Tensor>(
-      Tensor::from_values(dtype, shape, std::vector<double>(element_count(shape), value)));
-  checkpoint_.storage.push_back(tensor);
-  checkpoint_.tensors[name] = {tensor->view()};
+  return put(name, Tensor::from_values(dtype, shape, std::vector<double>(element_count(shape), value)));
+}
+
+Edit& Edit::put(const std::string& name, Tensor tensor) {
+  const auto kept = std::make_shared<Tensor>(std::move(tensor));
+  checkpoint_.storage.push_back(kept);
+  checkpoint_.tensors[name] = {kept->view()};
+  return *this;
+}
+
+Edit& Edit::rename(const std::string& prefix, const std::string& with) {
+  std::map<std::string, StoredTensor> renamed;
+  for (const auto& [name, tensor] : checkpoint_.tensors)
+    renamed[name.starts_with(prefix) ? with + name.substr(prefix.size()) : name] = tensor;
+  checkpoint_.tensors = std::move(renamed);
+  return *this;
+}
+
+Edit& Edit::fuse(const std::string& name, const std::vector<std::string>& parts) {
+  const TensorView first = checkpoint_.tensors.at(parts.at(0)).view;
+  Tensor fused{first.dtype, first.shape};
+  fused.shape[0] = 0;
+  for (const std::string& part : parts) {
+    const TensorView view = checkpoint_.tensors.at(part).view;
+    fused.shape[0] += view.shape[0];
+    fused.bytes.insert(fused.bytes.end(), view.bytes.begin(), view.bytes.end());
+    remove(part);
+  }
+  return put(name, std::move(fused));
+}
+
+Edit& Edit::set_null(const std::string& pointer) {
+  json settings = *checkpoint_.settings;
+  settings[json::json_pointer(pointer)] = nullptr;
+  checkpoint_.settings = std::make_shared<json>(std::move(settings));
   return *this;
 }
 
@@ -83,6 +114,7 @@ Edit& Edit::remove(const std::string& name) {
 
 std::filesystem::path Edit::write() {
   if (checkpoint_.format == Format::gguf) {
+    std::filesystem::remove(dir_.path() / "model.gguf");  // an earlier load may still map it
     write_file(dir_.path() / "model.gguf", gguf_file(checkpoint_));
     return dir_.path() / "model.gguf";
   }

@@ -18,6 +18,11 @@ class Edit {
   // Merges a JSON object into the settings; a null removes its key.
   Edit& set(const std::string& patch);
   Edit& put(const std::string& name, const Shape& shape, double value = 1, DType dtype = DType::f32);
+  Edit& put(const std::string& name, Tensor tensor);
+  Edit& rename(const std::string& prefix, const std::string& with);  // every tensor that starts with it
+  // Joins the rows of `parts` as one tensor.
+  Edit& fuse(const std::string& name, const std::vector<std::string>& parts);
+  Edit& set_null(const std::string& pointer);  // a JSON pointer, such as /text_config/head_dim
   Edit& remove(const std::string& name);
 
   // Writes the model in the oracle's format, and returns its path.

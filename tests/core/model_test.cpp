@@ -43,7 +43,7 @@ TEST(Load, EveryOracleHasTheSizesOfItsExpectedOutputs) {
     const auto size = [&](const std::string& name) { return std::ssize(read_dataset(each.expected, name)); };
     const int64_t tokens = size("tokens");
     EXPECT_THAT(each.name, testing::StartsWith(model.family));
-    EXPECT_THAT(model.fingerprint, testing::MatchesRegex("[0-9a-f]{16}"));
+    EXPECT_THAT(model.fingerprint, testing::MatchesRegex("[0-9a-f]{32}"));
     EXPECT_EQ(size("logits"), tokens * model.vocab);
     EXPECT_EQ(model.head.weight.shape, (Shape{model.vocab, model.hidden}));
     for (size_t i = 0; i < model.layers.size(); ++i) {
@@ -128,9 +128,7 @@ TEST(Load, HarmlessDifferencesKeepTheFingerprint) {
   expect_same("qwen2", Edit("qwen2").set(R"({"rope_theta": null, "sliding_window": 4, "hidden_act": "swish",
       "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}, "partial_rotary_factor": 1.0,
       "layer_types": ["full_attention", "full_attention", "full_attention"]})"));
-  expect_same("llama3_rope", Edit("llama3_rope")
-                                 .put("lm_head.weight", {263, 48})
-                                 .put("model.layers.0.self_attn.rotary_emb.inv_freq", {8}));
+  expect_same("llama3_rope", Edit("llama3_rope").put("model.layers.0.self_attn.rotary_emb.inv_freq", {8}));
   expect_same("qwen3_5_sharded", Edit("qwen3_5_sharded").set(R"({"text_config": {"layer_types": null}})"));
   expect_same("qwen3_5_mtp_gguf",
               Edit("qwen3_5_mtp_gguf").put("blk.4.nextn.enorm.weight", {64}, 1, DType::f64));

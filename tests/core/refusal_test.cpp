@@ -39,8 +39,7 @@ std::vector<Case> unsupported(const std::vector<std::string>& settings) {
 }
 
 TEST(Refuse, HfSettingsThatAreNotImplemented) {
-  expect_refused("qwen2", unsupported({"use_sliding_window = true",
-                                       "hidden_act = \"gelu\"",
+  expect_refused("qwen2", unsupported({"hidden_act = \"gelu\"",
                                        "hidden_activation = \"relu\"",
                                        "partial_rotary_factor = 0.5",
                                        "rope_interleaved = true",
@@ -82,7 +81,8 @@ TEST(Refuse, HfSettingsThatAreNotImplemented) {
        {R"("rope_parameters": {"rope_type": "linear"})", R"(rope_parameters.rope_type = "linear" is not)"},
        {R"("rope_scaling": {"factor": 4})", "rope_scaling.factor = 4 is not supported"},
        {R"("rope_scaling": {"attention_factor": 2})", "rope_scaling.attention_factor = 2 is not supported"},
-       {R"("rope_scaling": {}, "rope_parameters": {})", "rope_scaling = {} is not supported"}});
+       {R"("rope_scaling": {"rope_theta": 2}, "rope_parameters": {"rope_theta": 3})",
+        R"(rope_scaling = {"rope_theta":2} is not supported)"}});
 }
 
 TEST(Refuse, NestedSettingsByTheirFullName) {

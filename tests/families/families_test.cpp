@@ -67,24 +67,33 @@ TEST_P(Family, EveryWrongTurnIsNamed) {
 INSTANTIATE_TEST_SUITE_P(Tiny, Family, testing::Values("granitemoehybrid", "lfm2", "rwkv7", "qwen3_5_moe"),
                          [](const auto& each) { return each.param; });
 
-// The same weights, so an engine for one format is an engine with the other convention.
-TEST(MambaNorm, FollowsTheFormatUnlessDeclared) {
-  const Model whole = open_model("tiny:granitemoehybrid"), grouped = open_model("tiny:granitemoehybrid:gguf");
-  for (const auto& [model, other, convention] : {std::tuple(&whole, &grouped, "mamba-norm-per-group"),
-                                                 std::tuple(&grouped, &whole, "mamba-norm-whole")}) {
-    Model engine = *model;
+TEST(MambaNorm, TakesEachGroupAloneUnlessDeclared) {
+  for (const char* preset : {"tiny:granitemoehybrid", "tiny:granitemoehybrid:gguf"}) {
+    const Model model = open_model(preset);
+    Model engine = model;
     for (Layer& layer : engine.layers) {
-      if (auto* mamba = std::get_if<Mamba2>(&layer.mixer))
-        mamba->norm.group = std::get<Mamba2>(other->layers[0].mixer).norm.group;
+      if (auto* mamba = std::get_if<Mamba2>(&layer.mixer)) mamba->norm.group = mamba->z.outputs();
     }
-    const MemoryTrace trace = simulate(engine);
-    const ScenarioResult result = check_with(*model, trace);
+    const MemoryTrace whole = simulate(engine), grouped = simulate(model);
+    const ScenarioResult result = check_with(model, whole);
     ASSERT_EQ(outcome_of(result), "0 layers.0.scan_gated norm_axis");
-    EXPECT_THAT(result.first->message, HasSubstr(convention));
-    EXPECT_EQ(outcome_of(check_with(*model, trace, {}, {.conventions = {convention}})), "pass");
-    EXPECT_EQ(outcome_of(check_with(*model, simulate(*model))), "pass");
-    EXPECT_EQ(outcome_of(check_with(*model, simulate(*model), {}, {.conventions = {convention}})),
+    EXPECT_THAT(result.first->message, HasSubstr("mamba-norm-whole"));
+    EXPECT_EQ(outcome_of(check_with(model, whole, {}, {.conventions = {"mamba-norm-whole"}})), "pass");
+    EXPECT_EQ(outcome_of(check_with(model, grouped)), "pass");
+    EXPECT_EQ(outcome_of(check_with(model, grouped, {}, {.conventions = {"mamba-norm-whole"}})),
               "0 layers.0.scan_gated norm_axis");
+  }
+}
+
+TEST(MambaNorm, ATraceOfTheFirstReleaseKeepsItsDefault) {
+  for (const auto& [preset, outcome] : {std::pair("tiny:granitemoehybrid", "0 layers.0.scan_gated norm_axis"),
+                                        {"tiny:granitemoehybrid:gguf", "pass"}}) {
+    const Model model = open_model(preset);
+    MemoryTrace grouped = simulate(model);
+    grouped.mutable_header().fingerprint = model.fingerprint.substr(0, 16);
+    EXPECT_EQ(outcome_of(check_with(model, grouped)), outcome);
+    grouped.mutable_header().conventions = {"mamba-norm-per-group"};
+    EXPECT_EQ(outcome_of(check_with(model, grouped)), "pass");
   }
 }
 

@@ -85,15 +85,26 @@ TEST(PresetOracle, MatchTheStoredLogits) {
   const std::filesystem::path file = test::fixtures_dir() / "oracles/presets.h5";
   const std::vector<double> stored = test::read_dataset(file, "tokens");
   const Tokens tokens(stored.begin(), stored.end());
-  for (const std::string preset : {"tiny:granitemoehybrid", "tiny:granitemoehybrid:gguf", "tiny:lfm2",
-                                   "tiny:qwen3_5_moe", "tiny:rwkv7:head-64"}) {
+  const std::string granite = "tiny:granitemoehybrid", granite_gguf = granite + ":gguf";
+  const std::pair<std::string, std::string> cases[] = {{granite, granite},
+                                                       {granite, granite_gguf},
+                                                       {granite_gguf, granite_gguf},
+                                                       {"tiny:lfm2", "tiny:lfm2"},
+                                                       {"tiny:qwen3_5_moe", "tiny:qwen3_5_moe"},
+                                                       {"tiny:rwkv7:head-64", "tiny:rwkv7:head-64"}};
+  for (const auto& [preset, dataset] : cases) {
     const TempDir dir;
     models::write_preset(preset, dir.path());
-    const auto engine = reference::make_engine(load_model(dir.path()), false);
+    Model model = load_model(dir.path());
+    for (Layer& layer : model.layers) {  // transformers 5.17 normalised all of Mamba-2's channels together
+      if (auto* mamba = std::get_if<Mamba2>(&layer.mixer); mamba && dataset == granite)
+        mamba->norm.group = mamba->z.outputs();
+    }
+    const auto engine = reference::make_engine(model, false);
     Collector got;
     engine->apply(Op::eval(0, {tokens.begin(), tokens.end() - 7}), got);
     for (const int32_t token : std::span(tokens).last(7)) engine->apply(Op::eval(0, {token}), got);
-    expect_close(got.values[{kNoLayer, Stage::logits}], test::read_dataset(file, preset), preset);
+    expect_close(got.values[{kNoLayer, Stage::logits}], test::read_dataset(file, dataset), preset);
   }
 }
 
