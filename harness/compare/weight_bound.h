@@ -19,13 +19,10 @@ class StorageError {
  public:
   explicit StorageError(const Weight& weight);
 
-  // The step at each element of one row. `twin` is that row in the other checkpoint.
-  void steps(std::span<const double> row, std::span<const double> twin, std::span<double> out) const;
+  // The step at each element of one row. A quantiser's steps follow from `sizes`, the magnitudes that it
+  // was given as far as they are known. Taking them from `row` would let a wrong block set its own allowance.
+  void steps(std::span<const double> row, std::span<const double> sizes, std::span<double> out) const;
   double underflow() const;  // what may be lost however small the values are
-
-  // How many steps one element may be off, and the RMS of a row, and of the tensor.
-  double for_element = 1, for_row = 1, for_tensor = 1;
-  double bias = 0;  // by what share the whole tensor may be stretched or shrunk
 
  private:
   const Weight& weight_;
@@ -38,7 +35,8 @@ struct WeightGap {
   double score = 0;  // as a multiple of the bound, so 1 or less passes; NaN for a value that is not finite
   double max_abs = 0;
   double relative_l2 = 0;
-  double factor = 1;  // the c for which c × expected is nearest
+  double factor = 1;       // the c for which c × expected is nearest
+  std::string worst_part;  // such as "column 7"; empty where the whole tensor scores highest
 
   bool passes() const { return score <= 1; }
 };

@@ -57,14 +57,14 @@ bool fits_as(const WrongPair& pair, double factor, double offset) {
 Found wrong_offset(const WrongPair& pair) {
   if (!is_norm_weight(pair.source)) return {};
   const bool needs_one = pair.source_model.final_norm.offset != 0 && pair.source.stage != Stage::scan_gated;
-  if (fits_as(pair, 1, 1)) {
-    return Mistake{"norm_offset",
-                   needs_one ? "1 was added twice: every value is 1 too large"
-                             : "1 was added, though this norm has no offset: every value is 1 too large"};
-  }
-  if (!fits_as(pair, 1, -1)) return {};
-  return Mistake{"norm_offset", needs_one ? "1 was not added: every value is 1 too small"
-                                          : "1 was subtracted: every value is 1 too small"};
+  const bool larger = fits_as(pair, 1, 1);
+  if (!larger && !fits_as(pair, 1, -1)) return {};
+  const char* slip = larger ? needs_one ? "1 was added twice" : "1 was added, though this norm has no offset"
+                     : needs_one ? "1 was not added"
+                                 : "1 was subtracted";
+  return Mistake{"norm_offset",
+                 fmt::format("every value is 1 {2} in {1} than in {0}; if {1} was converted from {0}, {3}",
+                             pair.source_label, pair.converted_label, larger ? "larger" : "smaller", slip)};
 }
 
 // Whether `actual` begins with the columns of `source`, one after another.
@@ -88,7 +88,7 @@ Found wrong_way_round(const WrongPair& pair) {
   const bool transposed =
       begins_as_transpose(pair.converted, pair.source) || begins_as_transpose(pair.source, pair.converted) ||
       begins_as_transpose(rearranged(pair.converted, rows, columns), rearranged(pair.source, rows, columns));
-  return transposed ? Found({"layout", "it is transposed"}) : std::nullopt;
+  return transposed ? Found({"layout", "in one file it is transposed"}) : std::nullopt;
 }
 
 // The first elements of each row, or of each column, and how far off each may be.
@@ -167,9 +167,9 @@ Mistake describe_order(const WrongPair& pair, const Permutation& order, bool col
   while (moved + 1 < length && order[moved] == moved) ++moved;
   const char* noun = columns ? "column" : columns_of(pair.source) > 1 ? "row" : "element";
   const Permutation& own = columns ? pair.converted.column_order : pair.converted.row_order;
-  const std::string how =
-      order == own ? "they were left in Hugging Face's order, which is not GGUF's"
-                   : fmt::format("{0} {1} holds what belongs in {0} {2}", noun, moved, order[moved]);
+  const std::string how = order == own ? "both files have one order, but Hugging Face's order is not GGUF's"
+                                       : fmt::format("{0} {1} of {2} is {0} {3} of {4}", noun, moved,
+                                                     pair.converted_label, order[moved], pair.source_label);
   if (whole_heads) return {"head_mapping", "its heads are reordered: " + how};
   const bool rotated = pair.source.stage == Stage::q_proj || pair.source.stage == Stage::k_proj;
   if (within_heads)
@@ -193,7 +193,8 @@ Found wrong_tensor(const WrongPair& pair) {
     if (other.shape != pair.converted.shape || &other == &pair.source) continue;
     if (weight_gap(pair.converted, std::bind_front(&Weight::values, &other), other, 1).passes() &&
         weight_gap(pair.converted, other).passes())
-      return Mistake{"swapped", "it holds the values of " + other.name};
+      return Mistake{"swapped", fmt::format("in {} it has the values that {} has in {}", pair.converted_label,
+                                            other.name, pair.source_label)};
   }
   return {};
 }
@@ -209,26 +210,40 @@ Mistake wrong_frequencies(const WrongPair& pair) {
   };
   if (!is_unscaled(pair.source) || !is_unscaled(pair.converted))
     return {"setting", "RoPE's frequencies differ: another base, or another scaling"};
-  return {"setting", fmt::format("RoPE's base is {:.6g} in {}, not {:.6g}", base(pair.converted),
-                                 pair.converted_label, base(pair.source))};
+  return {"setting", fmt::format("RoPE's base is {:.6g} in {}, but {:.6g} in {}", base(pair.source),
+                                 pair.source_label, base(pair.converted), pair.converted_label)};
+}
+
+bool is_finite_throughout(const Weight& weight) {
+  for (int64_t row = 0; row < weight.rows(); ++row) {
+    if (!std::ranges::all_of(weight.values(row, 1), [](double value) { return std::isfinite(value); }))
+      return false;
+  }
+  return true;
+}
+
+Mistake not_finite(const WrongPair& pair) {
+  const std::string where = is_finite_throughout(pair.source)      ? pair.converted_label
+                            : is_finite_throughout(pair.converted) ? pair.source_label
+                                                                   : "both files";
+  return {"non_finite", "it has NaN or infinity in " + where};
 }
 
 }  // namespace
 
 Mistake find_mistake(const WrongPair& pair, const WeightGap& gap) {
-  if (std::isnan(gap.score)) return {"non_finite", "it has NaN or infinity"};
+  if (std::isnan(gap.score)) return not_finite(pair);
   if (pair.source.name.ends_with("rope.frequencies")) return wrong_frequencies(pair);
   for (const auto hypothesis : {wrong_offset, wrong_way_round, wrong_order, wrong_tensor}) {
-    if (Found found = hypothesis(pair)) {
-      found->message = fmt::format("in {}, {}", pair.converted_label, found->message);
-      return *found;
-    }
+    if (const Found found = hypothesis(pair)) return *found;
   }
   // Any one number is a multiple of another.
   if (element_count(pair.source.shape) > 1 && fits_as(pair, gap.factor, 0))
-    return {"scale", fmt::format("in {}, it is multiplied by {:.4g}", pair.converted_label, gap.factor)};
-  return {"unexplained", fmt::format("values differ by up to {}, and by {} in relative L2",
-                                     three_digits(gap.max_abs), three_digits(gap.relative_l2))};
+    return {"scale", fmt::format("{} has the values of {} multiplied by {:.4g}", pair.converted_label,
+                                 pair.source_label, gap.factor)};
+  return {"unexplained", fmt::format("values differ by up to {}, and by {} in relative L2{}{}",
+                                     three_digits(gap.max_abs), three_digits(gap.relative_l2),
+                                     gap.worst_part.empty() ? "" : "; most in ", gap.worst_part)};
 }
 
 }  // namespace firstdiff

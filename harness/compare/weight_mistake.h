@@ -1,4 +1,5 @@
-// What a conversion did to a weight. A mistake is named only if making it brings the weight within its bound.
+// How two forms of a weight differ. A mistake is named only if making it brings the weight within its bound.
+// Two files cannot tell which of them is right, so a message says how one relates to the other.
 #pragma once
 
 #include "harness/compare/weight_bound.h"
@@ -11,10 +12,10 @@ struct Mistake {
 
 struct WrongPair {
   const Weight& source;     // of the Hugging Face folder, or else of A
-  const Weight& converted;  // of the same shape
+  const Weight& converted;  // the other, of the same shape
   const Model& source_model;
   const Inventory& source_weights;
-  std::string converted_label;  // A or B
+  std::string source_label, converted_label;  // A and B, in either order
 };
 
 Mistake find_mistake(const WrongPair& pair, const WeightGap& gap);

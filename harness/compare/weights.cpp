@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "core/error.h"
 #include "harness/compare/stored_name.h"
 #include "harness/compare/weight_mistake.h"
 
@@ -12,42 +11,6 @@ namespace firstdiff {
 namespace {
 
 constexpr double kSettingRoundoff = 0x1p-23;  // GGUF keeps real numbers as f32
-
-std::string between(std::string_view text, std::string_view before, std::string_view after) {
-  const size_t start = text.find(before);
-  if (start == std::string::npos) return {};
-  text.remove_prefix(start + before.size());
-  return std::string(text.substr(0, text.find(after)));
-}
-
-// The loader refuses a tensor that is absent or does not fit the file's own settings. Beside a twin that
-// loads, that is the conversion's mistake. Nothing for any other refusal.
-std::optional<WrongWeight> refused_tensor(std::string_view refusal, const std::string& label) {
-  const std::string name = between(refusal, "tensor '", "'");
-  const std::string stored = between(refusal, "' has shape [", "]"), needed = between(refusal, "need [", "]");
-  WrongWeight wrong{.name = name};
-  (label == "A" ? wrong.in_a : wrong.in_b) = name;
-  if (!stored.empty() && !needed.empty()) {
-    const size_t comma = stored.rfind(", "), before = stored.rfind(", ", comma - 1);
-    const size_t start = before == std::string::npos ? 0 : before + 2;
-    const bool transposed = comma != std::string::npos && needed == stored.substr(0, start) +
-                                                                        stored.substr(comma + 2) + ", " +
-                                                                        stored.substr(start, comma - start);
-    wrong.cause = transposed ? "layout" : "shape";
-    wrong.message = fmt::format("{}its shape is [{}], where the settings need [{}]",
-                                transposed ? "it is transposed: " : "", stored, needed);
-  } else if (refusal.find(": missing tensor '") != std::string::npos) {
-    std::tie(wrong.cause, wrong.message) = std::pair("missing", "it is missing");
-  } else if (const std::string rule = between(refusal, name + "' must ", "\n");
-             !name.empty() && !rule.empty()) {
-    std::tie(wrong.cause, wrong.message) = std::pair("unexplained", "it must " + rule);
-  } else {
-    return std::nullopt;
-  }
-  wrong.message =
-      fmt::format("in {}, {}; that file does not load, so nothing else was compared", label, wrong.message);
-  return wrong;
-}
 
 // Visits each item of A with B's of the same name, if any, and then those that only B has.
 template <class Item, class Visit>
@@ -100,9 +63,10 @@ class WeightChecker {
     WrongWeight wrong{either.name, either.layer, either.stage};
     Mistake mistake{"missing", a ? "B does not have it" : "A does not have it"};
     if (a && b && a->shape == b->shape) {
-      // Conversions start from Hugging Face's format.
+      // Mistakes are tried on the Hugging Face side, because conversions start from there.
       const bool forward = is_hugging_face(a_) || !is_hugging_face(b_);
-      const WrongPair pair = forward ? WrongPair{*a, *b, a_, of_a_, "B"} : WrongPair{*b, *a, b_, of_b_, "A"};
+      const WrongPair pair =
+          forward ? WrongPair{*a, *b, a_, of_a_, "A", "B"} : WrongPair{*b, *a, b_, of_b_, "B", "A"};
       const WeightGap gap = weight_gap(pair.converted, pair.source);
       if (gap.passes() && gap.score > report_.worst_score)
         std::tie(report_.worst_name, report_.worst_score) = std::pair(a->name, gap.score);
@@ -133,20 +97,8 @@ WeightsReport compare_weights(const std::string& a, const std::string& b,
                               const std::function<Model(const std::string&)>& open,
                               const std::function<void(const std::string&)>& progress) {
   WeightsReport report{a, b};
-  const auto load = [&](const std::string& name, const std::string& label) -> std::optional<Model> {
-    try {
-      return open(name);
-    } catch (const InputError& error) {
-      const auto wrong = refused_tensor(error.what(), label);
-      if (!wrong || report.diverged > 0) throw;
-      report.diverged = 1;
-      report.wrong = {*wrong};
-      return std::nullopt;
-    }
-  };
-  const auto first = load(a, "A");
-  const auto second = load(b, "B");
-  if (first && second) WeightChecker(*first, *second, report).run(progress);
+  const Model first = open(a), second = open(b);
+  WeightChecker(first, second, report).run(progress);
   return report;
 }
 

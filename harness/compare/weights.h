@@ -8,7 +8,7 @@
 namespace firstdiff {
 
 struct WrongWeight {
-  std::string name;  // the model's own for a tensor or a setting; the file's if the file does not load
+  std::string name;  // the model's own for a tensor or a setting
   int layer = kNoLayer;
   std::optional<Stage> stage;  // that the tensor helps to compute
   std::optional<double> score;
@@ -29,7 +29,7 @@ struct WeightsReport {
   Verdict verdict() const { return diverged > 0 ? Verdict::diverged : Verdict::pass; }
 };
 
-// A tensor that keeps one of the two from loading is a divergence. Any other failure of `open` is thrown on.
+// What `open` throws is thrown on: a file that does not load may be right, in a layout that is unknown here.
 WeightsReport compare_weights(const std::string& a, const std::string& b,
                               const std::function<Model(const std::string&)>& open,
                               const std::function<void(const std::string&)>& progress = {});

@@ -10,6 +10,7 @@
 #include "core/formats/checkpoint.h"
 #include "core/temp_dir.h"
 #include "fixtures/models/presets.h"
+#include "tests/core/edit.h"
 #include "tests/support/support.h"
 
 namespace firstdiff::test {
@@ -43,7 +44,6 @@ TEST(Weights, EveryTwinPasses) {
   }
 }
 
-// The two formats normalise Mamba-2's groups differently, which no converter can change.
 TEST(Weights, AFaithfulConversionWithSeveralMambaGroupsPasses) {
   const TempDir dir;
   models::write_preset("tiny:granitemoehybrid", dir.path() / "hf");
@@ -86,6 +86,12 @@ class WrongConversion : public testing::Test {
     content = read_file(gguf);
   }
 
+  void expect_unreadable(const std::string& words) {
+    write_file(dir.path() / "wrong.gguf", content);
+    EXPECT_THAT(input_error([&] { weights(folder, dir.path()); }), HasSubstr(words));
+    EXPECT_THAT(input_error([&] { weights(dir.path(), folder); }), HasSubstr(words));
+  }
+
   const fs::path folder = fixtures_dir() / "oracles/llama3_rope",
                  gguf = fixtures_dir() / "oracles/llama3_rope_gguf/model.gguf";
   const Checkpoint original = read_gguf(gguf);
@@ -112,18 +118,44 @@ TEST_F(WrongConversion, Transposes) {
     return "blk.0.ffn_up.weight\2" + std::string(3, 0) + first + std::string(7, 0) + second;
   };
   replace(record(48, 72), record(72, 48));
-  expect_first("blk.0.ffn_up.weight", "layout", "transposed: its shape is [48, 72]");
+  expect_unreadable("'blk.0.ffn_up.weight' has shape [48, 72]");
+}
+
+TEST_F(WrongConversion, InAnUnknownLayoutIsNotCalledWrong) {
+  replace("blk.1.ffn_gate.weight", "blk.1.ffn_both.weight");
+  expect_unreadable("missing tensor 'blk.1.ffn_gate.weight'");
+}
+
+// The damage is in the folder, and the GGUF file is right.
+TEST_F(WrongConversion, IsNotAssumedToBeTheGgufFile) {
+  const std::string name = "model.layers.1.mlp.gate_proj.weight";
+  Values values = read_hf_folder(folder).tensors.at(name).view.values();
+  for (double& value : values) value *= 2;
+  EXPECT_EQ(
+      weights(Edit("llama3_rope").put(name, Tensor::from_values(DType::f32, {72, 48}, values)).write(), gguf)
+          .wrong.at(0)
+          .message,
+      "B has the values of A multiplied by 0.5");
+  EXPECT_EQ(weights(gguf, Edit("llama3_rope").put(name, {72, 48}, NAN).write()).wrong.at(0).message,
+            "it has NaN or infinity in B");
+}
+
+TEST_F(WrongConversion, LosesAHeadThatTheConfigCallsTied) {
+  Edit merged("llama3_rope");
+  const fs::path with_head = merged.put("lm_head.weight", {263, 48}).write();
+  EXPECT_EQ(weights(with_head, gguf).wrong.at(0).name, "head.weight");
+  EXPECT_EQ(weights(with_head, Edit("llama3_rope_gguf").put("output.weight", {263, 48}).write()).verdict(),
+            Verdict::pass);
 }
 
 TEST_F(WrongConversion, Reorders) {
   change("blk.1.attn_q.weight", [](const Values& w, int r, int c) { return w[(r + 16) % 48 * 48 + c]; });
-  expect_first("layers.1.attention.q.weight", "head_mapping",
-               "heads are reordered: row 0 holds what belongs in row 16");
+  expect_first("layers.1.attention.q.weight", "head_mapping", "heads are reordered: row 0 of");
   change("blk.0.attn_output.weight", [](const Values& w, int r, int c) { return w[r * 48 + (c + 32) % 48]; });
   expect_first("model.layers.0.self_attn.o_proj.weight", "head_mapping", "column 0");
   change("blk.0.attn_k.weight",
          [](const Values& w, int r, int c) { return w[(r % 8 * 2 + r / 8) * 48 + c]; });
-  expect_first("blk.0.attn_k.weight", "rope_layout", "left in Hugging Face's order");
+  expect_first("blk.0.attn_k.weight", "rope_layout", "both files have one order");
 }
 
 TEST_F(WrongConversion, ChangesValues) {
@@ -137,7 +169,7 @@ TEST_F(WrongConversion, ChangesValues) {
   expect_first(name, "non_finite", "NaN");
   change(name,
          [](const Values& w, int r, int c) { return w[r * 48 + c] * (r == 71 && c == 47 ? 1.00001 : 1); });
-  expect_first(name, "unexplained", "differ by up to");
+  expect_first(name, "unexplained", "most in row 71, column 47");
 }
 
 TEST_F(WrongConversion, ChangesSettings) {

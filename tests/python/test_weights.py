@@ -106,10 +106,9 @@ def test_a_right_conversion_passes(tmp_path, kind):
         ("blk.3.attn_q_norm.weight", lambda _, source: source, "norm_offset", "1 was not added"),
         ("blk.0.ssm_norm.weight", lambda right, _: right + 1, "norm_offset", "this norm has no offset"),
         ("blk.3.attn_v.weight", lambda right, _: right.T, "layout", "transposed"),
-        ("blk.2.ssm_out.weight", lambda right, _: right.T, "layout", "transposed"),
         ("blk.2.attn_qkv.weight", lambda right, _: right.T.reshape(right.shape), "layout", "transposed"),
-        ("blk.1.attn_qkv.weight", lambda _, source: source, "head_mapping", "left in Hugging Face's order"),
-        ("blk.1.ssm_out.weight", lambda _, source: source, "head_mapping", "left in Hugging Face's order"),
+        ("blk.1.attn_qkv.weight", lambda _, source: source, "head_mapping", "both files have one order"),
+        ("blk.1.ssm_out.weight", lambda _, source: source, "head_mapping", "both files have one order"),
         ("blk.2.attn_gate.weight", lambda right, _: tile_heads(right), "head_mapping", "heads are reordered"),
         ("blk.0.ssm_dt.bias", lambda _, source: source, "head_mapping", "heads are reordered"),
         (
@@ -125,13 +124,25 @@ def test_a_right_conversion_passes(tmp_path, kind):
             "unexplained",
             "differ",
         ),
-        ("blk.0.ssm_a", lambda right, _: -right, "unexplained", "must be negative"),
     ],
 )
 def test_a_mistake_is_named(tmp_path, kind, wrong, mistake, cause, words):
     report = firstdiff.weights(SOURCE, convert(tmp_path / "model.gguf", kind, wrong, mistake))
     assert [(each.name_in_b, each.cause) for each in report.divergences] == [(wrong, cause)], report
     assert words in report.first.message
+
+
+@pytest.mark.parametrize(
+    ("wrong", "mistake", "words"),
+    [
+        ("blk.2.ssm_out.weight", lambda right, _: right.T, "has shape"),
+        ("blk.0.ssm_a", lambda right, _: -right, "must be negative"),
+    ],
+)
+def test_a_file_that_does_not_load_gets_no_verdict(tmp_path, wrong, mistake, words):
+    result = command("weights", SOURCE, convert(tmp_path / "model.gguf", "F32", wrong, mistake))
+    assert result.returncode == 2
+    assert f"'{wrong}' {words}" in result.stderr
 
 
 def test_the_command(tmp_path):
@@ -141,10 +152,11 @@ def test_the_command(tmp_path):
     result = command("weights", SOURCE, path)
     assert result.returncode == 1
     assert (
-        "DIVERGED  layers.2.mlp_norm.weight\n  cause   norm_offset: in B, 1 was added twice" in result.stdout
+        "DIVERGED  layers.2.mlp_norm.weight\n  cause   norm_offset: every value is 1 larger in B"
+        in result.stdout
     )
     assert "model.language_model.layers.2.post_attention_layernorm.weight" in result.stdout
     first = json.loads(command("weights", path, SOURCE, "--json").stdout)["first"]
     assert (first["layer"], first["stage"]) == (2, "mlp_norm")
-    assert first["message"].startswith("in A, 1 was added twice")
+    assert first["message"].endswith("if A was converted from B, 1 was added twice")
     assert command("weights", SOURCE, tmp_path / "absent.gguf").returncode == 2
