@@ -9,8 +9,13 @@ thread_local std::function<void()> current;
 
 }  // namespace
 
-InterruptScope::InterruptScope(std::function<void()> check)
-    : outer_(std::exchange(current, std::move(check))) {}
+// The checks of the scopes around this one go on being made.
+InterruptScope::InterruptScope(std::function<void()> check) : outer_(std::move(current)) {
+  current = [this, check = std::move(check)] {
+    if (outer_) outer_();
+    check();
+  };
+}
 
 InterruptScope::~InterruptScope() { current = std::move(outer_); }
 

@@ -2,10 +2,22 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <bit>
+#include <utility>
 
 namespace firstdiff {
 namespace {
+
+// These reorder the text around them, or take no room, so that a name could be made to read as another. The
+// joiners U+200C and U+200D are not among them, since Persian and emoji need those.
+bool is_unseen(char32_t code) {
+  constexpr std::pair<char32_t, char32_t> kRanges[]{{0x061c, 0x061c}, {0x200b, 0x200b},  {0x200e, 0x200f},
+                                                    {0x202a, 0x202e}, {0x2060, 0x206f},  {0xfeff, 0xfeff},
+                                                    {0xfff9, 0xfffb}, {0xe0000, 0xe007f}};
+  return std::ranges::any_of(
+      kRanges, [code](const auto& range) { return code >= range.first && code <= range.second; });
+}
 
 // The length of the UTF-8 character that starts `text`, or 0 if it is malformed or a control character.
 size_t printable_length(std::string_view text) {
@@ -21,7 +33,9 @@ size_t printable_length(std::string_view text) {
   constexpr char32_t kSmallest[] = {0xa0, 0x800, 0x10000};  // U+0080 to U+009F are controls
   const bool line_break = code == 0x2028 || code == 0x2029;
   const bool surrogate = code >= 0xd800 && code <= 0xdfff;
-  return code < kSmallest[length - 2] || code > 0x10ffff || line_break || surrogate ? 0 : length;
+  return code < kSmallest[length - 2] || code > 0x10ffff || line_break || surrogate || is_unseen(code)
+             ? 0
+             : length;
 }
 
 }  // namespace

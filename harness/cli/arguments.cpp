@@ -1,10 +1,12 @@
 #include "harness/cli/arguments.h"
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <cmath>
 
 #include "core/error.h"
 #include "core/suggest.h"
+#include "harness/jobs/result_folder.h"
 
 namespace firstdiff::cli {
 namespace {
@@ -182,6 +184,52 @@ void add_commands(CLI::App& app, Arguments& a) {
   add_json(list, a);
 }
 
+// An unset variable in a script must not look like an option that was left out.
+void refuse_empty_values(const CLI::App& command) {
+  for (const char* name : {"--out", "--model", "--precision"}) {
+    const CLI::Option* option = command.get_option_no_throw(name);
+    if (option && std::ranges::count(option->results(), "") > 0)
+      throw InputError(std::string(name) + " is empty");
+  }
+}
+
+void check_values(const Arguments& a) {
+  if (a.decode && (*a.decode < 0 || *a.decode > kMaxDecode))
+    throw InputError("--decode must be from 0 to " + std::to_string(kMaxDecode));
+  if (a.timeout && !(*a.timeout > 0)) throw InputError("--timeout must be more than 0");
+  if (a.max_kl && !(*a.max_kl >= 0)) throw InputError("--max-kl must be 0 or more");
+  if (!(a.atol >= 0 && a.rtol >= 0 && std::isfinite(a.atol + a.rtol)))
+    throw InputError("--atol and --rtol must be finite, and 0 or more");
+  if ((a.prompt || a.tokenizer) && !a.host->encode) {
+    throw InputError(
+        "--prompt needs a tokenizer, which only the Python package's firstdiff command has; give token "
+        "numbers with --tokens");
+  }
+  if (a.prompt && a.tokens) throw InputError("give --prompt or --tokens, not both");
+}
+
+[[noreturn]] void refuse_usage(const CLI::App& app, const CLI::ParseError& error, const char* first_word) {
+  if (!app.get_subcommands().empty()) {
+    throw InputError(std::string(error.what()) + "; see firstdiff " + app.get_subcommands()[0]->get_name() +
+                     " --help");
+  }
+  std::vector<std::string> names;
+  for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
+  const std::string near = first_word ? suggest(first_word, names) : "";
+  throw InputError(
+      (first_word ? "unknown command '" + std::string(first_word) + "'" : "a command is needed") +
+      (near.empty() ? "; see firstdiff --help" : near));
+}
+
+// CLI11 has read every word by the time that it refuses one, though it may have stored none in Arguments.
+void withdraw_after_refusal(const CLI::App& app) {
+  for (const CLI::App* command : app.get_subcommands()) {
+    const CLI::Option* out = command->get_option_no_throw("--out");
+    if (out && out->count() == 1 && !out->results()[0].empty() && keeps_reports(command->get_name()))
+      withdraw_reports(out->results()[0]);
+  }
+}
+
 }  // namespace
 
 std::optional<Arguments> parse_arguments(int argc, const char* const* argv, const Host& host) {
@@ -194,34 +242,21 @@ std::optional<Arguments> parse_arguments(int argc, const char* const* argv, cons
   app.require_subcommand(1);
   add_commands(app, a);
   try {
-    app.parse(argc, argv);
-  } catch (const CLI::Success& success) {
-    app.exit(success);
-    return std::nullopt;
-  } catch (const CLI::ParseError& error) {
-    if (!app.get_subcommands().empty()) {
-      throw InputError(std::string(error.what()) + "; see firstdiff " + app.get_subcommands()[0]->get_name() +
-                       " --help");
+    try {
+      app.parse(argc, argv);
+    } catch (const CLI::Success& success) {
+      app.exit(success);
+      return std::nullopt;
+    } catch (const CLI::ParseError& error) {
+      refuse_usage(app, error, argc > 1 ? argv[1] : nullptr);
     }
-    std::vector<std::string> names;
-    for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
-    const std::string near = argc > 1 ? suggest(argv[1], names) : "";
-    throw InputError((argc > 1 ? "unknown command '" + std::string(argv[1]) + "'" : "a command is needed") +
-                     (near.empty() ? "; see firstdiff --help" : near));
+    a.command = app.get_subcommands()[0]->get_name();
+    refuse_empty_values(*app.get_subcommands()[0]);
+    check_values(a);
+  } catch (const InputError&) {
+    withdraw_after_refusal(app);
+    throw;
   }
-  a.command = app.get_subcommands()[0]->get_name();
-  if (a.decode && (*a.decode < 0 || *a.decode > kMaxDecode))
-    throw InputError("--decode must be from 0 to " + std::to_string(kMaxDecode));
-  if (a.timeout && !(*a.timeout > 0)) throw InputError("--timeout must be more than 0");
-  if (a.max_kl && !(*a.max_kl >= 0)) throw InputError("--max-kl must be 0 or more");
-  if (!(a.atol >= 0 && a.rtol >= 0 && std::isfinite(a.atol + a.rtol)))
-    throw InputError("--atol and --rtol must be finite, and 0 or more");
-  if ((a.prompt || a.tokenizer) && !host.encode) {
-    throw InputError(
-        "--prompt needs a tokenizer, which only the Python package's firstdiff command has; give token "
-        "numbers with --tokens");
-  }
-  if (a.prompt && a.tokens) throw InputError("give --prompt or --tokens, not both");
   return a;
 }
 

@@ -36,7 +36,13 @@ struct Arguments {
   std::string other;    // diff and weights: B
 };
 
-// Nothing if help or the version was asked for, and printed. Throws InputError.
+// Whether the command's --out is a folder for reports.
+inline bool keeps_reports(const std::string& command) {
+  return command == "run" || command == "check" || command == "diff";
+}
+
+// Nothing if help or the version was asked for, and printed. Throws InputError, and then leaves no earlier
+// report in --out.
 std::optional<Arguments> parse_arguments(int argc, const char* const* argv, const Host& host);
 
 }  // namespace firstdiff::cli

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "harness/cli/commands.h"
 #include "harness/cli/console.h"
+#include "harness/cli/process_setup.h"
 #include "harness/runner/process.h"
 
 namespace firstdiff::cli {
@@ -16,6 +17,8 @@ int run_command_line(int argc, const char* const* argv, const Host& host) {
       {"diff", diff_command},         {"weights", weights_command},   {"shrink", shrink_command},
       {"generate", generate_command}, {"selftest", selftest_command}, {"make-model", make_model_command},
       {"list", list_command}};
+  fill_closed_streams();
+  const StopDeadline deadline;
   const NoVerdictOnExit guard;
   try {
     const auto arguments = parse_arguments(argc, argv, host);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "core/text.h"
 
@@ -81,6 +82,28 @@ std::string command_text(const Arguments& a) {
   line.add_path(a.subject);
   line.add_path(a.other);
   return line.text;
+}
+
+PrivateTexts private_texts(Arguments a) {
+  PrivateTexts texts;
+  if (a.program.starts_with('/')) a.program = "firstdiff";
+  std::string none;
+  for (std::string* path : {&a.model, &a.engine, &a.scenario, &a.waivers, &a.subject, &a.other, &a.out,
+                            a.tokenizer ? &*a.tokenizer : &none})
+    texts.paths.push_back(std::exchange(*path, without_folders(*path)));
+  for (std::string& option : a.engine_options) {
+    const size_t value = option.find('=') + 1;
+    texts.values.push_back(option.substr(value));
+    option = option.substr(0, value) + "...";
+  }
+  if (a.tokens) a.tokens = "...";
+  if (a.prompt) a.prompt = "...";
+  // A host's own call cannot be taken apart, so it is shown only if it has no list, mapping or object.
+  const std::string& call = a.host->call;
+  const bool plain =
+      !call.empty() && !a.tokens && call.find_first_of("([{<", call.find('(') + 1) == std::string::npos;
+  texts.command = plain ? call : command_text(a);
+  return texts;
 }
 
 }  // namespace firstdiff::cli

@@ -34,14 +34,26 @@ void print(const std::string& text) {
   fmt::print("{}", text);
 }
 
+// A narrower type than --precision has been refused by then.
+void note_wider_type(const Arguments& a, const EngineFacts& engine) {
+  if (a.precision.empty() || engine.precision.empty()) return;
+  const DType declared = working_type(Precision::parse(nlohmann::json::parse(engine.precision), "precision"));
+  if (declared == parse_float_type(a.precision)) return;
+  note(fmt::format(
+      "--precision {0} was asked for, but engine {2} declares {1} activations, and is held to {1}",
+      a.precision, info(declared).name, engine.name));
+}
+
 int print_report(const Arguments& a, const Report& report) {
+  note_wider_type(a, report.engine);
   print(a.json ? to_json_text(report, kPrintedTensors) : to_terminal_text(report, stdout_colour()));
   return exit_status(report.verdict());
 }
 
 // For the commands that run an engine without judging it. `json` gets their common fields.
 int finish_unjudged(const Arguments& a, const Recorded& recorded, Json json, const std::string& text) {
-  const auto& [recording, failure] = recorded;
+  const Recording& recording = recorded.recording;
+  const std::optional<Finding>& failure = recorded.failure;
   if (!recording.skipped.empty()) {
     note("skipped: " + recording.skipped);
     return exit_status(Verdict::skipped);
@@ -49,6 +61,7 @@ int finish_unjudged(const Arguments& a, const Recorded& recorded, Json json, con
   const EngineFacts engine = engine_facts(recording.header, {}, a.fault);
   json["engine"] = to_json(engine);
   json["failure"] = failure ? to_json(recording.header.scenario, *failure) : Json();
+  note_wider_type(a, engine);
   if (!a.json) note("engine " + describe(engine));
   if (failure) note(recorded.describe_failure());
   print(a.json ? json_text(json) : text);
@@ -71,8 +84,10 @@ std::string replay_command(Arguments a, const std::string& engine, const fs::pat
 int run_command(const Arguments& a) { return print_report(a, run_report(a, show_progress, note)); }
 
 int record_command(const Arguments& a) {
-  return finish_unjudged(a, record_trace(a, note), {{"schema", "firstdiff-record/1"}, {"trace", a.out}},
-                         one_line("wrote " + a.out) + "\n");
+  const Recorded recorded = record_trace(a, note);
+  const std::string file = recorded.file;
+  return finish_unjudged(a, recorded, {{"schema", "firstdiff-record/1"}, {"trace", file}},
+                         one_line("wrote " + file) + "\n");
 }
 
 int check_command(const Arguments& a) { return print_report(a, check_report(a)); }
@@ -88,12 +103,14 @@ int weights_command(const Arguments& a) {
 int shrink_command(const Arguments& a) {
   const fs::path file =
       fs::path(a.out).extension() == ".json" ? fs::path(a.out) : fs::path(a.out) / "shrunk.json";
+  require_replaceable(folder_of(file), {file.filename()}, is_shrunk_file);
   const auto [report, small, original, engine] = shrink_first_failure(a, file.stem(), show_progress);
   if (!small) {
     note("nothing diverged, so there is nothing to shrink");
     return print_report(a, report);
   }
-  write_whole_file(file, to_json_text(*small));
+  write_whole_file(file, to_json_text(*small), is_shrunk_file);
+  note_wider_type(a, report.engine);
   const std::string command = replay_command(a, engine, file);
   if (a.json) {
     Json json = Json::parse(to_json_text(report, kPrintedTensors));

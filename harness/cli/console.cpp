@@ -4,6 +4,8 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <csignal>
+#include <cstdio>
 #include <cstdlib>
 #include <utility>
 
@@ -17,6 +19,16 @@ bool is_capable_terminal(int stream) {
   return isatty(stream) != 0 && (!kind || std::string_view(kind) != "dumb");
 }
 
+// A message that cannot be written, to a full disk or a closed pipe, must not change the result.
+void write_to_stderr(const std::string& text) {
+  struct sigaction ignore {
+  }, before{};
+  ignore.sa_handler = SIG_IGN;
+  sigaction(SIGPIPE, &ignore, &before);
+  std::fwrite(text.data(), 1, text.size(), stderr);
+  sigaction(SIGPIPE, &before, nullptr);
+}
+
 }  // namespace
 
 Colour stdout_colour() {
@@ -26,7 +38,7 @@ Colour stdout_colour() {
 
 void note(const std::string& text) {
   show_progress("");
-  fmt::print(stderr, "firstdiff: {}\n", one_line(text));
+  write_to_stderr("firstdiff: " + one_line(text) + "\n");
 }
 
 void show_progress(const std::string& text) {
@@ -36,7 +48,7 @@ void show_progress(const std::string& text) {
   winsize size{};
   const size_t columns = ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 8 ? size.ws_col : 80;
   const std::string line = printable(printable(text), columns - 8);
-  fmt::print(stderr, "\r{:{}}\r{}", "", std::exchange(shown, line.size()), line);
+  write_to_stderr(fmt::format("\r{:{}}\r{}", "", std::exchange(shown, line.size()), line));
 }
 
 std::string text_for_stdout(const std::string& text) {

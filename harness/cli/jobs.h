@@ -7,18 +7,15 @@
 
 namespace firstdiff::cli {
 
+// If one of these three throws, it leaves no earlier report in --out.
 // `note` gets lines that are meant to stay, such as the size of the traces.
 Report run_report(const Arguments& a, const Progress& progress = {}, const Progress& note = {});
 Report check_report(const Arguments& a);
 Report diff_report(const Arguments& a);
+
 WeightsReport weights_report(const Arguments& a, const Progress& progress = {});
 
-struct Recorded {
-  Recording recording;
-  std::optional<Finding> failure;
-
-  std::string describe_failure() const;  // empty if there is none
-};
+using firstdiff::Recorded;
 
 Recorded record_trace(const Arguments& a, const Progress& note = {});
 Recorded record_generation(const Arguments& a, const Model& model);

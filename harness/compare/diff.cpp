@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <climits>
 
+#include "core/fingerprint.h"
 #include "core/interrupt.h"
 #include "core/stage_facts.h"
 #include "harness/compare/name_diff.h"
@@ -29,18 +30,49 @@ std::vector<TensorId> names_in_order(const Side& a, const Side& b) {
   return names;
 }
 
+// How far through the model a step's tensors go.
+enum class Reach { short_of_the_end, last_output, final_norm, logits };
+
+Reach reach_of(TensorId id, int last_layer) {
+  if (id.stage == Stage::logits) return Reach::logits;
+  if (id.stage == Stage::final_norm) return Reach::final_norm;
+  return id == TensorId{last_layer, Stage::output} ? Reach::last_output : Reach::short_of_the_end;
+}
+
+// By node: whether it is a piece of a prompt that another piece continues. Engines skip the head for those.
+std::vector<bool> continued_pieces(const Side& side) {
+  std::vector<bool> continued(side.history.size());
+  for (const Node& node : side.history.nodes()) {
+    if (node.kind != Node::eval) continue;
+    int before = node.parent;
+    while (before != kEmpty && side.history[before].kind == Node::copy) before = side.history[before].parent;
+    if (before == kEmpty) continue;
+    continued[before] =
+        side.history[before].rows() > 1 || side.trace.header().events[side.history[before].event].inner;
+  }
+  return continued;
+}
+
 // Why a trace cannot vouch for all of its own steps; empty if it can.
 std::string incompleteness(const Side& side, int last_layer) {
   if (side.trace.header().is_partial()) return side.label + " is partial: it ends before its last step";
-  for (int n = 0; n < side.history.size(); ++n) {
-    const auto reaches = [&](const auto& name) {
-      return depth_of(name.first) >= last_layer && name.second[n];
-    };
-    if (side.history[n].kind == Node::eval && std::ranges::none_of(side.shapes, reaches)) {
-      return fmt::format(
-          "step {} of {} has no tensor of the last layer or after it, so a difference could pass",
-          side.history[n].step, side.label);
+  std::vector<Reach> reaches(side.history.size());
+  Reach furthest = Reach::last_output;
+  for (const auto& [id, shapes] : side.shapes) {
+    for (int n = 0; n < side.history.size(); ++n) {
+      if (shapes[n]) reaches[n] = std::max(reaches[n], reach_of(id, last_layer));
+      furthest = std::max(furthest, reaches[n]);
     }
+  }
+  const std::vector<bool> continued = continued_pieces(side);
+  for (int n = 0; n < side.history.size(); ++n) {
+    if (side.history[n].kind != Node::eval || reaches[n] >= (continued[n] ? Reach::last_output : furthest))
+      continue;
+    return fmt::format("step {} of {} {}, so a difference could pass", side.history[n].step, side.label,
+                       reaches[n] == Reach::short_of_the_end
+                           ? "has no tensor from the last layer's output on"
+                           : fmt::format("stops before the {} that its other steps have",
+                                         furthest == Reach::logits ? "logits" : "final_norm"));
   }
   return {};
 }
@@ -143,7 +175,7 @@ class Differ {
         "{} of {} values, {}", tally.beyond, tally.elements,
         finite ? "by up to " + three_digits(tally.sums.max_abs) : "with NaN or infinity among them");
     const std::string &a = a_.trace.header().fingerprint, &b = b_.trace.header().fingerprint;
-    if (!a.empty() && !b.empty() && a != b) finding.message += "; the traces are of different checkpoints";
+    if (!same_model(a, b)) finding.message += "; the traces are of different checkpoints";
     const StageKind kind = kind_of(finding.tensor->stage);
     const char* noun = kind == StageKind::accumulated ? "head"
                        : kind == StageKind::window    ? "tap"
@@ -164,27 +196,43 @@ class Differ {
       if (std::string why = incompleteness(*side, last_layer); !why.empty()) return why;
     }
     if (!alignment_.unmatched.empty()) return alignment_.unmatched;
-    // Prefill and decode are different code, so each must be seen to the end.
-    std::set<bool> reached;
+    if (std::string why = uncompared_end(last_layer); !why.empty()) return why;
+    const std::string& unrepeated = b_.trace.header().second_run.doubt;
+    return unrepeated.empty() ? "" : "in B, " + unrepeated;
+  }
+
+  // Each trace may reach the end of the model by tensors that the other lacks.
+  std::string uncompared_end(int last_layer) const {
     const auto decodes = [](const Node& node) { return node.rows() == 1; };
+    std::set<int> nodes;
+    std::set<bool> phases;
     for (const Measured& t : result_.tensors) {
-      if (depth_of(t.id) > last_layer || t.id == TensorId{last_layer, Stage::output})
-        reached.insert(decodes(b_.history[t.moment]));
+      if (reach_of(t.id, last_layer) == Reach::short_of_the_end) continue;
+      nodes.insert(t.moment);
+      phases.insert(decodes(b_.history[t.moment]));
     }
-    for (const Node& node : b_.history.nodes()) {
-      if (node.kind != Node::eval || reached.contains(decodes(node))) continue;
+    for (int n = 0; n < b_.history.size(); ++n) {
+      const Node& node = b_.history[n];
+      if (node.kind != Node::eval || nodes.contains(n)) continue;
+      // Where B splits a piece of A's, A has no logits for the first part. Those of the last part depend on
+      // it, but cannot vouch for a phase, since prefill and decode are different code.
+      const Overlap& last = alignment_.overlaps[n].back();
+      if (last.a_row + last.rows < a_.history[last.a_node].rows() && phases.contains(decodes(node))) continue;
       return fmt::format(
-          "no {} tensor from the last layer's output on is in both traces, so a difference could pass",
-          decodes(node) ? "decode" : "prefill");
+          "in step {}, no {} tensor from the last layer's output on is in both traces, so a difference could "
+          "pass",
+          node.step, decodes(node) ? "decode" : "prefill");
     }
     return {};
   }
 
   void conclude(const std::vector<TensorId>& names) {
     std::optional<Finding> control = other_tokens(a_.trace.header(), b_.trace.header());
-    if (const auto& failure = b_.trace.header().failure; failure && !control)
+    for (const auto& failure : {b_.trace.header().failure, b_.trace.header().second_run.failure}) {
+      if (!failure || control) continue;
       control = {
           .step = failure->step, .seq = failure->seq, .cause = failure->cause, .message = failure->message};
+    }
     if (control && (!result_.first || control->step < result_.first->step)) result_.first = control;
     if (!result_.first) result_.reason = doubt(names);
     result_.verdict = result_.first            ? Verdict::diverged

@@ -26,21 +26,21 @@ std::string difference(Tensor a, Tensor b, const StageInfo& stage) {
   return differing == 0 ? "" : fmt::format("{} of its {} values differ", differing, a.bytes.size() / size);
 }
 
+std::pair<int, int> order_of(const StageTable& table, int step, std::optional<TensorId> tensor) {
+  return {step, tensor ? table.order(*tensor) : INT32_MAX};
+}
+
 }  // namespace
 
-void compare_repeat(const Model& model, const Trace& once, const Trace& again, Scenario::Repeat how,
-                    ScenarioResult& result) {
+SecondRun compare_runs(const Model& model, const Trace& once, const Trace& again, Scenario::Repeat how) {
   const bool taps_off = how == Scenario::Repeat::taps_off;
   const std::string when = taps_off ? "in a second run with taps off" : "in a second run of the same steps";
   const Evidence evidence(model, once), second(model, again);
-  const auto order = [&](const Finding& f) {
-    return std::pair(f.step, f.tensor ? evidence.table.order(*f.tensor) : INT32_MAX);
-  };
-  const auto report = [&](const Finding& finding) {
-    if (result.first && order(*result.first) < order(finding)) return;
-    result.first = finding;
-    result.verdict = Verdict::diverged;
-    result.reason.clear();
+  SecondRun earliest;
+  const auto offer = [&](Failure failure, std::optional<TensorId> tensor, int event) {
+    if (!earliest.failure || order_of(evidence.table, failure.step, tensor) <
+                                 order_of(evidence.table, earliest.failure->step, earliest.tensor))
+      earliest = {std::move(failure), tensor, event};
   };
 
   int compared = 0;
@@ -53,20 +53,46 @@ void compare_repeat(const Model& model, const Trace& once, const Trace& again, S
       const std::string differs =
           again.has(key) ? difference(once.read(key), again.read(key), stage) : "it is missing";
       if (differs.empty()) continue;
-      Finding finding = locate(model, once.header(), evidence.history()[n], stage.id);
-      finding.cause = Cause::nondeterministic;
-      finding.message = fmt::format("{} is not the same {}: {}", name_of(stage.id.stage), when, differs);
-      report(finding);
+      offer({evidence.history()[n].step, key.seq, Cause::nondeterministic,
+             fmt::format("{} is not the same {}: {}", name_of(stage.id.stage), when, differs)},
+            stage.id, key.event);
       break;
     }
   }
-  if (auto failure = control_failure(again.header(), second.history())) {
-    failure->message += ", " + when;
-    report(*failure);
+  if (const auto failure = control_failure(again.header(), second.history()))
+    offer({failure->step, failure->seq, failure->cause, failure->message + ", " + when}, std::nullopt, 0);
+  if (compared == 0) earliest.doubt = "the engine sends no logits, so its two runs could not be compared";
+  return earliest;
+}
+
+std::optional<Finding> second_run_finding(const Model& model, const TraceHeader& header) {
+  const auto& [failure, tensor, event, doubt] = header.second_run;
+  if (!failure) return std::nullopt;
+  Finding finding{.step = failure->step, .seq = failure->seq};
+  if (tensor && StageTable(model).find(*tensor)) {
+    History history(model.vocab, [](int, int) { return true; });
+    for (const Event& each : header.events) history.add(each);
+    for (const Node& node : history.nodes()) {
+      if (node.event == event && node.seq == failure->seq) finding = locate(model, header, node, *tensor);
+    }
   }
-  if (compared == 0 && result.verdict == Verdict::pass) {
+  finding.cause = failure->cause;
+  finding.message = failure->message;
+  return finding;
+}
+
+void weigh_second_run(const Model& model, const TraceHeader& header, ScenarioResult& result) {
+  if (const auto finding = second_run_finding(model, header)) {
+    const StageTable table(model);
+    if (result.first && order_of(table, result.first->step, result.first->tensor) <
+                            order_of(table, finding->step, finding->tensor))
+      return;
+    result.first = finding;
+    result.verdict = Verdict::diverged;
+    result.reason.clear();
+  } else if (!header.second_run.doubt.empty() && result.verdict == Verdict::pass) {
     result.verdict = Verdict::inconclusive;
-    result.reason = "the engine sends no logits, so its two runs could not be compared";
+    result.reason = header.second_run.doubt;
   }
 }
 

@@ -1,3 +1,4 @@
+// Scenarios that run twice. The second run is not kept, so the trace of the first says what it showed.
 #pragma once
 
 #include "harness/report/report.h"
@@ -6,9 +7,13 @@
 
 namespace firstdiff {
 
-// Two runs of one scenario must have the same bits. Where they do not, and the first run has no earlier
-// divergence, that becomes the result's.
-void compare_repeat(const Model& model, const Trace& once, const Trace& again, Scenario::Repeat how,
-                    ScenarioResult& result);
+// Two runs of one scenario must have the same bits.
+SecondRun compare_runs(const Model& model, const Trace& once, const Trace& again, Scenario::Repeat how);
+
+// Where the second run differed, if it did.
+std::optional<Finding> second_run_finding(const Model& model, const TraceHeader& header);
+
+// That becomes the result's divergence, unless the first run has an earlier one.
+void weigh_second_run(const Model& model, const TraceHeader& header, ScenarioResult& result);
 
 }  // namespace firstdiff

@@ -6,17 +6,13 @@
 #include <utility>
 
 #include "harness/jobs/repeat.h"
-#include "harness/report/files.h"
 #include "harness/runner/trace_size.h"
 #include "harness/trace/hdf5_trace.h"
-#include "harness/trace/staged_file.h"
 
 namespace firstdiff {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr const char *kCandidate = "candidate.h5", *kReference = "reference.h5";
 
 // Holds the reference's trace to the capture of the candidate's.
 class CapturedSink : public TraceSink {
@@ -32,7 +28,11 @@ class CapturedSink : public TraceSink {
         !table_.at(key.id).is_state() || capture_.states_due(key.event, key.event == last_event_);
     if (due && capture_.keeps(key.id)) file_->add(key, value);
   }
-  void finish(const TraceHeader& header) override { file_->finish(header); }
+  void finish(const TraceHeader& header) override {
+    TraceHeader own = header;
+    own.second_run = {};  // that was the candidate's
+    file_->finish(own);
+  }
 
  private:
   std::unique_ptr<TraceSink> file_;
@@ -47,8 +47,10 @@ class Runs {
        const RunOptions& options)
       : launcher_(launcher), model_(model), table_(model), scenarios_(scenarios), options_(options) {}
 
+  fs::path part_of(const Scenario& scenario) const { return scenarios_.size() > 1 ? scenario.name : ""; }
+
   // With no `out`, each scenario's traces last only until it is judged.
-  void run_all(Report& all, StagedFolder* out) {
+  void run_all(Report& all, const fs::path* out) {
     std::vector<ScenarioResult> results;
     for (const Scenario& scenario : scenarios_) {
       if (options_.progress)
@@ -58,26 +60,23 @@ class Runs {
         results.push_back(run_one(scenario, TempDir().path(), all.engine));
         continue;
       }
-      const fs::path part = scenarios_.size() > 1 ? scenario.name : "";
-      all.scenarios = {run_one(scenario, out->path() / part, all.engine)};
-      for (const char* name : {kCandidate, kReference})
-        out->drop(part / name);  // a skipped scenario has none
+      const fs::path part = part_of(scenario);
+      all.scenarios = {run_one(scenario, *out / part, all.engine)};
       all.file = options_.out / part / kReportFiles[0];
-      write_report_files(all, out->path() / part);
+      write_report_files(all, options_.keeping.private_texts, *out / part);
       results.push_back(std::move(all.scenarios[0]));
     }
     all.scenarios = std::move(results);
     if (!out || scenarios_.size() == 1) return;
-    for (const char* name : {kCandidate, kReference}) out->drop(name);  // of an earlier run of one scenario
     all.file = options_.out / kReportFiles[0];
-    write_report_files(all, out->path());
+    write_report_files(all, options_.keeping.private_texts, *out);
   }
 
  private:
   ScenarioResult run_one(const Scenario& scenario, const fs::path& folder, EngineFacts& engine) {
-    const Recording recording =
-        record(launcher_, model_, scenario, *create_hdf5_trace(folder / kCandidate, table_), true,
-               [&](const EngineInfo& info, const Precision& precision) { plan_room(info, precision); });
+    const Recording recording = record_scenario(
+        launcher_, model_, scenario, folder / kCandidate,
+        [&](const EngineInfo& info, const Precision& precision) { plan_room(info, precision); });
     if (engine.name.empty() || recording.header.kernels != "unknown")
       engine = engine_facts(recording.header, options_.check, launcher_.options().fault);
     if (!recording.skipped.empty())
@@ -88,13 +87,7 @@ class Runs {
     if (!options_.out.empty())
       reference.emplace(folder / kReference, table_, capture_for(launcher_, scenario), recording.header);
     ScenarioResult result = check_trace(model_, *trace, options_.check, reference ? &*reference : nullptr);
-    if (scenario.repeat != Scenario::Repeat::none && !recording.header.failure) {
-      const TempDir scratch(folder);
-      const fs::path again = scratch.path() / "repeat.h5";
-      record(launcher_, model_, scenario, *create_hdf5_trace(again, table_),
-             scenario.repeat == Scenario::Repeat::bitwise);
-      compare_repeat(model_, *trace, *open_hdf5_trace(again, true), scenario.repeat, result);
-    }
+    weigh_second_run(model_, recording.header, result);
     return result;
   }
 
@@ -135,11 +128,6 @@ class Runs {
 
 }  // namespace
 
-void save_report(Report& report, const fs::path& folder) {
-  report.file = folder / kReportFiles[0];
-  replace_files(folder, [&](StagedFolder& out) { write_report_files(report, out.path()); });
-}
-
 Report run_scenarios(Launcher& launcher, const std::string& name, const Model& model,
                      const std::vector<Scenario>& scenarios, const RunOptions& options) {
   Report all = start_report(name, model, options.check);
@@ -150,7 +138,10 @@ Report run_scenarios(Launcher& launcher, const std::string& name, const Model& m
   if (options.out.empty()) {
     runs.run_all(all, nullptr);
   } else {
-    replace_files(options.out, [&](StagedFolder& out) { runs.run_all(all, &out); });
+    FileNames parts;
+    for (const Scenario& scenario : scenarios) parts.insert(runs.part_of(scenario));
+    require_result_names(options.out, parts);
+    replace_result(options.out, options.keeping, [&](const fs::path& staged) { runs.run_all(all, &staged); });
   }
   return all;
 }
@@ -158,17 +149,6 @@ Report run_scenarios(Launcher& launcher, const std::string& name, const Model& m
 Report try_scenario(Launcher& launcher, const Model& model, const Scenario& scenario, CheckOptions options) {
   options.impact = false;
   return run_scenarios(launcher, model.path, model, {scenario}, {std::move(options)});
-}
-
-Recording record_to_file(Launcher& launcher, const Model& model, const Scenario& scenario,
-                         const fs::path& file, const Progress& note) {
-  const StageTable table(model);
-  const auto plan_room = [&](const EngineInfo&, const Precision& precision) {
-    const int64_t bytes = trace_bytes(model, scenario, capture_for(launcher, scenario), precision);
-    require_room(fs::absolute(file).parent_path(), bytes);
-    if (note) note(fmt::format("the trace will take about {} in {}", size_text(bytes), file.string()));
-  };
-  return record(launcher, model, scenario, *create_hdf5_trace(file, table), true, plan_room);
 }
 
 }  // namespace firstdiff

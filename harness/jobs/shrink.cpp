@@ -1,6 +1,8 @@
 #include "harness/jobs/shrink.h"
 
 #include <algorithm>
+#include <climits>
+#include <fstream>
 
 #include "core/error.h"
 
@@ -147,6 +149,16 @@ int token_count(const Scenario& scenario) {
     for (const Piece& piece : op.pieces) count += piece.tokens.size();
   }
   return static_cast<int>(count);
+}
+
+bool is_shrunk_file(const std::filesystem::path& file) {
+  try {
+    const std::string spelt = to_json_text(read_scenario(file, INT_MAX));
+    std::ifstream in(file, std::ios::binary);
+    return std::equal(spelt.begin(), spelt.end(), std::istreambuf_iterator<char>(in), {});
+  } catch (const InputError&) {
+    return false;
+  }
 }
 
 }  // namespace firstdiff

@@ -16,4 +16,7 @@ Scenario shrink(Scenario scenario, const Finding& failure, int vocab, const Atte
 
 int token_count(const Scenario& scenario);
 
+// Whether the file is a scenario exactly as `shrink` spells one. One that a user has edited is the user's.
+bool is_shrunk_file(const std::filesystem::path& file);
+
 }  // namespace firstdiff

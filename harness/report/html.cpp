@@ -23,7 +23,6 @@ using PageJson = nlohmann::json;
 
 // With 19 bytes for each of 300,000 tensors, this keeps the page under 10 MB.
 constexpr size_t kDetailBytes = 3'000'000;
-constexpr size_t kShownTokens = 12;
 
 // Sixteen bits for each figure: its three significant digits, from 1e-33 to 9.99e38.
 class Figures {
@@ -116,9 +115,8 @@ class PageData {
     }
     PageJson moments = PageJson::array(), findings = PageJson::array();
     for (const Moment& m : result.moments) {
-      std::vector<int32_t> tokens = m.tokens;
-      tokens.resize(std::min(tokens.size(), kShownTokens));
-      moments.push_back({m.step, m.seq, one_line(m.during), counts[moments.size()], m.tokens.size(), tokens});
+      // The tokens themselves would spell out the prompt.
+      moments.push_back({m.step, m.seq, one_line(m.during), counts[moments.size()], m.tokens.size()});
       by_moment.add(m.kl);
       by_moment.add(m.top1 ? std::optional(1 - *m.top1) : std::nullopt);
     }

@@ -16,9 +16,9 @@ std::string attribute(std::string_view text) { return xml_escaped(one_line(text)
 struct Counts {
   int tests = 0, failures = 0, errors = 0, skipped = 0;
 
+  // The xUnit schema allows `skipped` on a suite, but not on the list of suites.
   std::string attributes() const {
-    return fmt::format(R"(tests="{}" failures="{}" errors="{}" skipped="{}")", tests, failures, errors,
-                       skipped);
+    return fmt::format(R"(tests="{}" failures="{}" errors="{}")", tests, failures, errors);
   }
 };
 
@@ -116,9 +116,10 @@ std::string to_junit_text(const Report& report) {
         counts->skipped += test.verdict == Verdict::skipped ? 1 : 0;
       }
     }
-    suites +=
-        fmt::format("  <testsuite name=\"{}\" {}>\n    <properties>\n{}    </properties>\n{}  </testsuite>\n",
-                    name, own.attributes(), properties, cases);
+    suites += fmt::format(
+        "  <testsuite name=\"{}\" {} skipped=\"{}\">\n    <properties>\n{}    </properties>\n{}  "
+        "</testsuite>\n",
+        name, own.attributes(), own.skipped, properties, cases);
   }
   return fmt::format(
       "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites name=\"firstdiff\" {}>\n{}</testsuites>\n",

@@ -278,4 +278,25 @@ std::unique_ptr<Trace> open_hdf5_trace(const fs::path& path, bool trusted) {
   return build_trace(source, survey_of(*source));
 }
 
+std::optional<TraceHeader> own_trace_header(const std::filesystem::path& path) {
+  constexpr double kSeconds = 2;
+  constexpr size_t kBytes = 160 << 20;
+  try {
+    const Source source(path);
+    Guarded child(kSeconds, kBytes, [&](const Send& send) {
+      hdf5::quieten();
+      for (const auto& [name, text] : hdf5::read_attributes(source.open(), path)) send(name + '=' + text);
+    });
+    hdf5::Attributes texts;
+    const auto mishap = child.listen([&](std::string_view message) {
+      const size_t equals = message.find('=');
+      texts.emplace(message.substr(0, equals), message.substr(equals + 1));
+    });
+    if (mishap || !texts.contains("checksum")) return std::nullopt;
+    return hdf5::parse_header(std::move(texts), path);
+  } catch (const std::runtime_error&) {
+    return std::nullopt;
+  }
+}
+
 }  // namespace firstdiff

@@ -117,7 +117,12 @@ Id Source::open() const {
 std::optional<uint64_t> locate_chunk(hid_t dataset, const hsize_t* start, std::span<std::byte> room) {
   sought = {room};
   uint32_t skipped_filters = 0;
+#if H5_VERSION_GE(2, 0, 0)
+  size_t size = room.size();
+  const herr_t status = H5Dread_chunk2(dataset, H5P_DEFAULT, start, &skipped_filters, room.data(), &size);
+#else
   const herr_t status = H5Dread_chunk(dataset, H5P_DEFAULT, start, &skipped_filters, room.data());
+#endif
   const Sought found = std::exchange(sought, {});
   check(status);
   return found.address;

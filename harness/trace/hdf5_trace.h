@@ -5,8 +5,16 @@
 
 namespace firstdiff {
 
-// The file appears under its name only when `finish` succeeds. The table must outlive the sink.
+// The file appears under its name only when `finish` succeeds, and replaces nothing but a trace of
+// firstdiff's. The table must outlive the sink.
 std::unique_ptr<TraceSink> create_hdf5_trace(const std::filesystem::path& path, const StageTable& table);
+
+// Changes the file in place, so it is only for a trace that is still staged.
+void rewrite_hdf5_header(const std::filesystem::path& path, const TraceHeader& header);
+
+// Nothing unless the file is a trace as firstdiff writes them, with a right checksum. It reads no tensor.
+std::optional<TraceHeader> own_trace_header(const std::filesystem::path& path);
+inline bool is_own_trace(const std::filesystem::path& path) { return own_trace_header(path).has_value(); }
 
 // What a file takes for its header, and for one tensor name that is added `times` times with `rows` new rows
 // in all.

@@ -20,10 +20,14 @@ Id without_times(hid_t kind) {
 }
 
 // The format of HDF5 1.10 is the first in which all the metadata has checksums.
-Id create_file(const std::filesystem::path& path) {
-  const Id access(H5Pcreate(H5P_FILE_ACCESS));
+Id checksummed_access() {
+  Id access(H5Pcreate(H5P_FILE_ACCESS));
   check(H5Pset_libver_bounds(access, H5F_LIBVER_V110, H5F_LIBVER_V110));
-  return Id(H5Fcreate(path.c_str(), H5F_ACC_TRUNC, without_times(H5P_FILE_CREATE), access));
+  return access;
+}
+
+Id create_file(const std::filesystem::path& path) {
+  return Id(H5Fcreate(path.c_str(), H5F_ACC_TRUNC, without_times(H5P_FILE_CREATE), checksummed_access()));
 }
 
 // All that is written under one tensor name.
@@ -98,7 +102,7 @@ class Group {
 class Hdf5Writer : public TraceSink {
  public:
   Hdf5Writer(const std::filesystem::path& path, const StageTable& table)
-      : table_(table), staged_(path), file_(create_file(staged_.path())) {}
+      : table_(table), staged_(path, is_own_trace), file_(create_file(staged_.path())) {}
 
   // Closing writes, and on a full disk HDF5 would fail to and keep the file open, with all its space.
   ~Hdf5Writer() override {
@@ -153,6 +157,19 @@ std::unique_ptr<TraceSink> create_hdf5_trace(const std::filesystem::path& path, 
   hdf5::quieten();
   try {
     return std::make_unique<Hdf5Writer>(path, table);
+  } catch (const hdf5::Error& error) {
+    throw InputError(path, std::string("cannot be written: ") + error.what());
+  }
+}
+
+void rewrite_hdf5_header(const std::filesystem::path& path, const TraceHeader& header) {
+  try {
+    Id file(H5Fopen(path.c_str(), H5F_ACC_RDWR, checksummed_access()));
+    for (const auto& [name, text] : hdf5::read_attributes(file, path)) check(H5Adelete(file, name.c_str()));
+    check(H5Adelete(file, "format"));
+    hdf5::write_header(file, header);
+    check(H5Fflush(file, H5F_SCOPE_LOCAL));
+    check(H5Fclose(file.release()));
   } catch (const hdf5::Error& error) {
     throw InputError(path, std::string("cannot be written: ") + error.what());
   }

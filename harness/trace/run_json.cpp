@@ -14,16 +14,56 @@ namespace firstdiff {
 
 using nlohmann::json;
 
+namespace {
+
+json failure_json(const Failure& failure) {
+  return {{"step", failure.step},
+          {"seq", failure.seq},
+          {"cause", name_of(failure.cause)},
+          {"message", failure.message}};
+}
+
+std::optional<Failure> failure_in(const json& object, const std::string& origin) {
+  if (!object.contains("failure")) return std::nullopt;
+  const json& failure = object["failure"];
+  return Failure{count_at(failure, "step", origin), count_at(failure, "seq", origin),
+                 parse_cause(text_at(failure, "cause", origin)).value_or(Cause::engine_error),
+                 text_at(failure, "message", origin)};
+}
+
+json second_run_json(const SecondRun& second) {
+  json object = json::object();
+  if (second.failure) object["failure"] = failure_json(*second.failure);
+  if (second.tensor) object.update({{"tensor", name_of(*second.tensor)}, {"event", second.event}});
+  if (!second.doubt.empty()) object["doubt"] = second.doubt;
+  return object;
+}
+
+SecondRun second_run_in(const json& run, const std::string& scenario, const std::string& origin) {
+  SecondRun second;
+  if (!run.contains("second_run")) {
+    if (scenario == "repeat" || scenario == "taps-off")
+      second.doubt = "the scenario compares two runs, but the trace tells of only one; record it again";
+    return second;
+  }
+  const json& object = run["second_run"];
+  second.failure = failure_in(object, origin);
+  if (object.contains("tensor")) {
+    second.tensor = parse_tensor_name(text_at(object, "tensor", origin));
+    second.event = count_at(object, "event", origin);
+  }
+  if (object.contains("doubt")) second.doubt = text_at(object, "doubt", origin);
+  return second;
+}
+
+}  // namespace
+
 std::string run_to_json_text(const TraceHeader& header) {
   json run{{"conventions", header.conventions}, {"steps", header.steps}, {"events", json::array()}};
   for (const Event& event : header.events)
     run["events"].push_back({{"step", event.step}, {"inner", event.inner}, {"did", event_to_json(event)}});
-  if (const auto& failure = header.failure) {
-    run["failure"] = {{"step", failure->step},
-                      {"seq", failure->seq},
-                      {"cause", name_of(failure->cause)},
-                      {"message", failure->message}};
-  }
+  if (header.failure) run["failure"] = failure_json(*header.failure);
+  run["second_run"] = second_run_json(header.second_run);
   return run.dump(-1, ' ', false, json::error_handler_t::replace);
 }
 
@@ -45,12 +85,8 @@ void parse_run(std::string_view text, const std::string& origin, TraceHeader& he
     if (!event.inner) ++next;
     header.events.push_back(std::move(event));
   }
-  if (run.contains("failure")) {
-    const json& failure = run["failure"];
-    header.failure = {count_at(failure, "step", origin), count_at(failure, "seq", origin),
-                      parse_cause(text_at(failure, "cause", origin)).value_or(Cause::engine_error),
-                      text_at(failure, "message", origin)};
-  }
+  header.failure = failure_in(run, origin);
+  header.second_run = second_run_in(run, header.scenario, origin);
 }
 
 }  // namespace firstdiff

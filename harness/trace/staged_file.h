@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <set>
 #include <string_view>
 
@@ -10,31 +11,52 @@
 
 namespace firstdiff {
 
-// Whenever the process is killed, the folder shows all of the earlier files or all of the new ones. Files
-// with other names are never touched. Failures throw InputError.
+using FileNames = std::set<std::filesystem::path>;  // relative to a folder
+
+// Tells from its content whether firstdiff wrote a plain file. If there is no such function, it wrote none.
+using IsOurs = std::function<bool(const std::filesystem::path& file)>;
+
+// Runs `work` while no other process is replacing files in the folder, after finishing what a killed one had
+// begun there. Calls for one folder must not nest.
+void with_folder_locked(const std::filesystem::path& folder, const std::function<void()>& work);
+
+// Throws InputError unless each name is free, or is an empty file or one of ours. Every commit checks this,
+// but a job that takes long should also ask before it starts.
+void require_replaceable(const std::filesystem::path& folder, const FileNames& names, const IsOurs& is_ours);
+
+// Whenever the process is killed, the folder shows all of the earlier files or all of the new ones. Of two
+// processes, the one that commits last wins. Failures throw InputError.
 class StagedFolder {
  public:
-  explicit StagedFolder(std::filesystem::path target);  // makes it, and clears up after killed processes
+  // Names the earlier files that are to go with no successor. It is called with the folder locked.
+  using Stale = std::function<FileNames()>;
+
+  explicit StagedFolder(std::filesystem::path target, IsOurs is_ours = {});  // makes the folder
 
   const std::filesystem::path& path() const { return fresh_; }  // for the new files, in subfolders too
-  void drop(const std::filesystem::path& name);  // an earlier file that is to go with no successor
-  void commit();
+  void commit(const Stale& stale = {});
 
  private:
-  void switch_over(const std::set<std::filesystem::path>& names);
+  void replace(const FileNames& dropped);
+  void switch_over(const FileNames& names);
 
   std::filesystem::path target_;
-  TempDir work_;
+  IsOurs is_ours_;
+  std::optional<TempDir> work_;
   std::filesystem::path fresh_;
-  std::set<std::filesystem::path> dropped_;
 };
 
-// Stages, fills and commits. Errors name each file by the place that it was meant for.
-void replace_files(const std::filesystem::path& folder, const std::function<void(StagedFolder&)>& fill);
+// Stages, and calls `fill`, which writes and commits. Errors name each file by the place that it was meant
+// for.
+void replace_files(const std::filesystem::path& folder, const IsOurs& is_ours,
+                   const std::function<void(StagedFolder&)>& fill);
+
+// The folder that a file is in. Throws InputError if the path cannot name a file.
+std::filesystem::path folder_of(const std::filesystem::path& file);
 
 class StagedFile {
  public:
-  explicit StagedFile(const std::filesystem::path& target);  // makes its folder
+  StagedFile(const std::filesystem::path& target, const IsOurs& is_ours);  // makes its folder
 
   std::filesystem::path path() const { return folder_.path() / target_.filename(); }
   const std::filesystem::path& target() const { return target_; }
@@ -45,6 +67,7 @@ class StagedFile {
   StagedFolder folder_;
 };
 
-void write_whole_file(const std::filesystem::path& path, std::string_view content);
+void write_whole_file(const std::filesystem::path& path, std::string_view content,
+                      const IsOurs& is_ours = {});
 
 }  // namespace firstdiff

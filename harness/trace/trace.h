@@ -20,6 +20,14 @@ struct Failure {
   std::string message;
 };
 
+// What the second run of a scenario with `repeat` showed. All empty if it had the same bits, or none was due.
+struct SecondRun {
+  std::optional<Failure> failure;  // its first difference from the traced run
+  std::optional<TensorId> tensor;  // that differed, in `event`
+  int event = 0;
+  std::string doubt;  // why it showed nothing either way
+};
+
 struct TraceHeader {
   std::string engine;
   std::string device;   // empty if not known
@@ -31,6 +39,7 @@ struct TraceHeader {
   int steps = 0;  // how many were planned
   std::vector<Event> events;
   std::optional<Failure> failure;
+  SecondRun second_run;
 
   bool is_partial() const {
     return failure || events.empty() || events.back().step + 1 < steps || events.back().inner;

@@ -212,7 +212,40 @@ TEST(Diff, EachPhaseMustBeComparedToTheEndOfTheModel) {
   b.keep([](const TensorKey& key) { return key.event == 0 || key.id != kOutput; });
   EXPECT_THAT(diff(a, b).reason, HasSubstr("no decode tensor"));
   a.keep([](const TensorKey& key) { return key.id != kOutput; });
-  EXPECT_THAT(diff(a, a).reason, HasSubstr("no prefill tensor"));
+  EXPECT_THAT(diff(a, a).reason, HasSubstr("step 0 of A has no tensor from the last layer's output on"));
+}
+
+TEST(Diff, OneWholeStepDoesNotVouchForAnother) {
+  const MemoryTrace whole = trace_of(kWhole);
+  const auto reason_with = [&](int event, const std::set<TensorId>& kept) {
+    MemoryTrace cut(whole);
+    cut.keep([&](const TensorKey& key) { return key.event != event || kept.contains(key.id); });
+    EXPECT_EQ(diff(whole, cut).verdict, diff(cut, whole).verdict);
+    return diff(whole, cut).reason;
+  };
+  EXPECT_THAT(reason_with(2, {kNorm, kCache, kState}), HasSubstr("step 2 of B has no tensor from the last"));
+  EXPECT_THAT(reason_with(1, {kState}), HasSubstr("step 1 of B has no tensor from the last"));
+  EXPECT_THAT(reason_with(2, {kNorm, kCache, kState, kOutput}),
+              HasSubstr("step 2 of B stops before the logits"));
+  EXPECT_EQ(reason_with(2, {kLogits}), "");
+
+  // Each reaches the end in step 2, but not by the same tensor.
+  MemoryTrace a(whole), b(whole);
+  a.keep([](const TensorKey& key) { return key.event != 2 || key.id != kOutput; });
+  b.keep([](const TensorKey& key) { return key.id != kLogits; });
+  EXPECT_THAT(diff(a, b).reason, HasSubstr("in step 2, no decode tensor"));
+}
+
+TEST(Diff, OnlyTheLastPieceOfAPromptNeedsLogits) {
+  MemoryTrace whole = trace_of(kWhole),
+              split = trace_of({Op::eval(0, {1, 2}), Op::eval(0, {3, 4, 5}), kWhole[1], kWhole[2]});
+  MemoryTrace headless(split);
+  headless.keep([](const TensorKey& key) { return key.event != 0 || key.id != kLogits; });
+  EXPECT_EQ(first_of(diff(whole, headless)), "pass");
+  for (MemoryTrace* trace : {&whole, &split})
+    trace->keep([](const TensorKey& key) { return key.id == kLogits; });
+  EXPECT_EQ(first_of(diff(whole, split)), "pass");
+  EXPECT_EQ(first_of(diff(split, whole)), "pass");
 }
 
 TEST(Diff, TheSameBytesWithTheTokensOnAnotherAxisFail) {

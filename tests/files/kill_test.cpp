@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <barrier>
 #include <csignal>
 #include <fstream>
 #include <random>
@@ -26,6 +27,8 @@ void put_files(const fs::path& folder, const Files& files) {
     write_file(folder / name, content);
   }
 }
+
+bool any_file(const fs::path&) { return true; }
 
 enum class Ending { killed, finished, untraceable };
 
@@ -61,9 +64,9 @@ TEST(StagedFolder, ShowsTheEarlierFilesOrTheNewAtEverySystemCall) {
     const TempDir out;
     put_files(out.path(), earlier);
     const Ending ending = kill_at_system_call(call, [&] {
-      replace_files(out.path(), [&](StagedFolder& staged) {
+      replace_files(out.path(), any_file, [&](StagedFolder& staged) {
         put_files(staged.path(), fresh);
-        staged.drop("gone");
+        staged.commit([] { return FileNames{"gone"}; });
       });
     });
     if (ending == Ending::untraceable) GTEST_SKIP() << "ptrace is not allowed here";
@@ -87,14 +90,48 @@ TEST(StagedFolder, LeavesALiveRunAndTheUsersFoldersAlone) {
   put_files(first.path(), {{"a", "first"}});
   write_whole_file(out.path() / "c", "second");
   first.commit();
-  EXPECT_THAT(
-      input_error([&] {
-        replace_files(out.path(), [](StagedFolder& s) { put_files(s.path(), {{"a", ""}, {"b", ""}}); });
-      }),
-      HasSubstr("/b: cannot be written: it is not a plain file"));
+  EXPECT_THAT(input_error([&] {
+                replace_files(out.path(), any_file, [](StagedFolder& s) {
+                  put_files(s.path(), {{"a", ""}, {"b", ""}});
+                  s.commit();
+                });
+              }),
+              HasSubstr("/b: cannot be written: it is not a plain file"));
   EXPECT_EQ(visible_files(out.path()),
             (Files{{"a", "first"}, {"b/x", "user"}, {"c", "second"}, {"firstdiff-report/x", "user"}}));
   EXPECT_EQ(read_file(out.path() / ".firstdiff-out-backup/x"), "user");
+}
+
+TEST(StagedFolder, SparesAFileThatAppearsWhileItIsBeingFilled) {
+  const TempDir out;
+  StagedFolder staged(out.path());
+  put_files(staged.path(), {{"a", "new"}, {"b", "new"}});
+  put_files(out.path(), {{"b", "user"}});
+  EXPECT_THAT(input_error([&] { staged.commit(); }), HasSubstr("/b: will not be replaced"));
+  EXPECT_EQ(visible_files(out.path()), (Files{{"b", "user"}}));
+}
+
+TEST(StagedFolder, TwoThatCommitAtOnceLeaveTheFilesOfOne) {
+  const auto files_of = [](const std::string& writer) {
+    Files files;
+    for (int i = 0; i < 20; ++i) files[std::to_string(i)] = writer;
+    return files;
+  };
+  for (int round = 0; round < 10; ++round) {
+    const TempDir out;
+    std::barrier filled(2);
+    const auto write = [&](const std::string& writer) {
+      StagedFolder staged(out.path(), any_file);
+      put_files(staged.path(), files_of(writer));
+      filled.arrive_and_wait();
+      EXPECT_NO_THROW(staged.commit());
+    };
+    std::thread other(write, "one");
+    write("two");
+    other.join();
+    ASSERT_THAT(visible_files(out.path()), testing::AnyOf(files_of("one"), files_of("two")));
+    ASSERT_THAT(leftovers(out.path()), IsEmpty());
+  }
 }
 
 class Stopped : public testing::Test {
@@ -115,6 +152,15 @@ class Stopped : public testing::Test {
     const Outcome run = Started(command(what, seed)).wait();
     EXPECT_EQ(run.status, 0) << run.err;
     return visible_files(out);
+  }
+
+  // A job that keeps reports takes the earlier ones away if it has no verdict of its own.
+  Files left_by_failed(const std::string& what) const {
+    Files left = earlier;
+    for (const char* report : kReportFiles) {
+      if (what != "record") left.erase(report);
+    }
+    return left;
   }
 
   void SetUp() override {
@@ -220,13 +266,14 @@ TEST_F(Stopped, TheTemporaryFilesOfAKilledRunGoWithTheNextRun) {
   EXPECT_THAT(leftovers(scratch.path()), IsEmpty());
 }
 
-TEST_F(Stopped, AFileSizeLimitIsAnErrorThatLosesNothing) {
+TEST_F(Stopped, AFileSizeLimitIsAnErrorThatLosesNoTrace) {
   const size_t candidate = earlier.at("candidate.h5").size(), reference = earlier.at("reference.h5").size();
   const std::pair<const char*, size_t> cases[]{
       {"run", 512},          {"run", std::min(candidate, reference) / 2},
       {"run", candidate},    {"record", 8192},
       {"record", candidate}, {"check", 512}};
   for (const auto& [what, bytes] : cases) {
+    put_files(out, earlier);
     Words limited = command(what, 1);
     limited.insert(limited.begin(),
                    {"sh", "-c", "ulimit -f " + std::to_string(bytes / 512) + "; exec \"$@\"", "sh"});
@@ -234,8 +281,8 @@ TEST_F(Stopped, AFileSizeLimitIsAnErrorThatLosesNothing) {
     EXPECT_EQ(run.status, 2) << what << bytes;
     EXPECT_THAT(run.err, AllOf(HasSubstr("cannot be written: File too large"),
                                testing::Not(HasSubstr(".firstdiff-out"))));
-    EXPECT_TRUE(visible_files(out) == earlier);
-    EXPECT_THAT(leftovers(out), IsEmpty());
+    EXPECT_TRUE(visible_files(out) == left_by_failed(what));
+    EXPECT_THAT(leftovers(out), testing::Each(testing::EndsWith(".firstdiff-traces")));
   }
 }
 
@@ -252,7 +299,7 @@ bool mount_small_disk(const fs::path& folder) {
          mount("none", folder.c_str(), "tmpfs", 0, "size=32m") == 0;
 }
 
-TEST_F(Stopped, AFullDiskIsAnErrorThatLosesNothing) {
+TEST_F(Stopped, AFullDiskIsAnErrorThatLosesNoTrace) {
   if (!mount_small_disk(dir.path())) GTEST_SKIP() << "a tmpfs cannot be mounted here";
   put_files(out, earlier);
   const fs::path filler = dir.path() / "filler";
@@ -279,12 +326,12 @@ TEST_F(Stopped, AFullDiskIsAnErrorThatLosesNothing) {
   }
 
   leave_free(100 * 4096);
-  for (const char* what : {"run", "record"}) {
+  for (const char* what : {"record", "run"}) {
     const Outcome early = Started(command(what, 1)).wait();
     EXPECT_EQ(early.status, 2);
     EXPECT_THAT(early.err,
                 testing::ContainsRegex("need about [0-9.]+ MB, but the disk has 4[01][0-9] kB free"));
-    EXPECT_TRUE(visible_files(out) == earlier);
+    EXPECT_TRUE(visible_files(out) == left_by_failed(what));
   }
   umount2(dir.path().c_str(), MNT_DETACH);
 }

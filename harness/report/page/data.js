@@ -30,8 +30,8 @@ class Scenario {
     this.words = wordsOf(data.tensors);
     const impact = valuesOf(data.impact);
     let end = 0;
-    this.moments = data.moments.map(([step, seq, during, tensors, length, tokens], i) => ({
-      step, seq, during, length, tokens, first: end, end: (end += tensors),
+    this.moments = data.moments.map(([step, seq, during, tensors, length], i) => ({
+      step, seq, during, length, first: end, end: (end += tensors),
       kl: impact[2 * i], changed: impact[2 * i + 1],
     }));
 

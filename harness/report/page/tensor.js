@@ -18,14 +18,13 @@ function showLayer(view, choose) {
         figure("relativeL2"), cosineText(s.figure(t, "cosineGap")), figure("accumulated")],
     };
   });
-  const tokens = moment.tokens.join(", ") + (moment.length > moment.tokens.length ? `, … (${moment.length})` : "");
   $("#layer").replaceChildren(
     h("div", { className: "heading" },
       h("h2", {}, rowName(view.row).replace(/^./, (c) => c.toUpperCase()), mixer ? ` (${mixer})` : ""),
       h("span", { className: "quiet" }, momentText(moment))),
     h("div", { className: "scroll" },
       table(["stage", "result", ">score", ">max abs", ">rel L2", ">cosine", ">accum."], rows)),
-    note(tokens ? `Token${moment.length > 1 ? "s" : ""} ${tokens}` : ""));
+    note(moment.length ? `${moment.length} token${moment.length > 1 ? "s" : ""}` : ""));
 }
 
 function showTensor(view, choose) {
