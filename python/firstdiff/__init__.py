@@ -1,7 +1,7 @@
 """Runs an inference engine beside a float64 reference, and names the first tensor that is wrong."""
 
 from ._engine import Engine, EngineConfig, EngineInfo, Generation, Tap
-from ._errors import EngineError, InputError
+from ._errors import AdapterError, EngineError, InputError
 from ._jobs import check, diff, make_model, models, record, run, scenarios, shrink, weights
 from ._native import version as _version
 from ._report import (
@@ -20,6 +20,7 @@ from ._trace import Trace
 __version__ = _version
 
 __all__ = [
+    "AdapterError",
     "ComparedTensor",
     "Engine",
     "EngineConfig",

@@ -8,7 +8,7 @@ import traceback
 
 from . import _native
 from ._errors import InputError
-from ._host import Host
+from ._worker import CommandHost
 
 
 class _Terminated(BaseException):
@@ -19,27 +19,24 @@ def _terminate(*_: object) -> None:
     raise _Terminated
 
 
+def _refuse(message: str) -> int:
+    with contextlib.suppress(OSError):  # a closed stderr must not change the status
+        os.write(2, f"{message}\n".encode(errors="backslashreplace"))
+    return 2
+
+
 def main() -> int:
-    sys.path.insert(0, os.getcwd())  # for --engine module:Class
     signal.signal(signal.SIGTERM, _terminate)
-    host = Host()
     try:
-        # What an engine prints must not mix with the report, which C++ writes.
-        with contextlib.redirect_stdout(sys.stderr):
-            return _native.main([os.fsencode(word) for word in ["firstdiff", *sys.argv[1:]]], host)
+        return _native.main([os.fsencode(word) for word in ["firstdiff", *sys.argv[1:]]], CommandHost())
     except InputError as error:
-        print(f"firstdiff: {error}", file=sys.stderr)
-        return 2
+        return _refuse(f"firstdiff: {error}")
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except _Terminated:
         return 128 + signal.SIGTERM
     except Exception:  # Python's own status would be 1, which means a divergence
-        traceback.print_exc()
-        return 2
-    finally:
-        if host.exception:
-            traceback.print_exception(host.exception)
+        return _refuse(traceback.format_exc().rstrip())
 
 
 if __name__ == "__main__":

@@ -58,10 +58,12 @@ class Bridge:
         can = [what for what, methods in _METHODS.items() if all(map(self._has, methods))]
         if info.multi_sequence or "fork" in can or "batch" in can:
             can.append("sequences")
+        if info.adapter:
+            can.append("adapter")
         self.info = _native.EngineInfo(
             name=info.name or name,
             gpu=info.gpu or "",
-            precision=json.dumps(dict(info.precision or {"activations": config.precision})),
+            precision=json.dumps(dict(info.precision) if info.precision else None),
             conventions=list(info.conventions),
             capabilities=can,
             max_rollback=-1 if info.max_rollback is None else info.max_rollback,

@@ -31,10 +31,11 @@ class EngineInfo:
 
     name: str | None = None  # by default, that of the class
     gpu: str | None = None  # the name of the GPU that it runs on
-    precision: Mapping[str, Any] | None = None  # by default, {"activations": config.precision}
+    precision: Mapping[str, Any] | None = None  # by default, the types of the tensors that it gives
     conventions: Sequence[str] = ()
     multi_sequence: bool = False  # it heeds `seq`; having `fork` or `eval_batch` says so too
     max_rollback: int | None = None  # the most tokens that one rollback may remove
+    adapter: bool = False  # it wraps another's engine, so an impossible tensor is an AdapterError
 
 
 class Did(Protocol):

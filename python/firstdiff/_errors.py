@@ -6,7 +6,11 @@ class InputError(ValueError):
 
 
 class EngineError(RuntimeError):
-    """The engine crashed, hung or failed in a job that gives no report."""
+    """The engine failed, and there is no report: it could not be tested, or the job gives none."""
+
+
+class AdapterError(RuntimeError):
+    """An engine's wrapper raises it for a failure of its own, which ends the job with no verdict."""
 
 
 def describe(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """What Python adds to the C++ command line: its engines, and a tokenizer."""
 
+import errno
 import importlib
 import os
 import re
@@ -10,7 +11,7 @@ from typing import Any, TypeVar, cast
 from . import _native
 from ._bridge import Bridge
 from ._engine import EngineConfig, EngineFactory
-from ._errors import InputError, describe
+from ._errors import AdapterError, InputError, describe
 
 _Result = TypeVar("_Result")
 
@@ -21,7 +22,7 @@ def _import_engine(name: str) -> EngineFactory:
         found: Any = importlib.import_module(module)
         for attribute in attributes.split("."):
             found = getattr(found, attribute)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"engine {name} cannot be imported: {describe(error)}") from error
     if not callable(found):
         raise InputError(f"engine {name} is not a class or a function")
@@ -31,15 +32,32 @@ def _import_engine(name: str) -> EngineFactory:
 def _import_transformers() -> EngineFactory:
     try:
         from .transformers import TransformersEngine
-    except ImportError as error:
+    except Exception as error:
         raise InputError(
             f"the transformers engine cannot run here: {error}; install firstdiff[transformers]"
         ) from error
     return TransformersEngine
 
 
+def is_python_engine(name: str) -> bool:
+    return name == "transformers" or bool(re.fullmatch(r"[\w.]+:[\w.]+", name) and not os.path.isfile(name))
+
+
+def _status(error: BaseException) -> str:
+    """The fd_status that an engine's exception stands for."""
+    # torch has an exception of its own for a GPU's memory, and a plain RuntimeError for the host's.
+    if (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+        or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+        or "can't allocate memory" in str(error)
+    ):
+        return "unavailable"
+    return "adapter_error" if isinstance(error, AdapterError) else "error"
+
+
 class Host:
-    """Serves one job. C++ calls its methods."""
+    """Serves one job, with Python engines in this process. C++ calls its methods."""
 
     home = os.fsencode(Path(_native.__file__).parent / "lib")
 
@@ -50,11 +68,13 @@ class Host:
 
     def find_engine(self, name: str) -> bool:
         """Whether the engine is a Python one. If so, `create` makes it."""
-        if self._factory is None and name == "transformers":
-            self._factory = _import_transformers()
-        elif self._factory is None and re.fullmatch(r"[\w.]+:[\w.]+", name) and not os.path.isfile(name):
-            self._factory = _import_engine(name)
+        if self._factory is None and is_python_engine(name):
+            self._factory = _import_transformers() if name == "transformers" else _import_engine(name)
         return self._factory is not None
+
+    def find_worker(self, name: str) -> list[bytes]:
+        """The command of a worker that holds the engine, if it is to run in one."""
+        return []
 
     def create(self, model: bytes, **settings: Any) -> Bridge:
         factory, config = self._factory, EngineConfig(model=Path(os.fsdecode(model)), **settings)
@@ -83,15 +103,25 @@ class Host:
         except unless:
             raise
         except (Exception, SystemExit) as error:
-            self.exception = self.exception or error
-            raise _native.EngineFailed(describe(error)) from error
+            self._note(error)
+            why = str(error) if isinstance(error, AdapterError) else describe(error)
+            raise _native.EngineFailed(_status(error), why) from error
+
+    def _note(self, error: BaseException) -> None:
+        self.exception = self.exception or error
 
 
 def _tokenizer(file: bytes) -> Any:
-    from tokenizers import Tokenizer
+    from tokenizers import Tokenizer, models
 
     path = os.fsdecode(file)
     try:
-        return Tokenizer.from_file(path)
+        tokenizer = Tokenizer.from_file(path)
     except Exception as error:  # the library raises nothing narrower
         raise InputError(f"{path}: not a tokenizer.json: {error}") from error
+    # Training leaves these in the file. They would cut a prompt, pad it, and split its words at random.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    if isinstance(tokenizer.model, models.BPE):
+        tokenizer.model.dropout = None
+    return tokenizer

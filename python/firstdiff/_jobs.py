@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from . import _native
 from ._engine import EngineFactory, Precision
 from ._errors import EngineError, InputError
-from ._host import Host
+from ._host import Host, is_python_engine
 from ._report import Report, Waiver, WeightsReport
 from ._scenario import Scenario
 from ._trace import Trace
@@ -72,7 +72,8 @@ def record(
 ) -> Trace:
     """Runs one engine and writes its trace to the file `out`.
 
-    If the engine fails, the file holds the steps before that, and EngineError is raised.
+    If a step fails, the file holds the steps before it, and EngineError is raised. Such a trace does not
+    replace a whole one, but goes beside it as NAME.failed.h5.
     """
     options = dict(locals())
     failure, exception = _call(_native.record, "record", options)
@@ -178,6 +179,11 @@ def _call(
         raise TypeError(
             f"engine must be a name, a path, or a class or function that makes one, not {engine!r}"
         )
+    if options.get("timeout") is not None and (callable(engine) or is_python_engine(os.fspath(engine))):
+        raise InputError(
+            "timeout cannot stop a Python engine, which runs in this process; leave it out, or use the "
+            "command `firstdiff run --engine module:Class --timeout SECONDS`"
+        )
     with tempfile.TemporaryDirectory() as scratch:
         words = ["firstdiff", command]
         for name, value in options.items():
@@ -191,6 +197,8 @@ def _call(
         except InputError as error:
             error.args = (str(error).replace(scratch + os.sep, ""),)
             raise
+        except EngineError as error:
+            raise error from host.exception
 
 
 def _as_python(command: str, options: dict[str, Any]) -> str:

@@ -85,9 +85,14 @@ def _module_stages(model: Any, gated: bool) -> dict[str, str]:
     }
 
 
+def call_engine(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Makes a call whose failure is transformers' own. Its frame in a traceback says so."""
+    return function(*args, **kwargs)
+
+
 def _observed(function: Callable[..., Any], observe: Callable[[Any], None]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
+        result = call_engine(function, *args, **kwargs)
         observe(result)
         return result
 
@@ -99,7 +104,7 @@ def _input_observed(function: Callable[..., Any], observe: Callable[[Any], None]
 
     def call(*args: Any, **kwargs: Any) -> Any:
         observe(next(x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)))
-        return function(*args, **kwargs)
+        return call_engine(function, *args, **kwargs)
 
     return call
 

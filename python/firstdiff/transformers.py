@@ -2,24 +2,52 @@
 
 import contextlib
 import copy
+import inspect
 import json
-from collections.abc import Iterator
+import sys
+import traceback
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
 import transformers
+from packaging.version import Version
 
 from ._engine import EngineConfig, EngineInfo, Generation, Tap
-from ._errors import InputError
-from ._transformers_taps import tap_activations, tap_logits, tap_states
+from ._errors import AdapterError, InputError, describe
+from ._transformers_taps import call_engine, tap_activations, tap_logits, tap_states
 
 __all__ = ["TransformersEngine"]
+
+_OLDEST = (5, 17)
+# The first release that normalises each Mamba group alone. The version decides, rather than a trial of the
+# norm, so that a later release that lost the groups again would not be excused.
+_MAMBA_GROUPS_SINCE = (5, 23)
 
 _FAMILIES = ("qwen3_5", "qwen3", "qwen2", "llama", "qwen3_5_moe", "granitemoehybrid", "lfm2")
 _DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _OPTIONS = {"device": "cpu", "attention": "sdpa", "experts": "grouped_mm"}
 _CHOICES = {"attention": ["sdpa", "eager"], "experts": ["grouped_mm", "batched_mm", "eager"]}
+
+
+def _release() -> tuple[int, ...]:
+    return Version(transformers.__version__).release
+
+
+@contextlib.contextmanager
+def _own_failures() -> Iterator[None]:
+    """Turns each exception into an AdapterError, except those from inside `call_engine`."""
+    try:
+        yield
+    except Exception as error:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        ours = [frame for frame in frames if frame.f_globals.get("__package__") == __package__]
+        if ours[-1].f_code is call_engine.__code__:
+            raise
+        raise AdapterError(
+            f"{describe(error)}; it may not know transformers {transformers.__version__}, or a patch to it"
+        ) from error
 
 
 def _family(model_type: str) -> str:
@@ -53,6 +81,20 @@ def _no_progress_bars() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+def _experts(config: EngineConfig) -> str:
+    """torch's grouped_mm takes only rows that are multiples of 16 bytes."""
+    sizes = transformers.AutoConfig.from_pretrained(config.model).get_text_config()
+    widths = sizes.hidden_size, sizes.moe_intermediate_size
+    aligned = all(width * _DTYPES[config.precision].itemsize % 16 == 0 for width in widths)
+    chosen = config.options.get("experts", "grouped_mm" if aligned else "eager")
+    if chosen == "grouped_mm" and not aligned:
+        raise InputError(
+            "engine option experts=grouped_mm: this model's experts have rows that are no multiple of 16 "
+            "bytes; use experts=eager"
+        )
+    return chosen
+
+
 def _load(config: EngineConfig) -> Any:
     if not config.model.is_dir():
         raise InputError(f"{config.model}: the transformers engine takes a Hugging Face folder, not a file")
@@ -68,13 +110,28 @@ def _load(config: EngineConfig) -> Any:
             raise InputError(f"engine option {key}={options[key]}: expected {', '.join(others)} or {last}")
     device = _device(options["device"])
     with _no_progress_bars():
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
             config.model,
             dtype=_DTYPES[config.precision],
             attn_implementation=options["attention"],
-            experts_implementation=options["experts"] if family == "qwen3_5_moe" else None,
+            experts_implementation=_experts(config) if family == "qwen3_5_moe" else None,
+            output_loading_info=True,
+        )
+    if missing := sorted(loading["missing_keys"]):  # it has filled them with random numbers
+        raise InputError(
+            f"{config.model}: transformers {transformers.__version__} cannot load this model: it finds no "
+            f"{missing[0]}" + (f", nor {len(missing) - 1} more tensors" if missing[1:] else "")
         )
     return model.to(device)
+
+
+def _scans_in_tf32(parts: Container[str]) -> bool:
+    """On a GPU, transformers leaves a chunked scan to these packages if it could import them.
+
+    Their kernels are in Triton, which multiplies f32 matrices in TF32 whatever torch is told.
+    """
+    packages = {"linear_attn": "fla", "mamba": "mamba_ssm"}
+    return any(part in parts and package in sys.modules for part, package in packages.items())
 
 
 def _describe(model: Any) -> EngineInfo:
@@ -96,7 +153,10 @@ def _describe(model: Any) -> EngineInfo:
     parts = {name: part for layer in model.model.layers for name, part in layer.named_children()}
     if "mamba" in parts:
         precision["chunk"] = parts["mamba"].chunk_size
-        conventions.append("mamba-norm-whole")
+        if _release() < _MAMBA_GROUPS_SINCE and parts["mamba"].n_groups > 1:
+            conventions.append("mamba-norm-whole")
+    if on_gpu and dtype == "f32" and _scans_in_tf32(parts):
+        precision["prefill"] = {"stages": {"scan": {"matmul_input": "tf32"}}}
     recurrent = not parts.keys().isdisjoint({"linear_attn", "mamba", "conv"})
     return EngineInfo(
         name=f"transformers {transformers.__version__}",
@@ -104,6 +164,7 @@ def _describe(model: Any) -> EngineInfo:
         precision=precision,
         conventions=conventions,
         max_rollback=0 if recurrent else None,  # a recurrent or conv state cannot be cropped
+        adapter=True,
     )
 
 
@@ -115,35 +176,54 @@ class TransformersEngine:
     """
 
     def __init__(self, config: EngineConfig, model: torch.nn.Module | None = None) -> None:
+        if _release() < _OLDEST:
+            raise InputError(
+                f"the transformers engine needs transformers {'.'.join(map(str, _OLDEST))} or later, and "
+                f"{transformers.__version__} is installed; run `pip install --upgrade transformers`"
+            )
         self.model: Any = _load(config) if model is None else model
         self._family = _family(self.model.config.model_type)
+        # transformers is renaming this argument, and ignores one that it does not know.
+        parameters = inspect.signature(type(self.model).forward).parameters
+        self._cache_argument = "cache" if "cache" in parameters else "past_key_values"
         self.info = _describe(self.model)
         self._taps = config.taps
         self._caches: dict[int, Any] = {}
         self._snapshots: dict[int, Any] = {}
 
+    @_own_failures()
     def eval(self, seq: int, tokens: list[int], tap: Tap) -> None:
         with torch.no_grad(), self._tapped(tap):
-            self.model(input_ids=self._batch(tokens), past_key_values=self._cache(seq), use_cache=True)
+            cache = self._cache(seq)
+            inputs = {"input_ids": self._batch(tokens), self._cache_argument: cache}
+            output = call_engine(self.model, **inputs, use_cache=True)
+        if not any(value is cache for value in (output if isinstance(output, tuple) else output.values())):
+            raise TypeError(f"the model did not take its cache from the argument {self._cache_argument}")
 
+    @_own_failures()
     def states(self, seq: int, tap: Tap) -> None:
         tap_states(self._cache(seq), self._family, tap)
 
     def reset(self, seq: int) -> None:
         self._caches.pop(seq, None)
 
+    @_own_failures()
     def fork(self, seq: int, source: int) -> None:
         self._caches[seq] = copy.deepcopy(self._cache(source))
 
+    @_own_failures()
     def save(self, seq: int, snapshot: int) -> None:
         self._snapshots[snapshot] = copy.deepcopy(self._cache(seq))
 
+    @_own_failures()
     def restore(self, seq: int, snapshot: int) -> None:
         self._caches[seq] = copy.deepcopy(self._snapshots[snapshot])
 
+    @_own_failures()
     def rollback(self, seq: int, count: int) -> None:
-        self._cache(seq).crop(-count)
+        call_engine(self._cache(seq).crop, -count)
 
+    @_own_failures()
     def generate(self, request: Generation) -> list[int]:
         """Runs transformers' own loop, and reports each forward pass that it makes."""
 
@@ -164,9 +244,11 @@ class TransformersEngine:
                 eos_token_id=request.stop or None,
                 pad_token_id=0,
             )
-            output = self.model.generate(
-                prompt, attention_mask=torch.ones_like(prompt), past_key_values=self._cache(request.seq)
-            )
+            inputs = {
+                "attention_mask": torch.ones_like(prompt),
+                self._cache_argument: self._cache(request.seq),
+            }
+            output = call_engine(self.model.generate, prompt, **inputs)
         return [int(token) for token in output[0, len(request.prompt) :]]
 
     def _batch(self, tokens: list[int]) -> torch.Tensor:

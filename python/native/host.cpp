@@ -5,7 +5,10 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/fingerprint.h"
 #include "core/json.h"
+#include "core/plugin.h"
+#include "harness/runner/serve.h"
 #include "harness/scenario/op_json.h"
 #include "harness/trace/trace.h"
 
@@ -16,7 +19,7 @@ using namespace pybind11::literals;
 
 py::handle engine_failed;  // the exception type, which lives as long as the interpreter
 
-// As with_python, but EngineFailed becomes an exception that the runner blames on the engine.
+// As with_python, but EngineFailed becomes the C++ exception of the fd_status that it names.
 template <class Call>
 auto call_engine(Call call) {
   return with_python([&] {
@@ -24,7 +27,13 @@ auto call_engine(Call call) {
       return call();
     } catch (const py::error_already_set& error) {
       if (!error.matches(engine_failed)) throw;
-      throw std::runtime_error(py::str(error.value()).attr("encode")("utf-8", "replace").cast<std::string>());
+      const py::tuple args = error.value().attr("args");
+      const auto status = args[0].cast<std::string>();
+      const auto why = args[1].attr("encode")("utf-8", "replace").cast<std::string>();
+      if (status == "bad_input") throw InputError(why);
+      if (status == "unavailable") throw Unavailable(why);
+      if (status == "adapter_error") throw AdapterError(why);
+      throw std::runtime_error(why);
     }
   });
 }
@@ -43,7 +52,8 @@ class SinkHandle {
                            {static_cast<const std::byte*>(buffer.ptr), static_cast<size_t>(buffer.size)}};
     const std::optional<TensorId> id = parse_tensor_name(name);
     // The model is opened only to refuse the name with a suggestion.
-    open().tensor(seq, id ? *id : stage_named(name, StageTable(load_model(model_))).id, value);
+    open().tensor(seq, id ? *id : stage_named(name, StageTable(load_model_without_fingerprint(model_))).id,
+                  value);
   }
   void recomputed(int position) { open().recomputed(position); }
   void did(const std::string& op) { open().did(op_from_json(parse_json(op, "did"), "did")); }
@@ -104,7 +114,7 @@ EngineInfo make_info(const std::string& name, const std::string& gpu, const std:
   const std::map<std::string, uint32_t> flags{{"sequences", FD_CAN_SEQUENCES}, {"batch", FD_CAN_BATCH},
                                               {"reset", FD_CAN_RESET},         {"fork", FD_CAN_FORK},
                                               {"snapshot", FD_CAN_SNAPSHOT},   {"rollback", FD_CAN_ROLLBACK},
-                                              {"generate", FD_CAN_GENERATE}};
+                                              {"generate", FD_CAN_GENERATE},   {"adapter", FD_IS_ADAPTER}};
   EngineInfo info{.name = name,
                   .device = gpu.empty() ? "CPU" : gpu,
                   .kernels = gpu.empty() ? FD_ON_CPU : FD_ON_GPU,
@@ -113,6 +123,24 @@ EngineInfo make_info(const std::string& name, const std::string& gpu, const std:
                   .conventions = conventions};
   for (const std::string& capability : capabilities) info.capabilities |= flags.at(capability);
   return info;
+}
+
+void serve_engine(py::handle host) {
+  static py::handle served;
+  served = host;
+  const py::gil_scoped_release released;
+  start_worker();
+  fd_plugin plugin = *export_plugin([](const EngineConfig& config) -> std::unique_ptr<Engine> {
+    return std::make_unique<PythonEngine>(served, config);
+  });
+  // An engine that refers to itself would keep its model until Python's next collection.
+  static const auto release = plugin.destroy;
+  plugin.destroy = [](fd_engine* engine) {
+    release(engine);
+    const py::gil_scoped_acquire gil;
+    PyGC_Collect();
+  };
+  serve(plugin);
 }
 
 }  // namespace
@@ -125,6 +153,9 @@ cli::Host adapt_host(py::handle host) {
   adapted.find_engine = [host](const std::string& name) -> EngineMaker {
     if (!with_python([&] { return host.attr("find_engine")(text(name)).cast<bool>(); })) return nullptr;
     return [host](const EngineConfig& config) { return std::make_unique<PythonEngine>(host, config); };
+  };
+  adapted.find_worker = [host](const std::string& name) {
+    return with_python([&] { return host.attr("find_worker")(text(name)).cast<std::vector<std::string>>(); });
   };
   adapted.encode = [host](const std::filesystem::path& file, const std::string& prompt) {
     return with_python(
@@ -139,6 +170,7 @@ cli::Host adapt_host(py::handle host) {
 
 void bind_engines(py::module_& module) {
   engine_failed = py::exception<EngineFailure>(module, "EngineFailed").release();
+  module.def("serve", serve_engine);
   py::class_<EngineInfo>(module, "EngineInfo")
       .def(py::init(&make_info), py::kw_only(), "name"_a, "gpu"_a, "precision"_a, "conventions"_a,
            "capabilities"_a, "max_rollback"_a);

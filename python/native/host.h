@@ -9,7 +9,7 @@ namespace firstdiff::python {
 // `host` is a firstdiff._host.Host, which must outlive the result. Needs the GIL.
 cli::Host adapt_host(py::handle host);
 
-// Adds EngineFailed, EngineInfo and Sink.
+// Adds EngineFailed, EngineInfo, Sink and serve.
 void bind_engines(py::module_& module);
 
 }  // namespace firstdiff::python

@@ -127,6 +127,8 @@ void translate(std::exception_ptr thrown) {
     unwinding.error.restore();
   } catch (const InputError& error) {
     py::set_error(py::module_::import("firstdiff._errors").attr("InputError"), text(error.what()));
+  } catch (const NoVerdict& error) {
+    py::set_error(py::module_::import("firstdiff._errors").attr("EngineError"), text(error.what()));
   } catch (const std::filesystem::filesystem_error& error) {
     py::set_error(PyExc_OSError, py::make_tuple(error.code().value(), text(error.what())));
   }

@@ -22,7 +22,6 @@ class Minimal:
     def __init__(self, config):
         self.spec = json.loads((config.model / "config.json").read_text())
         self.weights = read_safetensors(config.model / "model.safetensors")
-        self.info = firstdiff.EngineInfo(precision={"activations": "f32"})
         self.caches = {}  # by sequence, then by layer: (keys, values)
 
     def linear(self, name, x):

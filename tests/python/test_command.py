@@ -1,8 +1,9 @@
 import json
+import subprocess
 from pathlib import Path
 
 import pytest
-from support import command, oracles
+from support import COMMAND, HERE, command, oracles
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import firstdiff
@@ -53,7 +54,63 @@ def test_an_engines_prints_and_traceback_go_to_stderr():
     assert 'raise ZeroDivisionError("no room")' in result.stderr
 
 
-def test_a_prompt_becomes_tokens(model, tmp_path):
+def unruly(*words):
+    return command("run", *TINY, "--engine", "unruly_engine:Unruly", "--json", *words)
+
+
+@pytest.mark.parametrize(
+    ("does", "timeout", "cause", "message"),
+    [("exit", 60, "crash", "status 0"), ("crash", 60, "crash", "signal 11"), ("hang", 2, "hang", "2 s")],
+)
+def test_a_python_engine_that_exits_crashes_or_hangs_gets_a_verdict(does, timeout, cause, message):
+    result = unruly("--engine-option", f"does={does}", "--timeout", timeout)
+    first = json.loads(result.stdout)["first"]
+    assert (result.returncode, first["step"], first["cause"]) == (1, 2, cause)
+    assert message in first["message"]
+    assert "native chatter" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("does", "message"),
+    [("refuse", "not this model"), ("no-memory", "MemoryError"), ("adapter", "engine: unknown cache")],
+)
+def test_a_python_engine_that_cannot_be_tested_gets_none(does, message):
+    result = unruly("--engine-option", f"does={does}")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr.splitlines()[-1]
+
+
+def test_one_worker_makes_and_frees_each_engine_and_ends_as_python_does():
+    result = unruly("--scenario", "repeat")
+    assert json.loads(result.stdout)["verdict"] == "pass"
+    said = [line for line in result.stderr.splitlines() if not line.startswith("firstdiff:")]
+    assert said == ["imported", "native chatter", "freed", "native chatter", "freed", "exited"]
+
+
+def test_a_python_engine_may_print_after_the_reader_has_gone():
+    words = [COMMAND, "run", *TINY, "--engine=unruly_engine:Unruly", "--engine-option=does=flood"]
+    with subprocess.Popen(words, cwd=HERE, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stderr.read(100_000)
+        process.stderr.close()
+        assert (b"PASS" in process.stdout.read(), process.wait()) == (True, 0)
+
+
+def test_a_prompt_is_not_split_at_random(model, tmp_path):
+    tokenizer = Tokenizer(models.BPE({"a": 0, "b": 1, "ab": 2}, [("a", "b")], dropout=1.0))
+    tokenizer.save(str(model / "tokenizer.json"))
+    out = tmp_path / "trace.h5"
+    command("record", "--model", model, "--engine", "reference", "--prompt", "abab", "--out", out)
+    assert firstdiff.Trace(out).events[0]["tokens"] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "left", [{}, {"enable_truncation": {"max_length": 2}}, {"enable_padding": {"length": 8}}]
+)
+def test_a_prompt_becomes_tokens_whatever_training_left_in_the_tokenizer(model, tmp_path, left):
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    for method, settings in left.items():
+        getattr(tokenizer, method)(**settings)
+    tokenizer.save(str(model / "tokenizer.json"))
     out = tmp_path / "trace.h5"
     result = command(
         "record", "--model", model, "--engine", "reference", "--prompt", "w5 w9 w2", "--out", out

@@ -6,7 +6,7 @@ from numpy_engine import Generating, Minimal, Opaque, Raising, Stateful
 from support import FULL, place
 
 import firstdiff
-from firstdiff import EngineInfo, InputError, Scenario
+from firstdiff import AdapterError, EngineError, EngineInfo, InputError, Scenario
 
 MODEL = "tiny:qwen2"
 LONG = {"prompt-63", "prompt-64", "prompt-129", "long-decode"}
@@ -41,6 +41,83 @@ def test_the_engine_is_told_its_configuration_and_believed_about_itself():
     assert (engine["name"], engine["precision"]) == ("mine", {"activations": "f32"})
     assert engine["conventions"] == ["l2-norm-floor"]
     assert firstdiff.run(MODEL, make, no_conventions=True, **options).data["engine"]["conventions"] == []
+
+
+def in_bf16(x):
+    """Still float32, as NumPy has no bfloat16."""
+    return ((np.ascontiguousarray(x).view(np.uint32) + 0x8000) & 0xFFFF0000).view(np.float32)
+
+
+def with_taps(change):
+    class Changed(Stateful):
+        def eval(self, seq, tokens, tap):
+            super().eval(seq, tokens, lambda name, value: tap(name, change(name, value)))
+
+    return Changed
+
+
+def test_an_undeclared_float32_engine_is_held_to_float32(tmp_path):
+    class Off(Minimal):
+        def mlp(self, i, x):
+            return super().mlp(i, x) * np.float32(1.005 if i == 1 else 1)
+
+        def eval(self, seq, tokens, tap):
+            tap("embed", self.weights["model.embed_tokens.weight"][tokens])
+            super().eval(seq, tokens, tap)
+
+    report = firstdiff.run(MODEL, Off, out=tmp_path)
+    assert place(report)[:3] == (0, 1, "mlp_out")
+    assert report.data["engine"]["precision"] == {"activations": "f32"}
+    assert place(firstdiff.check(MODEL, tmp_path / "candidate.h5")) == place(report)
+
+
+@pytest.mark.parametrize(
+    ("change", "asked", "judged"),
+    [
+        (lambda name, x: x.astype(np.float64), "bf16", "f32"),
+        (lambda name, x: x.astype(np.float16), "bf16", "f16"),
+        (lambda name, x: x.astype(np.float16) if "mlp_out" in name else x, "bf16", "f16"),
+        (lambda name, x: in_bf16(x), "bf16", "bf16"),
+        (lambda name, x: in_bf16(x) if "mlp_out" in name else x, "bf16", "f32"),
+        (lambda name, x: 0 * x, "bf16", "f32"),
+        (lambda name, x: x.astype(np.float16), "f32", "f32"),
+    ],
+)
+def test_an_undeclared_precision_is_that_of_the_tensors(change, asked, judged):
+    report = firstdiff.run(MODEL, with_taps(change), precision=asked, scenario="prompt-2")
+    assert report.data["engine"]["precision"] == {"activations": judged}
+
+
+def test_an_undeclared_cache_has_its_own_type():
+    class HalfCache(Stateful):
+        def states(self, seq, tap):
+            super().states(seq, lambda name, value: tap(name, value.astype(np.float16)))
+
+    report = firstdiff.run(MODEL, HalfCache, scenario="prompt-2")
+    report.assert_passed()
+    assert report.data["engine"]["precision"] == {"activations": "f32", "kv_cache": "f16"}
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (AdapterError("unknown cache"), "says nothing of the engine: unknown cache"),
+        (MemoryError(), "on this machine: MemoryError"),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), "on this machine"),
+    ],
+)
+def test_an_adapters_failure_and_a_lack_of_memory_are_no_verdict(error, message):
+    def fail(name, value):
+        raise error
+
+    with pytest.raises(EngineError, match=message) as raised:
+        firstdiff.run(MODEL, with_taps(fail))
+    assert raised.value.__cause__ is error
+
+
+def test_a_timeout_that_could_stop_nothing_is_refused():
+    with pytest.raises(InputError, match="timeout cannot stop a Python engine"):
+        firstdiff.run(MODEL, Minimal, timeout=5)
 
 
 def test_the_states_of_an_idle_sequence_are_checked():
@@ -117,7 +194,9 @@ def test_a_constructor_may_fail_or_refuse():
     def refuse(config):
         raise InputError("not this model")
 
-    assert "while loading: KeyError" in firstdiff.run(MODEL, lambda config: {}["x"]).first.message
+    with pytest.raises(EngineError, match="cannot load the model: KeyError") as raised:
+        firstdiff.run(MODEL, lambda config: {}["x"])
+    assert isinstance(raised.value.__cause__, KeyError)
     with pytest.raises(InputError, match="not this model"):
         firstdiff.run(MODEL, refuse)
 

@@ -1,6 +1,7 @@
 import functools
 import json
 import os
+import sys
 
 import pytest
 from support import FULL, command, oracles, place
@@ -16,6 +17,8 @@ from transformers.models.llama import modeling_llama  # noqa: E402
 from transformers.models.qwen3_5 import modeling_qwen3_5  # noqa: E402
 from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe  # noqa: E402
 
+from firstdiff import _transformers_taps  # noqa: E402
+from firstdiff import transformers as adapter  # noqa: E402
 from firstdiff.torch import tap_modules  # noqa: E402
 from firstdiff.transformers import TransformersEngine  # noqa: E402
 
@@ -43,14 +46,8 @@ MATRIX = [
 
 @pytest.mark.parametrize(("name", "scenario", "precision"), MATRIX if FULL else MATRIX[::17])
 def test_it_passes_on_the_oracles_and_presets(firstdiff_run, name, scenario, precision):
-    # grouped_mm refuses rows that are no multiple of 16 bytes, and this oracle's experts are 20 wide.
-    options = {"experts": "eager"} if name == "qwen3_5_moe" else {}
     firstdiff_run(
-        ORACLES.get(name, name),
-        "transformers",
-        scenario=scenario,
-        precision=precision,
-        engine_options=options,
+        ORACLES.get(name, name), "transformers", scenario=scenario, precision=precision
     ).assert_passed()
 
 
@@ -80,21 +77,123 @@ def test_a_mamba_update_that_underflows_f16_is_within_noise():
     firstdiff.run("tiny:granitemoehybrid:strong-decay", "transformers", precision="f16").assert_passed()
 
 
-def test_a_norm_for_each_mamba_group_is_named_unless_it_is_declared(monkeypatch):
-    run = functools.partial(firstdiff.run, "tiny:granitemoehybrid", "transformers")
-    assert run().data["engine"]["conventions"] == ["mamba-norm-whole"]
-    unpatched = run(no_conventions=True, conventions=["mamba-norm-per-group"])
-    assert place(unpatched) == (0, 0, "scan_gated", "norm_axis")
-
-    def per_group(self, x, gate):
-        groups = (x * torch.nn.functional.silu(gate.float())).unflatten(-1, (2, -1))
+def normalise_in_groups(monkeypatch, count):
+    def forward(self, x, gate):
+        groups = (x * torch.nn.functional.silu(gate.float())).unflatten(-1, (count, -1))
         return self.weight * torch.rms_norm(groups, groups.shape[-1:], eps=self.variance_epsilon).flatten(-2)
 
-    monkeypatch.setattr(granite.GraniteMoeHybridRMSNormGated, "forward", per_group)
-    patched = run()
-    assert place(patched) == (0, 0, "scan_gated", "norm_axis")
-    assert "mamba-norm-per-group" in patched.first.message
-    run(conventions=["mamba-norm-per-group"]).assert_passed()
+    monkeypatch.setattr(granite.GraniteMoeHybridRMSNormGated, "forward", forward)
+
+
+def test_the_mamba_norm_is_declared_only_where_it_departs():
+    run = functools.partial(firstdiff.run, "tiny:granitemoehybrid", "transformers", decode=1)
+    report = run()
+    report.assert_passed()
+    departs = not run(conventions=["mamba-norm-per-group"])
+    assert report.data["engine"]["conventions"] == (["mamba-norm-whole"] if departs else [])
+
+
+@pytest.mark.parametrize(("version", "excused"), [("5.22.2", True), ("5.23.0", False), ("6.0.0.dev0", False)])
+def test_a_later_release_that_lost_the_mamba_groups_would_be_caught(monkeypatch, version, excused):
+    monkeypatch.setattr(adapter.transformers, "__version__", version)
+    run = functools.partial(firstdiff.run, "tiny:granitemoehybrid", "transformers", decode=1)
+    normalise_in_groups(monkeypatch, 2 if excused else 1)
+    assert place(run()) == (0, 0, "scan_gated", "norm_axis")
+    normalise_in_groups(monkeypatch, 1 if excused else 2)
+    run().assert_passed()
+
+
+@pytest.mark.parametrize(("family", "package"), [("qwen3_5", "fla"), ("granitemoehybrid", "mamba_ssm")])
+def test_tf32_is_declared_for_a_scan_that_triton_would_run(tmp_path, monkeypatch, family, package):
+    folder = firstdiff.make_model(f"tiny:{family}", tmp_path / "model")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    monkeypatch.setitem(sys.modules, package, object())
+    assert "prefill" not in adapter._describe(model).precision
+    monkeypatch.setattr(type(model), "device", torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "get_device_name", str)
+    assert adapter._describe(model).precision["prefill"] == {"stages": {"scan": {"matmul_input": "tf32"}}}
+    monkeypatch.delitem(sys.modules, package)
+    assert "prefill" not in adapter._describe(model).precision
+
+
+@pytest.mark.parametrize("version", ["4.57.6", "5.6.2", "5.16.1"])
+def test_an_old_release_is_refused(monkeypatch, version):
+    monkeypatch.setattr(adapter.transformers, "__version__", version)
+    with pytest.raises(firstdiff.InputError, match=f"5.17 or later, and {version} is installed"):
+        firstdiff.run("tiny:llama", "transformers")
+
+
+def rename_a_function(monkeypatch):
+    monkeypatch.delattr(modeling_llama, "apply_rotary_pos_emb")
+
+
+def rename_the_caches_keys(monkeypatch):
+    monkeypatch.setattr(adapter, "tap_states", lambda cache, *_: cache.layers[0].key_states)
+
+
+def transpose_inside_rope(monkeypatch):
+    monkeypatch.setattr(
+        _transformers_taps._LayerTaps, "rope", lambda self, qk: self._send(q_rope=qk[0][0, 0])
+    )
+
+
+def return_another_type_from_rope(monkeypatch):
+    rope = modeling_llama.apply_rotary_pos_emb
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda *args: iter(rope(*args)))
+
+
+def rename_the_cache_argument(monkeypatch):
+    forward = modeling_llama.LlamaForCausalLM.forward
+
+    def renamed(self, input_ids, memory=None, **ignored):
+        return forward(self, input_ids, use_cache=True)
+
+    monkeypatch.setattr(modeling_llama.LlamaForCausalLM, "forward", renamed)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        rename_a_function,
+        rename_the_caches_keys,
+        transpose_inside_rope,
+        return_another_type_from_rope,
+        rename_the_cache_argument,
+    ],
+)
+def test_a_change_that_the_adapter_cannot_follow_is_no_divergence(monkeypatch, change):
+    change(monkeypatch)
+    with pytest.raises(firstdiff.EngineError, match="the adapter of engine transformers failed"):
+        firstdiff.run("tiny:llama", "transformers")
+
+
+def test_an_exception_in_a_wrapped_function_is_the_engines(monkeypatch):
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda *args: 1 / 0)
+    assert place(firstdiff.run("tiny:llama", "transformers")) == (0, None, None, "engine_error")
+
+
+def test_a_model_that_it_would_fill_with_random_weights_is_refused(monkeypatch):
+    construct = modeling_llama.LlamaMLP.__init__
+
+    def with_another_weight(self, config):
+        construct(self, config)
+        self.extra = torch.nn.Linear(1, 1, bias=False)
+
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "__init__", with_another_weight)
+    with pytest.raises(firstdiff.InputError, match=r"finds no model\.layers\.0\.mlp\.extra\.weight"):
+        firstdiff.run("tiny:llama", "transformers")
+
+
+def test_experts_that_grouped_mm_cannot_take_run_one_by_one(tmp_path):
+    config = transformers.AutoConfig.from_pretrained(firstdiff.make_model("tiny:qwen3_5_moe", tmp_path / "a"))
+    config = config.get_text_config()
+    config.moe_intermediate_size = 20
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "b")
+    run = functools.partial(firstdiff.run, tmp_path / "b", "transformers", scenario="prompt-2")
+    run().assert_passed()
+    with pytest.raises(firstdiff.InputError, match="use experts=eager"):
+        run(engine_options={"experts": "grouped_mm"})
 
 
 @pytest.mark.parametrize("experts", ["grouped_mm", "batched_mm", "eager"])
@@ -113,7 +212,7 @@ def first_group_in_decode(update):
 
 
 def forget_in_decode(update):
-    return lambda x, state, *rest: update(x, state.clone(), *rest)
+    return lambda x, state, *rest, **named: update(x, state.clone(), *rest, **named)
 
 
 def norm_before_gate(norm):
@@ -121,7 +220,7 @@ def norm_before_gate(norm):
 
 
 def add_silu(conv):
-    return lambda *args, **named: conv(*args, **named, activation="silu")
+    return lambda *args, **named: conv(*args, **{**named, "activation": "silu"})
 
 
 def skip_renormalising(route):
@@ -242,10 +341,33 @@ def test_tap_modules_sends_inputs_and_outputs_within_its_block():
         tap_modules(root, {"block.*": "layers.*.output"}, print).__enter__()
 
 
-@pytest.mark.skipif("FIRSTDIFF_TRAINED_MODEL" not in os.environ, reason="FIRSTDIFF_TRAINED_MODEL is not set")
+trained = pytest.mark.skipif(
+    "FIRSTDIFF_TRAINED_MODEL" not in os.environ, reason="FIRSTDIFF_TRAINED_MODEL is not set"
+)
+
+
+@trained
 @pytest.mark.parametrize("precision", PRECISIONS if FULL else ["bf16"])
 def test_it_passes_on_trained_weights(precision):
     words = ["--engine", "transformers", "--precision", precision, "--decode", 2]
     model = os.environ["FIRSTDIFF_TRAINED_MODEL"]
     result = command("run", "--model", model, "--prompt", "The capital of France is", *words)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+@trained
+def test_a_bug_planted_in_trained_weights_is_named():
+    folder = os.environ["FIRSTDIFF_TRAINED_MODEL"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+
+    def one_ahead_in_decode(_attention, args, kwargs):
+        hidden = kwargs["hidden_states"]
+        if hidden.shape[1] == 1:
+            kwargs["position_embeddings"] = model.model.rotary_emb(hidden, kwargs["position_ids"] + 1)
+        return args, kwargs
+
+    model.model.layers[17].self_attn.register_forward_pre_hook(one_ahead_in_decode, with_kwargs=True)
+    france = [504, 3575, 282, 4649, 314]  # "The capital of France is"
+    report = firstdiff.run(folder, lambda config: TransformersEngine(config, model), tokens=france, decode=1)
+    assert place(report)[1:] == (17, "q_rope", "rope_position")
+    assert "off by +1" in report.first.message
