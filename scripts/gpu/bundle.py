@@ -15,8 +15,8 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-MOST_BYTES = 40_000_000
-SCRIPTS = ("prove.py", "results.py", "time_transformers.py")
+MOST_BYTES = 40_000_000  # so that it and a checkout fit where only 64 MiB may be sent
+SCRIPTS = ("prove.py", "checks.py", "logbook.py", "results.py", "peer.py")
 K_QUANTS = "oracles/qwen3_5_q4_k_m/model.gguf"  # no preset has these types
 PROGRAMS = (
     "bin/firstdiff",
@@ -88,6 +88,11 @@ def main() -> int:
         copy_programs(arguments.build, root)
         for name in SCRIPTS:
             shutil.copy(HERE / name, root)
+        shutil.copytree(
+            HERE.parents[1] / "python/firstdiff",
+            root / "adapter",
+            ignore=shutil.ignore_patterns("__pycache__"),
+        )
         (root / K_QUANTS).parent.mkdir(parents=True)
         shutil.copy(HERE.parents[1] / "fixtures" / K_QUANTS, root / K_QUANTS)
         peer = not arguments.no_transformers and fetch_transformers(root / "python", arguments.python)

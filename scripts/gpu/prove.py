@@ -1,166 +1,168 @@
 #!/usr/bin/env python3
-"""Checks and times the `cuda` engine on this machine's GPU, in under ten minutes, and prints one table.
+"""Checks and times the `cuda` engine on this machine's GPU, the most telling checks first.
 
-It runs from an unpacked bundle, or from a checkout whose build has FIRSTDIFF_CUDA=ON.
-Exit status: 0 if no check failed, whether or not the speed targets were met; 1 if one did; 2 for bad usage.
+It runs from an unpacked bundle, or from a checkout whose build has FIRSTDIFF_CUDA=ON. It prints each row as
+it ends, and keeps the rows and every log in one archive. Exit status: 0 if no check failed, whether or not
+the speed targets were met; 1 if one did; 2 for bad usage or no GPU; 3 if the time ran out and none failed.
 """
 
 import argparse
-import contextlib
 import os
-import re
-import shutil
 import signal
-import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import Counter
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
 
-import results
+from checks import HERE, Check, Checks, Stage, cores
+from logbook import Logbook
 from results import Outcome, Row
 
-HERE = Path(__file__).resolve().parent
-# Seconds from the start. What is still running then is stopped, and reported as such.
-CHECKS_END, BENCHMARKS_END, PEER_END = 360, 480, 570
-PRESETS = ("tiny:qwen3_5", "tiny:qwen3_5:q4_0", "tiny:rwkv6qwen2", "tiny:llama")
-
-Command = list[str | Path]
+# What the emulator cannot vouch for, and what to turn off to get past it, the least first.
+FALLBACKS = (["overlap=off"], ["graphs=off"], ["graphs=off", "overlap=off"])
 
 
-def cuda_homes() -> list[Path]:
-    nvcc = shutil.which("nvcc")
-    named = [os.environ.get("CUDA_HOME"), nvcc and Path(nvcc).resolve().parents[1], "/usr/local/cuda"]
-    return [*(Path(home) for home in named if home), Path(sysconfig.get_path("purelib")) / "nvidia/cu13"]
+def failed(rows: list[Row]) -> bool:
+    return any(row.verdict == "FAILED" for row in rows)
 
 
-class Session:
-    def __init__(self, root: Path, out: Path, rehearsal: bool) -> None:
-        self.root, self.out, self.rehearsal = root, out, rehearsal
-        self.program = root / "bin/firstdiff"
-        self.tests = root / ("tests/kernels_test" if rehearsal else "tests/kernels_test_cuda")
-        self.benchmark = root / ("tests/engine_bench_sim" if rehearsal else "bench/engine_bench")
-        self.engine = ["--engine", "cuda-sim" if rehearsal else "cuda", "--json"]
-        self.start = time.monotonic()
-        libraries = [root / "lib/system", *os.environ.get("LD_LIBRARY_PATH", "").split(":")]
-        libraries += [home / lib for home in cuda_homes() for lib in ("lib64", "lib")]
-        self.environment = {"LD_LIBRARY_PATH": ":".join(str(each) for each in libraries if each)}
+class Proof:
+    """Takes the stages in turn. Their models are written meanwhile, in the order in which they are needed."""
 
-    def run(self, name: str, command: Command, end: int, environment: dict[str, str]) -> Outcome:
-        """Keeps what the command prints under `name`. A rehearsal has no time limit."""
-        log = self.out / re.sub(r"\W+", "-", name).strip("-").lower()
-        out, err = log.with_suffix(".out"), log.with_suffix(".err")
-        status = None
-        with out.open("w") as stdout, err.open("w") as stderr:
-            process = subprocess.Popen(
-                command, stdout=stdout, stderr=stderr, env=os.environ | environment, start_new_session=True
-            )
-            try:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    status = process.wait(None if self.rehearsal else self.start + end - time.monotonic())
-            finally:
-                if status is None:
-                    os.killpg(process.pid, signal.SIGKILL)
-                    process.wait()
-        print(f"{time.monotonic() - self.start:4.0f} s  {name}", file=sys.stderr)
-        return Outcome(status, out.read_text(errors="replace"), err.read_text(errors="replace"))
+    def __init__(self, checks: Checks, options: list[str], seconds: float) -> None:
+        self.checks, self.logbook, self.options, self.seconds = checks, checks.logbook, options, seconds
+        self.models: dict[str, Future[Outcome]] = {}
+        self.unfinished: list[str] = []
 
-    def check(self, models: dict[Path, str]) -> list[Row]:
-        """The checks share the GPU, and the benchmarks' models are written meanwhile."""
-        pending: list[tuple[str, Callable[[str, list[Outcome]], Row], list[Future[Outcome]]]] = []
-        whole = {} if self.rehearsal else {"FIRSTDIFF_FULL": "1"}
-        if (self.root / "oracles").is_dir():
-            whole["FIRSTDIFF_EXTRA_DATA"] = str(self.root)
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    def start(self) -> bool:
+        """Finds options with which a tiny model passes, for all that follows. False if there is no GPU."""
+        self.checks.end = self.seconds / 2
+        run = partial(self.checks.judge_engine, "tiny:qwen3_5", "basic")
+        rows = self.attempt(Check("start", run), self.options)
+        if "cannot run here" in rows[0].result:
+            return False
+        if failed(rows):
+            self.options = self.fall_back(Check("start", run))
+        return True
 
-            def add(
-                check: str, read: Callable[[str, list[Outcome]], Row], commands: list[Command], **more: str
-            ) -> None:
-                environment = self.environment | {"OMP_NUM_THREADS": "1"} | more
-                runs = [
-                    pool.submit(self.run, f"{check} {i + 1}", command, CHECKS_END, environment)
-                    for i, command in enumerate(commands)
-                ]
-                pending.append((check, read, runs))
+    def run(self, stages: list[Stage]) -> None:
+        presets = dict.fromkeys(name for stage in stages for check in stage.checks for name in check.models)
+        with ThreadPoolExecutor(2) as writers:
+            self.models = {
+                name: writers.submit(self.checks.write_model, name, self.seconds) for name in presets
+            }
+            for stage in stages:
+                # So that a kernel that hangs leaves time for the later stages.
+                most = self.seconds if stage is stages[-1] else self.seconds / 2
+                if stage.alone:
+                    wait(self.models.values())
+                self.checks.end = min(self.logbook.seconds() + most, self.seconds)
+                with ThreadPoolExecutor(1 if stage.alone else cores()) as pool:
+                    list(pool.map(self.take, stage.checks))
 
-            def tests(*filters: str) -> list[Command]:
-                return [[self.tests, f"--gtest_filter={each}"] for each in filters]
+    def take(self, check: Check) -> None:
+        unwritten = [each for name in check.models if (each := self.models[name].result()).status != 0]
+        if unwritten:
+            self.logbook.add(rows := [unwritten[0].no_result(check.name)])
+        elif failed(rows := self.attempt(check, self.options)) and check.falls_back:
+            self.fall_back(check)
+        if any(row.verdict == "CUT OFF" for row in rows):
+            self.unfinished.append(check.name)
 
-            for folder, preset in models.items():
-                command: Command = [self.program, "make-model", preset, folder]
-                pool.submit(self.run, f"write {preset}", command, CHECKS_END, self.environment)
-            add("PTX wrappers", results.tests_row, tests("Ptx.*"))
-            for precision in ("f32", "bf16"):
-                command = [self.program, "selftest", *self.engine, "--precision", precision]
-                add(f"selftest, {precision}", results.selftest_row, [command])
-            mixers = tests("*Tuned*attention", "*Tuned*delta", "*Tuned*rwkv6", "*TunedProducts*")
-            add("Tuned kernels before the judge", results.tests_row, mixers, **whole)
-            real = tests(
-                "*ScenariosPass/qwen3_5", "*ScenariosPass/rwkv*", "*ScenariosPass*-*/qwen3_5:*/rwkv*"
-            )
-            add("Scenarios, real head sizes", results.tests_row, real, **whole)
-            add("Faults, real head sizes", results.tests_row, tests("*FaultsOfTheMixers*"), **whole)
-            run_all: Command = [self.program, "run", *self.engine, "--scenario", "all", "--model"]
-            add("--scenario all, tiny presets", results.scenarios_row, [[*run_all, each] for each in PRESETS])
-
-            folders = [str(home / "bin") for home in cuda_homes()]
-            sanitizer = shutil.which(
-                "compute-sanitizer", path=":".join([os.environ.get("PATH", ""), *folders])
-            )
-            for tool in ("memcheck", "racecheck", "synccheck") if sanitizer and not self.rehearsal else ():
-                options = ["--tool", tool, "--error-exitcode", "99", "--kernel-name", "kns=firstdiff"]
-                command = [str(sanitizer), *options, *tests("Ptx.*:*Tuned*")[0]]
-                add(f"compute-sanitizer, {tool}", results.sanitizer_row, [command])
-        rows = [read(check, [run.result() for run in runs]) for check, read, runs in pending]
-        if self.rehearsal or not sanitizer:
-            why = "it needs a GPU" if self.rehearsal else "it is not installed"
-            rows.append(Row("compute-sanitizer", "no errors", why, "not run"))
+    def attempt(self, check: Check, options: list[str]) -> list[Row]:
+        name = f"{check.name} ({' '.join(options)})" if options else check.name
+        try:
+            rows = check.run(name, options)
+        except Exception as error:  # such as output of a form that only a GPU gives; its log is kept
+            rows = [Row(name, "FAILED", f"this script could not read the result: {error!r}")]
+        self.logbook.add(rows)
         return rows
 
-    def measure(self, bf16: Path, q4_0: Path) -> list[Row]:
-        """One after the other, each alone on the GPU."""
-        command: Command = [self.benchmark, "--benchmark_format=json", bf16, q4_0]
-        command.append("tiny:rwkv6qwen2" if self.rehearsal else "rwkv6-layer")
-        engine = self.run("benchmarks", command, BENCHMARKS_END, self.environment)
-        command = [sys.executable, HERE / "time_transformers.py", bf16]
-        command += ["--device", "cpu", "--prompt", "65"] if self.rehearsal else []
-        return results.speed_rows(
-            engine, self.run("transformers", command, PEER_END, {"HF_HUB_OFFLINE": "1"})
-        )
+    def fall_back(self, check: Check) -> list[str]:
+        """Returns the first options with which the check passes, or else the present ones."""
+        tried = [set(self.options)]
+        for fallback in FALLBACKS:
+            options = list(dict.fromkeys(self.options + fallback))
+            if set(options) in tried:
+                continue
+            tried.append(set(options))
+            rows = self.attempt(check, options)
+            if any(row.verdict == "CUT OFF" for row in rows):
+                break
+            if not failed(rows):
+                return options
+        return self.options
 
 
-def main() -> int:
+def chosen(stages: list[Stage], prefixes: list[str]) -> list[Stage]:
+    """The checks whose names start with one of the prefixes. Raises ValueError for a prefix of none."""
+    names = [check.name for stage in stages for check in stage.checks]
+    for prefix in prefixes:
+        if not any(name.startswith(prefix) for name in names):
+            raise ValueError(f"no check's name starts with {prefix!r}; they are {', '.join(names)}")
+    kept = [
+        Stage([each for each in stage.checks if each.name.startswith(tuple(prefixes))], stage.alone)
+        for stage in stages
+    ]
+    return [stage for stage in kept if stage.checks]
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     bundled = (HERE / "bin/firstdiff").exists()
     parser.add_argument("--build", type=Path, default=HERE if bundled else HERE.parents[1] / "build")
-    parser.add_argument("--out", type=Path, default=Path("out/gpu"), help="receives the table and every log")
+    parser.add_argument("--out", type=Path, default=Path("out/gpu"), help="the folder that gets the archive")
+    parser.add_argument("--only", default="", metavar="NAME,...", help="the checks whose names start so")
+    parser.add_argument("--seconds", type=float, default=570, help="the time for the whole run (570)")
+    switches = ("graphs=off", "overlap=off", "tuned=off")
     parser.add_argument(
-        "--rehearse", action="store_true", help="use cuda-sim and tiny shapes, and time nothing"
+        "--engine-option", action="append", default=[], choices=switches, help="for every check"
     )
-    arguments = parser.parse_args()
-    session = Session(arguments.build.resolve(), arguments.out, arguments.rehearse)
-    for path in (session.program, session.tests, session.benchmark):
-        if not path.exists():
-            parser.error(f"{path} is not built; `./dev bundle` builds all that this needs")
-    os.environ.pop("FIRSTDIFF_FULL", None)  # the matrices would take compute-sanitizer too long
-    arguments.out.mkdir(parents=True, exist_ok=True)
+    parser.add_argument(
+        "--rehearse", action="store_true", help="use cuda-sim and small cases, and time nothing"
+    )
+    return parser
 
-    command: Command = [session.program, "run", *session.engine, "--model", "tiny:llama"]
-    first = session.run("first run", command, CHECKS_END, session.environment)
-    if first.status not in (0, 1) or not first.json():
-        parser.error(f"the engine does not start, {first.trouble()}")
-    shape = "tiny:qwen3_5" if arguments.rehearse else "Qwen3.5-4B"
+
+def main() -> int:
+    parser = make_parser()
+    arguments = parser.parse_args()
+    if not 0 < arguments.seconds < float("inf"):
+        parser.error("--seconds must be more than 0")
+    os.environ.pop("FIRSTDIFF_FULL", None)  # the matrices would take compute-sanitizer too long
+    archive = arguments.out / f"proof-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.tar.gz"
     with tempfile.TemporaryDirectory() as scratch:
-        bf16, q4_0 = Path(scratch, "bf16"), Path(scratch, "q4_0")
-        rows = session.check({bf16: shape, q4_0: f"{shape}:q4_0"}) + session.measure(bf16, q4_0)
-    device, seconds = first.json()["engine"]["device"], time.monotonic() - session.start
-    text = f"{device}, the {shape} shape, {seconds:.0f} s in all\n\n{results.table(rows)}"
-    (arguments.out / "table.md").write_text(text)
-    print(f"{text}\nLogs are in {arguments.out}; benchmarks.out has each kernel's figures as JSON.")
-    return int(any(row.verdict == "FAILED" for row in rows))
+        logbook = Logbook(archive, Path(scratch, "logs"))
+        checks = Checks(arguments.build.resolve(), Path(scratch), logbook, arguments.rehearse)
+        for path in (checks.program, checks.tests, checks.benchmark):
+            if not path.exists():
+                parser.error(f"{path} is not built; `./dev bundle` builds all that this needs")
+        try:
+            stages = chosen(checks.stages(), arguments.only.split(","))
+            for folder in (arguments.out, logbook.logs, Path(scratch, "models")):
+                folder.mkdir(parents=True, exist_ok=True)
+        except (ValueError, OSError) as error:
+            parser.error(str(error))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda *_: logbook.stop())
+        print(f"The rows and logs go to {archive}", flush=True)
+        stand_ins = Row(
+            "rehearsal", "not run", "cuda-sim stands in for the GPU, and a tiny model for each real one"
+        )
+        logbook.add([stand_ins] if arguments.rehearse else [])
+        proof = Proof(checks, arguments.engine_option, arguments.seconds)
+        if not proof.start():
+            print("The engine cannot run on this machine. --rehearse needs no GPU.", file=sys.stderr)
+            return 2
+        proof.run(stages)
+    counts = Counter(row.verdict for row in logbook.rows)
+    print(", ".join(f"{count} {verdict}" for verdict, count in counts.items()) + f"; all is in {archive}")
+    if proof.unfinished:
+        print(f"To finish, run again with --only {','.join(sorted(proof.unfinished))}")
+    return 1 if counts["FAILED"] else 3 if counts["CUT OFF"] else 0
 
 
 if __name__ == "__main__":

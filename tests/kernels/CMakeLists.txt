@@ -14,6 +14,7 @@ firstdiff_emulate(kernels_test)
 # It needs a GPU, so scripts/gpu/prove.py runs it, and CTest does not.
 if(FIRSTDIFF_CUDA)
   add_executable(kernels_test_cuda ptx_test.cu probe_gpu.cpp)
+  target_compile_options(kernels_test_cuda PRIVATE -O0)  # of the host's code only
   target_link_libraries(kernels_test_cuda PRIVATE tuned_cases mutant_cuda GTest::gtest_main)
   set_target_properties(kernels_test_cuda PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 endif()
