@@ -120,7 +120,12 @@ Model open_model(const EngineConfig& config) {
 
 std::unique_ptr<Engine> create_engine(Model model, const EngineConfig& config, const Hooks& hooks) {
   require_valid(config);
-  return std::make_unique<CudaEngine>(std::move(model), config, hooks);
+  try {
+    return std::make_unique<CudaEngine>(std::move(model), config, hooks);
+  } catch (const Unavailable& error) {
+    // From here, Unavailable would mean that there is no GPU, and `auto` would go on to the emulator.
+    throw InputError(config.model, std::string("it does not fit in the device's memory: ") + error.what());
+  }
 }
 
 }  // namespace firstdiff::gpu

@@ -25,7 +25,6 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
 
-constexpr double kSelftestTimeout = 5;  // the models are tiny, and some faults hang on purpose
 constexpr size_t kPrintedTensors =
     2000;  // about 400 kB of JSON; report.json lists them however many there are
 
@@ -144,7 +143,6 @@ int generate_command(const Arguments& a) {
 
 int selftest_command(const Arguments& a) {
   EngineOptions engine = engine_options(a);
-  engine.timeout = a.timeout.value_or(kSelftestTimeout);
   std::vector<Scorecard> cards;
   for (const DType precision : a.precision.empty() ? std::vector{DType::f32, DType::f16, DType::bf16}
                                                    : std::vector{engine.precision}) {

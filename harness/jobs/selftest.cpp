@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <chrono>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
@@ -24,7 +26,8 @@ constexpr Column kColumns[]{
 };
 
 std::vector<FaultInfo> chosen_faults(Launcher& clean, const std::string& only) {
-  clean.start(open_model("tiny:llama").path, 1, 1, false);  // settles `auto`
+  const Model model = open_model("tiny:llama");
+  clean.finish(clean.start(model.path, 1, 1, false));  // settles `auto`
   std::vector<FaultInfo> faults = clean.faults();
   if (faults.empty()) throw InputError(fmt::format("engine {} has no faults to plant", clean.name()));
   if (only.empty()) return faults;
@@ -34,6 +37,12 @@ std::vector<FaultInfo> chosen_faults(Launcher& clean, const std::string& only) {
     names.push_back(fault.name);
   }
   throw InputError(fmt::format("no fault is named '{}'{}", only, suggest(only, names)));
+}
+
+// Such a fault gets a process to itself. On a GPU, a write past a buffer may damage it and raise no error.
+bool breaks_the_engine(const FaultInfo& fault) {
+  return fault.cause == Cause::crash || fault.cause == Cause::hang || fault.cause == Cause::engine_error ||
+         fault.cause == Cause::no_progress;
 }
 
 std::string outcome(const Planting& p) {
@@ -53,27 +62,41 @@ bool Scorecard::sound() const {
          (precision != DType::f32 || std::ranges::all_of(plantings, &Planting::placed));
 }
 
+double timeout_for(const FaultInfo& fault, double timeout, double clean_seconds) {
+  constexpr double kLeastSeconds = 5, kTimesTheCleanRun = 3;
+  if (fault.cause != Cause::hang) return timeout;
+  return std::min(timeout, std::max(kLeastSeconds, std::ceil(kTimesTheCleanRun * clean_seconds)));
+}
+
 Scorecard selftest(EngineOptions engine, uint64_t seed, const Progress& progress) {
   const std::string only = std::exchange(engine.fault, "");
   Launcher clean(engine);
   Scorecard card{.precision = engine.precision};
+  const std::vector<FaultInfo> faults = chosen_faults(clean, only);
+  engine.engine = clean.name();
+  Launcher mutant(engine);
   std::map<std::string, Model> models;
-  std::set<std::pair<std::string, std::string>> tried_clean;
-  for (const FaultInfo& fault : chosen_faults(clean, only)) {
+  std::map<std::pair<std::string, std::string>, double> clean_seconds;  // by model and scenario
+  for (const FaultInfo& fault : faults) {
     if (progress) progress(fmt::format("planting {} in {}", fault.name, info(engine.precision).name));
     if (!models.contains(fault.model)) models[fault.model] = open_model(fault.model);
     const Model& model = models[fault.model];
     const Scenario scenario = select_scenarios(fault.scenario, model, {seed}).at(0);
-    if (tried_clean.emplace(fault.model, fault.scenario).second) {
+    const auto [clean_run, is_new] = clean_seconds.try_emplace({fault.model, fault.scenario});
+    if (is_new) {
+      const auto start = std::chrono::steady_clock::now();
       const Report report = try_scenario(clean, model, scenario);
+      clean_run->second = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
       card.engine = report.engine;
       ++card.clean_runs;
       if (report.verdict() != Verdict::pass) card.false_alarms.push_back(fault.model + " " + fault.scenario);
     }
-    engine.engine = clean.name();
-    engine.fault = fault.name;
-    Launcher mutant(engine);
-    card.plantings.push_back({fault, try_scenario(mutant, model, scenario).scenarios[0].first});
+    EngineOptions apart = engine;
+    apart.timeout = timeout_for(fault, engine.timeout, clean_run->second);
+    Launcher alone(apart);
+    Launcher& launcher = breaks_the_engine(fault) ? alone : mutant;
+    launcher.plant(fault.name);
+    card.plantings.push_back({fault, try_scenario(launcher, model, scenario).scenarios[0].first});
   }
   return card;
 }

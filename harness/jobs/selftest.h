@@ -26,6 +26,10 @@ struct Scorecard {
   bool sound() const;
 };
 
+// The time that a step gets with this fault planted. Only one that is meant to hang gets less than `timeout`,
+// and even that has longer than the whole run took without it, so that a slow start is not taken for a hang.
+double timeout_for(const FaultInfo& fault, double timeout, double clean_seconds);
+
 // With `engine.fault` set, only that fault is planted.
 Scorecard selftest(EngineOptions engine, uint64_t seed, const Progress& progress);
 

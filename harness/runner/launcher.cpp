@@ -119,7 +119,14 @@ Launcher::Running Launcher::start(const fs::path& model, int sequences, int cont
 void Launcher::finish(const Running& running) {
   auto worker = std::dynamic_pointer_cast<Worker>(running.driver);
   if (worker) worker->destroy();
-  if (!options_.worker.empty()) resting_ = std::move(worker);
+  // A CUDA context is slow to make, too. Other plugins have never been promised a second engine in a process.
+  if (!options_.worker.empty() || has_mutant(name())) resting_ = std::move(worker);
+}
+
+void Launcher::plant(const std::string& fault) {
+  if (fault_.empty()) resting_.reset();  // it has loaded the plugin without faults
+  options_.fault = fault_ = fault;
+  fault_layer_ = -1;
 }
 
 std::vector<FaultInfo> Launcher::faults() const {

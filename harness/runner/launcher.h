@@ -61,6 +61,8 @@ class Launcher {
   // For an engine that has not failed. Throws as Driver::apply does.
   void finish(const Running& running);
   std::vector<FaultInfo> faults() const;
+  // Later engines get this one of those faults, in its default layer.
+  void plant(const std::string& fault);
 
  private:
   bool is_given() const { return options_.make || !options_.worker.empty(); }  // rather than found by name

@@ -17,12 +17,17 @@ cudaDeviceProp properties() {
 }  // namespace
 
 void require_success(cudaError_t status, const char* what) {
-  if (status != cudaSuccess) throw std::runtime_error(std::string(what) + ": " + cudaGetErrorString(status));
+  if (status == cudaSuccess) return;
+  const std::string message = std::string(what) + ": " + cudaGetErrorString(status);
+  if (status == cudaErrorMemoryAllocation) throw Unavailable(message);
+  throw std::runtime_error(message);
 }
 
 void require_success(cublasStatus_t status, const char* what) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
-  throw std::runtime_error(std::string(what) + ": " + cublasGetStatusString(status));
+  const std::string message = std::string(what) + ": " + cublasGetStatusString(status);
+  if (status == CUBLAS_STATUS_ALLOC_FAILED) throw Unavailable(message);
+  throw std::runtime_error(message);
 }
 
 bool is_emulated() {

@@ -13,7 +13,7 @@
 
 namespace firstdiff::gpu {
 
-// These throw std::runtime_error, naming `what`.
+// These throw std::runtime_error, naming `what`. A lack of memory is Unavailable, and so no divergence.
 void require_success(cudaError_t status, const char* what);
 void require_success(cublasStatus_t status, const char* what);
 

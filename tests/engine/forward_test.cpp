@@ -143,6 +143,13 @@ TEST(EngineForward, RefusesAnUnknownOptionBeforeReadingTheModel) {
   EXPECT_THAT(open_with("tuned", "no"), testing::ThrowsMessage<InputError>(testing::HasSubstr("on or off")));
 }
 
+TEST(EngineForward, ALackOfDeviceMemoryIsNotTheEnginesFailure) {
+  EXPECT_THROW(gpu::Buffer(int64_t{1} << 50), Unavailable);
+  EngineConfig config = settings("tiny:llama");
+  config.sequences = config.context = 1 << 18;
+  EXPECT_THAT([&] { start(config); }, testing::ThrowsMessage<InputError>(testing::HasSubstr("does not fit")));
+}
+
 TEST(EngineForward, RefusesFloat64BeforeReadingTheModel) {
   EXPECT_THAT([] { gpu::open_model(settings("missing", DType::f64)); },
               testing::ThrowsMessage<InputError>(testing::HasSubstr("bf16, f16 or f32")));
