@@ -35,11 +35,12 @@ cmake_path(GET found PARENT_PATH llama_library_dir)
 
 firstdiff_plugin(llama.cpp
   SOURCES
-    llama/arithmetic.cpp llama/engine.cpp llama/graph.cpp llama/saved_state.cpp llama/session.cpp
-    llama/settings.cpp llama/taps.cpp
+    llama/arithmetic.cpp llama/engine.cpp llama/graph.cpp llama/kernels.cpp llama/probe.cpp
+    llama/saved_state.cpp llama/session.cpp llama/settings.cpp llama/taps.cpp
   PRIVATE core ${llama_libraries})
 target_include_directories(plugin_llama.cpp SYSTEM PRIVATE ${llama_includes})
 target_compile_definitions(plugin_llama.cpp PRIVATE FIRSTDIFF_LLAMA_LIBRARY_DIR="${llama_library_dir}")
 # One search path serves the built plugin and the installed one. CMake's own would warn of a prefix's zlib.
 set_target_properties(plugin_llama.cpp PROPERTIES SKIP_BUILD_RPATH ON)
-target_link_options(plugin_llama.cpp PRIVATE LINKER:-rpath,${llama_library_dir})
+# It is an RPATH, which also serves the libraries' own dependencies: `cmake --install` leaves them no path.
+target_link_options(plugin_llama.cpp PRIVATE LINKER:--disable-new-dtags,-rpath,${llama_library_dir})

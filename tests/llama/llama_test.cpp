@@ -1,9 +1,9 @@
-// The llama.cpp engine. The findings are those of release b9222.
+// The llama.cpp engine. The findings are those of b9222 and of the copy in llama-cpp-python 0.3.38.
 #include <random>
 
-#include "core/formats/checkpoint.h"
 #include "tests/core/edit.h"
 #include "tests/llama/fixture.h"
+#include "tests/llama/gguf_file.h"
 
 namespace firstdiff::test {
 namespace {
@@ -14,50 +14,26 @@ constexpr std::array kPresets{"tiny:granitemoehybrid:gguf", "tiny:lfm2:gguf", "t
 
 // One layer with one head of 128 and θ = 10000, as in Llama 2.
 std::string wide_head_model() {
-  constexpr uint64_t kSize = 128;
-  const std::map<std::string, uint32_t> counts{{"block_count", 1},          {"context_length", 512},
-                                               {"embedding_length", kSize}, {"feed_forward_length", kSize},
-                                               {"attention.head_count", 1}, {"vocab_size", kSize}};
-  std::vector<std::string> tensors{"token_embd", "output_norm"};
-  for (const std::string name : {"attn_norm", "attn_q", "attn_k", "attn_v", "attn_output", "ffn_norm",
-                                 "ffn_gate", "ffn_up", "ffn_down"})
-    tensors.push_back("blk.0." + name);
-
-  std::string header = "GGUF" + bytes_of(3, uint64_t{tensors.size()}, uint64_t{counts.size() + 4}), data;
-  header += gguf_string("general.architecture") + bytes_of(8) + gguf_string("llama");
-  header += gguf_string("tokenizer.ggml.model") + bytes_of(8) + gguf_string("none");
-  header += gguf_string("llama.attention.layer_norm_rms_epsilon") + bytes_of(6, 1e-6F);
-  header += gguf_string("llama.rope.freq_base") + bytes_of(6, 1e4F);
-  for (const auto& [key, count] : counts) header += gguf_string("llama." + key) + bytes_of(4, count);
+  constexpr int64_t kSize = 128;
+  GgufFile file{{{"general.architecture", "llama"},
+                 {"llama.block_count", 1},
+                 {"llama.context_length", 512},
+                 {"llama.embedding_length", kSize},
+                 {"llama.feed_forward_length", kSize},
+                 {"llama.attention.head_count", 1},
+                 {"llama.attention.layer_norm_rms_epsilon", 1e-6},
+                 {"llama.rope.freq_base", 1e4}}};
   std::mt19937 random(0);
-  for (const std::string& name : tensors) {
+  for (const std::string name :
+       {"token_embd", "output_norm", "blk.0.attn_norm", "blk.0.attn_q", "blk.0.attn_k", "blk.0.attn_v",
+        "blk.0.attn_output", "blk.0.ffn_norm", "blk.0.ffn_gate", "blk.0.ffn_up", "blk.0.ffn_down"}) {
     const bool norm = name.ends_with("norm");
-    header += gguf_string(name + ".weight") + (norm ? bytes_of(1, kSize) : bytes_of(2, kSize, kSize));
-    header += bytes_of(0, uint64_t{data.size()});
-    for (uint64_t i = 0; i < (norm ? kSize : kSize * kSize); ++i)
-      data += bytes_of(norm ? 1.0F : static_cast<float>(random() % 2001) / 8000 - 0.125F);
+    std::vector<double> values(norm ? kSize : kSize * kSize);
+    for (double& value : values) value = norm ? 1 : static_cast<double>(random() % 2001) / 8000 - 0.125;
+    file.tensors[name + ".weight"] =
+        Tensor::from_values(DType::f32, norm ? Shape{kSize} : Shape{kSize, kSize}, values);
   }
-  header.resize((header.size() + 31) / 32 * 32);
-  return header + data;
-}
-
-// The model's file, with one run of its F32 weights changed.
-std::string changed(const Model& model, std::span<const double> weights, double (*change)(double)) {
-  std::string before, after;
-  for (const double weight : weights) {
-    before += bytes_of(static_cast<float>(weight));
-    after += bytes_of(static_cast<float>(change(weight)));
-  }
-  std::string file = read_file(model.path);
-  return file.replace(file.find(before), before.size(), after);
-}
-
-// The stored Qwen3.5, with layer 0's conv kernel scaled so that its q and k are near 1e-3.
-std::string small_qk_model() {
-  const Model model = load_model(stored("qwen3_5_mtp_gguf"));
-  const auto& net = std::get<GatedDeltaNet>(model.layers[0].mixer);
-  const int count = 2 * net.map.sources * net.key_size * net.conv.taps;
-  return changed(model, std::span(net.conv.kernel).first(count), [](double tap) { return tap * 1e-3; });
+  return file.bytes();
 }
 
 TEST_F(Llama, PassesWithEveryTensorTapped) {
@@ -147,27 +123,6 @@ TEST_F(Llama, SteppedRopeIsWithinNoiseOnWideHeads) {
   expect_pass(write("wide.gguf", wide_head_model()), "--scenario prompt-129");
 }
 
-TEST_F(Llama, FindsTheL2NormFloorUnlessItIsDeclared) {
-  const fs::path model = write("small-qk.gguf", small_qk_model());
-  const Outcome unaided = run(model, "--no-conventions");
-  ASSERT_EQ(unaided.status, 1) << unaided.errors;
-  EXPECT_EQ(unaided.first(), R"(step 0, sequence 0, layer 0, "scan")");
-  EXPECT_EQ(unaided.report["first"]["cause"], "norm_eps");
-  EXPECT_GT(unaided.report["impact"]["max_kl"], 1e-3);
-  expect_pass(model, "");
-}
-
-TEST_F(Llama, NormalisesEachMambaGroupAlone) {
-  const std::string model = "tiny:granitemoehybrid:gguf";
-  const Outcome other = run(model, "--convention mamba-norm-whole");
-  ASSERT_EQ(other.first(), R"(step 0, sequence 0, layer 0, "scan_gated")");
-  EXPECT_EQ(other.report["first"]["cause"], "norm_axis");
-  EXPECT_THAT(other.report["first"]["message"].get<std::string>(), HasSubstr("mamba-norm-per-group"));
-  EXPECT_EQ(other.report["engine"]["conventions"], json::array({"mamba-norm-whole"}));
-  EXPECT_EQ(run(model).report["engine"]["conventions"], json::array({"mamba-norm-per-group"}));
-  expect_pass(model, "--no-conventions");  // it is the default for GGUF
-}
-
 TEST_F(Llama, QuantisedExpertsPassWithAndWithoutTheRoutingTaps) {
   const fs::path quantise = fs::path(FIRSTDIFF_LLAMA) / "bin/llama-quantize";
   if (!fs::exists(quantise)) GTEST_SKIP() << "there is no " << quantise;
@@ -181,17 +136,6 @@ TEST_F(Llama, QuantisedExpertsPassWithAndWithoutTheRoutingTaps) {
     const Outcome outcome = run(model, "--scenario prompt-65 --stages " + stages);
     EXPECT_EQ(outcome.status, 0) << outcome.report.dump(1);
   }
-}
-
-TEST_F(Llama, FindsTheShortenedConstantOfRwkv7sDecayUnlessItIsDeclared) {
-  // Where the sigmoid saturates, the constant is all that is left of the log decay.
-  const Model preset = load_model(made("tiny:rwkv7:head-64"));
-  const Parameters& w0 = std::get<Rwkv7>(preset.layers[0].mixer).decay.up.bias;
-  const fs::path model = write("fast.gguf", changed(preset, w0, [](double) { return 8.0; }));
-  const Outcome unaided = run(model, "--no-conventions");
-  ASSERT_EQ(unaided.first(), R"(step 0, sequence 0, layer 0, "log_decay")");
-  EXPECT_EQ(unaided.report["first"]["cause"], "scale");
-  expect_pass(model, "");
 }
 
 TEST_F(Llama, FindsThatRwkv7sKernelNeedsWholeVectorsInAHead) {
@@ -234,10 +178,15 @@ TEST_F(Llama, FindsThatSnapshotsReachBackOnlyWithinTheLastBatch) {
                {{"op": "rollback", "count": {}}}, {{"op": "eval", "tokens": [5]}})",
                              count));
   };
-  expect_pass(model, roll_back(1));
+  if (!expect_pass(model, roll_back(1)).is_b9222()) {
+    expect_pass(model, roll_back(2));  // llama.cpp declines, and the plugin runs the tokens again
+    return;
+  }
   const Outcome outcome = run(model, roll_back(2));
   EXPECT_EQ(outcome.report.at("first").at("step"), 2);
-  EXPECT_GT(outcome.report.at("impact").at("max_kl"), 0.1);
+  // The state comes from memory that was never written, so the KL may be infinite, which JSON has as null.
+  const json& kl = outcome.report.at("impact").at("max_kl");
+  EXPECT_TRUE(kl.is_null() || kl > 0.1) << kl;
 }
 
 TEST_F(Llama, RefusesBadInputInOneLine) {

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/stage.h"
+#include "harness/adapters/llama/kernels.h"
 
 namespace firstdiff::llama {
 namespace {
@@ -101,15 +102,17 @@ struct Products {
 };
 
 // Attention rounds the query to the keys' type, and the softmax weights to the values' type. Flash attention
-// first narrows an f32 cache to f16, and then keeps its running sum of f16 values in f16.
+// first narrows an f32 cache to f16, and some releases then keep the running sum of f16 values in f16. A
+// GPU's kernels may too.
 json attention(const Settings& settings) {
   const auto as_read = [&](DType cache) {
     return settings.flash_attention && cache == DType::f32 ? DType::f16 : cache;
   };
   const DType keys = as_read(settings.key_cache), values = as_read(settings.value_cache);
   const DType coarser = values == DType::bf16 || keys == DType::f32 ? values : keys;
-  return {{"activations", info(coarser).name},
-          {"accumulate", settings.flash_attention && values == DType::f16 ? "f16" : "f32"}};
+  const bool f16_sums = settings.flash_attention && values == DType::f16 &&
+                        (settings.gpu_layers > 0 || flash_attention_sums_in_f16());
+  return {{"activations", info(coarser).name}, {"accumulate", f16_sums ? "f16" : "f32"}};
 }
 
 }  // namespace

@@ -2,9 +2,11 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/fingerprint.h"
 #include "core/formats/checkpoint.h"
 #include "core/plugin.h"
 #include "harness/adapters/llama/arithmetic.h"
+#include "harness/adapters/llama/probe.h"
 #include "harness/adapters/llama/saved_state.h"
 #include "harness/adapters/llama/session.h"
 
@@ -18,18 +20,18 @@ class LlamaEngine : public Engine {
   LlamaEngine(const EngineConfig& config, const Settings& settings, Model model)
       : model_(std::move(model)),
         table_(model_),
-        taps_(config.taps ? std::make_unique<Taps>(model_, table_) : nullptr),
-        session_(config, settings, taps_.get()),
-        info_{"llama.cpp", session_.device(), settings.gpu_layers > 0 ? FD_ON_GPU : FD_ON_CPU,
-              declare_arithmetic(model_, settings),
-              FD_CAN_SEQUENCES | FD_CAN_BATCH | FD_CAN_RESET | FD_CAN_FORK | FD_CAN_SNAPSHOT} {
+        loaded_(config.model, settings),
+        probed_(probe(loaded_, model_, table_, settings)),
+        taps_(config.taps && settings.read_graph ? std::make_unique<Taps>(model_, table_) : nullptr),
+        session_(loaded_, config.sequences, config.context, settings, taps_.get()),
+        info_{
+            "llama.cpp", loaded_.device, settings.gpu_layers > 0 ? FD_ON_GPU : FD_ON_CPU,
+            declare_arithmetic(model_, settings),
+            FD_CAN_SEQUENCES | FD_CAN_BATCH | FD_CAN_RESET | FD_CAN_FORK | FD_CAN_SNAPSHOT | FD_IS_ADAPTER} {
     // A recurrent state gives back only the tokens for which it has kept a snapshot.
-    if (layers_of<Attention>() < std::ssize(model_.layers))
-      info_.max_rollback = session_.rollback_snapshots();
+    if (recurrent()) info_.max_rollback = session_.rollback_snapshots();
     if (info_.max_rollback != 0) info_.capabilities |= FD_CAN_ROLLBACK;
-    if (layers_of<GatedDeltaNet>() > 0) info_.conventions.emplace_back("l2-norm-floor");
-    if (layers_of<Mamba2>() > 0) info_.conventions.emplace_back("mamba-norm-per-group");
-    if (layers_of<Rwkv7>() > 0) info_.conventions.emplace_back("rwkv7-decay-six-digits");
+    info_.conventions = probed_.conventions;
   }
 
   EngineInfo info() const override { return info_; }
@@ -39,32 +41,39 @@ class LlamaEngine : public Engine {
       case OpKind::eval:
         return evaluate(op.pieces, sink);
       case OpKind::reset:
+        tokens_.erase(op.seq);
         return session_.truncate(op.seq, 0);
       case OpKind::fork:
+        tokens_[op.seq] = tokens_[op.source];
         return session_.fork(op.seq, op.source);
       case OpKind::save:
-        snapshots_[op.source] = session_.save(op.seq);
+        snapshots_[op.source] = {tokens_[op.seq], session_.save(op.seq)};
         return;
       case OpKind::restore:
-        return session_.restore(op.seq, snapshots_.at(op.source));
+        tokens_[op.seq] = snapshots_.at(op.source).tokens;
+        return session_.restore(op.seq, snapshots_.at(op.source).saved);
       case OpKind::rollback:
-        return session_.truncate(op.seq, session_.length(op.seq) - op.count);
+        return roll_back(op.seq, op.count, sink);
       case OpKind::generate:
-        throw std::runtime_error("llama.cpp's C API has no generation loop");
+        throw AdapterError("llama.cpp's C API has no generation loop");
     }
   }
 
   void states(int seq, Sink& sink) override {
-    for (const auto& [id, state] :
-         read_saved_state(session_.save(seq), model_, table_, session_.planar_positions()))
+    if (!probed_.layout) return;
+    for (const auto& [id, state] : read_saved_state(session_.save(seq), model_, table_, *probed_.layout))
       sink.tensor(seq, id, state.view());
   }
 
  private:
-  template <class Kind>
-  int64_t layers_of() const {
-    return std::ranges::count_if(model_.layers,
-                                 [](const Layer& l) { return std::holds_alternative<Kind>(l.mixer); });
+  struct Snapshot {
+    Tokens tokens;
+    std::vector<std::byte> saved;
+  };
+
+  bool recurrent() const {
+    return !std::ranges::all_of(model_.layers,
+                                [](const Layer& l) { return std::holds_alternative<Attention>(l.mixer); });
   }
 
   void evaluate(const std::vector<Piece>& pieces, Sink& sink) {
@@ -72,6 +81,7 @@ class LlamaEngine : public Engine {
     if (taps_) taps_->send(pieces, batch, sink);
     auto row = batch.begin();
     for (const Piece& piece : pieces) {
+      std::ranges::copy(piece.tokens, std::back_inserter(tokens_[piece.seq]));
       std::vector<float> logits;
       for (const auto end = row + std::ssize(piece.tokens); row != end; ++row)
         logits.insert(logits.end(), row->logits.begin(), row->logits.end());
@@ -81,12 +91,29 @@ class LlamaEngine : public Engine {
     }
   }
 
+  // llama.cpp rightly declines where a recurrent state has no snapshot. Its caller must then run the tokens
+  // that remain again.
+  void roll_back(int seq, int count, Sink& sink) {
+    Tokens& tokens = tokens_[seq];
+    tokens.resize(tokens.size() - count);
+    const int length = session_.length(seq) - count;
+    if (!recurrent()) return session_.truncate(seq, length);
+    if (session_.try_truncate(seq, length)) return;
+    session_.truncate(seq, 0);
+    session_.evaluate({{seq, tokens}});
+    if (taps_) taps_->forget();
+    sink.recomputed(0);
+  }
+
   Model model_;
   StageTable table_;
+  LoadedModel loaded_;
+  Probed probed_;
   std::unique_ptr<Taps> taps_;
   Session session_;
   EngineInfo info_;
-  std::map<int, std::vector<std::byte>> snapshots_;
+  std::map<int, Tokens> tokens_;  // by sequence
+  std::map<int, Snapshot> snapshots_;
 };
 
 // llama.cpp takes neither a folder nor a later part of a split model.
@@ -101,7 +128,8 @@ std::unique_ptr<Engine> create(const EngineConfig& given) {
   if (!given.fault.empty()) throw InputError("llama.cpp has no faults to plant");
   EngineConfig config = given;
   config.model = gguf_file(given.model);
-  return std::make_unique<LlamaEngine>(config, read_settings(config), load_model(given.model));
+  return std::make_unique<LlamaEngine>(config, read_settings(config),
+                                       load_model_without_fingerprint(given.model));
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <charconv>
 #include <map>
+#include <span>
 
 namespace firstdiff::llama {
 namespace {
@@ -18,7 +19,6 @@ const std::map<std::string_view, Stage> kByWeight{
     {"attn_q_norm", Stage::q_norm},
     {"attn_k_norm", Stage::k_norm},
     {"attn_output", Stage::mixer_out},
-    {"attn_qkv", Stage::qkv_proj},
     {"attn_gate", Stage::z_proj},
     {"ssm_beta", Stage::b_proj},
     {"ssm_alpha", Stage::a_proj},
@@ -44,6 +44,14 @@ const std::map<std::string_view, Stage> kByWeight{
     {"ffn_gate_shexp", Stage::mlp_gate},
     {"ffn_up_shexp", Stage::mlp_up},
     {"ffn_down_shexp", Stage::shared_out},
+};
+
+// The stages that a stacked weight's product has side by side in each row, of those that the layer has.
+const std::map<std::string_view, std::vector<Stage>> kByStackedWeight{
+    {"attn_qkv", {Stage::qkv_proj, Stage::q_proj, Stage::k_proj, Stage::v_proj}},
+    {"attn_qkv_gate", {Stage::qkv_proj, Stage::z_proj}},
+    {"ssm_beta_alpha", {Stage::b_proj, Stage::a_proj}},
+    {"ssm_in", {Stage::z_proj, Stage::conv_in, Stage::dt_proj}},
 };
 
 // Without the layer's suffix. Of several nodes with one name, the last has the stage.
@@ -77,6 +85,9 @@ std::optional<Weight> layer_weight(const ggml_tensor* tensor) {
 
 std::optional<Weight> weight_applied(const ggml_tensor& node) {
   if (node.op == GGML_OP_MUL_MAT || node.op == GGML_OP_MUL_MAT_ID) return layer_weight(node.src[0]);
+  // A stacked weight's separate biases are joined first.
+  if (node.op == GGML_OP_ADD && node.src[1]->op == GGML_OP_CONCAT && layer_weight(node.src[1]->src[1]))
+    return weight_applied(*node.src[0]);
   if (node.op == GGML_OP_MUL || node.op == GGML_OP_ADD) return layer_weight(node.src[1]);
   return std::nullopt;
 }
@@ -89,8 +100,15 @@ bool is_lookup(const ggml_tensor& node) {
   return node.op == GGML_OP_GET_ROWS && std::string_view(node.src[0]->name).starts_with("token_embd.weight");
 }
 
+bool share_memory(const ggml_tensor& a, const ggml_tensor& b) {
+  const auto start = [](const ggml_tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.data); };
+  return a.buffer == b.buffer && start(a) < start(b) + ggml_nbytes(&b) &&
+         start(b) < start(a) + ggml_nbytes(&a);
+}
+
 // The stages that one node shows. Some may not be in this layer's table.
 struct Finder {
+  const StageTable& table;
   const ggml_tensor& node;
   int layer;
   std::vector<Tap>& taps;
@@ -108,19 +126,38 @@ struct Finder {
     return applied && applied->name == weight;
   }
 
+  void by_stacked_weight(std::string_view weight) const {
+    const auto found = kByStackedWeight.find(weight);
+    if (found == kByStackedWeight.end()) return;
+    const size_t first = taps.size();
+    int64_t width = 0;
+    for (const Stage stage : found->second) {
+      const StageInfo* part = table.find({layer, stage});
+      if (!part) continue;
+      taps.push_back({part->id, &node, Tap::columns, width});
+      width += part->width();
+    }
+    for (Tap& tap : std::span(taps).subspan(first)) tap.row_width = width;
+  }
+  // A norm's input is the residual stream. That keeps its memory until it is added to, so a graph that drops
+  // the sum may have written the norm over it.
+  void residual_before(Stage stage) const {
+    const ggml_tensor &norm = *node.src[0], *residual = norm.src[0];
+    if (share_memory(*residual, norm) || share_memory(*residual, node)) return;
+    if (stage == Stage::mixer_norm) add(Stage::input, residual);
+    if (stage == Stage::mixer_norm && layer == 0) taps.push_back({{kNoLayer, Stage::embed}, residual});
+    if (stage == Stage::mlp_norm) add(Stage::mixer_residual, residual);
+  }
   void by_weight(std::string_view weight) const {
+    by_stacked_weight(weight);
     const auto found = kByWeight.find(weight);
     if (found == kByWeight.end()) return;
     const Stage stage = found->second;
     add(stage, &node);
 
     const ggml_op before = node.src[0]->op;
-    if (node.op == GGML_OP_MUL && (before == GGML_OP_RMS_NORM || before == GGML_OP_NORM)) {
-      const ggml_tensor* residual = node.src[0]->src[0];  // it outlives its norm, since it is added to later
-      if (stage == Stage::mixer_norm) add(Stage::input, residual);
-      if (stage == Stage::mixer_norm && layer == 0) taps.push_back({{kNoLayer, Stage::embed}, residual});
-      if (stage == Stage::mlp_norm) add(Stage::mixer_residual, residual);
-    }
+    if (node.op == GGML_OP_MUL && (before == GGML_OP_RMS_NORM || before == GGML_OP_NORM))
+      residual_before(stage);
     if (node.op != GGML_OP_MUL_MAT) return;
     if (stage == Stage::mlp_out || stage == Stage::shared_out) add(Stage::mlp_act, node.src[1]);
     if (stage == Stage::mixer_out) {
@@ -133,12 +170,17 @@ struct Finder {
     if (const auto found = kByName.find(name()); found != kByName.end()) add(found->second, &node);
   }
 
-  // A rotation is known by the last weight before it.
+  // A rotation is known by the last weight before it. Of a stacked weight's product, q is the first part.
   void operator()(const Attention&) const {
     if (node.op != GGML_OP_ROPE) return;
     std::optional<Weight> last;
-    for (const ggml_tensor* at = node.src[0]; at && !last; at = at->src[0]) last = weight_applied(*at);
+    bool first_part = true;
+    for (const ggml_tensor* at = node.src[0]; at && !last; at = at->src[0]) {
+      last = weight_applied(*at);
+      first_part = first_part && at->view_offs == 0;
+    }
     if (!last) return;
+    if (last->name == "attn_qkv") add(first_part ? Stage::q_rope : Stage::k_rope, &node);
     if (last->name == "attn_q" || last->name == "attn_q_norm") add(Stage::q_rope, &node);
     if (last->name == "attn_k" || last->name == "attn_k_norm") add(Stage::k_rope, &node);
   }
@@ -147,12 +189,8 @@ struct Finder {
     if (is_unary(node, GGML_UNARY_OP_NEG)) add(Stage::log_decay, &node);  // the decay is exp(-exp(x))
     if (node.op == GGML_OP_GATED_LINEAR_ATTN) add(Stage::scan, &node, Tap::rows_then_state);
   }
-  void operator()(const Mamba2& m) const {
+  void operator()(const Mamba2&) const {
     if (is_unary(node, GGML_UNARY_OP_SILU)) add(Stage::conv, &node);
-    if (!applies("ssm_in")) return;
-    taps.push_back({{layer, Stage::z_proj}, &node, Tap::columns, 0});
-    taps.push_back({{layer, Stage::conv_in}, &node, Tap::columns, m.z.outputs()});
-    taps.push_back({{layer, Stage::dt_proj}, &node, Tap::columns, m.z.outputs() + m.conv_in.outputs()});
   }
   void operator()(const ShortConv&) const {
     if (node.op == GGML_OP_MUL && node.src[0]->op == GGML_OP_VIEW && node.src[1]->op == GGML_OP_VIEW)
@@ -179,13 +217,15 @@ struct Finder {
 
 }  // namespace
 
+bool runs(const ggml_tensor& node) { return (node.flags & GGML_TENSOR_FLAG_COMPUTE) != 0; }
+
 std::vector<Tap> GraphReader::taps_at(const ggml_tensor& node) {
   if (is_lookup(node)) return {{{}, node.src[1], Tap::tokens}};
   const auto weight = weight_applied(node);
   if (weight) layer_ = weight->layer;
 
   std::vector<Tap> taps;
-  const Finder finder{node, layer_, taps};
+  const Finder finder{table_, node, layer_, taps};
   if (weight) finder.by_weight(weight->name);
   finder.by_name();
   if (layer_ >= 0 && layer_ < std::ssize(model_.layers)) {

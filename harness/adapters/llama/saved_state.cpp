@@ -1,28 +1,33 @@
 #include "harness/adapters/llama/saved_state.h"
 
-#include <fmt/format.h>
 #include <ggml.h>
 
 #include <algorithm>
 #include <cstring>
 #include <stdexcept>
 
+#include "harness/adapters/llama/settings.h"
+
 namespace firstdiff::llama {
 namespace {
 
 using Bytes = std::span<const std::byte>;
 using Stages = std::vector<const StageInfo*>;
-using States = std::map<TensorId, Tensor>;
 
-void require(bool holds, std::string_view what) {
-  if (!holds) throw std::runtime_error(fmt::format("cannot read llama.cpp's saved sequence: {}", what));
+// The bytes do not have the layout that was tried.
+struct Misfit : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+void require(bool holds, const char* otherwise) {
+  if (!holds) throw Misfit(otherwise);
 }
 
 class Cursor {
  public:
   explicit Cursor(Bytes bytes) : rest_(bytes) {}
 
-  bool done() const { return rest_.empty(); }
+  size_t left() const { return rest_.size(); }
   Bytes take(size_t size) {
     require(size <= rest_.size(), "it ends too soon");
     const Bytes taken = rest_.first(size);
@@ -85,37 +90,42 @@ Tensor by_position(const Tensor& cells, const std::vector<int32_t>& positions, c
   return cache;
 }
 
-std::vector<int32_t> read_positions(Cursor& in, bool planar) {
+// What the bytes hold. Its caches have a row for each cell, in the cells' order.
+struct Contents {
+  std::vector<int32_t> positions;  // of the cache's cells
+  States states;
+};
+
+std::vector<int32_t> read_positions(Cursor& in, int cell_fields) {
   std::vector<int32_t> positions;
   for (uint32_t cells = in.read(); cells > 0; --cells) {
     positions.push_back(in.read<int32_t>());
     const size_t owners = in.read();
-    in.take((owners + (planar ? 2 : 0)) * sizeof(int32_t));
+    require(owners <= 1, "a cell names several sequences");
+    in.take((owners + cell_fields) * sizeof(int32_t));
   }
-  std::vector<int32_t> sorted = positions;
-  std::ranges::sort(sorted);
-  require(sorted.empty() || sorted[0] >= 0, "a cell has no position");
-  require(std::ranges::adjacent_find(sorted) == sorted.end(), "two cells hold one position");
   return positions;
 }
 
 // Stream by stream, of which one at most has cells: their positions, every layer's keys, then the values.
-void read_caches(Cursor& in, const Stages& keys, const Stages& values, bool planar, States& states) {
+void read_caches(Cursor& in, const Stages& keys, const Stages& values, SavedLayout layout, Contents& out) {
   for (const Stages& stages : {keys, values}) {
-    for (const StageInfo* stage : stages) states[stage->id] = {DType::f32, with_rows(0, stage->row)};
+    for (const StageInfo* stage : stages) out.states[stage->id] = {DType::f32, with_rows(0, stage->row)};
   }
   for (uint32_t streams = in.read(); streams > 0; --streams) {
-    const std::vector<int32_t> positions = read_positions(in, planar);
+    std::vector<int32_t> positions = read_positions(in, layout.cell_fields);
     const int64_t cells = std::ssize(positions);
     if (cells == 0) continue;
-    const bool by_column = in.read() != 0;
+    out.positions = std::move(positions);
+    const uint32_t by_column = in.read();
+    require(by_column <= 1, "its values are stored in an unknown order");
     require(in.read() == keys.size(), "its cache has the wrong number of layers");
-    for (const StageInfo* stage : keys)
-      states[stage->id] = by_position(in.rows(cells, stage->width()), positions, *stage);
+    if (layout.rotations) require(in.read<uint64_t>() == 0, "its keys or values are stored rotated");
+    for (const StageInfo* stage : keys) out.states[stage->id] = in.rows(cells, stage->width());
     for (const StageInfo* stage : values) {
       Tensor rows = by_column ? in.columns(cells, stage->width()) : in.rows(cells, stage->width());
       if (by_column) transpose(rows, stage->width(), cells);
-      states[stage->id] = by_position(rows, positions, *stage);
+      out.states[stage->id] = std::move(rows);
     }
   }
 }
@@ -131,6 +141,7 @@ void read_row(Cursor& in, int64_t cells, const Stages& stages, bool by_value, St
   int64_t width = 0;
   for (const StageInfo* stage : stages) width += stage->rows * stage->width();
   const Tensor row = in.rows(cells, width);
+  require(row.dtype == DType::f32, "a recurrent state is not in f32");
   if (cells == 0) return;
   Cursor parts(row.bytes);
   for (const StageInfo* stage : stages) {
@@ -147,7 +158,7 @@ void read_row(Cursor& in, int64_t cells, const Stages& stages, bool by_value, St
 
 // One cell at most: every layer's windows, then every layer's matrices, of which LFM2 has none.
 void read_recurrent(Cursor& in, const std::map<int, Recurrent>& layers, States& states) {
-  const int64_t cells = std::ssize(read_positions(in, false));
+  const int64_t cells = std::ssize(read_positions(in, 0));
   require(cells <= 1, "it has several recurrent states");
   require(in.read() == 0, "its recurrent state is stored by column");
   in.read();  // the number of layers, of any kind
@@ -155,9 +166,8 @@ void read_recurrent(Cursor& in, const std::map<int, Recurrent>& layers, States& 
   for (const auto& [index, layer] : layers) read_row(in, cells, layer.matrices, layer.by_value, states);
 }
 
-}  // namespace
-
-States read_saved_state(Bytes saved, const Model& model, const StageTable& table, bool planar) {
+// Throws Misfit.
+Contents parse(Cursor& in, const Model& model, const StageTable& table, SavedLayout layout) {
   Stages keys, values;
   std::map<int, Recurrent> recurrent;
   for (const StageInfo& stage : table.all()) {
@@ -165,17 +175,57 @@ States read_saved_state(Bytes saved, const Model& model, const StageTable& table
     if (stage.kind != StageKind::window && stage.kind != StageKind::accumulated) continue;
     Recurrent& layer = recurrent[stage.id.layer];
     (stage.kind == StageKind::window ? layer.windows : layer.matrices).push_back(&stage);
-    layer.by_value = !std::holds_alternative<Rwkv6>(model.layers[stage.id.layer].mixer);
+    layer.by_value = std::holds_alternative<Rwkv6>(model.layers[stage.id.layer].mixer) == layout.transposed;
   }
 
-  Cursor in(saved);
   // Some releases start with a magic number and the sequence's. Others start with a small count.
-  if (Cursor(saved).read() > UINT16_MAX) in.take(2 * sizeof(uint32_t));
-  States states;
-  if (!keys.empty()) read_caches(in, keys, values, planar, states);
-  if (!recurrent.empty()) read_recurrent(in, recurrent, states);
-  require(in.done(), "bytes are left over");
-  return states;
+  if (Cursor(in).read() > UINT16_MAX) in.take(2 * sizeof(uint32_t));
+  Contents contents;
+  if (!keys.empty()) read_caches(in, keys, values, layout, contents);
+  if (!recurrent.empty()) read_recurrent(in, recurrent, contents.states);
+  require(in.left() == 0, "bytes are left over");
+  return contents;
+}
+
+}  // namespace
+
+SavedLayout find_layout(Bytes saved, const Model& model, const StageTable& table) {
+  std::map<size_t, std::string> misfits;  // by the bytes left unread, so the first is of the best fit
+  for (const bool rotations : {false, true}) {
+    for (const int cell_fields : {0, 2, 3}) {
+      Cursor in(saved);
+      try {
+        parse(in, model, table, {cell_fields, rotations});
+        return {cell_fields, rotations};
+      } catch (const Misfit& misfit) {
+        misfits.emplace(in.left(), misfit.what());
+      }
+    }
+  }
+  refuse_saved_state(misfits.begin()->second);
+}
+
+States read_saved_state(Bytes saved, const Model& model, const StageTable& table, SavedLayout layout) {
+  Contents contents;
+  try {
+    Cursor in(saved);
+    contents = parse(in, model, table, layout);
+  } catch (const Misfit& misfit) {
+    refuse_saved_state(misfit.what());
+  }
+  if (contents.positions.empty()) return std::move(contents.states);
+
+  // Every byte was understood, so these are llama.cpp's own mistakes.
+  std::vector<int32_t> sorted = contents.positions;
+  std::ranges::sort(sorted);
+  if (sorted[0] < 0) throw std::runtime_error("a cell of llama.cpp's cache has no position");
+  if (std::ranges::adjacent_find(sorted) != sorted.end())
+    throw std::runtime_error("two cells of llama.cpp's cache hold one position");
+  for (auto& [id, state] : contents.states) {
+    const StageInfo& stage = table.at(id);
+    if (stage.kind == StageKind::cache) state = by_position(state, contents.positions, stage);
+  }
+  return std::move(contents.states);
 }
 
 }  // namespace firstdiff::llama

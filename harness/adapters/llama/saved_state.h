@@ -11,9 +11,22 @@
 
 namespace firstdiff::llama {
 
-// In our layouts. A sequence with no tokens has caches of no rows, and no other state. `planar` says that
-// cells also have an x and a y, as they do under multi-axis RoPE. Throws if the bytes have another form.
-std::map<TensorId, Tensor> read_saved_state(std::span<const std::byte> saved, const Model& model,
-                                            const StageTable& table, bool planar);
+using States = std::map<TensorId, Tensor>;
+
+// What differs in the saved form between releases and between models. The bytes carry no version.
+struct SavedLayout {
+  int cell_fields = 0;  // after a cell's position: an x and a y under multi-axis RoPE, then perhaps its token
+  bool rotations = false;   // the cache says by what size of Hadamard matrix it rotates keys and values
+  bool transposed = false;  // recurrent matrices lie the other way round. No release has them so
+};
+
+// The layout that accounts for every byte. With three tokens in the sequence, no two layouts have the same
+// length. Throws AdapterError if there is none.
+SavedLayout find_layout(std::span<const std::byte> saved, const Model& model, const StageTable& table);
+
+// With the table's shapes. A sequence with no tokens has caches of no rows, and no other state. Throws
+// AdapterError if the bytes have another layout, and std::runtime_error if the cells contradict each other.
+States read_saved_state(std::span<const std::byte> saved, const Model& model, const StageTable& table,
+                        SavedLayout layout);
 
 }  // namespace firstdiff::llama

@@ -63,11 +63,13 @@ int snapshots_granted([[maybe_unused]] auto* context) {
   return 0;
 }
 
-llama_context_params context_params(const EngineConfig& config, const Settings& settings) {
+llama_context_params context_params(int sequences, int context, const Settings& settings) {
   llama_context_params params = llama_context_default_params();
-  params.n_seq_max = config.sequences;
-  params.n_ubatch = std::max(settings.micro_batch, config.sequences);
-  params.n_ctx = std::max(config.context, 1) * config.sequences;
+  params.n_seq_max = sequences;
+  // Newer releases abort unless a run of the graph can hold more than a token and its snapshots.
+  const int least = settings.rollback_snapshots > 0 ? settings.rollback_snapshots + 2 : 1;
+  params.n_ubatch = std::max({settings.micro_batch, sequences, least});
+  params.n_ctx = std::max(context, least) * sequences;
   params.n_batch = params.n_ctx;
   params.n_threads = params.n_threads_batch = settings.threads;
   params.flash_attn_type =
@@ -81,36 +83,38 @@ llama_context_params context_params(const EngineConfig& config, const Settings& 
 
 }  // namespace
 
-Session::Session(const EngineConfig& config, const Settings& settings, Taps* taps) {
+LoadedModel::LoadedModel(const std::string& file, const Settings& settings) {
   start_library();
   const bool gpu = settings.gpu_layers > 0;
-  ggml_backend_dev_t device = choose_device(gpu);
-  device_ = ggml_backend_dev_description(device);
-  device_.erase(device_.find_last_not_of(' ') + 1);
+  ggml_backend_dev_t chosen = choose_device(gpu);
+  device = ggml_backend_dev_description(chosen);
+  device.erase(device.find_last_not_of(' ') + 1);
 
   // Left to itself, llama.cpp would send large products to any GPU, even with no layers there.
-  std::array<ggml_backend_dev_t, 2> devices{gpu ? device : nullptr, nullptr};
+  std::array<ggml_backend_dev_t, 2> devices{gpu ? chosen : nullptr, nullptr};
   llama_model_params loading = llama_model_default_params();
   loading.devices = devices.data();
   loading.n_gpu_layers = settings.gpu_layers;
-  model_.reset(llama_model_load_from_file(config.model.c_str(), loading));
-  if (!model_) throw InputError(config.model, ErrorLog::explain("llama.cpp cannot load it"));
-  if (const int layers = llama_model_n_layer(model_.get()); gpu && settings.gpu_layers <= layers)
-    device_ += fmt::format(" with gpu-layers={}, and the CPU for the rest", settings.gpu_layers);
+  weights.reset(llama_model_load_from_file(file.c_str(), loading));
+  if (!weights) {
+    throw InputError(file,
+                     ErrorLog::explain("llama.cpp cannot load it") +
+                         ". Convert the model with this llama.cpp's own converter, or use a newer llama.cpp");
+  }
+  if (const int layers = llama_model_n_layer(weights.get()); gpu && settings.gpu_layers <= layers)
+    device += fmt::format(" with gpu-layers={}, and the CPU for the rest", settings.gpu_layers);
+  device += fmt::format(", ggml {}", ggml_version());
+}
 
-  llama_context_params params = context_params(config, settings);
+Session::Session(const LoadedModel& model, int sequences, int context, const Settings& settings, Taps* taps) {
+  llama_context_params params = context_params(sequences, context, settings);
   params.cb_eval = taps ? Taps::callback : nullptr;
   params.cb_eval_user_data = taps;
-  context_.reset(llama_init_from_model(model_.get(), params));
+  context_.reset(llama_init_from_model(model.weights.get(), params));
   if (!context_) throw InputError(ErrorLog::explain("llama.cpp refuses these settings"));
 }
 
 int Session::rollback_snapshots() const { return snapshots_granted(context_.get()); }
-
-bool Session::planar_positions() const {
-  const llama_rope_type rope = llama_model_rope_type(model_.get());
-  return rope == LLAMA_ROPE_TYPE_MROPE || rope == LLAMA_ROPE_TYPE_IMROPE;
-}
 
 std::vector<Evaluated> Session::evaluate(const std::vector<Piece>& pieces) {
   Tokens tokens;
@@ -131,10 +135,19 @@ std::vector<Evaluated> Session::evaluate(const std::vector<Piece>& pieces) {
                           .n_seq_id = owner_counts.data(),
                           .seq_id = owners.data(),
                           .logits = wanted.data()};
-  if (const int status = llama_decode(context_.get(), batch); status != 0)
+  // It is the one call that every release has. Newer ones deprecate it, and pass it on to llama_process.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+  const int status = llama_decode(context_.get(), batch);
+#pragma GCC diagnostic pop
+  constexpr int kNoMemory = -2;
+  if (status == kNoMemory)
+    throw Unavailable(ErrorLog::explain("llama_decode cannot get the memory for this batch"));
+  if (status != 0)
     throw std::runtime_error(ErrorLog::explain(fmt::format("llama_decode returned {}", status)));
 
-  const auto vocab = static_cast<size_t>(llama_vocab_n_tokens(llama_model_get_vocab(model_.get())));
+  const auto vocab =
+      static_cast<size_t>(llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(context_.get()))));
   std::vector<Evaluated> evaluated;
   for (int i = 0; i < batch.n_tokens; ++i) {
     const float* logits = llama_get_logits_ith(context_.get(), i);
@@ -145,7 +158,7 @@ std::vector<Evaluated> Session::evaluate(const std::vector<Piece>& pieces) {
 }
 
 void Session::truncate(int seq, int length) {
-  if (!llama_memory_seq_rm(memory(), seq, length, -1)) {
+  if (!try_truncate(seq, length)) {
     throw std::runtime_error(
         ErrorLog::explain(fmt::format("llama.cpp cannot cut sequence {} to {} tokens", seq, length)));
   }

@@ -1,4 +1,4 @@
-// One llama.cpp model and context, behind calls that throw.
+// llama.cpp's model and context, behind calls that throw.
 #pragma once
 
 #include <llama-cpp.h>
@@ -8,20 +8,28 @@
 
 namespace firstdiff::llama {
 
+struct LoadedModel {
+  // Throws InputError if llama.cpp refuses the file, and Unavailable if it has no GPU to put layers on.
+  LoadedModel(const std::string& file, const Settings& settings);
+
+  std::string device;  // with ggml's version
+  llama_model_ptr weights;
+};
+
+// One context. The model and the taps must outlive it.
 class Session {
  public:
-  // `taps` may be null. Throws InputError if llama.cpp refuses the model or the settings, and Unavailable if
-  // it has no GPU to put layers on.
-  Session(const EngineConfig& config, const Settings& settings, Taps* taps);
+  // `taps` may be null. Throws InputError if llama.cpp refuses the settings.
+  Session(const LoadedModel& model, int sequences, int context, const Settings& settings, Taps* taps);
 
-  const std::string& device() const { return device_; }
-  bool planar_positions() const;
   int rollback_snapshots() const;
   int length(int seq) const { return llama_memory_seq_pos_max(memory(), seq) + 1; }
 
   // One decode call. The logits are valid until the next.
   std::vector<Evaluated> evaluate(const std::vector<Piece>& pieces);
   void truncate(int seq, int length);
+  // False, with nothing removed, if llama.cpp declines. It may for a recurrent state.
+  bool try_truncate(int seq, int length) { return llama_memory_seq_rm(memory(), seq, length, -1); }
   void fork(int seq, int source);
   std::vector<std::byte> save(int seq);
   void restore(int seq, std::span<const std::byte> saved);
@@ -29,8 +37,6 @@ class Session {
  private:
   llama_memory_t memory() const { return llama_get_memory(context_.get()); }
 
-  std::string device_;
-  llama_model_ptr model_;
   llama_context_ptr context_;
 };
 

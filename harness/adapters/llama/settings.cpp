@@ -9,6 +9,8 @@
 namespace firstdiff::llama {
 namespace {
 
+constexpr std::string_view kUseKnownRelease = "Use b9222 or the copy in llama-cpp-python 0.3.38";
+
 struct Option {
   const std::string& key;
   const std::string& value;
@@ -57,14 +59,32 @@ Settings read_settings(const EngineConfig& config) {
       settings.micro_batch = option.number(1, 1 << 16);
     } else if (key == "rollback-snapshots") {
       settings.rollback_snapshots = option.number(0, 64);
+    } else if (key == "read-graph") {
+      settings.read_graph = option.flag();
+    } else if (key == "read-state") {
+      settings.read_state = option.flag();
     } else {
-      throw InputError(
-          fmt::format("llama.cpp has no option '{}'; it takes flash-attn, kv-unified, cache-type-k, "
-                      "cache-type-v, gpu-layers, threads, ubatch-size and rollback-snapshots",
-                      key));
+      throw InputError(fmt::format(
+          "llama.cpp has no option '{}'; it takes flash-attn, kv-unified, cache-type-k, "
+          "cache-type-v, gpu-layers, threads, ubatch-size, rollback-snapshots, read-graph and read-state",
+          key));
     }
   }
   return settings;
+}
+
+void refuse_graph(std::string_view what) {
+  throw AdapterError(
+      fmt::format("cannot read this llama.cpp's graph: {}. {}, or check the logits and states alone with "
+                  "--engine-option read-graph=off",
+                  what, kUseKnownRelease));
+}
+
+void refuse_saved_state(std::string_view what) {
+  throw AdapterError(
+      fmt::format("cannot read this llama.cpp's saved sequences: {}. {}, or check all but the states with "
+                  "--engine-option read-state=off",
+                  what, kUseKnownRelease));
 }
 
 }  // namespace firstdiff::llama

@@ -7,6 +7,8 @@
 #include <cstring>
 #include <utility>
 
+#include "harness/adapters/llama/settings.h"
+
 namespace firstdiff::llama {
 namespace {
 
@@ -33,12 +35,17 @@ std::vector<T> dense_copy(const ggml_tensor& tensor) {
   return dense;
 }
 
-// Empty if the rows are too short.
-std::vector<float> columns_of(std::span<const float> all, int64_t rows, int64_t first, int64_t width) {
-  const int64_t stride = std::ssize(all) / rows;
+// Whether the tensor's fastest axes make up one token's row, and its other axes the tokens.
+bool has_rows(const ggml_tensor& tensor, int64_t rows, int64_t width) {
+  int64_t leading = 1;
+  for (int axis = 0; axis < GGML_MAX_DIMS && leading < width; ++axis) leading *= tensor.ne[axis];
+  return leading == width && ggml_nelements(&tensor) == rows * width;
+}
+
+std::vector<float> columns_of(std::span<const float> all, int64_t stride, int64_t first, int64_t width) {
   std::vector<float> part;
-  for (int64_t row = 0; row < rows && first + width <= stride; ++row) {
-    const auto more = all.subspan(row * stride + first, width);
+  for (int64_t start = first; start < std::ssize(all); start += stride) {
+    const auto more = all.subspan(start, width);
     part.insert(part.end(), more.begin(), more.end());
   }
   return part;
@@ -69,6 +76,8 @@ bool Taps::callback(ggml_tensor* node, bool ask, void* taps) noexcept {
   Taps& self = *static_cast<Taps*>(taps);
   try {
     if (ask) {
+      if (!runs(*node)) return false;
+      if (self.watch) self.watch(*node);
       self.asked_ = self.reader_.taps_at(*node);
       return !self.asked_.empty();
     }
@@ -81,18 +90,20 @@ bool Taps::callback(ggml_tensor* node, bool ask, void* taps) noexcept {
 
 void Taps::capture(const Tap& tap) {
   if (tap.form == Tap::tokens) runs_.push_back({dense_copy<int32_t>(*tap.tensor)});
-  if (runs_.empty()) return;
+  if (runs_.empty() || runs_.back().tokens.empty()) return;
   MicroBatch& run = runs_.back();
   if (tap.form == Tap::experts) run.experts = dense_copy<int32_t>(*tap.tensor);
   if (tap.tensor->type != GGML_TYPE_F32) return;
 
   const int64_t rows = std::ssize(run.tokens), width = table_.at(tap.id).width();
+  // A node of another shape is not the stage that it seemed to be.
+  if (tap.form == Tap::rows && !has_rows(*tap.tensor, rows, width)) return;
+  if (tap.form == Tap::columns && !has_rows(*tap.tensor, rows, tap.row_width)) return;
   std::vector<float> values = dense_copy<float>(*tap.tensor);
   if (tap.form == Tap::rows_then_state && std::ssize(values) > rows * width) values.resize(rows * width);
-  if (tap.form == Tap::columns) values = columns_of(values, rows, tap.first_column, width);
+  if (tap.form == Tap::columns) values = columns_of(values, tap.row_width, tap.first_column, width);
   if (tap.form == Tap::expert_weights)
     values = by_expert(values, std::exchange(run.experts, {}), rows, width);
-  // A node of another size is not the stage that it seemed to be.
   if (std::ssize(values) == rows * width) run.tensors[tap.id] = std::move(values);
 }
 
@@ -111,10 +122,9 @@ std::vector<Taps::Row> Taps::rows_in_batch_order(const std::vector<Evaluated>& b
   for (const MicroBatch& run : runs_) {
     for (int64_t i = 0; i < std::ssize(run.tokens); ++i) rows.push_back({&run, i});
   }
-  if (rows.size() != batch.size()) {
-    throw std::runtime_error(
-        fmt::format("llama.cpp's graph embedded {} tokens for a batch of {}", rows.size(), batch.size()));
-  }
+  if (rows.size() != batch.size())
+    refuse_graph(
+        fmt::format("it looks up {} tokens in token_embd for a batch of {}", rows.size(), batch.size()));
   if (one_sequence) return rows;
 
   auto next = rows.begin();
@@ -123,9 +133,11 @@ std::vector<Taps::Row> Taps::rows_in_batch_order(const std::vector<Evaluated>& b
       return row.from->tokens[row.index] == wanted.token && same_bits(values(row, kLogits), wanted.logits);
     });
     if (found == rows.end()) {
-      throw std::runtime_error(
-          fmt::format("llama.cpp returned logits for token {} of the batch that its graph did not compute",
-                      next - rows.begin()));
+      const auto computed = [&](Row row) { return same_bits(values(row, kLogits), wanted.logits); };
+      if (std::ranges::none_of(rows, computed))
+        refuse_graph("no node result_output holds the logits that it returns");
+      throw std::runtime_error(fmt::format(
+          "llama.cpp returned another row's logits for token {} of the batch", next - rows.begin()));
     }
     std::rotate(next++, found, found + 1);
   }
@@ -151,7 +163,7 @@ void Taps::send(const std::vector<Piece>& pieces, const std::vector<Evaluated>& 
     }
     first += count;
   }
-  runs_.clear();
+  forget();
 }
 
 }  // namespace firstdiff::llama

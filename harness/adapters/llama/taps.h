@@ -2,6 +2,7 @@
 #pragma once
 
 #include <exception>
+#include <functional>
 #include <map>
 #include <span>
 
@@ -23,8 +24,13 @@ class Taps {
   // llama.cpp's `cb_eval`, with a Taps as its user data.
   static bool callback(ggml_tensor* node, bool ask, void* taps) noexcept;
 
+  // If set, it sees every node that runs, before it runs.
+  std::function<void(const ggml_tensor&)> watch;
+
   // Sends and forgets all that one decode call showed, but for the logits. `batch` has the pieces' tokens.
+  // Throws AdapterError if the graph does not show which tokens it ran.
   void send(const std::vector<Piece>& pieces, const std::vector<Evaluated>& batch, Sink& sink);
+  void forget() { runs_.clear(); }
 
  private:
   // One run of the graph. llama.cpp cuts a batch into as many as it likes, in any order of sequences.

@@ -1,0 +1,74 @@
+#include "harness/adapters/llama/kernels.h"
+
+#include <ggml-cpp.h>
+
+#include <cmath>
+#include <new>
+
+namespace firstdiff::llama {
+namespace {
+
+// A graph of one operation on inputs that are zero but for a few elements.
+class Experiment {
+ public:
+  Experiment()
+      : backend_(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr)),
+        context_(ggml_init({8 * ggml_tensor_overhead() + ggml_graph_overhead(), nullptr, true})) {
+    if (!backend_ || !context_) throw std::bad_alloc();
+  }
+
+  ggml_context* context() const { return context_.get(); }
+
+  // Gives every tensor so far its memory, filled with zeros.
+  void allocate() {
+    buffer_.reset(ggml_backend_alloc_ctx_tensors(context(), backend_.get()));
+    if (!buffer_) throw std::bad_alloc();
+    ggml_backend_buffer_clear(buffer_.get(), 0);
+  }
+  template <class T>
+  void start_row(ggml_tensor* input, size_t row, T value) {
+    ggml_backend_tensor_set(input, &value, row * input->nb[1], sizeof value);
+  }
+  float first_of(ggml_tensor* output) {
+    ggml_cgraph* graph = ggml_new_graph(context());
+    ggml_build_forward_expand(graph, output);
+    if (ggml_backend_graph_compute(backend_.get(), graph) != GGML_STATUS_SUCCESS) throw std::bad_alloc();
+    float first = 0;
+    ggml_backend_tensor_get(output, &first, 0, sizeof first);
+    return first;
+  }
+
+ private:
+  ggml_backend_ptr backend_;
+  ggml_context_ptr context_;
+  ggml_backend_buffer_ptr buffer_;
+};
+
+constexpr int64_t kHeadSize = 64;
+
+}  // namespace
+
+// With ‖x‖² = ε, the floor gives a length of 1, and the root gives 0.71.
+bool l2_norm_has_floor() {
+  Experiment experiment;
+  ggml_tensor* x = ggml_new_tensor_1d(experiment.context(), GGML_TYPE_F32, kHeadSize);
+  ggml_tensor* normalised = ggml_l2_norm(experiment.context(), x, 1e-6F);
+  experiment.allocate();
+  experiment.start_row(x, 0, 1e-3F);
+  return std::abs(experiment.first_of(normalised) - 1) < 1e-3F;
+}
+
+// Equal scores give the mean of the values 2048 and 1, whose sum is 2048 in f16.
+bool flash_attention_sums_in_f16() {
+  Experiment experiment;
+  ggml_tensor* q = ggml_new_tensor_1d(experiment.context(), GGML_TYPE_F32, kHeadSize);
+  ggml_tensor* k = ggml_new_tensor_2d(experiment.context(), GGML_TYPE_F16, kHeadSize, 2);
+  ggml_tensor* v = ggml_new_tensor_2d(experiment.context(), GGML_TYPE_F16, kHeadSize, 2);
+  ggml_tensor* mean = ggml_flash_attn_ext(experiment.context(), q, k, v, nullptr, 1, 0, 0);
+  experiment.allocate();
+  experiment.start_row(v, 0, ggml_fp32_to_fp16(2048));
+  experiment.start_row(v, 1, ggml_fp32_to_fp16(1));
+  return experiment.first_of(mean) == 1024;
+}
+
+}  // namespace firstdiff::llama

@@ -1,0 +1,148 @@
+#include "harness/adapters/llama/probe.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <numeric>
+
+#include "harness/adapters/llama/kernels.h"
+
+namespace firstdiff::llama {
+namespace {
+
+using Values = std::vector<double>;
+
+// Each activation, with the rows of every token so far.
+struct Activations : Sink {
+  std::map<TensorId, Values> rows;
+
+  void tensor(int, TensorId id, const TensorView& value) override {
+    std::ranges::copy(value.values(), std::back_inserter(rows[id]));
+  }
+};
+
+// Known departures from the model's formulas. Each is declared only if the graph has that very departure.
+class Departures {
+ public:
+  Departures(const Model& model, const StageTable& table)
+      : eps_(static_cast<float>(model.final_norm.eps)),
+        delta_net_(
+            std::ranges::any_of(table.all(), [](const StageInfo& s) { return s.id.stage == Stage::b_proj; })),
+        rwkv7_(std::holds_alternative<Rwkv7>(model.layers[0].mixer)) {}
+
+  void see(const ggml_tensor& node) {
+    const auto constant = std::bit_cast<float>(node.op_params[0]);
+    if (delta_net_ && node.op == GGML_OP_L2_NORM && constant == eps_) l2_norm_ = true;
+    if (rwkv7_ && node.op == GGML_OP_SCALE && constant == -0.606531F) short_decay_ = true;
+  }
+
+  std::vector<std::string> conventions() const {
+    std::vector<std::string> names;
+    if (l2_norm_ && l2_norm_has_floor()) names.emplace_back("l2-norm-floor");
+    if (short_decay_) names.emplace_back("rwkv7-decay-six-digits");
+    return names;
+  }
+
+ private:
+  float eps_;
+  bool delta_net_, rwkv7_;
+  bool l2_norm_ = false, short_decay_ = false;
+};
+
+// The two checks below refuse only states that hold the right values in other places, since a new layout and
+// a bug then look alike. States with wrong values are left for the judge to blame.
+
+// A cache or a window is a copy of the rows of an activation.
+void check_copies(const States& states, const Activations& shown, const StageTable& table) {
+  Values saved, expected;
+  std::optional<TensorId> first_unequal;
+  for (const auto& [id, state] : states) {
+    const auto source = table.at(id).source;
+    if (!source || !shown.rows.contains(*source)) continue;
+    const Values &rows = shown.rows.at(*source), read = state.view().values();
+    Values copy(read.size());  // the last rows, after any zeros
+    std::copy_n(rows.rbegin(), std::min(rows.size(), copy.size()), copy.rbegin());
+    copy = Tensor::from_values(state.dtype, state.shape, copy).view().values();
+    if (!first_unequal && copy != read) first_unequal = id;
+    saved.insert(saved.end(), read.begin(), read.end());
+    expected.insert(expected.end(), copy.begin(), copy.end());
+  }
+  const auto by_bits = [](double value) { return std::bit_cast<uint64_t>(value); };  // NaN has no order
+  std::ranges::sort(saved, {}, by_bits);
+  std::ranges::sort(expected, {}, by_bits);
+  if (first_unequal && saved == expected)
+    refuse_saved_state(name_of(*first_unequal) + " has the graph's values in another order");
+}
+
+// The share of a matrix's sum of squares that lies along `direction` in its rows. NaN if either is zero.
+double share_along(std::span<const double> matrix, std::span<const double> direction) {
+  const auto dot = [](std::span<const double> a, std::span<const double> b) {
+    return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+  };
+  double along = 0;
+  for (size_t row = 0; row + direction.size() <= matrix.size(); row += direction.size())
+    along += std::pow(dot(direction, matrix.subspan(row)), 2);
+  return along / (dot(matrix, matrix) * dot(direction, direction));
+}
+
+// Each head's [key, value] matrix, of every layer that has them.
+std::vector<std::pair<TensorId, Values>> matrices_in(const States& states, const StageTable& table) {
+  std::vector<std::pair<TensorId, Values>> matrices;
+  for (const auto& [id, state] : states) {
+    if (table.at(id).kind != StageKind::accumulated) continue;
+    for (int64_t head = 0; head < state.view().rows(); ++head)
+      matrices.emplace_back(id, state.view().slice_rows(head, 1).values());
+  }
+  return matrices;
+}
+
+// After one token, a head's matrix is a key times a value, and the head's scan is a multiple of that value.
+// So each row of the matrix is parallel to the scan. That tells a square matrix from its transpose, and one
+// head from another.
+void check_matrices(const States& states, const States& transposed, const Activations& shown,
+                    const StageTable& table) {
+  const auto matrices = matrices_in(states, table);
+  for (size_t i = 0; i < matrices.size(); ++i) {
+    const auto& [id, matrix] = matrices[i];
+    const auto scan = shown.rows.find({id.layer, Stage::scan});
+    if (scan == shown.rows.end()) continue;
+    const size_t size = table.at(id).row[1], head = i % table.at(id).rows;  // all layers have as many heads
+    const auto direction = std::span(scan->second).subspan(head * size, size);
+    if (!(share_along(matrix, direction) < 0.5)) continue;
+    const auto fits = [&](const auto& other) { return share_along(other.second, direction) > 0.9999; };
+    if (std::ranges::any_of(matrices, fits) || std::ranges::any_of(matrices_in(transposed, table), fits))
+      refuse_saved_state(name_of(id) + " has the graph's values in another order");
+    return;
+  }
+}
+
+}  // namespace
+
+Probed probe(const LoadedModel& loaded, const Model& model, const StageTable& table,
+             const Settings& settings) {
+  Departures departures(model, table);
+  Taps taps(model, table);
+  taps.watch = [&](const ggml_tensor& node) { departures.see(node); };
+  Session session(loaded, 1, 3, settings, &taps);
+  Activations shown;
+  const auto run = [&](const Tokens& tokens) {
+    const std::vector<Piece> pieces{{0, tokens}};
+    const std::vector<Evaluated> batch = session.evaluate(pieces);
+    if (settings.read_graph) taps.send(pieces, batch, shown);
+    return settings.read_state ? session.save(0) : std::vector<std::byte>();
+  };
+  // The ends of a vocabulary hold special tokens, whose embeddings may be zero.
+  const std::vector<std::byte> after_one = run({model.vocab / 2});
+  const std::vector<std::byte> after_three = run({model.vocab / 3, model.vocab / 4});
+  if (!settings.read_state) return {departures.conventions()};
+
+  const SavedLayout layout = find_layout(after_three, model, table);
+  SavedLayout transposed = layout;
+  transposed.transposed = true;
+  check_copies(read_saved_state(after_three, model, table, layout), shown, table);
+  check_matrices(read_saved_state(after_one, model, table, layout),
+                 read_saved_state(after_one, model, table, transposed), shown, table);
+  return {departures.conventions(), layout};
+}
+
+}  // namespace firstdiff::llama
