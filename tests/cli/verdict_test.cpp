@@ -4,6 +4,8 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <iterator>
+#include <sstream>
 
 #include "tests/cli/cli.h"
 #include "tests/support/oracle.h"
@@ -28,6 +30,20 @@ Words tiny_models() {
   Words names = listed("models");
   std::erase_if(names, [](const std::string& name) { return !name.starts_with("tiny:"); });
   return names;
+}
+
+constexpr const char* kRepin = "; if the change is meant, run tests/pinned/update.py and read the diff";
+
+// The rows of a table in tests/pinned, without its heading.
+std::vector<Words> pinned(const std::string& name) {
+  std::istringstream file(read_file(fixtures_dir().parent_path() / "tests/pinned" / name));
+  std::vector<Words> rows;
+  for (std::string line; std::getline(file, line);) {
+    std::istringstream cells(line);
+    if (!line.starts_with('#'))
+      rows.emplace_back(std::istream_iterator<std::string>(cells), std::istream_iterator<std::string>());
+  }
+  return rows;
 }
 
 std::string test_name(const testing::TestParamInfo<std::string>& each) {
@@ -59,13 +75,32 @@ INSTANTIATE_TEST_SUITE_P(Folders, CleanOracle, testing::ValuesIn(oracles()),
 
 class CleanPreset : public testing::TestWithParam<std::string> {};
 
-TEST_P(CleanPreset, PassesTheScenarios) {
-  const Words models = tiny_models(), scenarios = listed("scenarios");
-  const size_t index = std::ranges::find(models, GetParam()) - models.begin();
-  for (size_t s = 0; s < scenarios.size(); ++s) {
-    if (!full() && s % 6 != index % 6) continue;
-    for (const std::string& precision : precisions(index + s / 6))
-      expect_clean(GetParam(), precision, {"--scenario", scenarios[s]});
+// The engine's last bits depend on the compiler, and so on whether it fuses products and sums. That moves a
+// single score a good deal, and their mean a little.
+TEST_P(CleanPreset, KeepsItsPinnedScores) {
+  int runs = 0;
+  for (const Words& row : pinned("clean.txt")) {
+    if (row.at(0) != GetParam()) continue;
+    SCOPED_TRACE(testing::PrintToString(row) + kRepin);
+    const TempDir out;
+    expect_clean(row.at(0), row.at(1), {"--scenario", row.at(2), "--out", out.path()});
+    const auto report = nlohmann::json::parse(read_file(out.path() / "report.json"));
+    double sum = 0;
+    for (const auto& tensor : report["tensors"]) sum += tensor["score"].get<double>();
+    EXPECT_EQ(report["compared"], std::stoi(row.at(3)));
+    EXPECT_NEAR(sum / static_cast<double>(report["tensors"].size()) / std::stod(row.at(4)), 1, 0.05);
+    EXPECT_NEAR(report["worst_passing"]["score"].get<double>(), std::stod(row.at(5)), 0.8);
+    EXPECT_NEAR(report["sensitivity"]["typical"].get<double>() / std::stod(row.at(6)), 1, 0.05);
+    ++runs;
+  }
+  EXPECT_GE(runs, 3) << "a new preset needs its lines in tests/pinned/clean.txt";
+}
+
+TEST_P(CleanPreset, PassesEveryScenario) {
+  if (!full()) GTEST_SKIP() << "only in the full run; the pinned runs are a sample of these";
+  for (const std::string& scenario : listed("scenarios")) {
+    for (const std::string& precision : kPrecisions)
+      expect_clean(GetParam(), precision, {"--scenario", scenario});
   }
 }
 
@@ -157,14 +192,25 @@ TEST(LastLayer, AStaleResidualBufferShowsInTheFinalNorm) {
 
 class Selftest : public testing::TestWithParam<std::string> {};
 
-TEST_P(Selftest, MeetsItsRates) {
-  if (!full() && GetParam() == "f16") GTEST_SKIP() << "only in the full run";
+TEST_P(Selftest, EachFaultKeepsItsPinnedPlaceAndCause) {
   const Outcome run = firstdiff({"selftest", "--engine", "cuda-sim", "--precision", GetParam(), "--json"});
   const nlohmann::json card = run.json()["precisions"][GetParam()];
-  const double planted = card["planted"];
-  EXPECT_GE(planted, 40);
-  EXPECT_GE(card["placed_exactly"].get<double>(), (GetParam() == "f32" ? 1.0 : 0.9) * planted);
-  EXPECT_GE(card["cause_right"].get<double>(), 0.8 * planted);
+  std::map<std::string, Words> found;
+  for (const auto& fault : card["faults"]) {
+    const nlohmann::json first =
+        fault["first"].is_null() ? nlohmann::json{{"cause", "missed"}} : fault["first"];
+    Words& row = found[fault["name"]] = {fault["name"], GetParam()};
+    for (const char* key : {"step", "layer", "stage", "cause"}) {
+      const nlohmann::json cell = first.value(key, nlohmann::json());
+      row.push_back(cell.is_null() ? "-" : cell.is_string() ? cell.get<std::string>() : cell.dump());
+    }
+  }
+  for (const Words& row : pinned("faults.txt")) {
+    if (row.at(1) != GetParam()) continue;
+    EXPECT_EQ(found[row[0]], row) << kRepin;
+    found.erase(row[0]);
+  }
+  EXPECT_THAT(found, testing::IsEmpty()) << "these are not pinned" << kRepin;
   EXPECT_EQ(card["cause_wrong"], 0);
   EXPECT_EQ(card["false_alarms"], 0);
   EXPECT_EQ(run.status, 0);
