@@ -127,7 +127,7 @@ struct Mamba2 {
   Parameters a_log;    // [Hm]; the log decay is -exp(a_log) · Δ, with Δ = softplus(W_dt x + dt_bias)
   Parameters dt_bias;  // [Hm]
   Parameters skip;     // [Hm]; D, the share of u that goes round the state
-  Norm norm;           // [I], after the gate; its group is I in Hugging Face, and I / Gm in GGUF
+  Norm norm;           // [I], after the gate; its group is I / Gm
   Linear out;          // [D, I]
 };
 
@@ -201,7 +201,7 @@ struct Layer {
 struct Model {
   std::filesystem::path path;
   std::string family;       // Hugging Face's model_type, such as qwen3_5
-  std::string fingerprint;  // 16 hex digits, from the settings and a sample of every weight
+  std::string fingerprint;  // from the settings and every weight: see core/fingerprint.h
   int hidden = 0;
   int vocab = 0;
   TensorView embedding;  // [vocab, D]; the first layer gets embedding_norm(embedding_scale · row)
@@ -212,9 +212,14 @@ struct Model {
   Linear head;                          // [vocab, D]; the bytes of `embedding` when tied
   double logit_scale = 1;               // multiplies the head's result
   std::shared_ptr<const void> storage;  // keeps every view valid
+  // Sliding attention is not implemented, but up to this many tokens it is the same as full attention.
+  std::optional<int> window;
 };
 
 // Maps a Hugging Face folder or a GGUF file. Throws InputError.
 Model load_model(const std::filesystem::path& path);
+
+// Throws InputError if a sequence this long would leave the model's window.
+void require_within_window(const Model& model, int64_t tokens);
 
 }  // namespace firstdiff

@@ -56,16 +56,18 @@ void refuse_unimplemented(const Settings& config, const Family& family) {
 }
 
 // A window that is as long as the model's context never leaves a token out.
-void refuse_sliding_window(const Settings& config, const Family& family, int layers) {
+std::optional<int> read_window(const Settings& config, const Family& family, int layers) {
+  if (config.has("layer_types") ||
+      (!family.layer_types_alias.empty() && config.has(family.layer_types_alias)))
+    return {};
   const bool switched = family.sliding == Sliding::by_switch && config.flag("use_sliding_window", false) &&
                         !config.is_null("sliding_window") &&
                         config.integer("max_window_layers", 0, INT_MAX, 28) < layers;
-  if (!switched && (family.sliding != Sliding::by_window || !config.has("sliding_window"))) return;
+  if (!switched && (family.sliding != Sliding::by_window || !config.has("sliding_window"))) return {};
   const int window = config.integer("sliding_window", 1, INT_MAX, 4096);
-  if (window >= config.integer("max_position_embeddings", 1, INT_MAX, INT_MAX)) return;
-  config.refuse(
-      switched ? "use_sliding_window" : "sliding_window",
-      fmt::format("sliding-window attention; deleting the key changes nothing up to {} tokens", window));
+  if (window >= config.integer("max_position_embeddings", 1, INT_MAX, INT_MAX)) return {};
+  if (switched) config.refuse("use_sliding_window", "sliding-window attention");
+  return window;
 }
 
 std::vector<MixerKind> read_layers(const Settings& config, const Family& family) {
@@ -73,7 +75,6 @@ std::vector<MixerKind> read_layers(const Settings& config, const Family& family)
   const bool aliased = !family.layer_types_alias.empty() && config.has(family.layer_types_alias);
   const std::string_view key = aliased ? family.layer_types_alias : "layer_types";
   if (!config.has(key)) {
-    refuse_sliding_window(config, family, count);
     const int interval = family.attention_interval;
     return layer_pattern(count, family.mixer,
                          interval > 0 ? config.size("full_attention_interval", interval) : 0);
@@ -126,6 +127,7 @@ Spec hf_spec(const Settings& root) {
             .mlp_bias = read_bias(config, family.mlp_bias),
             .prefixes = body_prefixes(family, nested),
             .skipped = {family.hf_skipped.begin(), family.hf_skipped.end()}};
+  spec.window = read_window(config, family, static_cast<int>(spec.layers.size()));
   for (const Reader read : family.hf_readers) read(config, spec);
   return spec;
 }

@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include "core/error.h"
 #include "core/fingerprint.h"
 #include "core/formats/checkpoint.h"
@@ -30,6 +32,7 @@ Model load_checkpoint(const fs::path& path, bool with_fingerprint) {
   loader::Weights weights(std::move(checkpoint));
   Model model = loader::bind_model(spec, weights);
   model.path = path;
+  model.window = spec.window;
   if (with_fingerprint) model.fingerprint = loader::fingerprint_of(model, spec, weights);
   return model;
 }
@@ -37,6 +40,14 @@ Model load_checkpoint(const fs::path& path, bool with_fingerprint) {
 }  // namespace
 
 Model load_model(const fs::path& path) { return load_checkpoint(path, true); }
+
+void require_within_window(const Model& model, int64_t tokens) {
+  if (!model.window || tokens <= *model.window) return;
+  throw InputError(model.path / "config.json",
+                   fmt::format("sliding_window = {0} is not supported (sliding-window attention), except in "
+                               "sequences of up to {0} tokens, where it changes nothing",
+                               *model.window));
+}
 
 Model load_model_without_fingerprint(const fs::path& path) { return load_checkpoint(path, false); }
 

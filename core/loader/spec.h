@@ -80,6 +80,7 @@ struct Spec {
   int head_size = 0;
   RopeSpec rope;
   std::optional<double> attention_scale;  // where it is not 1/√d
+  std::optional<int> window;              // see Model
   ScanSpec delta_net, mamba2;
   Rwkv6Spec rwkv6;
   Rwkv7Spec rwkv7;

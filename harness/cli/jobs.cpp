@@ -157,8 +157,13 @@ Report check_report(const Arguments& a) { return comparing(a, judge_trace); }
 Report diff_report(const Arguments& a) { return comparing(a, compare_traces); }
 
 WeightsReport weights_report(const Arguments& a, const Progress& progress) {
+  const auto open_whole = [](const std::string& name) {
+    Model model = open_model(name);
+    require_within_window(model, INT64_MAX);  // a conversion must be right at any length
+    return model;
+  };
   return watching({a.subject, a.other},
-                  [&](const auto&) { return compare_weights(a.subject, a.other, open_model, progress); });
+                  [&](const auto&) { return compare_weights(a.subject, a.other, open_whole, progress); });
 }
 
 Recorded record_trace(const Arguments& a, const Progress& note) {
@@ -179,6 +184,7 @@ Recorded record_generation(const Arguments& a, const Model& model) {
               a.decode.value_or(kDefaultGenerated),
               {{0, prompt_of(a, model)}},
               a.stop ? parse_tokens("--stop", *a.stop, model) : Tokens()};
+  require_within_window(model, std::ssize(op.pieces[0].tokens) + op.count);
   struct : TraceSink {
     void add(const TensorKey&, const TensorView&) override {}
     void finish(const TraceHeader&) override {}

@@ -26,7 +26,7 @@ std::vector<Convention::Kind> with_default_of_trace(std::vector<Convention::Kind
   });
   std::error_code ignored;
   if (!declared && is_first_half(header.fingerprint) && first_mamba(model) &&
-      std::filesystem::exists(model.path / "config.json", ignored))
+      first_mamba(model)->map.sources > 1 && std::filesystem::exists(model.path / "config.json", ignored))
     conventions.push_back(Convention::mamba_norm_whole);
   return conventions;
 }
@@ -53,6 +53,8 @@ Evidence::Evidence(const Model& model, const Trace& trace, std::vector<Conventio
       throw InputError(trace.file(), fmt::format("step {}: {}", event.step, error.what()));
     }
   }
+
+  for (const Node& node : history_.nodes()) require_within_window(model, node.length());
 
   std::map<std::pair<int, int>, int> tokens;  // by event and sequence
   for (const Node& node : history_.nodes())

@@ -9,6 +9,7 @@
 #include "core/inventory.h"
 #include "fixtures/models/presets.h"
 #include "tests/core/edit.h"
+#include "tests/families/rig.h"
 #include "tests/support/support.h"
 
 namespace firstdiff::test {
@@ -93,7 +94,6 @@ TEST(SavedFiles, ASettingThatChangesNothingIsAccepted) {
 
 TEST(SavedFiles, ASettingThatChangesTheMathsIsRefusedByName) {
   const Patched cases[] = {
-      {"llama3_rope", R"("sliding_window": 4)", "sliding_window = 4 is not"},
       {"qwen2", R"("use_sliding_window": true, "sliding_window": 4, "max_window_layers": 2)",
        "use_sliding_window = true is not"},
       {"qwen2", R"("rope_scaling": {"type": "linear", "factor": 2})", "rope_scaling.type"},
@@ -108,6 +108,16 @@ TEST(SavedFiles, ASettingThatChangesTheMathsIsRefusedByName) {
   for (const Patched& each : cases)
     EXPECT_THAT(copy_of(each.model, each.members).error(), HasSubstr(each.words));
   EXPECT_THAT(copy_of("qwen2").set_null("/is_causal").error(), HasSubstr("is_causal = null"));
+}
+
+TEST(SavedFiles, ASlidingWindowIsRefusedOnlyWhereASequenceLeavesIt) {
+  const auto verdict_with = [](int window) {
+    Edit edit = copy_of("llama3_rope", "\"sliding_window\": " + std::to_string(window));
+    const Model model = load_model(edit.write());
+    return check_with(model, simulate(model)).verdict;  // 26 tokens
+  };
+  EXPECT_EQ(verdict_with(26), Verdict::pass);
+  EXPECT_THAT(input_error([&] { verdict_with(25); }), HasSubstr("config.json: sliding_window = 25 is not"));
 }
 
 TEST(SavedFiles, PythonsWordsForNumbersAreRead) {
