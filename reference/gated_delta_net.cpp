@@ -22,23 +22,45 @@ Matrix scan(Pass& pass, const GatedDeltaNet& m, const Matrix& q, const Matrix& k
       pass.departs({Stage::scan, "the update adds β v without subtracting Sᵀk"}, Departure::term);
   const Matrix decay = pass.decay({Stage::scan, "the decay"}, g);
 
+  // One head's state S takes the tokens of a chunk, one at a time.
+  const auto advance = [&](Eigen::Map<Matrix>& S, const DeltaChunk& c) {
+    Matrix y(c.v.rows(), dv);
+    for (Index t = 0; t < y.rows(); ++t) {
+      const auto q_t = c.q.middleRows(t, 1), k_t = c.k.middleRows(t, 1);
+      const double w = c.decay(t, 0), before = decay_last ? 1 : w;  // the decay that the update finds
+
+      const double recall = no_recall ? 0 : recall_first ? 1 : before;
+      Matrix delta = c.beta(t, 0) * (c.v.row(t) - recall * pass.dot(Stage::scan, k_t, S));
+      pass.rounding().accumulated(Stage::scan, elements(delta));
+      if (decay_last) delta *= w;
+      if (output_first) y.row(t) = before * pass.dot(Stage::scan, q_t, S);
+      pass.update(elements(S), Matrix::Constant(1, dk, w), k_t, delta);
+      if (!output_first) y.row(t) = pass.dot(Stage::scan, q_t, S);
+    }
+    return y;
+  };
+
+  const Index longest = pass.rounding().chunk_length(Stage::scan);
   Matrix y(v.rows(), v.cols());
   for (const Segment& s : pass.segments()) {
     Matrix state = pass.load(Stage::recurrent_state, s, map.heads, dk * dv);
     for (int n = 0; n < map.heads; ++n) {
       auto S = Matrix::Map(state.row(n).data(), dk, dv);
-      for (Index t = s.first; t < s.first + s.rows; ++t) {
-        const auto q_t = q.block(t, map.source(n) * dk, 1, dk), k_t = k.block(t, map.source(n) * dk, 1, dk);
-        auto y_t = y.block(t, n * dv, 1, dv);
-        const double w = decay(t, n), before = decay_last ? 1 : w;  // the decay that the update finds
-
-        const double recall = no_recall ? 0 : recall_first ? 1 : before;
-        Matrix delta = beta(t, n) * (v.block(t, n * dv, 1, dv) - recall * pass.dot(Stage::scan, k_t, S));
-        pass.rounding().accumulated(Stage::scan, elements(delta));
-        if (decay_last) delta *= w;
-        if (output_first) y_t = before * pass.dot(Stage::scan, q_t, S);
-        pass.update(elements(S), Matrix::Constant(1, dk, w), k_t, delta);
-        if (!output_first) y_t = pass.dot(Stage::scan, q_t, S);
+      for (Index t = s.first; t < s.first + s.rows; t += longest) {
+        const Index rows = std::min(longest, s.first + s.rows - t), key = map.source(n) * dk;
+        const DeltaChunk chunk{t,
+                               q.block(t, key, rows, dk),
+                               k.block(t, key, rows, dk),
+                               v.block(t, n * dv, rows, dv),
+                               beta.block(t, n, rows, 1),
+                               decay.block(t, n, rows, 1),
+                               S};
+        const auto error = s.rows > 1 ? pass.rounding().solved_at_once(Stage::scan, chunk) : std::nullopt;
+        y.block(t, n * dv, rows, dv) = advance(S, chunk);
+        if (error) {
+          y.block(t, n * dv, rows, dv) += error->output;
+          S += error->state;
+        }
       }
     }
     pass.store(Stage::recurrent_state, s, std::move(state));
@@ -68,7 +90,8 @@ Matrix mix(Pass& pass, const GatedDeltaNet& m, const Matrix& x) {
   const Site norm{Stage::scan_gated, "the norm"};
   const Matrix gated =
       pass.departs({Stage::scan_gated, "the gate is applied before the norm"}, Departure::order)
-          ? pass.value(Stage::scan_gated, pass.norm(norm, m.norm, y.cwiseProduct(gate)))
+          ? pass.value(Stage::scan_gated,
+                       pass.norm(norm, m.norm, pass.multiply({Stage::scan_gated, "the gated scan"}, y, gate)))
           : pass.multiply(Stage::scan_gated, pass.norm(norm, m.norm, y), gate);
   return pass.linear(Stage::mixer_out, m.out, gated);
 }

@@ -2,6 +2,7 @@
 // hypothesis about what an engine computed.
 #pragma once
 
+#include <climits>
 #include <string_view>
 #include <variant>
 #include <vector>
@@ -56,10 +57,27 @@ class Taps {
   virtual void branch(int /*column*/, const Matrix& /*result, for the rows that evaluate it*/) {}
 };
 
+// One head's share of a run of tokens in the delta rule. `beta` and `decay` have one column.
+struct DeltaChunk {
+  Index first;  // among the rows of the pass
+  Block q, k, v, beta, decay;
+  Block state;  // before the first token
+};
+
+// What a chunk's outputs, and the state after it, are off by.
+struct ChunkError {
+  Matrix output, state;
+};
+
 // Told of every place where an engine would round. As it stands, it is exact.
 class Rounding {
  public:
-  using Values = std::span<double>;
+  struct Values : std::span<double> {
+    Values(std::span<double> values, Index tokens = 0) : span(values), tokens(tokens) {}
+    Values(double* first, size_t count) : span(first, count) {}
+
+    Index tokens = 0;  // if the values are one row for each token of the pass, their number
+  };
 
   virtual ~Rounding() = default;
   virtual void stored(Site, Values) {}       // in the type of the site's stage
@@ -69,10 +87,16 @@ class Rounding {
   virtual void angles(Site, Values) {}       // RoPE's frequencies and angles
   // One for each pair of a head, in order
   virtual void frequencies(Site site, Values f) { angles(site, f); }
-  // 1 - exp(g) or ln(1 + x), whose error is a share of 1 rather than of the result
+  virtual void sine(Site, const Matrix& /*angles*/, Matrix& /*their sines or cosines*/) {}
+  // 1 - exp(g), ln(1 + x) or 1 + tanh(x), whose error is a share of 1 rather than of the result
   virtual void near_one(Site, Values) {}
+  virtual void activated(Site, Activation, const Matrix& /*input*/, Matrix& /*result*/) {}
+  virtual void decays(Site, Values) {}  // results of exp that a scan multiplies its state by
   virtual void kink(Site, Matrix& /*what a ReLU is about to cut at zero*/) {}
   virtual void chunked(Site, Matrix& /*log_decay*/, const Segment&) {}
+  // The most tokens that a kernel would solve the delta rule for at once, and the error of doing so.
+  virtual Index chunk_length(Site) const { return INT_MAX; }
+  virtual std::optional<ChunkError> solved_at_once(Site, const DeltaChunk&) { return std::nullopt; }
   virtual Matrix dot(Site, const Block& a, const Block& b) { return times(a, b); }
   virtual Matrix dot_transposed(Site, const Block& a, const Block& b) { return times_transposed(a, b); }
   virtual void positive_sum(Site, double& /*total*/, std::span<const double> /*terms*/) {}

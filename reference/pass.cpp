@@ -14,10 +14,12 @@ Matrix rotate(Rounding& rounding, Site site, Rotation rotation, Matrix x) {
     rounding.angles(site, {&rounded, 1});
     if (frequency != 0) frequency *= std::exp(rounded - exact);
   }
-  rounding.frequencies(site, rotation.frequencies);
+  rounding.frequencies(site, std::span(rotation.frequencies));
   Matrix angles = rotation.angles();
   rounding.angles(site, elements(angles));
   Matrix cos = angles.array().cos(), sin = angles.array().sin();
+  rounding.sine(site, angles, cos);
+  rounding.sine(site, angles, sin);
   rounding.stored(site, elements(cos));
   rounding.stored(site, elements(sin));
   rounding.stored(site, elements(x));  // each of the two products is rounded before they are added
@@ -26,9 +28,9 @@ Matrix rotate(Rounding& rounding, Site site, Rotation rotation, Matrix x) {
 
 Matrix Pass::finish(Site site, const Matrix& input, Matrix value) {
   edit(site, Result{value, input});
-  rounding_.stored(site, elements(value));
+  rounding_.stored(site, by_token(value));
   // A fused kernel may have gone on with more bits than it showed, so a tapped value is not exact either.
-  if (site.part.empty() && taps_.tap(site.stage, value)) rounding_.stored(site, elements(value));
+  if (site.part.empty() && taps_.tap(site.stage, value)) rounding_.stored(site, by_token(value));
   return value;
 }
 
@@ -36,12 +38,12 @@ Matrix Pass::linear(Site site, Linear linear, Matrix x) {
   edit(site, Product{linear, x});
   Matrix y = rounding_.product(site, linear, x);
   if (y.cols() == 0 && taps_.tap(site.stage, y)) {
-    rounding_.stored(site, elements(y));
+    rounding_.stored(site, by_token(y));
     return y;
   }
   if (!linear.bias.empty()) {
-    rounding_.stored(site, elements(y));
-    rounding_.parameters(site, linear.bias);
+    rounding_.stored(site, by_token(y));
+    rounding_.parameters(site, std::span(linear.bias));
     y.rowwise() += Eigen::RowVectorXd::Map(linear.bias.data(), y.cols());
   }
   return finish(site, x, std::move(y));
@@ -65,15 +67,15 @@ Matrix Pass::normalise(Site site, Normalisation norm, const Matrix& x) {
     group /= divisor;
   }
   if (!norm.weight.empty()) {
-    rounding_.stored(site, elements(y));
-    rounding_.parameters(site, norm.weight);
+    rounding_.stored(site, by_token(y));
+    rounding_.parameters(site, std::span(norm.weight));
     const auto size = static_cast<Index>(norm.weight.size());
     Matrix::Map(y.data(), y.size() / size, size).array().rowwise() *=
         Eigen::RowVectorXd::Map(norm.weight.data(), size).array() + norm.offset;
   }
   if (!norm.bias.empty()) {
-    rounding_.stored(site, elements(y));
-    rounding_.parameters(site, norm.bias);
+    rounding_.stored(site, by_token(y));
+    rounding_.parameters(site, std::span(norm.bias));
     const auto size = static_cast<Index>(norm.bias.size());
     Matrix::Map(y.data(), y.size() / size, size).rowwise() += Eigen::RowVectorXd::Map(norm.bias.data(), size);
   }
@@ -104,17 +106,19 @@ Matrix Pass::activate(Site site, Activation function, const Matrix& x) {
     rounding_.kink(site, near);
     y = evaluate(function, near);
   }
-  rounding_.accumulated(site, elements(y));  // library functions are not correctly rounded
-  if (function == Activation::softplus) rounding_.near_one(site, elements(y));
-  // These are x times a gate, whose absolute error x magnifies. The gate underflows before the product does,
-  // and GELU's, (1 + erf) / 2, cancels as well.
-  const bool gelu = function == Activation::gelu || function == Activation::gelu_tanh;
-  if (gelu || function == Activation::silu) {
+  rounding_.accumulated(site, by_token(y));  // library functions are not correctly rounded
+  // The sigmoid may be computed as (1 + tanh(x / 2)) / 2, which cancels where x is very negative.
+  if (function == Activation::softplus || function == Activation::sigmoid)
+    rounding_.near_one(site, by_token(y));
+  // These are x times such a gate, whose absolute error x magnifies. It also underflows before the product
+  // does.
+  if (function == Activation::silu || function == Activation::gelu || function == Activation::gelu_tanh) {
     Matrix error = Matrix::Zero(x.rows(), x.cols());
-    rounding_.stored(site, elements(error));
-    if (gelu) rounding_.near_one(site, elements(error));
+    rounding_.stored(site, by_token(error));
+    rounding_.near_one(site, by_token(error));
     y += x.cwiseProduct(error);
   }
+  rounding_.activated(site, function, x, y);
   return finish(site, x, std::move(y));
 }
 
@@ -140,7 +144,7 @@ Matrix Pass::rotate(Site site, const Rope& rope, Index head_size, const Matrix& 
 Matrix Pass::inner(Site site, const Matrix& x) {
   Matrix value = x;
   edit(site, Result{value, x});
-  rounding_.accumulated(site, elements(value));
+  rounding_.accumulated(site, by_token(value));
   return value;
 }
 
@@ -170,6 +174,7 @@ void Pass::softmax(Site site, std::span<double> scores) {
 Matrix Pass::decay(Site site, Matrix log_decay) {
   for (const Segment& segment : segments_) rounding_.chunked(site, log_decay, segment);
   Matrix value = evaluate(Activation::exp, log_decay);
+  rounding_.decays(site, elements(value));
   edit(site, Decay{value});
   return inner(site, value);
 }
@@ -183,8 +188,7 @@ Matrix Pass::parameters(Site site, const Parameters& values, Index rows) {
 }
 
 Matrix Pass::per_token(Site site, const Parameters& values) {
-  const Index rows = segments_.empty() ? 0 : segments_.back().first + segments_.back().rows;
-  return parameters(site, values).replicate(rows, 1);
+  return parameters(site, values).replicate(rows(), 1);
 }
 
 Matrix Pass::earlier(Site site, TensorId id) { return inner(site, taps_.earlier(id)); }

@@ -66,6 +66,8 @@ class Pass {
   void edit(Site site, Subject&& subject) {
     if (edits_) edits_->edit({site.stage, site.part}, &subject);
   }
+  Index rows() const { return segments_.empty() ? 0 : segments_.back().first + segments_.back().rows; }
+  Rounding::Values by_token(Matrix& x) const { return {elements(x), x.rows() == rows() ? x.rows() : 0}; }
   Matrix finish(Site site, const Matrix& input, Matrix value);
   Matrix normalise(Site site, Normalisation norm, const Matrix& x);
   Matrix appended(Stage state, const Segment& segment, const Matrix& past, const Matrix& x);

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 
 namespace firstdiff {
@@ -13,20 +14,28 @@ constexpr size_t kMinSteps = 4;  // with fewer, the lanes' estimate of the noise
 // rounding error, whose variance is about half of the modelled one, so half is not allowed to average out.
 constexpr double kCoherentShare = 0.5;
 
+constexpr double kLaneDoubt = 2;  // sixteen lanes overstate a variance by more than this once in a hundred
+
 }  // namespace
 
 Lean lean_of(const NodeRows& part) {
   if (part.check.stage->kind != StageKind::accumulated) return {};
   Lean lean;
   double size = 0;
+  Eigen::VectorXd by_lane = Eigen::VectorXd::Zero(part.check.projections.rows());
   for (Index head = 0; head < part.rows; ++head) {
     const auto exact = part.check.exact.row(head);
     const double projection = (part.check.engine->row(head) - exact).dot(exact);
     const double variance = part.check.projected_variance[head];
-    if (variance > 0) lean.in_noise += projection / std::sqrt(variance * static_cast<double>(part.rows));
+    if (variance > 0) lean.in_noise += projection / std::sqrt(variance);
+    if (variance > 0 && by_lane.size() > 0) by_lane += part.check.projections.col(head) / std::sqrt(variance);
     lean.relative += projection;
     size += exact.squaredNorm();
   }
+  // The sum's variance is the number of heads if their errors are independent. But they share some, such as
+  // the bias of exp, and the same sum in each lane shows how much.
+  const double in_lanes = by_lane.size() > 0 ? by_lane.cwiseAbs2().mean() : 0;
+  lean.in_noise /= std::sqrt(std::max(static_cast<double>(part.rows), in_lanes / kLaneDoubt));
   lean.relative /= size;
   return lean;
 }

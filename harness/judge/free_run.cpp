@@ -1,5 +1,9 @@
 #include "harness/judge/free_run.h"
 
+#include <cmath>
+
+#include "harness/judge/declared.h"
+
 namespace firstdiff {
 
 using reference::elements;
@@ -9,11 +13,24 @@ FreeRun::FreeRun(const Evidence& evidence, TraceSink* sink)
     : evidence_(evidence),
       sink_(sink),
       last_use_(last_uses(evidence.history())),
+      residuals_(evidence.history().size()) {
+  for (const Convention::Kind kind : evidence.conventions)
+    beside_[kind] = std::unique_ptr<FreeRun>(new FreeRun(evidence, kind));
+}
+
+FreeRun::FreeRun(const Evidence& evidence, Convention::Kind convention)
+    : evidence_(evidence),
+      sink_(nullptr),
+      convention_(convention),
+      last_use_(last_uses(evidence.history())),
       residuals_(evidence.history().size()) {}
 
 Matrix FreeRun::run(const Case& c) {
   case_ = &c;
   const Window& window = c.window;
+  for (const auto& [kind, other] : beside_) {
+    if (window.part <= Window::layer) other->run(c);
+  }
   segments_ = window.segments(evidence_.history());
   Matrix h(window.rows(), evidence_.model.hidden);
   for (size_t i = 0; i < segments_.size() && window.part != Window::embed; ++i) {
@@ -21,7 +38,7 @@ Matrix FreeRun::run(const Case& c) {
     h.middleRows(segments_[i].first, span.rows) = residuals_[span.node].middleRows(span.first, span.rows);
   }
   reference::Rounding exact;
-  reference::Pass pass(segments_, *this, exact);
+  reference::Pass pass(segments_, *this, exact, convention_ ? this : nullptr);
   h = window.run(evidence_, pass, h);
   if (window.part <= Window::layer) {
     for (const Segment& segment : segments_)
@@ -51,6 +68,22 @@ void FreeRun::finish() {
 std::optional<double> FreeRun::drift(int node, TensorId id) const {
   const auto found = drifts_.find({node, id});
   return found == drifts_.end() ? std::nullopt : std::optional(found->second.relative_l2());
+}
+
+double FreeRun::effect_of(Convention::Kind declared) const {
+  const std::vector<Matrix>& changed = beside_.at(declared)->residuals_;
+  double largest = 0;
+  for (size_t node = 0; node < residuals_.size(); ++node) {
+    for (Index t = 0; t < residuals_[node].rows(); ++t) {
+      const auto sums = ErrorSums::of(elements(changed[node].row(t)), elements(residuals_[node].row(t)));
+      largest = std::fmax(largest, sums.relative_l2());
+    }
+  }
+  return largest;
+}
+
+void FreeRun::edit(reference::Site site, Subject subject) {
+  apply_convention(convention_.value(), evidence_.model, site, subject);
 }
 
 bool FreeRun::tap(Stage stage, Matrix& value) {

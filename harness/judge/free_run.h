@@ -1,5 +1,6 @@
 // The reference, run on the trace's tokens but on none of its values. It shows how far the engine's errors
-// have added up, and can write a trace of its own.
+// have added up, and can write a trace of its own. It has the model's own formulas; beside it goes one more
+// run for each declared convention, to measure what that changes.
 #pragma once
 
 #include "harness/judge/case.h"
@@ -7,7 +8,7 @@
 
 namespace firstdiff {
 
-class FreeRun : private reference::Taps {
+class FreeRun : private reference::Taps, private reference::Edits {
  public:
   FreeRun(const Evidence& evidence, TraceSink* sink);
 
@@ -19,8 +20,12 @@ class FreeRun : private reference::Taps {
 
   // The relative L2 error of a traced tensor that `run` has seen.
   std::optional<double> drift(int node, TensorId id) const;
+  // Once the layers have run: the largest relative L2 change of a token's last hidden state.
+  double effect_of(Convention::Kind declared) const;
 
  private:
+  FreeRun(const Evidence& evidence, Convention::Kind convention);
+
   // The first rows of a tensor, which joined nodes share.
   struct Pending {
     TensorKey key;
@@ -28,6 +33,7 @@ class FreeRun : private reference::Taps {
     Index rows;
   };
 
+  void edit(reference::Site site, Subject subject) override;
   bool tap(Stage stage, Matrix& value) override;
   Matrix earlier(TensorId id) override;
   Matrix load(Stage state, const reference::Segment& segment) override;
@@ -38,6 +44,8 @@ class FreeRun : private reference::Taps {
 
   const Evidence& evidence_;
   TraceSink* sink_;
+  std::optional<Convention::Kind> convention_;  // that this run follows
+  std::map<Convention::Kind, std::unique_ptr<FreeRun>> beside_;
   std::vector<int> last_use_;
   std::vector<Matrix> residuals_;  // by node
   std::map<StateKey, Matrix> states_;

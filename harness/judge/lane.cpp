@@ -138,7 +138,9 @@ uint64_t seed_of(const Window& window) {
 
 LaneResult run_noisy_lane(const Case& c, const ReplayOptions& options, int lane, const Exact& exact,
                           const Chooser& chooser, const Computed& computed) {
-  Noise noise(c.arithmetics, exact.products, seed_of(c.window) + lane);
+  const Tokens tokens = lane % 2 == 0 ? c.window.tokens(c.evidence->history()) : Tokens();
+  Noise noise(c.arithmetics, exact.products, seed_of(c.window) + lane,
+              {(static_cast<uint64_t>(c.window.index + 2) << 52) + lane, tokens});
   return run_lane(c, options, lane, noise, chooser, computed);
 }
 

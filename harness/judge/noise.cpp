@@ -6,6 +6,7 @@
 
 #include "core/simd.h"
 #include "harness/judge/comparison.h"
+#include "harness/judge/delta_chunk.h"
 
 namespace firstdiff {
 namespace {
@@ -19,17 +20,22 @@ constexpr size_t kTableSize = 1 << 12, kRun = 128;
 
 // Tensor cores may cut an f32 input down to tf32's 11 bits rather than round it.
 constexpr double kTf32Roundoff = 0x1p-10;
+// 3xTF32 splits each input into two such parts, and leaves out the product of the small ones.
+constexpr double kTf32x3Roundoff = 0x1p-21;
 
-struct Roundoff {
-  double u;  // the largest relative error of one rounding
-  double t;  // the largest absolute error near zero: half of f16's least subnormal, else a flush to zero
-};
+// NVIDIA's bounds: the relative error of tanh.approx, and the absolute one of sin.approx and cos.approx on
+// [-π, π]. Those two first multiply the angle by 1/2π, and cut the product towards zero.
+constexpr double kFastTanhError = 0x1p-11, kFastSineError = 0x1p-21, kFastAngleError = 0x1p-23;
 
-Roundoff roundoff(DType type) {
-  if (type == DType::bf16) return {0x1p-8, 0x1p-126};
-  if (type == DType::f16) return {0x1p-11, 0x1p-25};
-  return {type == DType::f64 ? 0x1p-53 : 0x1p-24, 0x1p-126};
-}
+// The one error of a norm's or a softmax's sum is in every element of the row, so the row's score does not
+// average it, and among thousands of rows it reaches 4 σ. This puts the alarm at 6 σ.
+constexpr double kSharedErrorMargin = 1.5;
+
+// The square of a 16-bit value ends in the bits 001 and then zeros, so an f32 sum rounds it down more often
+// than up. Over normal values, each addition loses this share of a rounding on average.
+constexpr double kSquaresLean = 1.0 / 32;
+
+constexpr Index kLongestSolvedChunk = 256;  // the cost of solving a chunk is cubic, for kernels as well
 
 uint64_t split_mix(uint64_t& state) {
   uint64_t z = state += 0x9e3779b97f4a7c15;
@@ -52,6 +58,8 @@ const float* table() {
   }();
   return values.data();
 }
+
+double draw(uint64_t& state) { return table()[split_mix(state) % kTableSize]; }  // one ξ
 
 // x[i] += amplitude(i) · ξ
 template <class Amplitude>
@@ -129,10 +137,16 @@ Array parameter_amplitude(const Arithmetic& arithmetic, std::span<const double> 
   return (rounded == w).select(0, roundoff(type).u * w.abs() + roundoff(type).t);
 }
 
+// The relative error with which tensor cores take each f32 factor.
+double factor_roundoff(const MatmulInput& input) {
+  if (input.kind == MatmulInput::tf32) return kTf32Roundoff;
+  return input.kind == MatmulInput::tf32x3 ? kTf32x3Roundoff : 0;
+}
+
 // The squared amplitude of what happens to x on its way into a product.
 Matrix input_noise(const MatmulInput& input, const Matrix& x) {
   if (input.kind == MatmulInput::floating) return 3 * rounding_variance(input.type, x);
-  if (input.kind == MatmulInput::tf32) return 2 * (kTf32Roundoff * x).cwiseAbs2();  // the weight's too
+  if (const double u = factor_roundoff(input); u > 0) return 2 * (u * x).cwiseAbs2();  // the weight's too
   Matrix noise = Matrix::Zero(x.rows(), x.cols());
   if (input.kind != MatmulInput::int8) return noise;
   for (Index t = 0; t < x.rows(); ++t) {
@@ -150,12 +164,30 @@ Matrix input_noise(const MatmulInput& input, const Matrix& x) {
   return noise;
 }
 
-// u·√(K/2): a sum's error for each unit of √(Σ term² + y²)
-double sum_roundoff(DType accumulate, Index terms) {
-  return roundoff(accumulate).u * std::sqrt(static_cast<double>(terms) / 2);
+// a·K/2. Truncation takes about a from each partial sum, always towards zero, and those average half the
+// total.
+double truncation_loss(const Arithmetic& arithmetic, Index terms) {
+  return arithmetic.truncates ? roundoff(arithmetic.accumulate).u * static_cast<double>(terms) / 2 : 0;
+}
+
+// A sum's error for each unit of √(Σ term² + y²): a·√(K/2) if it is rounded to nearest.
+double sum_roundoff(const Arithmetic& arithmetic, Index terms) {
+  return roundoff(arithmetic.accumulate).u * std::sqrt(static_cast<double>(terms) / 2) +
+         truncation_loss(arithmetic, terms);
+}
+
+// What is cut towards zero, a factor or a partial sum, shrinks all results of a product by up to this share.
+double shrinkage(const Arithmetic& arithmetic, Index terms) {
+  return factor_roundoff(arithmetic.matmul_input) + truncation_loss(arithmetic, terms);
 }
 
 }  // namespace
+
+Roundoff roundoff(DType type) {
+  if (type == DType::bf16) return {0x1p-8, 0x1p-126};
+  if (type == DType::f16) return {0x1p-11, 0x1p-25};
+  return {type == DType::f64 ? 0x1p-53 : 0x1p-24, 0x1p-126};
+}
 
 Matrix rounding_variance(DType type, const Matrix& x) {
   Matrix variance = Matrix::Zero(x.rows(), x.cols());
@@ -174,13 +206,14 @@ void at_least_one_rounding(DType type, const Matrix& x, double share, Matrix& sq
 
 Matrix measure_product(const Arithmetic& arithmetic, const Linear& linear, const Matrix& x,
                        std::optional<DType> input, Matrix& variance) {
-  const double sum = sum_roundoff(arithmetic.accumulate, x.cols());
+  const double sum = sum_roundoff(arithmetic, x.cols());
   const double weight = arithmetic.maybe_weights ? roundoff(*arithmetic.maybe_weights).u : 0;
   Matrix squares = input_noise(arithmetic.matmul_input, x) + (sum * sum + weight * weight) * x.cwiseAbs2();
   if (input) squares += 3 * rounding_variance(*input, x);
   if (input && !holds(arithmetic.type, *input)) squares += 3 * rounding_variance(arithmetic.type, x);
   Matrix y = reference::Weights{linear.weight, arithmetic.weights}.apply(x, squares);
-  squares = (squares + (sum * y).cwiseAbs2()) * (1.0 / 3);
+  const double of_result = sum + factor_roundoff(arithmetic.matmul_input);
+  squares = (squares + (of_result * y).cwiseAbs2()) * (1.0 / 3);
   variance = std::move(squares);
   return y;
 }
@@ -192,15 +225,47 @@ void add_bias_variance(const Arithmetic& arithmetic, const Linear& linear, const
   variance.rowwise() += Eigen::RowVectorXd(parameter_amplitude(arithmetic, linear.bias).square() / 3);
 }
 
-Noise::Noise(const Arithmetics& arithmetics, const ProductNoises& products, uint64_t seed)
-    : arithmetics_(arithmetics), products_(products), state_(split_mix(seed)) {}
+Noise::Noise(const Arithmetics& arithmetics, const ProductNoises& products, uint64_t seed,
+             Recurring recurring)
+    : arithmetics_(arithmetics),
+      products_(products),
+      state_(split_mix(seed)),
+      recurring_{split_mix(recurring.seed), recurring.tokens},
+      exp_bias_(draw(recurring_.seed)) {}
 
-double Noise::draw() { return table()[split_mix(state_) % kTableSize]; }
+template <class Add>
+void Noise::in_runs(std::span<double> x, std::span<const int32_t> tokens, Add add) {
+  if (tokens.empty()) return add(x, 0, state_);
+  const uint64_t seed = split_mix(recurring_.seed);
+  const size_t width = x.size() / tokens.size();
+  for (size_t t = 0; t < tokens.size(); ++t) {
+    uint64_t state = seed + static_cast<uint64_t>(tokens[t]);
+    add(x.subspan(t * width, width), t * width, state);
+  }
+}
 
-void Noise::round(DType type, Values x) { perturb(x, table(), state_, roundoff(type)); }
+std::span<const int32_t> Noise::tokens_of(const Values& x) const {
+  return recurring_.tokens.first(x.tokens == std::ssize(recurring_.tokens) ? x.tokens : 0);
+}
+
+void Noise::round(Roundoff r, Values x) {
+  in_runs(x, tokens_of(x),
+          [r](std::span<double> run, size_t, uint64_t& state) { perturb(run, table(), state, r); });
+}
+
+// A chunked scan is made of matrix products, whose factors are the values that it would otherwise store.
+Roundoff Noise::stored_roundoff(Stage stage) const {
+  Roundoff r = roundoff(arithmetics_.of(stage).type);
+  if (stage == Stage::scan) r.u = std::max(r.u, factor_roundoff(arithmetics_.of(stage).matmul_input));
+  return r;
+}
+
+void Noise::stored(Site site, Values x) { round(stored_roundoff(site.stage), x); }
 
 void Noise::add(Values x, std::span<const double> amplitude) {
-  perturb_by(x, table(), state_, amplitude.data());
+  in_runs(x, tokens_of(x), [&](std::span<double> run, size_t offset, uint64_t& state) {
+    perturb_by(run, table(), state, amplitude.data() + offset);
+  });
 }
 
 void Noise::carried(Stage state, Values x) {
@@ -221,15 +286,40 @@ void Noise::frequencies(Site site, Values f) {
   if (!arithmetic.stepped_rope) return;
   // Pair m's angle is m products away from the position. The ratio's one rounding error enters every product,
   // so it grows as m. Those of the products are independent, so they grow as √m.
-  const double u = roundoff(at_least_f32(arithmetic)).u, ratio = draw();
+  const double u = roundoff(at_least_f32(arithmetic)).u, ratio = draw(state_);
   for (size_t pair = 0; pair < f.size(); ++pair) {
     const auto m = static_cast<double>(pair);
-    f[pair] *= 1 + u * (m * ratio + std::sqrt(m) * draw());
+    f[pair] *= 1 + u * (m * ratio + std::sqrt(m) * draw(state_));
   }
 }
 
+void Noise::sine(Site site, const Matrix& angles, Matrix& y) {
+  if (!arithmetics_.of(site.stage).fast_sincos) return;
+  const Matrix amplitude = kFastSineError + kFastAngleError * angles.array().abs();
+  add(elements(y), elements(amplitude));
+}
+
 void Noise::near_one(Site site, Values x) {
-  add(x, std::vector<double>(x.size(), roundoff(arithmetics_.of(site.stage).accumulate).u));
+  round(Roundoff{0, roundoff(arithmetics_.of(site.stage).accumulate).u}, x);
+}
+
+void Noise::activated(Site site, reference::Activation function, const Matrix& x, Matrix& y) {
+  using reference::Activation;
+  if (!arithmetics_.of(site.stage).fast_tanh) return;
+  Matrix amplitude;  // at first, the part of y that is a multiple of a tanh
+  if (function == Activation::tanh) amplitude = y;
+  if (function == Activation::sigmoid) amplitude = y.array() - 0.5;
+  if (function == Activation::silu || function == Activation::gelu_tanh) amplitude = y - x / 2;
+  if (amplitude.size() == 0) return;
+  amplitude *= kFastTanhError;
+  add({elements(y), y.rows()}, elements(amplitude));
+}
+
+// A library's exp leans one way near zero, by a part of its last place. A slowly decaying state takes that
+// same error at every token, in every head.
+void Noise::decays(Site site, Values w) {
+  Array::Map(w.data(), std::ssize(w)) *=
+      1 + roundoff(at_least_f32(arithmetics_.of(site.stage))).u * exp_bias_;
 }
 
 // Just under zero, an engine's error may cross it where none of a few lanes does, and the variance would be
@@ -251,9 +341,31 @@ void Noise::chunked(Site site, Matrix& log_decay, const reference::Segment& segm
   }
 }
 
+Index Noise::chunk_length(Site site) const {
+  return std::min<Index>(arithmetics_.of(site.stage).chunk, kLongestSolvedChunk);
+}
+
+std::optional<reference::ChunkError> Noise::solved_at_once(Site site, const reference::DeltaChunk& chunk) {
+  const Roundoff r = stored_roundoff(site.stage);
+  const auto tokens =
+      recurring_.tokens.empty() ? recurring_.tokens : recurring_.tokens.subspan(chunk.first, chunk.k.rows());
+  return error_of_solving(chunk, [&](Matrix& x, bool by_token) {
+    in_runs(elements(x), tokens.first(by_token ? tokens.size() : 0),
+            [r](std::span<double> run, size_t, uint64_t& state) { perturb(run, table(), state, r); });
+  });
+}
+
 Matrix Noise::summed(Site site, Index terms, Matrix y, Matrix squares) {
-  squares =
-      sum_roundoff(arithmetics_.of(site.stage).accumulate, terms) * (squares + y.cwiseAbs2()).cwiseSqrt();
+  const Arithmetic& arithmetic = arithmetics_.of(site.stage);
+  double share = sum_roundoff(arithmetic, terms);
+  // Attention's two products round both factors, as other products do their input. But int8 is for those that
+  // have quantised weights.
+  if (const MatmulInput& input = arithmetic.matmul_input; site.stage == Stage::attn) {
+    const double factor =
+        input.kind == MatmulInput::floating ? roundoff(input.type).u : factor_roundoff(input);
+    share = std::sqrt(share * share + 2 * factor * factor);
+  }
+  squares = share * (squares + y.cwiseAbs2()).cwiseSqrt();
   add(elements(y), elements(squares));
   return y;
 }
@@ -278,20 +390,28 @@ Matrix Noise::dot_transposed(Site site, const reference::Block& a, const referen
 }
 
 void Noise::positive_sum(Site site, double& total, std::span<const double> values) {
-  const DType accumulate = arithmetics_.of(site.stage).accumulate;
-  const auto terms = Array::Map(values.data(), std::ssize(values));
-  // Added after an outlier, each term under half its last place is lost whole. Those errors share a sign.
-  const double lost = (terms < roundoff(accumulate).u * total).select(terms, 0).sum();
-  const double amplitude =
-      sum_roundoff(accumulate, terms.size()) * std::sqrt(terms.square().sum() + total * total) + lost;
-  total += std::min(amplitude, total / 2) * draw();
+  const double u = roundoff(arithmetics_.of(site.stage).accumulate).u;
+  // A term under half the last place of the sum so far is lost whole, and those errors share a sign. At the
+  // worst, the largest term came first.
+  double lost = 0, so_far = Array::Map(values.data(), std::ssize(values)).maxCoeff();
+  for (const double term : values) {
+    lost += term < u * std::min(so_far, total) ? term : 0;
+    so_far += term;
+  }
+  // After an outlier, every partial sum is nearly as large as the total.
+  const auto terms = static_cast<double>(values.size());
+  const double rounded = u * std::sqrt(terms) * total;
+  const double leaning = roundoff(at_least_f32(arithmetics_.of(site.stage))).u * kSquaresLean * terms * total;
+  total += std::min(kSharedErrorMargin * rounded + leaning + lost, total / 2) * draw(state_);
 }
 
 Matrix Noise::product(Site site, const Linear& linear, const Matrix& x) {
   const ProductNoise& noise = products_.at(site);
   if (noise.skip) return {};
   Matrix y = Rounding::product(site, linear, x);
-  add(elements(y), elements(noise.amplitude));
+  add({elements(y), y.rows()}, elements(noise.amplitude));
+  if (const double share = shrinkage(arithmetics_.of(site.stage), x.cols()); share > 0)
+    y *= 1 + share * draw(recurring_.seed);
   return y;
 }
 

@@ -12,6 +12,13 @@ using reference::Index;
 using reference::Matrix;
 using reference::Site;
 
+struct Roundoff {
+  double u;  // the largest relative error of one rounding
+  double t;  // the largest absolute error near zero: half of f16's least subnormal, else a flush to zero
+};
+
+Roundoff roundoff(DType type);
+
 // The variance of (u·|x| + t)·ξ, with ξ uniform on [-1, 1].
 Matrix rounding_variance(DType type, const Matrix& x);
 void add_rounding_variance(DType type, const Matrix& x, Matrix& variance);
@@ -34,20 +41,32 @@ Matrix measure_product(const Arithmetic& arithmetic, const Linear& linear, const
 // Adds the variance that Pass::linear adds to y = W x after the product, while it adds the bias.
 void add_bias_variance(const Arithmetic& arithmetic, const Linear& linear, const Matrix& y, Matrix& variance);
 
+// An engine rounds equal values alike, so some of its errors come back at every step and do not average out.
+struct Recurring {
+  uint64_t seed = 0;  // of such errors: the same in all of a lane's windows on one layer
+  // Those of the pass, if rows with the same token are to have the same errors, as they do where it repeats.
+  std::span<const int32_t> tokens;
+};
+
 // One noisy lane.
 class Noise : public reference::Rounding {
  public:
-  Noise(const Arithmetics& arithmetics, const ProductNoises& products, uint64_t seed);
+  Noise(const Arithmetics& arithmetics, const ProductNoises& products, uint64_t seed, Recurring recurring);
 
-  void stored(Site site, Values x) override { round(arithmetics_.of(site.stage).type, x); }
+  void stored(Site site, Values x) override;
   void accumulated(Site site, Values x) override { round(arithmetics_.of(site.stage).accumulate, x); }
   void carried(Stage state, Values x) override;
   void parameters(Site site, Values w) override;
   void angles(Site site, Values x) override;
   void frequencies(Site site, Values f) override;
+  void sine(Site site, const Matrix& angles, Matrix& y) override;
   void near_one(Site site, Values x) override;
+  void activated(Site site, reference::Activation function, const Matrix& x, Matrix& y) override;
+  void decays(Site site, Values w) override;
   void kink(Site site, Matrix& x) override;
   void chunked(Site site, Matrix& log_decay, const reference::Segment& segment) override;
+  Index chunk_length(Site site) const override;
+  std::optional<reference::ChunkError> solved_at_once(Site site, const reference::DeltaChunk& chunk) override;
   Matrix dot(Site site, const reference::Block& a, const reference::Block& b) override;
   Matrix dot_transposed(Site site, const reference::Block& a, const reference::Block& b) override;
   void positive_sum(Site site, double& total, std::span<const double> values) override;
@@ -55,14 +74,22 @@ class Noise : public reference::Rounding {
   Matrix product(Site site, const Linear& linear, const Matrix& x) override;
 
  private:
-  double draw();  // one ξ
-  void round(DType type, Values x);
+  // Calls add(values, offset, state) on all of x, or on each row with a state that depends on its token
+  // alone.
+  template <class Add>
+  void in_runs(std::span<double> x, std::span<const int32_t> tokens, Add add);
+  std::span<const int32_t> tokens_of(const Values& x) const;
+  void round(DType type, Values x) { round(roundoff(type), x); }
+  void round(Roundoff r, Values x);
+  Roundoff stored_roundoff(Stage stage) const;
   Matrix summed(Site site, Index terms, Matrix y, Matrix squares);  // y, with the noise of its sums
   void add(Values x, std::span<const double> amplitude);
 
   const Arithmetics& arithmetics_;
   const ProductNoises& products_;
   uint64_t state_;
+  Recurring recurring_;
+  double exp_bias_;  // one ξ
 };
 
 }  // namespace firstdiff

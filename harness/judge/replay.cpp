@@ -60,9 +60,10 @@ void run_noisy_lanes(const Case& c, const ReplayOptions& options, Exact& exact, 
   for (Check& check : checks) {
     const Stage stage = check.stage->id.stage;
     auto closed = exact.closed_form.extract(stage);
-    by_key[{check.node, stage}] =
-        &spreads.emplace_back(check, c.arithmetics.of(stage).type,
-                              closed ? std::optional(std::move(closed.mapped())) : std::nullopt);
+    const StateKey key{check.node, stage};
+    by_key[key] = &spreads.emplace_back(check, c.arithmetics.of(stage).type,
+                                        options.directions ? options.directions->at(key) : check.exact,
+                                        closed ? std::optional(std::move(closed.mapped())) : std::nullopt);
   }
   const bool hands_on = hands_on_lanes(c, kept[0]), may_stop = options.enough && !hands_on;
   for (int done = 0; done < options.lanes;) {

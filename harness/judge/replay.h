@@ -25,6 +25,7 @@ struct ReplayOptions {
   std::optional<Stage> only;    // the results of other stages may be nonsense
   // For a replay without lanes: Replay::score_variance, so that it can settle near-ties between experts.
   const Matrix* score_variance = nullptr;
+  const std::map<StateKey, Matrix>* directions = nullptr;  // one for each check, of its shape
   // The lanes stop early once this holds for every check. It is shown the least variance that the other
   // lanes could leave, which is the one where they add nothing.
   std::function<bool(const Check&)> enough;
@@ -37,8 +38,10 @@ struct Check {
   const Matrix* engine = nullptr;  // null only for untraced logits that chose a token
   Matrix exact;
   Matrix variance;
-  // For an accumulated state, by head: the variance of the error's projection on `exact`.
+  // By row, which for an accumulated state is by head: the variance of the error's projection on `exact`, or
+  // on ReplayOptions::directions.
   Eigen::VectorXd projected_variance;
+  Matrix projections;                          // those of each lane, as [lane, row], once all have run
   std::map<Index, std::string> wrong_choices;  // by row, for a choice of experts
 };
 

@@ -9,22 +9,22 @@ namespace {
 using reference::elements;
 
 // Turns a lane's values into the sums of squared errors, which were `before` if that is not null. Returns the
-// error's projection on `exact`.
+// error's projection on `direction`.
 FIRSTDIFF_ALSO_AVX512 double square_errors(std::span<double> lane, const double* exact,
-                                           const double* before) {
+                                           const double* direction, const double* before) {
   double projection = 0;
   if (before) {
 #pragma omp simd reduction(+ : projection)
     for (size_t i = 0; i < lane.size(); ++i) {
       const double error = lane[i] - exact[i];
-      projection += error * exact[i];
+      projection += error * direction[i];
       lane[i] = before[i] + error * error;
     }
   } else {
 #pragma omp simd reduction(+ : projection)
     for (size_t i = 0; i < lane.size(); ++i) {
       const double error = lane[i] - exact[i];
-      projection += error * exact[i];
+      projection += error * direction[i];
       lane[i] = error * error;
     }
   }
@@ -33,11 +33,12 @@ FIRSTDIFF_ALSO_AVX512 double square_errors(std::span<double> lane, const double*
 
 }  // namespace
 
-Spread::Spread(Check& check, DType type, std::optional<Matrix> closed_form)
+Spread::Spread(Check& check, DType type, const Matrix& direction, std::optional<Matrix> closed_form)
     : check_(check),
       type_(type),
+      direction_(direction),
       closed_(closed_form.has_value()),
-      projected_(Eigen::VectorXd::Zero(check.exact.rows())) {
+      projections_(0, check.exact.rows()) {
   if (!closed_form) return;
   check.variance = std::move(*closed_form);
   add_rounding_variance(type, check.exact, check.variance);
@@ -49,10 +50,11 @@ void Spread::add(int lane, Matrix noisy) {
   early_[lane] = std::move(noisy);
   for (; early_.contains(added_ + 1); ++added_) {
     Matrix next = std::move(early_.extract(added_ + 1).mapped());
+    projections_.conservativeResize(added_ + 1, Eigen::NoChange);
     for (Index row = 0; row < next.rows(); ++row) {
-      const double projection = square_errors(elements(next.row(row)), check_.exact.row(row).data(),
-                                              added_ > 0 ? squares_.row(row).data() : nullptr);
-      projected_[row] += projection * projection;
+      projections_(added_, row) =
+          square_errors(elements(next.row(row)), check_.exact.row(row).data(), direction_.row(row).data(),
+                        added_ > 0 ? squares_.row(row).data() : nullptr);
     }
     squares_ = std::move(next);
   }
@@ -63,7 +65,7 @@ bool Spread::settle(int lanes, const std::function<bool(const Check&)>& enough) 
   if (!closed_) {
     check_.variance = squares_;
     at_least_one_rounding(type_, check_.exact, 1.0 / lanes, check_.variance);
-    check_.projected_variance = projected_ / lanes;
+    check_.projected_variance = projections_.colwise().squaredNorm() / lanes;
   }
   settled_ = enough(check_);
   if (!closed_) check_.variance = Matrix();
@@ -74,7 +76,8 @@ void Spread::finish() {
   if (closed_) return;
   check_.variance = std::move(squares_);
   at_least_one_rounding(type_, check_.exact, 1.0 / added_, check_.variance);
-  check_.projected_variance = projected_ / added_;
+  check_.projected_variance = projections_.colwise().squaredNorm() / added_;
+  check_.projections = std::move(projections_);
 }
 
 }  // namespace firstdiff

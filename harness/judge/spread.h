@@ -11,7 +11,7 @@ namespace firstdiff {
 class Spread {
  public:
   // With `closed_form`, the variance before the result is rounded, no lane is heeded.
-  Spread(Check& check, DType type, std::optional<Matrix> closed_form);
+  Spread(Check& check, DType type, const Matrix& direction, std::optional<Matrix> closed_form);
 
   // From any thread, with lanes counted from 1. They are summed in their order, so that the result does not
   // depend on the threads; only one that comes early is kept.
@@ -25,12 +25,13 @@ class Spread {
  private:
   Check& check_;
   DType type_;
+  const Matrix& direction_;  // that each lane's error is projected on
   bool closed_, settled_ = false;
   std::mutex mutex_;
   int added_ = 0;
   std::map<int, Matrix> early_;
   Matrix squares_;
-  Eigen::VectorXd projected_;
+  Matrix projections_;
 };
 
 }  // namespace firstdiff

@@ -105,17 +105,21 @@ std::vector<reference::Segment> Window::segments(const History& history) const {
   return all;
 }
 
+Tokens Window::tokens(const History& history) const {
+  Tokens all;
+  for (const Span& span : spans) {
+    const auto first = history[span.node].tokens.begin() + span.first;
+    all.insert(all.end(), first, first + span.rows);
+  }
+  return all;
+}
+
 Matrix Window::run(const Evidence& evidence, reference::Pass& pass, const Matrix& h) const {
   const Model& model = evidence.model;
   if (part == layer) return reference::layer(pass, model.layers[index], h);
   if (part == final_norm) return reference::final_norm(pass, model, h);
   if (part == logits) return reference::head(pass, model, reference::final_norm(pass, model, h));
-  Tokens tokens;
-  for (const Span& span : spans) {
-    const Tokens& more = evidence.history()[span.node].tokens;
-    tokens.insert(tokens.end(), more.begin(), more.end());
-  }
-  return reference::embed(pass, model, tokens);
+  return reference::embed(pass, model, tokens(evidence.history()));
 }
 
 std::vector<Window> embed_windows(const Evidence& evidence) {

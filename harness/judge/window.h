@@ -34,6 +34,7 @@ struct Window {
   // goes on.
   std::span<const Span> run_ending_in(int node) const;
   std::vector<reference::Segment> segments(const History& history) const;  // a segment's id is its node
+  Tokens tokens(const History& history) const;                             // one for each row
   // Evaluates the window's part of the model on the residual stream.
   Matrix run(const Evidence& evidence, reference::Pass& pass, const Matrix& h) const;
 };

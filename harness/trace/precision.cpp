@@ -2,8 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <charconv>
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "core/error.h"
 #include "core/json.h"
@@ -16,8 +18,8 @@ namespace {
 using nlohmann::json;
 
 constexpr int kStages = static_cast<int>(Stage::output) + 1;
-const std::vector<std::string> kStageKeys{"activations",  "accumulate", "weights",
-                                          "matmul_input", "chunk",      "rope"};
+const std::vector<std::string> kStageKeys{"activations", "accumulate", "weights",     "matmul_input",
+                                          "chunk",       "rope",       "accumulator", "approximate"};
 
 DType type_at(const json& object, const std::string& key, const std::string& origin) {
   if (const auto type = parse_float_type(text_at(object, key, origin))) return *type;
@@ -28,6 +30,7 @@ MatmulInput matmul_input_at(const json& object, const std::string& origin) {
   const std::string text = text_at(object, "matmul_input", origin);
   if (text == "activations") return {};
   if (text == "tf32") return {MatmulInput::tf32};
+  if (text == "3xtf32") return {MatmulInput::tf32x3};
   if (text == "int8") return {MatmulInput::int8};
   if (const auto type = parse_float_type(text)) return {MatmulInput::floating, *type};
   MatmulInput input{MatmulInput::int8};
@@ -36,14 +39,27 @@ MatmulInput matmul_input_at(const json& object, const std::string& origin) {
     const auto [last, error] = std::from_chars(text.data() + 5, end, input.block);
     if (error == std::errc() && last == end && input.block > 0) return input;
   }
-  throw InputError(origin, fmt::format("\"matmul_input\" is {}, not a float type, tf32, int8 or int8:<block>",
-                                       object["matmul_input"].dump()));
+  throw InputError(origin,
+                   fmt::format("\"matmul_input\" is {}, not a float type, tf32, 3xtf32, int8 or int8:<block>",
+                               object["matmul_input"].dump()));
 }
 
-bool stepped_rope_at(const json& object, const std::string& origin) {
-  const std::string text = text_at(object, "rope", origin);
-  if (text == "direct" || text == "stepped") return text == "stepped";
-  throw InputError(origin, fmt::format("\"rope\" is {}, not direct or stepped", object["rope"].dump()));
+// Whether a key that takes one of two words has the other one. If it is missing, it has the usual one.
+bool departs_at(const json& object, const std::string& key, const char* usual, const char* other,
+                const std::string& origin) {
+  if (!object.contains(key)) return false;
+  const std::string text = text_at(object, key, origin);
+  if (text == usual || text == other) return text == other;
+  throw InputError(origin, fmt::format("\"{}\" is {}, not {} or {}", key, object[key].dump(), usual, other));
+}
+
+void read_approximations(const json& object, const std::string& origin, Arithmetic& arithmetic) {
+  if (!object.contains("approximate")) return;
+  for (const json& function : list_at(object, "approximate", origin)) {
+    if (function != "tanh" && function != "sincos")
+      throw InputError(origin, fmt::format("\"approximate\" lists {}, not tanh or sincos", function.dump()));
+    (function == "tanh" ? arithmetic.fast_tanh : arithmetic.fast_sincos) = true;
+  }
 }
 
 // The key that gives a state's type.
@@ -91,7 +107,9 @@ Arithmetic resolve(const json& whole, const json& phase, Stage stage, const std:
   if (s.contains("matmul_input")) arithmetic.matmul_input = matmul_input_at(s, origin);
   if (s.contains("chunk")) arithmetic.chunk = count_at(s, "chunk", origin);
   if (arithmetic.chunk < 1) throw InputError(origin, "\"chunk\" must be 1 or more");
-  if (s.contains("rope")) arithmetic.stepped_rope = stepped_rope_at(s, origin);
+  arithmetic.stepped_rope = departs_at(s, "rope", "direct", "stepped", origin);
+  arithmetic.truncates = departs_at(s, "accumulator", "nearest", "truncating", origin);
+  read_approximations(s, origin, arithmetic);
   return arithmetic;
 }
 
@@ -107,7 +125,22 @@ Arithmetic either(const Arithmetic& a, const Arithmetic& b) {
   both.matmul_input = a.matmul_input.kind > b.matmul_input.kind ? a.matmul_input : b.matmul_input;
   both.chunk = std::max(a.chunk, b.chunk);
   both.stepped_rope = a.stepped_rope || b.stepped_rope;
+  both.truncates = a.truncates || b.truncates;
+  both.fast_tanh = a.fast_tanh || b.fast_tanh;
+  both.fast_sincos = a.fast_sincos || b.fast_sincos;
   return both;
+}
+
+// The type of most of a phase's activations, and the coarsest if that is another.
+std::string types_in(const Arithmetics& phase) {
+  std::vector<DType> types;
+  for (int i = 0; i < kStages; ++i) {
+    if (!state_key(static_cast<Stage>(i))) types.push_back(phase[i].type);
+  }
+  const DType most = std::ranges::max(types, {}, [&](DType type) { return std::ranges::count(types, type); });
+  const DType coarsest = std::accumulate(types.begin(), types.end(), most, coarser);
+  return most == coarsest ? std::string(info(most).name)
+                          : fmt::format("{} (partly {})", info(most).name, info(coarsest).name);
 }
 
 }  // namespace
@@ -125,7 +158,15 @@ Precision Precision::parse(const json& declared, const std::string& origin) {
     in_decode[i] = resolve(whole, decode, static_cast<Stage>(i), origin);
     in_unknown[i] = either(in_prefill[i], in_decode[i]);
   }
+  // Only a chunk of tokens puts a scan on tensor cores.
+  MatmulInput& scan = in_decode[static_cast<size_t>(Stage::scan)].matmul_input;
+  if (scan.kind == MatmulInput::tf32 || scan.kind == MatmulInput::tf32x3) scan = {};
   return precision;
+}
+
+std::string Precision::summary() const {
+  const std::string prefill = types_in(in(Phase::prefill)), decode = types_in(in(Phase::decode));
+  return prefill == decode ? prefill : fmt::format("{} prefill and {} decode", prefill, decode);
 }
 
 Precision Precision::of(DType activations) {

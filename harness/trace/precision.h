@@ -14,7 +14,7 @@ namespace firstdiff {
 enum class Phase { prefill, decode, unknown };
 
 struct MatmulInput {
-  enum Kind { activations, floating, tf32, int8 };
+  enum Kind { activations, tf32x3, floating, tf32, int8 };
 
   Kind kind = activations;
   DType type = DType::f32;  // floating
@@ -32,6 +32,9 @@ struct Arithmetic {
   MatmulInput matmul_input;
   int chunk = 64;
   bool stepped_rope = false;  // each pair's angle is the previous pair's times θ^(-2/R)
+  bool truncates = false;     // the sums of matrix products are cut towards zero, as tensor cores do
+  bool fast_tanh = false;     // tanh, and the sigmoid through it, come from a GPU's tanh.approx
+  bool fast_sincos = false;   // RoPE's sines and cosines come from sin.approx and cos.approx
 
   bool operator==(const Arithmetic&) const = default;
 };
@@ -49,6 +52,8 @@ class Precision {
 
   const std::string& json_text() const { return text_; }
   DType activations() const { return activations_; }
+  // The activations as they work out in both phases: "bf16", or "bf16 prefill and f32 decode".
+  std::string summary() const;
   const Arithmetics& in(Phase phase) const { return phases_[static_cast<size_t>(phase)]; }
 
  private:

@@ -53,6 +53,12 @@ std::string test_name(const testing::TestParamInfo<std::string>& each) {
   return name;
 }
 
+std::string repeated(const std::string& tokens, int times) {
+  std::string list = tokens;
+  for (int i = 1; i < times; ++i) list += "," + tokens;
+  return list;
+}
+
 void expect_clean(const std::string& model, const std::string& precision, const Words& more = {}) {
   Words words{"run",         "--engine", "cuda-sim",      "--model", model,
               "--precision", precision,  "--require-all", "--json"};
@@ -113,6 +119,15 @@ TEST_P(CleanPreset, PassesRandomScenarios) {
   }
 }
 
+// Equal tokens round alike, so their errors add up where those of random ones would cancel.
+TEST_P(CleanPreset, PassesRepeatedTokens) {
+  const size_t cell = GetParam().size();
+  for (const std::string& precision : precisions(cell))
+    expect_clean(
+        GetParam(), precision,
+        {"--tokens", repeated(cell % 2 == 0 ? "7" : "7,11", cell % 2 == 0 ? 70 : 35), "--decode", "1"});
+}
+
 INSTANTIATE_TEST_SUITE_P(Tiny, CleanPreset, testing::ValuesIn(tiny_models()), test_name);
 
 TEST(CleanTrainedModel, Passes) {
@@ -122,6 +137,8 @@ TEST(CleanTrainedModel, Passes) {
     expect_clean(model, precision,
                  {"--tokens", "1,4093,198,1780,314,260,3575,282,4649,47,2,198", "--decode", "2"});
   }
+  for (const std::string& precision : precisions(2))
+    expect_clean(model, precision, {"--tokens", repeated("260", 12), "--decode", "1"});
 }
 
 TEST(Dumps, EachHasItsExpectedFirstDivergence) {
