@@ -4,9 +4,11 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "harness/diagnose/trial.h"
+#include "harness/diagnose/undeclared.h"
 
 namespace firstdiff {
 namespace {
@@ -53,7 +55,7 @@ std::string describe_extent(const NodeRows& part, const Comparison& first, Index
 }
 
 // Leaves the explanations that the data cannot tell apart, best first.
-void narrow_down(std::vector<Explanation>& found) {
+void narrow_down(std::vector<Explanation>& found, Stage diverging) {
   std::set<Cause> general;
   for (const auto& [special, wider] : kSpecialCases) {
     if (std::ranges::count(found, special, &Explanation::cause) > 0) general.insert(wider);
@@ -64,7 +66,74 @@ void narrow_down(std::vector<Explanation>& found) {
   std::erase_if(found, [&](const Explanation& e) { return e.mean_square > 2 * best + 0.5; });
   const int merit = std::ranges::max(found, {}, &Explanation::merit).merit;
   std::erase_if(found, [&](const Explanation& e) { return e.merit < merit; });
-  std::ranges::stable_sort(found, std::greater(), &Explanation::direct);
+  // Of equals, those that are nearest to the diverging tensor are told first.
+  std::ranges::stable_sort(found, std::greater(), [diverging](const Explanation& e) {
+    return std::pair(e.site == Site(diverging), e.site && e.site->stage == diverging);
+  });
+}
+
+// With two digits of its distance from 1.
+std::string factor_text(double factor) {
+  const double digits = std::clamp(2 - std::log10(std::abs(factor - 1)), 3.0, 9.0);
+  return fmt::format("{:.{}g}", factor, static_cast<int>(std::ceil(digits)));
+}
+
+std::string message_of(const Explanation& e) {
+  if (!e.factor) return e.message;
+  if (e.factor->kind == Factor::varies) {
+    return fmt::format("{} is off by a factor that is not constant: it goes from {} to {} over the rows",
+                       e.message, factor_text(e.factor->least), factor_text(e.factor->most));
+  }
+  if (e.factor->kind == Factor::constant)
+    return fmt::format("{} is off by a constant factor: scale {}", e.message, factor_text(e.factor->value));
+  return fmt::format("{} is off by a factor of about {}, which may be a constant or a wrong sum of squares",
+                     e.message, factor_text(e.factor->value));
+}
+
+// The best explanation at each operation, among those with this cause.
+std::vector<const Explanation*> by_site(const std::vector<Explanation>& found, Cause cause) {
+  std::vector<const Explanation*> best;
+  for (const Explanation& e : found) {
+    if (e.cause == cause && std::ranges::count(best, e.site, &Explanation::site) == 0) best.push_back(&e);
+  }
+  return best;
+}
+
+std::string message_of(const std::vector<const Explanation*>& sites) {
+  std::vector<std::string> others;
+  for (const Explanation* e : std::span(sites).subspan(1)) {
+    const bool brief = e->factor && e->factor->kind == Factor::constant;
+    others.push_back(brief ? fmt::format("{} times {}", e->message, factor_text(e->factor->value))
+                           : message_of(*e));
+  }
+  if (others.empty()) return message_of(*sites[0]);
+  return fmt::format("{}; or, fitting equally well: {}", message_of(*sites[0]), fmt::join(others, "; "));
+}
+
+Diagnosis diagnosis_of(const std::vector<Explanation>& found) {
+  Diagnosis diagnosis;
+  std::vector<std::string> messages;
+  for (const Explanation& e : found) {
+    if (std::ranges::count(diagnosis.candidates, e.cause) > 0) continue;
+    diagnosis.candidates.push_back(e.cause);
+    messages.push_back(fmt::format("{} ({})", message_of(e), name_of(e.cause)));
+  }
+  if (messages.size() > 1) {
+    diagnosis.message = fmt::format("the taps cannot tell these apart: {}", fmt::join(messages, "; "));
+    return diagnosis;
+  }
+
+  const auto sites = by_site(found, found[0].cause);
+  diagnosis.message = message_of(sites);
+  for (const Explanation* e : sites) {
+    if (sites.size() > 1) diagnosis.sites.push_back(e->site ? describe(*e->site) : "everywhere");
+  }
+  if (std::ranges::none_of(
+          found, [](const Explanation& e) { return e.factor && e.factor->kind == Factor::unproven; })) {
+    diagnosis.cause = found[0].cause;
+    diagnosis.candidates.clear();
+  }
+  return diagnosis;
 }
 
 Diagnosis find_cause(const Trial& trial, const Case& c, const Comparison& first) {
@@ -87,32 +156,23 @@ Diagnosis find_cause(const Trial& trial, const Case& c, const Comparison& first)
       return e.cause != Cause::state_not_written && e.cause != Cause::state_not_read;
     });
   }
-  if (found.empty()) {
-    if (target.engine().isZero(0)) return {Cause::unexplained, fmt::format("{} is all zeros", name)};
-    const DType declared = c.arithmetics.of(first.id.stage).type;
-    for (const DType type : {DType::bf16, DType::f16}) {
-      if (type != declared && fits(type, target.engine()) && !fits(type, target.exact()) &&
-          declared != DType::bf16 && trial.passes_as(type)) {
-        return {Cause::precision,
-                fmt::format("{0} is declared {1}, but every value of it fits {2}, and it is right for {2}",
-                            name, info(declared).name, info(type).name)};
-      }
-    }
-    return {Cause::unexplained,
-            first.note.empty() ? fmt::format("no hypothesis explains {}", name) : first.note};
+  const auto varies = [](const Explanation& e) { return e.factor && e.factor->kind == Factor::varies; };
+  const auto constant_first = std::ranges::stable_partition(found, std::not_fn(varies));
+  if (constant_first.begin() != found.begin()) {
+    found.erase(constant_first.begin(), found.end());
+    narrow_down(found, first.id.stage);
+    return diagnosis_of(found);
   }
 
-  narrow_down(found);
-  Diagnosis diagnosis;
-  std::vector<std::string> messages;
-  for (const Explanation& explanation : found) {
-    if (std::ranges::count(diagnosis.candidates, explanation.cause) > 0) continue;
-    diagnosis.candidates.push_back(explanation.cause);
-    messages.push_back(fmt::format("{} ({})", explanation.message, name_of(explanation.cause)));
+  if (target.engine().isZero(0)) return {Cause::unexplained, fmt::format("{} is all zeros", name)};
+  auto undeclared = undeclared_arithmetic(trial, c.arithmetics.of(first.id.stage));
+  if (undeclared && (found.empty() || undeclared->cause != Cause::unexplained)) return *std::move(undeclared);
+  if (!found.empty()) {
+    narrow_down(found, first.id.stage);
+    return {Cause::unexplained, message_of(found[0])};
   }
-  if (messages.size() == 1) return {found[0].cause, found[0].message};
-  diagnosis.message = fmt::format("the taps cannot tell these apart: {}", fmt::join(messages, "; "));
-  return diagnosis;
+  return {Cause::unexplained,
+          first.note.empty() ? fmt::format("no hypothesis explains {}", name) : first.note};
 }
 
 }  // namespace

@@ -8,8 +8,9 @@ namespace firstdiff {
 struct Diagnosis {
   Cause cause = Cause::unexplained;
   std::string message;
-  std::vector<Cause> candidates;  // several that the taps cannot separate
-  std::string extent;             // which tokens, heads and channels are wrong
+  std::vector<Cause> candidates;   // several that the taps cannot separate
+  std::vector<std::string> sites;  // the operations that one cause fits equally well, if there are several
+  std::string extent;              // which tokens, heads and channels are wrong
 };
 
 Diagnosis diagnose(const Case& c, const Comparison& first);

@@ -13,6 +13,13 @@ using EpsRule = Normalisation::EpsRule;
 
 constexpr std::array kEpsilons{1e-5, 1e-6, 0.0, 1e-12, 1e-8, 1e-7, 1e-4, 1e-3, 1e-2};
 
+std::string divisor_text(const Normalisation& norm, double eps, EpsRule rule) {
+  const char* sum = norm.mean ? "mean(x²)" : "Σx²";
+  if (rule == EpsRule::floor) return fmt::format("max(√{}, {:g})", sum, eps);
+  if (rule == EpsRule::after_root) return fmt::format("√{} + {:g}", sum, eps);
+  return fmt::format("√({} + {:g})", sum, eps);
+}
+
 void propose_settings(Rivals& rivals, std::optional<Site> site, const Normalisation& norm) {
   const std::string name = site ? describe(*site) : "every norm";
   if (!norm.weight.empty()) {
@@ -40,18 +47,14 @@ void propose_settings(Rivals& rivals, std::optional<Site> site, const Normalisat
   for (const double eps : values) {
     for (const EpsRule rule : {EpsRule::under_root, EpsRule::floor, EpsRule::after_root}) {
       if (eps == norm.eps && rule == norm.rule) continue;
-      const char* sum = norm.mean ? "mean(x²)" : "Σx²";
-      const std::string divisor = rule == EpsRule::floor        ? fmt::format("max(√{}, {:g})", sum, eps)
-                                  : rule == EpsRule::after_root ? fmt::format("√{} + {:g}", sum, eps)
-                                                                : fmt::format("√({} + {:g})", sum, eps);
-      rivals.add<Normalisation>(
-          Cause::norm_eps, site,
-          fmt::format("{} divides by {}, not √({} + {:g})", name, divisor, sum, norm.eps),
-          [eps, rule, mean = norm.mean](Normalisation& n) {
-            if (n.mean != mean) return;
-            n.eps = eps;
-            n.rule = rule;
-          });
+      rivals.add<Normalisation>(Cause::norm_eps, site,
+                                fmt::format("{} divides by {}, not {}", name, divisor_text(norm, eps, rule),
+                                            divisor_text(norm, norm.eps, norm.rule)),
+                                [eps, rule, mean = norm.mean](Normalisation& n) {
+                                  if (n.mean != mean) return;
+                                  n.eps = eps;
+                                  n.rule = rule;
+                                });
     }
   }
 }

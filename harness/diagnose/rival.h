@@ -17,10 +17,11 @@ struct Rival {
 
   Cause cause = Cause::unexplained;
   std::optional<Site> site;  // none: every operation of its kind
-  std::string message;       // a fitted rival's is followed by its factor
+  std::string message;       // for a fitted rival, only what it multiplies
   std::function<void(Subject, const LaneView&, double factor)> apply;
   bool fitted = false;
   std::optional<DType> weights;  // rounds the weights of the site's stage
+  Index norm_group = 0;  // if a fitted rival multiplies a norm's result, the channels of one statistic
 };
 
 // Collects the rivals for a case whose first span has the divergence.
@@ -50,7 +51,7 @@ class Rivals {
   // `values` picks out of a T what is multiplied by a fitted constant.
   template <class T, class Pick>
   void add_scale(Site site, const std::string& what, Pick values) {
-    all.push_back({Cause::scale, site, what + " is off by a constant factor: scale",
+    all.push_back({Cause::scale, site, what,
                    [values](Rival::Subject subject, const LaneView&, double factor) {
                      if (T** found = std::get_if<T*>(&subject)) values(**found) *= factor;
                    },

@@ -32,6 +32,9 @@ std::vector<Rival> survey(const Case& first_span, const Case& whole, const NodeR
     }
   };
   replay(first_span, {.lanes = 0, .edit = visit, .only = id.stage});
+  for (Rival& rival : rivals.all) {
+    if (rival.fitted && norms.contains(*rival.site)) rival.norm_group = norms[*rival.site].group;
+  }
   if (rotation) {
     for (const Site site : results) {
       if (site.stage != Stage::q_rope && site.stage != Stage::k_rope)

@@ -1,7 +1,5 @@
 #include "harness/diagnose/trial.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cmath>
 
@@ -14,7 +12,9 @@ namespace {
 
 constexpr double kScreenShare =
     0.5;                            // a rival is worth its noisy lanes if it leaves less of the squared error
-constexpr size_t kConfirmEach = 4;  // the best rivals of each cause get them
+constexpr size_t kConfirmEach = 4;  // the best rivals of each cause get them,
+constexpr size_t kConfirmFitted =
+    8;  // and more factors, since one fits anywhere along a chain of linear steps
 constexpr double kLeftShare = 0.25;     // an explanation leaves no more of the squared error than this,
 constexpr double kMaxMeanSquare = 2;    // and what it leaves looks like noise, where mean z² is 1 or less
 constexpr double kStrongShare = 0.02;   // a fit that leaves less than this is no accident
@@ -48,6 +48,14 @@ auto under(const Case& c, const Rival& rival, double factor, ReplayOptions optio
   rounded.arithmetics[static_cast<size_t>(rival.site->stage)].weights = rival.weights;
   return use(rounded, replay(rounded, options));
 }
+
+std::map<StateKey, Matrix> exact_values(const Case&, const Replay& replayed) {
+  std::map<StateKey, Matrix> values;
+  for (const Check& check : replayed.checks) values[{check.node, check.stage->id.stage}] = check.exact;
+  return values;
+}
+
+double nudge_for(double factor) { return 1e-5 * std::max(std::abs(factor), kLeastFactor); }
 
 std::map<StateKey, Comparison> scores(const Case& c, const Replay& replayed) {
   std::map<StateKey, Comparison> found;
@@ -86,7 +94,7 @@ std::optional<Trial::Screened> Trial::screen(const Rival& rival) const {
   double factor = 1;
   Matrix prediction = rival.fitted ? Matrix(target_.exact()) : predict(rival, factor);
   for (int step = 0; rival.fitted && step < kFitSteps; ++step) {  // Gauss-Newton
-    const double nudge = 1e-5 * std::max(std::abs(factor), kLeastFactor);
+    const double nudge = nudge_for(factor);
     const Matrix slope = (predict(rival, factor + nudge) - prediction) / nudge;
     const Matrix weighted = slope.cwiseProduct(weights_);
     double change =
@@ -121,9 +129,52 @@ bool Trial::holds_later(const Scores& before, const Scores& after, bool strong) 
   });
 }
 
-std::optional<Explanation> Trial::confirm(const Screened& screened, const Scores& before) const {
+// A row's own factor is an average over its elements, so it is known far better than any one of them. A
+// factor that wanders from row to row can therefore pass the tests of single elements, and still show plainly
+// here.
+Factor Trial::factor_by_row(const Screened& screened, const Scores& before,
+                            const Matrix& score_variance) const {
   const Rival& rival = *screened.rival;
-  Explanation found{rival.cause, rival.message, 0, 0, rival.site == Site(stage_)};
+  const double factor = screened.factor, nudge = nudge_for(factor);
+  const ReplayOptions exactly{.lanes = 0, .only = stage_, .score_variance = &score_variance};
+  auto slopes = under(whole_, rival, factor + nudge, exactly, exact_values);
+  for (const auto& [key, value] : under(whole_, rival, factor, exactly, exact_values))
+    slopes.at(key) = (slopes.at(key) - value) / nudge;
+
+  std::vector<double> factors, weights;  // by row; a weight is one over the factor's variance in the lanes
+  under(whole_, rival, factor, {.only = stage_, .directions = &slopes},
+        [&](const Case& c, const Replay& replayed) {
+          for (const NodeRows& part : split_by_node(c, replayed)) {
+            if (part.node != target_.node && !before.at({part.node, stage_}).diverged()) continue;
+            for (Index t = 0; t < part.rows; ++t) {
+              const auto slope = slopes.at({part.check.node, stage_}).row(part.first + t);
+              const double size = slope.squaredNorm(),
+                           variance = part.check.projected_variance[part.first + t];
+              if (!(size > 0 && variance > 0)) continue;
+              factors.push_back(factor + slope.dot(part.engine().row(t) - part.exact().row(t)) / size);
+              weights.push_back(size * size / variance);
+            }
+          }
+        });
+  if (factors.size() < 2) return {rival.norm_group > 0 ? Factor::unproven : Factor::constant, factor};
+
+  const auto f = Eigen::ArrayXd::Map(factors.data(), std::ssize(factors));
+  const auto w = Eigen::ArrayXd::Map(weights.data(), std::ssize(weights));
+  // For a constant, this is χ² with one degree of freedom fewer than the rows.
+  const auto freedom = static_cast<double>(f.size() - 1);
+  const double scatter = (w * (f - (w * f).sum() / w.sum()).square()).sum(), bound = 2 * freedom + 20;
+  Factor found{scatter > bound ? Factor::varies : Factor::constant, factor, f.minCoeff(), f.maxCoeff()};
+  // What a sum of n squares lacks varies from row to row by at least √(2/n) of itself.
+  if (found.kind == Factor::constant && rival.norm_group > 0 &&
+      2 * std::pow(factor - 1, 2) / static_cast<double>(rival.norm_group) * w.mean() * freedom < bound)
+    found.kind = Factor::unproven;
+  return found;
+}
+
+std::optional<Explanation> Trial::confirm(const Screened& screened, const Scores& before,
+                                          const Matrix& score_variance) const {
+  const Rival& rival = *screened.rival;
+  Explanation found{.cause = rival.cause, .message = rival.message, .site = rival.site};
   double left_share = 1;
   const bool explains = under(
       first_, rival, screened.factor, {.lanes = 2 * kLanes, .only = stage_},
@@ -145,10 +196,7 @@ std::optional<Explanation> Trial::confirm(const Screened& screened, const Scores
     if (was.diverged() && !diverges) ++found.merit;
     if (!was.diverged() && diverges && key.first == target_.node) --found.merit;
   }
-  if (rival.fitted) {
-    const double digits = std::clamp(2 - std::log10(std::abs(screened.factor - 1)), 3.0, 9.0);
-    found.message += fmt::format(" {:.{}g}", screened.factor, static_cast<int>(std::ceil(digits)));
-  }
+  if (rival.fitted) found.factor = factor_by_row(screened, before, score_variance);
   return found;
 }
 
@@ -165,25 +213,27 @@ std::vector<Explanation> Trial::explanations() const {
   }
   std::ranges::stable_sort(passed, {}, &Screened::misfit);
 
-  const Scores before = passed.empty() ? Scores() : scores(whole_, replay(whole_));
+  if (passed.empty()) return {};
+  Replay plain = replay(whole_);
+  const Scores before = scores(whole_, plain);
+  plain.checks.clear();
   std::map<Cause, size_t> tried;
   std::vector<Explanation> found;
   for (const Screened& screened : passed) {
-    if (++tried[screened.rival->cause] > kConfirmEach) continue;
-    if (auto explanation = confirm(screened, before)) found.push_back(*std::move(explanation));
+    if (++tried[screened.rival->cause] > (screened.rival->fitted ? kConfirmFitted : kConfirmEach)) continue;
+    if (auto explanation = confirm(screened, before, plain.score_variance))
+      found.push_back(*std::move(explanation));
   }
   return found;
 }
 
-bool Trial::passes_as(DType type) const {
-  Case narrow = first_;
-  for (size_t i = 0; i < narrow.arithmetics.size(); ++i) {
-    Arithmetic& arithmetic = narrow.arithmetics[i];
-    if (arithmetic.type != DType::bf16) arithmetic.type = type;
-    if (!arithmetic.weights) arithmetic.maybe_weights = type;
-  }
-  const Replay replayed = replay(narrow, {.only = stage_});
-  return !compare_noise(narrow, find_part(narrow, replayed, stage_)).diverged();
+std::optional<Matrix> Trial::variance_if(const std::function<void(Arithmetic&)>& declare) const {
+  Case other = first_;
+  std::ranges::for_each(other.arithmetics, declare);
+  const Replay replayed = replay(other, {.only = stage_});
+  const NodeRows part = find_part(other, replayed, stage_);
+  if (compare_noise(other, part).diverged()) return std::nullopt;
+  return part.variance();
 }
 
 }  // namespace firstdiff

@@ -5,13 +5,27 @@
 
 namespace firstdiff {
 
+// What the rows of a tensor say of a factor that was fitted to them.
+struct Factor {
+  enum Kind {
+    constant,
+    varies,    // from row to row, by more than their noise
+    unproven,  // a norm with a wrong sum of squares would vary too little for these rows to show it
+  };
+
+  Kind kind = constant;
+  double value = 1;
+  double least = 1, most = 1;  // of the rows' own factors
+};
+
 // A rival under which the tensor is within noise.
 struct Explanation {
   Cause cause = Cause::unexplained;
   std::string message;
   double mean_square = 0;  // of z, under the rival
-  int merit = 0;        // other divergences of the window that it mends, less what it breaks in the same step
-  bool direct = false;  // it edits the diverging stage itself
+  int merit = 0;  // other divergences of the window that it mends, less what it breaks in the same step
+  std::optional<Site> site;
+  std::optional<Factor> factor;  // of a fitted rival, whose message is only what that multiplies
 };
 
 class Trial {
@@ -23,8 +37,8 @@ class Trial {
 
   const NodeRows& target() const { return target_; }
   std::vector<Explanation> explanations() const;
-  // Whether the tensor would be within noise, had all activations been declared in this type.
-  bool passes_as(DType type) const;
+  // The tensor's variance, had every stage been declared otherwise. None if it would diverge all the same.
+  std::optional<Matrix> variance_if(const std::function<void(Arithmetic&)>& declare) const;
 
  private:
   using Scores = std::map<StateKey, Comparison>;
@@ -38,7 +52,9 @@ class Trial {
   Matrix predict(const Rival& rival, double factor) const;
   double misfit(const Matrix& prediction) const;
   std::optional<Screened> screen(const Rival& rival) const;
-  std::optional<Explanation> confirm(const Screened& screened, const Scores& before) const;
+  std::optional<Explanation> confirm(const Screened& screened, const Scores& before,
+                                     const Matrix& score_variance) const;
+  Factor factor_by_row(const Screened& screened, const Scores& before, const Matrix& score_variance) const;
   bool holds_later(const Scores& before, const Scores& after, bool strong) const;
 
   const Case& whole_;
