@@ -7,6 +7,7 @@
 #include "harness/diagnose/diagnose.h"
 #include "harness/diagnose/suspects.h"
 #include "harness/jobs/reach.h"
+#include "harness/jobs/waiving.h"
 #include "harness/judge/impact.h"
 #include "harness/report/moment.h"
 
@@ -30,9 +31,12 @@ Finding finding_of(const Evidence& evidence, const Judgement& judgement, const C
     finding.cause = diagnosis.cause;
     finding.message = std::move(diagnosis.message);
     finding.candidates = std::move(diagnosis.candidates);
+    finding.sites = std::move(diagnosis.sites);
     finding.extent = std::move(diagnosis.extent);
   } else {
-    finding.message = fmt::format("not diagnosed, as {} other divergences were", judgement.scenes.size());
+    finding.cause = Cause::undiagnosed;
+    finding.message = fmt::format("no cause was sought, as that is done for {} divergences at most",
+                                  judgement.scenes.size());
   }
   if (node.kind == Node::eval) finding.untapped = untapped_sources(evidence, first.node, first.id);
   finding.next_taps = next_taps(finding.untapped);
@@ -45,12 +49,16 @@ Finding finding_of(const Evidence& evidence, const Judgement& judgement, const C
 }
 
 // The earliest divergence of each tensor name.
-std::vector<Finding> divergences(const Evidence& evidence, const Judgement& judgement, size_t most) {
+std::vector<Finding> divergences(const Evidence& evidence, const Judgement& judgement, const Waiving& waiving,
+                                 size_t most) {
   std::vector<Finding> found;
   std::set<TensorId> seen;
   for (const Comparison& c : judgement.comparisons) {
-    if (c.diverged() && seen.insert(c.id).second && (found.size() < most || judgement.scenes.contains(c.id)))
+    if (c.diverged() && seen.insert(c.id).second &&
+        (found.size() < most || judgement.scenes.contains(c.id))) {
       found.push_back(finding_of(evidence, judgement, c));
+      if (const std::string why = waiving.refusal(c); !why.empty()) found.back().message += "; " + why;
+    }
   }
   return found;
 }
@@ -58,22 +66,6 @@ std::vector<Finding> divergences(const Evidence& evidence, const Judgement& judg
 std::vector<std::string> conventions_in_force(const TraceHeader& header, const CheckOptions& options) {
   return combine_conventions(options.conventions,
                              options.no_conventions ? std::vector<std::string>() : header.conventions);
-}
-
-// Counts what each waiver lets pass. A waiver with a cause holds only where the diagnosis finds that cause.
-Excuse excuse_by(const std::vector<Waiver>& waivers, std::vector<int>& counts) {
-  counts.assign(waivers.size(), 0);
-  return [&](const Comparison& comparison, const std::function<Case()>& make_case) {
-    std::optional<Cause> cause;
-    for (size_t i = 0; i < waivers.size(); ++i) {
-      if (!waivers[i].covers(comparison.id)) continue;
-      if (waivers[i].cause && !cause) cause = diagnose(make_case(), comparison).cause;
-      if (waivers[i].cause && waivers[i].cause != cause) continue;
-      ++counts[i];
-      return true;
-    }
-    return false;
-  };
 }
 
 }  // namespace
@@ -98,17 +90,29 @@ ScenarioResult check_trace(const Model& model, const Trace& trace, const CheckOp
     conventions.push_back(convention_named(name, "conventions").kind);
   const Evidence evidence(model, trace, conventions);
   ScenarioResult result{.name = trace.header().scenario, .steps = trace.header().steps};
+  // Release 0.1.0 wrote a trace even then.
+  if (const auto& failure = trace.header().failure;
+      failure && failure->message.starts_with("while loading")) {
+    result.reason = "the engine never ran: " + failure->message;
+    return result;
+  }
   std::optional<FreeRun> free_run;
   if (options.impact) free_run.emplace(evidence, reference);
-  Judgement judgement = judge(evidence, {.excuse = excuse_by(options.waivers, result.waived),
+  Waiving waiving(evidence, options.waivers);
+  Judgement judgement = judge(evidence, {.excuse = std::bind_front(&Waiving::excuses, &waiving),
                                          .free_run = free_run ? &*free_run : nullptr,
                                          .scenes = options.impact ? kMostDiagnosed : 1,
                                          .details = options.impact});
   summarise(evidence, judgement, result);
-  result.divergences = divergences(evidence, judgement, options.impact ? kMostListed : 1);
+  result.waived = waiving.by_waiver();
+  result.divergences = divergences(evidence, judgement, waiving, options.impact ? kMostListed : 1);
   if (free_run) {
     result.moments = moments_of(trace.header(), evidence.history());
     result.impact = measure_impact(evidence, *free_run, result.moments);
+    for (const Convention::Kind kind : evidence.conventions) {
+      const std::string& name = std::ranges::find(known_conventions(), kind, &Convention::kind)->name;
+      result.convention_effects[name] = free_run->effect_of(kind);
+    }
     result.details = std::move(judgement.details);
     for (const Comparison& c : judgement.comparisons)
       result.tensors.emplace_back(c.measured()).accumulated = free_run->drift(c.node, c.id);
@@ -126,6 +130,7 @@ ScenarioResult check_trace(const Model& model, const Trace& trace, const CheckOp
         .step = result.impact->worst_step,
         .seq = result.impact->worst_seq,
         .tensor = TensorId{kNoLayer, Stage::logits},
+        .cause = Cause::undiagnosed,
         .message = fmt::format(
             "no tensor is beyond its rounding noise, but the logits' KL of {:.3g} is over --max-kl {:g}",
             result.impact->max_kl, *options.max_kl)};
@@ -143,6 +148,7 @@ Report start_report(const std::string& name, const Model& model, const CheckOpti
   Report report{
       .model = name, .family = model.family, .fingerprint = model.fingerprint, .waivers = options.waivers};
   const StageTable table(model);
+  require_tensors(options.waivers, table);
   for (const StageInfo& stage : table.all()) report.tensors.push_back(stage.id);
   for (const Layer& layer : model.layers) report.mixers.emplace_back(mixer_name(layer.mixer));
   return report;
@@ -153,7 +159,7 @@ EngineFacts engine_facts(const TraceHeader& header, const CheckOptions& options,
           header.device,
           header.kernels,
           header.precision.json_text(),
-          std::string(info(header.precision.activations()).name),
+          header.precision.summary(),
           fault,
           conventions_in_force(header, options)};
 }

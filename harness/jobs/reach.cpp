@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "harness/diagnose/suspects.h"
+
 namespace firstdiff {
 namespace {
 
@@ -21,28 +23,79 @@ std::map<int, std::vector<TensorId>> taps_by_eval(const Evidence& evidence, cons
   return taps;
 }
 
-// Prefill and decode are different code, so each must be seen to the end of the model.
+// The pieces of a prompt that more of it follows. Nothing needs their last layer's result, only its states,
+// so an engine may stop there.
+std::set<int> early_pieces(const Evidence& evidence) {
+  std::set<int> early;
+  const History& history = evidence.history();
+  for (int n = 0; n < history.size(); ++n) {
+    const int parent = history[n].parent;
+    if (history[n].kind == Node::eval && parent != kEmpty && evidence.phase(n) == Phase::prefill &&
+        evidence.phase(parent) == Phase::prefill)
+      early.insert(parent);
+  }
+  for (const Choice& choice : history.choices()) early.erase(choice.node);
+  return early;
+}
+
+// A bug may show in one step only, so each must be seen to the end of the model. None vouches for another.
 std::string unseen_end(const Evidence& evidence, const Judgement& judgement) {
   const int last_layer = static_cast<int>(evidence.model.layers.size()) - 1;
-  std::map<Phase, int> deepest;
+  const std::set<int> early = early_pieces(evidence);
   for (const auto& [n, taps] : taps_by_eval(evidence, judgement)) {
     const Node& node = evidence.history()[n];
     if (taps.empty())
       return fmt::format("the trace is partial: step {} has no tensors for sequence {}", node.step, node.seq);
-    const int depth = evidence.table.order(taps.back());
-    if (depth < evidence.table.order({last_layer, Stage::input})) {
-      return fmt::format("step {} has nothing after {}, so any later error would pass", node.step,
-                         name_of(taps.back()));
+    const TensorId needed{last_layer, early.contains(n) ? Stage::input : Stage::output};
+    if (evidence.table.order(taps.back()) < evidence.table.order(needed)) {
+      return fmt::format(
+          "step {} has nothing after {}, so any later error would pass; tap layers.{}.output, final_norm or "
+          "logits in "
+          "every step",
+          node.step, name_of(taps.back()), last_layer);
     }
-    deepest[evidence.phase(n)] = std::max(deepest[evidence.phase(n)], depth);
-  }
-  for (const auto& [phase, depth] : deepest) {
-    if (depth >= evidence.table.order({last_layer, Stage::output})) continue;
-    return fmt::format(
-        "no {} step has layers.{}.output, final_norm or logits, so an error at the end would pass",
-        phase == Phase::decode ? "decode" : "prefill", last_layer);
   }
   return {};
+}
+
+// A trace may stop at the last layer, or at the final norm. What follows is then not judged, and a pass says
+// so.
+std::string unchecked_head(const Evidence& evidence) {
+  std::set<int> exempt = early_pieces(evidence);
+  for (const Choice& choice : evidence.history().choices())
+    exempt.insert(choice.node);  // its token was judged
+  int evals = 0, without_logits = 0, without_norm = 0;
+  for (int n = 0; n < evidence.history().size(); ++n) {
+    if (evidence.history()[n].kind != Node::eval) continue;
+    const bool has_logits = evidence.has(n, {kNoLayer, Stage::logits});
+    if (!has_logits && exempt.contains(n)) continue;
+    ++evals;
+    without_logits += has_logits ? 0 : 1;
+    without_norm += has_logits || evidence.has(n, {kNoLayer, Stage::final_norm}) ? 0 : 1;
+  }
+  if (without_logits == 0) return {};
+  return fmt::format(
+      "{} not checked{} no logits", without_norm > 0 ? "the final norm and the head were" : "the head was",
+      without_logits == evals ? ", as the trace has"
+                              : fmt::format(" in {} of {} passes, which have", without_logits, evals));
+}
+
+// Noise comes from the stages since the last tap. If there are none, it is the tensor's own.
+std::string too_much_noise(const Evidence& evidence, TensorId id, double sensitivity) {
+  const std::string hidden =
+      fmt::format("an error of {:.0f} % in {} could pass", 100 * sensitivity, name_of(id));
+  bool tapped = false, gaps = false;
+  for (int n = 0; n < evidence.history().size(); ++n) {
+    if (evidence.history()[n].kind != Node::eval || !evidence.has(n, id)) continue;
+    tapped = true;
+    // A copy adds no noise, so it need not be tapped.
+    for (const TensorId source : untapped_sources(evidence, n, id))
+      gaps = gaps || !evidence.table.at(source).source;
+  }
+  if (gaps || !tapped)
+    return fmt::format("the taps are too coarse: {}; tap the stages before it, or check in f32", hidden);
+  return fmt::format("the declared precision hides too much: {}, though its inputs are tapped; check in f32",
+                     hidden);
 }
 
 }  // namespace
@@ -65,6 +118,7 @@ void summarise(const Evidence& evidence, const Judgement& judgement, ScenarioRes
   if (!judgement.token_sensitivities.empty())
     sensitivities[{{kNoLayer, Stage::logits}, Phase::unknown, 0}] = judgement.token_sensitivities;
 
+  result.unchecked = unchecked_head(evidence);
   result.tokens = static_cast<int>(evidence.history().choices().size());
   for (const auto& [id, count] : evals) result.tapped[id] = count == taps.size();
   for (const auto& [steps, values] : sensitivities) {
@@ -80,9 +134,7 @@ std::string doubt(const Evidence& evidence, const Judgement& judgement, const Sc
   if (std::string unseen = unseen_end(evidence, judgement); !unseen.empty()) return unseen;
   if (summary.sensitivity.empty()) return "no step that evaluates tokens has a tensor to judge";
   for (const auto& [id, value] : summary.sensitivity) {
-    if (value >= kBlind)
-      return fmt::format("the taps are too coarse: an error of {:.0f} % in {} could pass", 100 * value,
-                         name_of(id));
+    if (value >= kBlind) return too_much_noise(evidence, id, value);
   }
   return {};
 }

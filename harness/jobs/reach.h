@@ -6,7 +6,7 @@
 
 namespace firstdiff {
 
-// Fills in the counts, the coverage and the sensitivity.
+// Fills in the counts, the coverage, the sensitivity and what was left unchecked.
 void summarise(const Evidence& evidence, const Judgement& judgement, ScenarioResult& result);
 
 // Why the absence of a divergence is no pass; empty if it is one.

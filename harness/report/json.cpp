@@ -37,7 +37,17 @@ Json waivers_json(const Report& report) {
                    {"stage", w.stage ? Json(name_of(*w.stage)) : Json()},
                    {"cause", w.cause ? Json(name_of(*w.cause)) : Json()},
                    {"reason", w.reason},
-                   {"waived", report.waived(all.size())}});
+                   {"max_error", w.bound() ? Json(*w.bound()) : Json()},
+                   {"waived", report.waived(all.size()).count},
+                   {"largest_error", report.waived(all.size()).largest_error}});
+  }
+  return all;
+}
+
+Json conventions_json(const Report& report) {
+  Json all = Json::array();
+  for (const auto& [name, effect] : report.conventions()) {
+    all.push_back({{"name", name}, {"effect", effect ? Json(*effect) : Json()}});
   }
   return all;
 }
@@ -125,6 +135,7 @@ Json to_json(const std::string& scenario, const Finding& finding) {
           {"cause", name_of(finding.cause)},
           {"message", finding.message},
           {"candidates", candidates},
+          {"sites", finding.sites},
           {"extent", or_null(finding.extent)},
           {"span", span_json(finding)}};
 }
@@ -167,6 +178,8 @@ std::string to_json_text(const Report& report, size_t most_tensors) {
                                   {"tapped", coverage.everywhere},
                                   {"partly_tapped", coverage.partly},
                                   {"untapped", coverage.nowhere}}},
+                                {"unchecked", or_null(report.unchecked())},
+                                {"conventions", conventions_json(report)},
                                 {"waivers", waivers_json(report)},
                                 {"engine", to_json(report.engine)},
                                 {"model",

@@ -52,10 +52,31 @@ int Report::total(int ScenarioResult::*count) const {
   return sum;
 }
 
-int Report::waived(size_t waiver) const {
-  int sum = 0;
-  for (const ScenarioResult& s : scenarios) sum += waiver < s.waived.size() ? s.waived[waiver] : 0;
+Waived Report::waived(size_t waiver) const {
+  Waived sum;
+  for (const ScenarioResult& s : scenarios) sum += waiver < s.waived.size() ? s.waived[waiver] : Waived();
   return sum;
+}
+
+std::string Report::unchecked() const {
+  const auto partly =
+      std::ranges::find_if(scenarios, [](const ScenarioResult& s) { return !s.unchecked.empty(); });
+  if (partly == scenarios.end()) return {};
+  const bool everywhere = std::ranges::all_of(scenarios, [&](const ScenarioResult& s) {
+    return s.verdict == Verdict::skipped || s.unchecked == partly->unchecked;
+  });
+  return everywhere ? partly->unchecked : fmt::format("in {}, {}", partly->name, partly->unchecked);
+}
+
+std::map<std::string, std::optional<double>> Report::conventions() const {
+  std::map<std::string, std::optional<double>> all;
+  if (baseline) return all;  // diff replays nothing
+  for (const std::string& name : engine.conventions) all[name];
+  for (const ScenarioResult& s : scenarios) {
+    for (const auto& [name, effect] : s.convention_effects)
+      all[name] = std::max(all[name].value_or(0), effect);
+  }
+  return all;
 }
 
 std::optional<Impact> Report::impact() const {

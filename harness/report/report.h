@@ -26,9 +26,10 @@ struct Finding {
   Cause cause = Cause::unexplained;
   std::string message;
   std::vector<Cause> candidates;
-  std::string during;                  // "decode, position 22"
-  std::string mixer;                   // of the layer
-  std::string extent;                  // which tokens, heads and channels
+  std::vector<std::string> sites;  // the operations that the cause fits equally well, if there are several
+  std::string during;              // "decode, position 22"
+  std::string mixer;               // of the layer
+  std::string extent;              // which tokens, heads and channels
   std::optional<TensorId> last_sound;  // the tensor compared just before it in the same step
   std::vector<TensorId> untapped;      // on the way to it, so the bug may be in any of them
   std::vector<TensorId> next_taps;
@@ -66,8 +67,11 @@ struct ScenarioResult {
   int steps = 0;
   int compared = 0;
   int diverged = 0;
-  int tokens = 0;           // generated, and checked
-  std::vector<int> waived;  // divergences, by waiver
+  int tokens = 0;              // generated, and checked
+  std::vector<Waived> waived;  // by waiver
+  std::string unchecked;       // what the trace does not show of the model's end, though it may pass
+  // By declared convention: how much it changes the last layer's output, as the worst token's relative L2.
+  std::map<std::string, double> convention_effects;
   std::optional<Finding> first;
   std::optional<Impact> impact;
   std::optional<TensorFigure> worst;       // the highest score under the alarm
@@ -125,7 +129,10 @@ struct Report {
   const ScenarioResult* first_diverged() const;
   int compared() const { return total(&ScenarioResult::compared); }
   int total(int ScenarioResult::*count) const;
-  int waived(size_t waiver) const;
+  Waived waived(size_t waiver) const;
+  std::string unchecked() const;
+  // Those that the judge replayed, each with its largest effect if that was measured.
+  std::map<std::string, std::optional<double>> conventions() const;
   std::optional<Impact> impact() const;  // that of the first divergence, or the worst
   std::optional<TensorFigure> worst() const;
   Coverage coverage() const;

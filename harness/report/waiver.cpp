@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
@@ -13,6 +14,12 @@
 
 namespace firstdiff {
 namespace {
+
+// A missing value is off by 1, and an unrelated one of the same size by 1.4. More than that is a value that
+// has grown.
+constexpr double kDefaultMaxError = 2;
+// A factor can be anything, so unless its waiver says more, it is taken for a slight one.
+constexpr double kDefaultMaxScaleError = 0.1;
 
 // One of the enumerators up to `last`, by name.
 template <class Enum>
@@ -28,20 +35,39 @@ Enum named(const nlohmann::json& item, const std::string& key, Enum last, const 
 }
 
 Waiver parse_waiver(const nlohmann::json& item, const std::string& origin) {
-  require_keys(item, {"layer", "stage", "cause", "reason"}, origin);
-  Waiver waiver{.reason = text_at(item, "reason", origin)};
+  require_keys(item, {"layer", "stage", "cause", "reason", "max_error"}, origin);
+  Waiver waiver{.reason = text_at(item, "reason", origin), .origin = origin};
   if (waiver.reason.find_first_not_of(" \t\r\n") == std::string::npos)
     throw InputError(origin, "the reason is empty");
-  if (item.size() == 1) throw InputError(origin, "it needs a layer, a stage or a cause");
   if (item.contains("layer")) waiver.layer = count_at(item, "layer", origin);
   if (item.contains("stage")) waiver.stage = named(item, "stage", Stage::output, origin);
   if (item.contains("cause")) waiver.cause = named(item, "cause", Cause::unexplained, origin);
+  if (!waiver.layer && !waiver.stage && !waiver.cause)
+    throw InputError(origin, "it needs a layer, a stage or a cause");
+  if (item.contains("max_error")) {
+    const nlohmann::json& bound = item["max_error"];
+    if (!bound.is_number() || !std::isfinite(bound.get<double>()) || bound <= 0)
+      throw InputError(origin, fmt::format("\"max_error\" is {}, not a number above 0", bound.dump()));
+    waiver.max_error = bound;
+  }
   if (waiver.cause == Cause::nondeterministic)
     throw InputError(origin, "nondeterministic cannot be waived; leave out the scenarios that repeat");
   return waiver;
 }
 
 }  // namespace
+
+std::optional<double> Waiver::bound() const {
+  if (max_error) return max_error;
+  if (cause == Cause::scale) return kDefaultMaxScaleError;
+  return !cause || cause == Cause::unexplained ? std::optional(kDefaultMaxError) : std::nullopt;
+}
+
+Waived& Waived::operator+=(const Waived& more) {
+  count += more.count;
+  largest_error = std::fmax(largest_error, more.largest_error);
+  return *this;
+}
 
 std::string Waiver::describe() const {
   std::vector<std::string> parts;

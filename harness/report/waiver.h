@@ -18,9 +18,22 @@ struct Waiver {
   std::optional<Stage> stage;
   std::optional<Cause> cause;
   std::string reason;
+  std::optional<double> max_error;  // relative L2
+  std::string origin;               // for errors: the file, and the waiver's number in it
 
+  // max_error, or its default. There is none for a cause that is one formula, and so settles the error's
+  // size.
+  std::optional<double> bound() const;
   bool covers(TensorId id) const { return (!layer || layer == id.layer) && (!stage || stage == id.stage); }
   std::string describe() const;  // "layer 0, scan, norm_eps"
+};
+
+// What one waiver has let pass.
+struct Waived {
+  int count = 0;
+  double largest_error = 0;  // relative L2
+
+  Waived& operator+=(const Waived& more);
 };
 
 // From {"waivers": [...]}. Both throw InputError.

@@ -79,16 +79,33 @@ Conclusion first_conclusion(const Report& report, const ScenarioResult& result) 
   return c;
 }
 
+// What a pass does not mean: that the engine computes the model's own formulas, or that all of it was seen.
+std::string reservations(const Report& report) {
+  std::vector<std::string> departures;
+  for (const auto& [name, effect] : report.conventions()) {
+    departures.push_back(!effect        ? name
+                         : *effect == 0 ? name + ", which changes nothing here"
+                                        : fmt::format("{}, which moves the last layer's output by up to {} %",
+                                                      name, three_digits(100 * *effect)));
+  }
+  std::string text;
+  if (!departures.empty())
+    text = fmt::format("; the engine departs from the model by {}", fmt::join(departures, ", and by "));
+  if (const std::string unchecked = report.unchecked(); !unchecked.empty()) text += "; " + unchecked;
+  return text;
+}
+
 Conclusion pass_conclusion(const Report& report) {
   const auto skipped = std::ranges::count(report.scenarios, Verdict::skipped, &ScenarioResult::verdict);
   const int tokens = report.total(&ScenarioResult::tokens);
   int waived = 0;
-  for (size_t i = 0; i < report.waivers.size(); ++i) waived += report.waived(i);
+  for (size_t i = 0; i < report.waivers.size(); ++i) waived += report.waived(i).count;
   Conclusion c{
       fmt::format("{} tensors{} are {}{}{}", report.compared() - waived,
                   tokens > 0 ? fmt::format(" and {} generated token{}", tokens, tokens > 1 ? "s" : "") : "",
                   passing(report), waived > 0 ? fmt::format("; {} more were waived", waived) : "",
                   skipped > 0 ? fmt::format("; {} scenarios were skipped", skipped) : "")};
+  c.headline += reservations(report);
   if (const auto worst = report.worst())
     c.facts.push_back({"worst", score_in_units(report, worst->value) + ", in " + name_of(worst->tensor)});
   if (const auto s = report.sensitivity()) {
@@ -117,8 +134,11 @@ Facts setting_of(const Report& report) {
       facts.push_back({"declared", name + ": " + convention_named(name, "the report").summary});
   }
   for (size_t i = 0; i < report.waivers.size(); ++i) {
-    facts.push_back({"waived", fmt::format("{} divergences of {}: {}", report.waived(i),
-                                           report.waivers[i].describe(), report.waivers[i].reason)});
+    const auto [count, largest] = report.waived(i);
+    const std::string size =
+        largest > 0 ? fmt::format(", with errors up to {} %", three_digits(100 * largest)) : "";
+    facts.push_back({"waived", fmt::format("{} divergences of {}{}: {}", count, report.waivers[i].describe(),
+                                           size, report.waivers[i].reason)});
   }
   if (!report.prompt.empty()) facts.push_back({"prompt", report.prompt});
   facts.push_back({"tapped", coverage_text(report)});
@@ -146,7 +166,8 @@ Conclusion conclusion_of(const Report& report) {
 Conclusion conclusion_of(const Report& report, const ScenarioResult& result, const Finding& finding) {
   Conclusion c{(report.scenarios.size() > 1 ? result.name + ", " : "") + place_of(finding)};
   // Without a model, `diff` has no hypotheses to try.
-  c.facts.push_back(report.baseline && finding.cause == Cause::unexplained
+  c.facts.push_back(report.baseline &&
+                            (finding.cause == Cause::unexplained || finding.cause == Cause::undiagnosed)
                         ? Fact{"differs", finding.message}
                         : Fact{"cause", fmt::format("{}: {}", name_of(finding.cause), finding.message)});
   const std::string where = finding.extent.empty() ? "" : "in " + finding.extent;

@@ -1,6 +1,4 @@
 // The judge's rules, each on a real trace with one thing changed.
-#include <gmock/gmock.h>
-#include <gtest/gtest.h>
 #include <omp.h>
 
 #include <cmath>
@@ -9,56 +7,11 @@
 #include <random>
 
 #include "core/error.h"
-#include "harness/jobs/model_source.h"
-#include "harness/jobs/run.h"
 #include "harness/judge/judge.h"
-#include "harness/scenario/builtin.h"
-#include "tests/harness/memory_trace.h"
-#include "tests/support/support.h"
+#include "tests/harness/judge_fixture.h"
 
 namespace firstdiff {
 namespace {
-
-using test::MemoryTrace;
-using testing::Contains;
-using testing::ElementsAre;
-using testing::HasSubstr;
-using Values = std::vector<double>;
-
-constexpr TensorId kLogits{kNoLayer, Stage::logits};
-
-class Judge : public testing::Test {
- protected:
-  void record_on(const std::string& preset, DType precision, const std::string& fault = "",
-                 const std::string& scenario = "basic") {
-    model = open_model(preset);
-    trace = {};
-    Launcher launcher({test::build_dir() / "lib/firstdiff", "cuda-sim", precision, fault});
-    record(launcher, model, select_scenarios(scenario, model, {}).at(0), trace);
-  }
-  void keep_stages(const std::set<Stage>& stages) {
-    trace.keep([&](const TensorKey& key) { return stages.contains(key.id.stage); });
-  }
-  void scale(const TensorKey& key, double factor) {
-    trace.change(key, [&](Values& v) {
-      for (double& x : v) x *= factor;
-    });
-  }
-  ScenarioResult check(CheckOptions options = {}) const {
-    options.impact = false;
-    return check_trace(model, trace, options);
-  }
-  // "step tensor cause", or the verdict
-  std::string first(const CheckOptions& options = {}) const {
-    const ScenarioResult result = check(options);
-    if (!result.first) return std::string(name_of(result.verdict));
-    return std::to_string(result.first->step) + " " + name_of(*result.first->tensor) + " " +
-           std::string(name_of(result.first->cause));
-  }
-
-  Model model;
-  MemoryTrace trace;
-};
 
 TEST_F(Judge, AnErrorInAnyTensorIsPlacedThere) {
   for (const char* preset : {"tiny:qwen3_5", "tiny:rwkv6qwen2"}) {
@@ -220,10 +173,10 @@ TEST_F(Judge, SilenceIsInconclusive) {
   EXPECT_THAT(reason_keeping([](const TensorKey& key) { return key.id.layer == 0; }),
               HasSubstr("nothing after layers.0.output"));
   EXPECT_THAT(reason_keeping([](const TensorKey& key) { return key.id.stage == Stage::input; }),
-              HasSubstr("an error at the end"));
+              HasSubstr("step 1 has nothing after layers.5.input"));
   EXPECT_THAT(
       reason_keeping([](const TensorKey& key) { return key.event < 2 || key.id.stage == Stage::input; }),
-      HasSubstr("no decode step"));
+      HasSubstr("step 2 has nothing after layers.5.input"));
 
   trace = whole;
   trace.mutable_header().steps += 1;
@@ -234,6 +187,130 @@ TEST_F(Judge, SilenceIsInconclusive) {
   trace.mutable_header().precision =
       Precision::parse(R"({"activations": "bf16", "accumulate": "bf16"})"_json, "test");
   EXPECT_THAT(check().reason, HasSubstr("too coarse"));
+}
+
+TEST_F(Judge, NoStepVouchesForAnother) {
+  record_on("tiny:llama", DType::f32);
+  const MemoryTrace whole = trace;
+  const StageTable table(model);
+  const auto cut_step = [&](int step, Stage last) {
+    trace = whole;
+    trace.keep([&](const TensorKey& key) {
+      return key.event != step || table.order(key.id) <= table.order({3, last});
+    });
+    return first();
+  };
+  for (const int step : {1, 3, 5}) EXPECT_EQ(cut_step(step, Stage::mlp_out), "inconclusive") << step;
+  EXPECT_EQ(cut_step(0, Stage::v_cache), "pass");  // more of the prompt follows, which needs only the caches
+
+  trace = whole;
+  trace.keep([](const TensorKey& key) { return key.event <= 2 || key.id == TensorId{3, Stage::k_cache}; });
+  EXPECT_THAT(check().reason, HasSubstr("step 3 has nothing after layers.3.k_cache"));
+}
+
+TEST_F(Judge, APassSaysWhatItHasNotSeenOfTheHead) {
+  record_on("tiny:llama", DType::f32);
+  EXPECT_THAT(headline(), testing::EndsWith("within rounding noise"));
+  trace.keep([](const TensorKey& key) { return key.event != 5 || key.id != kLogits; });
+  EXPECT_THAT(headline(), HasSubstr("the head was not checked in 1 of 6 passes"));
+  keep_stages({Stage::output});
+  EXPECT_EQ(first(), "pass");
+  EXPECT_THAT(headline(),
+              HasSubstr("the final norm and the head were not checked, as the trace has no logits"));
+}
+
+TEST_F(Judge, WithEveryStageTappedThePrecisionIsBlamedAndNotTheTaps) {
+  record_on("tiny:llama", DType::bf16, "", "prompt-129");
+  trace.mutable_header().precision = Precision::parse(
+      R"({"activations": "bf16", "accumulate": "bf16", "accumulator": "truncating"})"_json, "test");
+  EXPECT_THAT(check().reason, testing::StartsWith("the declared precision hides too much"));
+}
+
+TEST_F(Judge, ATraceOfAnEngineThatNeverLoadedIsNoDivergence) {
+  record_on("tiny:llama", DType::f32);
+  keep_stages({});
+  trace.mutable_header().events.clear();
+  trace.mutable_header().failure = {0, 0, Cause::engine_error, "while loading: no such architecture"};
+  EXPECT_EQ(check().verdict, Verdict::inconclusive);
+}
+
+TEST_F(Judge, TheEngineLineGivesTheTypesThatAreInForce) {
+  const auto line = [](const nlohmann::json& declared) {
+    return engine_facts({.precision = Precision::parse(declared, "test")}, {}).activations;
+  };
+  EXPECT_EQ(
+      line(
+          R"({"activations": "f32", "prefill": {"activations": "bf16"}, "decode": {"activations": "bf16"}})"_json),
+      "bf16");
+  EXPECT_EQ(line(R"({"activations": "f32", "prefill": {"activations": "bf16"}})"_json),
+            "bf16 prefill and f32 decode");
+  EXPECT_EQ(line(R"({"activations": "f32", "stages": {"attn": "f16"}})"_json), "f32 (partly f16)");
+  EXPECT_EQ(line(R"({"activations": "bf16", "kv_cache": "f16", "stages": {"logits": "f32"}})"_json), "bf16");
+  for (const char* key : {"approximate", "accumulator"}) {
+    for (const auto& bad : {R"("fast")"_json, R"(["exp"])"_json, R"([1])"_json})
+      EXPECT_THROW(line({{"activations", "f32"}, {key, bad}}), InputError);
+  }
+}
+
+TEST_F(Judge, ADivergenceThatWasNotDiagnosedIsNotCalledUnexplained) {
+  record_on("tiny:llama", DType::f32);
+  const StageTable table(model);
+  for (const StageInfo& stage : table.layer(1)) {
+    if (!stage.is_state()) scale({2, 0, stage.id}, 2);
+  }
+  const auto found = check_trace(model, trace).divergences;
+  EXPECT_EQ(std::ranges::count(found, Cause::undiagnosed, &Finding::cause), std::ssize(found) - 6);
+}
+
+TEST_F(Judge, AFactorIsAScaleOnlyIfEveryRowHasTheSame) {
+  record_on("tiny:llama", DType::bf16, "", "prompt-64");
+  const MemoryTrace clean = trace;
+  const auto with_factors = [&](double spread) {
+    trace = clean;
+    trace.change({0, 0, {1, Stage::mixer_norm}}, [&](Values& v) {
+      for (size_t i = 0; i < v.size(); ++i) v[i] *= 1.03 + (i / model.hidden % 2 == 0 ? spread : -spread);
+    });
+    return first();
+  };
+  EXPECT_EQ(with_factors(0), "0 layers.1.mixer_norm scale");
+  EXPECT_EQ(with_factors(0.002),
+            "0 layers.1.mixer_norm unexplained");  // less than one rounding of an element
+  EXPECT_THAT(check().first->message, HasSubstr("a factor that is not constant"));
+}
+
+TEST_F(Judge, OneRowOfANormCannotShowThatItsFactorIsConstant) {
+  record_on("tiny:llama", DType::f32);
+  scale({3, 0, {1, Stage::mlp_norm}}, 1.02);
+  EXPECT_EQ(first(), "3 layers.1.mlp_norm unexplained");
+  EXPECT_THAT(check().first->candidates, ElementsAre(Cause::scale));
+}
+
+TEST_F(Judge, SitesThatFitEquallyWellAreListed) {
+  record_on("tiny:llama", DType::f32);
+  scale({1, 0, {2, Stage::attn}}, 1.02);
+  const Finding finding = check().first.value();
+  EXPECT_EQ(finding.sites.at(0), "attn");
+  EXPECT_THAT(finding.sites, Contains("the softmax weights (in attn)"));
+  EXPECT_THAT(finding.message, HasSubstr("v_cache, as it is read, times 1.02"));
+}
+
+// They are all within the noise of an approximate tanh, but none has its pattern.
+TEST_F(Judge, ASmallBugIsNotCalledUndeclaredArithmetic) {
+  record_on("tiny:llama", DType::f32);
+  const MemoryTrace clean = trace;
+  std::mt19937 random(1);
+  std::normal_distribution<double> normal;
+  const std::vector<std::function<double(size_t, double)>> errors{
+      [&](size_t, double x) { return 2e-5 * x * normal(random); },
+      [&](size_t i, double x) { return i % 64 == 0 ? 1e-4 * x : 0; },
+      [&](size_t, double x) { return 1e-5 * x * std::min(x, 5.0); }};
+  for (const auto& error : errors) {
+    trace = clean;
+    trace.change({0, 0, {1, Stage::mlp_act}}, [&](Values& v) {
+      for (size_t i = 0; i < v.size(); ++i) v[i] += error(i, v[i]);
+    });
+    EXPECT_EQ(first(), "0 layers.1.mlp_act unexplained");
+  }
 }
 
 TEST_F(Judge, FineStepsDoNotVouchForCoarseOnes) {
@@ -252,18 +329,6 @@ TEST_F(Judge, TokensAloneAreInconclusiveWhereNoiseSwampsTheLogits) {
   trace.mutable_header().precision =
       Precision::parse(R"({"activations": "bf16", "accumulate": "bf16"})"_json, "test");
   EXPECT_THAT(check().reason, HasSubstr("too coarse"));
-}
-
-TEST_F(Judge, WaivingEverythingIsNoPass) {
-  record_on("tiny:llama", DType::f32);
-  keep_stages({Stage::logits});
-  for (int step = 0; step < 6; ++step) scale({step, 0, kLogits}, -1);
-  EXPECT_EQ(first({.waivers = {{.stage = Stage::logits, .reason = "r"}}}), "inconclusive");
-}
-
-TEST_F(Judge, ATruncatedCacheNeedsNoSecondWaiver) {
-  record_on("tiny:llama", DType::f32, "norm-in-place", "speculate");
-  EXPECT_EQ(first({.waivers = {{0, Stage::mixer_residual, {}, "r"}}}), "pass");
 }
 
 TEST_F(Judge, OneMatchingRowIsNotAnOffset) {
@@ -381,29 +446,21 @@ TEST_F(Judge, AConventionIsWhatGetsReplayed) {
   EXPECT_THAT(first({.conventions = {"rope-frequencies-bf16"}}), HasSubstr("0 layers.0.q_rope"));
   record_on("tiny:qwen3_5:small-qk", DType::f32);
   EXPECT_EQ(first({.conventions = {"l2-norm-floor"}}), "0 layers.0.scan norm_eps");
+  EXPECT_THAT(check({.conventions = {"l2-norm-floor"}}).first->message,
+              HasSubstr("divides by √(Σx² + 1e-06), not max(√Σx², 1e-06)"));
 }
 
-TEST_F(Judge, AWaiverCoversOnlyItsOwnLayerStageAndCause) {
-  record_on("tiny:qwen3_5", DType::bf16, "k-norm-stride:4");
-  const auto waiving = [](const char* waiver) {
-    return CheckOptions{.waivers = parse_waivers(
-                            {{"waivers", nlohmann::json::array({nlohmann::json::parse(waiver)})}}, "test")};
-  };
-  const CheckOptions right =
-      waiving(R"({"layer": 4, "stage": "k_norm", "cause": "norm_axis", "reason": "known"})");
-  EXPECT_EQ(first(right), "pass");
-  EXPECT_THAT(check(right).waived, ElementsAre(4));
-  for (const char* other : {R"({"layer": 1, "reason": "r"})", R"({"stage": "q_norm", "reason": "r"})",
-                            R"({"cause": "norm_eps", "reason": "r"})"}) {
-    EXPECT_EQ(first(waiving(other)), "2 layers.4.k_norm norm_axis") << other;
-  }
-  scale({3, 0, kLogits}, 2);
-  EXPECT_EQ(first(right), "3 logits scale");
-
-  for (const char* bad : {R"({"layer": 1})", R"({"layer": 1, "reason": " "})", R"({"reason": "r"})",
-                          R"({"cause": "crash", "reason": "r"})"}) {
-    EXPECT_THROW(waiving(bad), InputError) << bad;
-  }
+TEST_F(Judge, APassNamesEachConventionAndItsEffect) {
+  record_on("tiny:llama", DType::bf16);
+  trace.mutable_header().conventions = {"rope-frequencies-f16", "l2-norm-floor"};
+  const double effect = check_trace(model, trace).convention_effects.at("rope-frequencies-f16");
+  EXPECT_GT(effect, 1e-5);  // frequencies are off by up to 2⁻¹¹
+  EXPECT_LT(effect, 1e-2);
+  EXPECT_THAT(headline(),
+              testing::AllOf(HasSubstr("within rounding noise; the engine departs from the model by"),
+                             HasSubstr("rope-frequencies-f16, which moves the last layer's output by up to " +
+                                       three_digits(100 * effect)),
+                             HasSubstr("l2-norm-floor, which changes nothing here")));
 }
 
 }  // namespace
