@@ -39,6 +39,7 @@ def valid(text):
 
 def cases(out):
     root = ElementTree.parse(out / "junit.xml").getroot()
+    assert set(root.attrib) <= {"name", "time", "tests", "failures", "errors"}  # as the xUnit schema has it
     for parent in (root, *root):
         for attribute, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
             assert int(parent.get(attribute)) == len(list(parent.iter(tag)))
@@ -138,6 +139,32 @@ def test_the_command_or_call_in_a_report_reproduces_it():
     again = eval(report.data["command"], {"firstdiff": firstdiff, "Scenario": firstdiff.Scenario})
     assert again.first == report.first is not None
     assert {t.layer for t in again.tensors} == {None, 0, 1}
+
+
+def test_posted_reports_leave_out_what_is_private_in_a_call(tmp_path):
+    model = firstdiff.make_model("tiny:qwen2", tmp_path / "alice's files" / "m")
+    calls = [
+        ({"decode": 1}, "firstdiff.run(model="),
+        ({"tokens": [201, 202, 203]}, "--tokens ..."),
+        ({"scenario": firstdiff.Scenario().eval([201, 202, 203])}, "custom.json"),
+        ({"engine_options": {"key": "hunter2"}}, "--engine-option key=..."),
+    ]
+    for options, shown in calls:
+        firstdiff.run(model, Minimal, out=tmp_path / "out", **options)
+        assert shown in (tmp_path / "out" / "report.md").read_text()
+        for name in ("report.md", "junit.xml", "report.html"):
+            text = (tmp_path / "out" / name).read_text()
+            assert not re.search(f"alice|hunter2|201, ?202|{re.escape(str(tmp_path))}", text), name
+
+
+def test_a_call_replaces_an_earlier_calls_result_and_nothing_else(tmp_path):
+    (tmp_path / "reference.h5").write_text("mine")
+    firstdiff.run("tiny:qwen2", Minimal, scenario="all", decode=1, stages="logits", out=tmp_path)
+    with pytest.raises(firstdiff.InputError, match=r"reference\.h5: will not be replaced"):
+        firstdiff.run("tiny:qwen2", Minimal, out=tmp_path)
+    assert not list(tmp_path.rglob("report.*"))
+    firstdiff.diff(DUMPS / "clean_fp32", DUMPS / "clean_fp32", out=tmp_path)
+    assert [path.read_text() for path in tmp_path.rglob("*.h5")] == ["mine"]
 
 
 def test_diff_of_dumps_and_traces(tmp_path):
