@@ -154,8 +154,12 @@ class Differ {
   Finding* new_first(int n, TensorId id) {
     const Node& node = b_.history[n];
     if (result_.first && b_.history[*result_.first->moment].event <= node.event) return nullptr;
-    result_.first = {
-        .step = node.step, .seq = node.seq, .tensor = id, .during = result_.moments[n].during, .moment = n};
+    result_.first = {.step = node.step,
+                     .seq = node.seq,
+                     .tensor = id,
+                     .cause = Cause::undiagnosed,
+                     .during = result_.moments[n].during,
+                     .moment = n};
     for (const Measured& earlier : result_.tensors) {
       if (earlier.moment == n && earlier.id != id) result_.first->last_sound = earlier.id;
     }
@@ -170,7 +174,7 @@ class Differ {
   void describe(Finding& finding, const DiffTally& tally) const {
     const bool finite = std::isfinite(tally.sums.max_abs);
     finding.score = tally.score;
-    finding.cause = finite ? Cause::unexplained : Cause::non_finite;
+    if (!finite) finding.cause = Cause::non_finite;
     finding.message = fmt::format(
         "{} of {} values, {}", tally.beyond, tally.elements,
         finite ? "by up to " + three_digits(tally.sums.max_abs) : "with NaN or infinity among them");
@@ -226,6 +230,14 @@ class Differ {
     return {};
   }
 
+  std::string uncompared_head() const {
+    if (result_.tapped.contains({kNoLayer, Stage::logits})) return {};
+    const char* part = result_.tapped.contains({kNoLayer, Stage::final_norm}) ? "the head was"
+                       : options_.layers > 0 ? "the final norm and the head were"
+                                             : "the final norm, the head and any later layer were";
+    return fmt::format("{} not compared, since no logits are in both traces", part);
+  }
+
   void conclude(const std::vector<TensorId>& names) {
     std::optional<Finding> control = other_tokens(a_.trace.header(), b_.trace.header());
     for (const auto& failure : {b_.trace.header().failure, b_.trace.header().second_run.failure}) {
@@ -235,6 +247,7 @@ class Differ {
     }
     if (control && (!result_.first || control->step < result_.first->step)) result_.first = control;
     if (!result_.first) result_.reason = doubt(names);
+    result_.unchecked = uncompared_head();
     result_.verdict = result_.first            ? Verdict::diverged
                       : result_.reason.empty() ? Verdict::pass
                                                : Verdict::inconclusive;

@@ -108,13 +108,13 @@ TEST_F(Commands, DiffComparesTracesAndDumpsWithoutAModel) {
   EXPECT_EQ(firstdiff({"diff", split, split}).status, 0);
   EXPECT_EQ(firstdiff({"diff", whole, split, "--atol", "1e-3"}).status, 0);
   EXPECT_EQ(firstdiff({"diff", whole, wrong, "--atol", "1e-3", "--json"}).first(),
-            "step 1, layer 2, output: unexplained");
+            "step 1, layer 2, output: undiagnosed");
   EXPECT_EQ(firstdiff({"diff", whole, record("other.h5", {"--tokens", "(9,", "8)"})}).status, 3);
 
   const fs::path dumps = fixtures_dir() / "dumps";
   const Outcome dump =
       firstdiff({"diff", dumps / "clean_fp32", dumps / "kv_wrong_offset", "--atol", "0.5", "--json"});
-  EXPECT_EQ(dump.first(), "step 2, layer 3, k_cache: unexplained");
+  EXPECT_EQ(dump.first(), "step 2, layer 3, k_cache: undiagnosed");
   expect_refusal({"diff", whole, at("absent.h5")}, {"absent.h5"});
   expect_refusal({"diff", whole, split, "--rtol", "nan"}, {"--rtol"});
 }

@@ -5,6 +5,7 @@
 
 #include <numeric>
 
+#include "harness/report/wording.h"
 #include "tests/harness/memory_trace.h"
 
 namespace firstdiff::test {
@@ -234,6 +235,18 @@ TEST(Diff, OneWholeStepDoesNotVouchForAnother) {
   a.keep([](const TensorKey& key) { return key.event != 2 || key.id != kOutput; });
   b.keep([](const TensorKey& key) { return key.id != kLogits; });
   EXPECT_THAT(diff(a, b).reason, HasSubstr("in step 2, no decode tensor"));
+}
+
+TEST(Diff, APassWithoutLogitsSaysSo) {
+  const MemoryTrace whole = trace_of(kWhole);
+  MemoryTrace headless(whole);
+  headless.keep([](const TensorKey& key) { return key.id != kLogits; });
+  EXPECT_EQ(diff(whole, whole).unchecked, "");
+  for (const Report& report : {diff_traces(whole, headless, {}), diff_traces(headless, whole, {})}) {
+    EXPECT_EQ(report.verdict(), Verdict::pass);
+    EXPECT_THAT(conclusion_of(report).headline,
+                HasSubstr("not compared, since no logits are in both traces"));
+  }
 }
 
 TEST(Diff, OnlyTheLastPieceOfAPromptNeedsLogits) {
