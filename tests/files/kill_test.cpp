@@ -2,6 +2,7 @@
 #include <sched.h>
 #include <sys/mount.h>
 #include <sys/ptrace.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -32,6 +33,16 @@ bool any_file(const fs::path&) { return true; }
 
 enum class Ending { killed, finished, untraceable };
 
+// A kill before a call that only looks leaves the same files as one before the next call.
+bool is_about_to_change_files(pid_t child) {
+  constexpr std::array kLooking{SYS_newfstatat, SYS_fstat, SYS_readlinkat,
+                                SYS_getdents64, SYS_fcntl, SYS_close};
+  __ptrace_syscall_info call{};
+  ptrace(PTRACE_GET_SYSCALL_INFO, child, sizeof call, &call);
+  return call.op == PTRACE_SYSCALL_INFO_ENTRY &&
+         std::ranges::count(kLooking, static_cast<int>(call.entry.nr)) == 0;
+}
+
 Ending kill_at_system_call(int number, const std::function<void()>& work) {
   const pid_t child = fork();
   if (child == 0) {
@@ -41,8 +52,9 @@ Ending kill_at_system_call(int number, const std::function<void()>& work) {
     _exit(0);
   }
   int status = 0;
-  for (int stops = 0; waitpid(child, &status, 0) == child && WIFSTOPPED(status); ++stops) {
-    if (stops == 2 * number) {  // each call stops on its way in and on its way out
+  for (int calls = 0; waitpid(child, &status, 0) == child && WIFSTOPPED(status);) {
+    if (WSTOPSIG(status) == SIGSTOP) ptrace(PTRACE_SETOPTIONS, child, nullptr, PTRACE_O_TRACESYSGOOD);
+    if (is_about_to_change_files(child) && calls++ == number) {
       kill(child, SIGKILL);
     } else {
       ptrace(PTRACE_SYSCALL, child, nullptr, nullptr);
@@ -217,7 +229,7 @@ TEST_F(Stopped, TheHarnessMayBeKilledAtAnyMoment) {
 TEST_F(Stopped, TheEngineMayBeKilledAtAnyMoment) {
   struct Killer : TraceSink {
     void add(const TensorKey& key, const TensorView& value) override {
-      if (--tensors == 0) kill(worker, SIGKILL);
+      if (--tensors == 0) kill(worker, SIGABRT);
       file->add(key, value);
     }
     void finish(const TraceHeader& header) override { file->finish(header); }
@@ -235,7 +247,7 @@ TEST_F(Stopped, TheEngineMayBeKilledAtAnyMoment) {
     Killer killer;
     killer.file = create_hdf5_trace(out / "candidate.h5", table);
     killer.tensors = 1 + static_cast<int>(random() % (per_step * (scenario.steps.size() - 1)));
-    Launcher launcher = launcher_of("reference");
+    Launcher launcher = launcher_of(build_dir() / "lib/firstdiff/reference.so");  // as a user's plugin
     record(launcher, model, scenario, killer, true, [&](const EngineInfo&, const Precision&) {
       killer.worker = child_of(getpid());
       if (killer.worker == 0) throw std::logic_error("there is no worker");
