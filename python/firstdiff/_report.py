@@ -16,6 +16,7 @@ class Waiver:
     layer: int | None = None
     stage: str | None = None
     cause: str | None = None
+    max_error: float | None = None  # the largest relative L2 error that it excuses; the default is by cause
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,7 @@ class Finding:
     cause: str
     message: str
     candidates: list[str]  # for the cause "unexplained": those that the taps cannot separate
+    sites: list[str]  # the places that fit the cause equally well
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +140,10 @@ class Report(_Judged):
         super().__init__(document, text, exception)
         #: Why it is inconclusive.
         self.reason: str | None = self.data["reason"]
+        #: What a pass has not seen.
+        self.unchecked: str | None = self.data["unchecked"]
+        #: The conventions in force, each with its relative effect on the last layer's output, if measured.
+        self.conventions: dict[str, float | None] = {c["name"]: c["effect"] for c in self.data["conventions"]}
         self.first: Finding | None = _select(Finding, self.data["first"])
         #: The earliest of each tensor name, in each scenario.
         self.divergences: list[Finding] = [_select(Finding, f) for f in self.data["divergences"]]

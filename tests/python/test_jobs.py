@@ -39,6 +39,8 @@ def test_waivers_are_taken_as_objects_and_as_a_file(tmp_path):
     report = firstdiff.run(MODEL, "cuda-sim", fault=FAULT, waivers=waivers)
     report.assert_passed()
     assert "planted" in str(report)
+    bounded = Waiver(layer=1, cause="term_dropped", max_error=0.01, reason="planted")
+    assert not firstdiff.run(MODEL, "cuda-sim", fault=FAULT, waivers=[bounded])
 
 
 def test_a_recorded_trace_is_read_as_h5py_reads_it_and_can_be_checked(tmp_path):

@@ -91,6 +91,7 @@ def test_the_mamba_norm_is_declared_only_where_it_departs():
     report.assert_passed()
     departs = not run(conventions=["mamba-norm-per-group"])
     assert report.data["engine"]["conventions"] == (["mamba-norm-whole"] if departs else [])
+    assert [effect > 0.01 for effect in report.conventions.values()] == [True] * departs
 
 
 @pytest.mark.parametrize(("version", "excused"), [("5.22.2", True), ("5.23.0", False), ("6.0.0.dev0", False)])
