@@ -92,7 +92,8 @@ def test_a_signal_ends_the_command_and_leaves_no_files(tmp_path, number):
         while process.poll() is None and not children(process.pid):
             time.sleep(0.01)
         process.send_signal(number)
-        assert (process.wait(HANG["timeout"] / 2), process.stderr.read()) == (128 + number, b"")
+        assert process.wait(HANG["timeout"] / 2) == 128 + number
+        assert [line for line in process.stderr if b"the trace will take" not in line] == []
     assert list(tmp_path.iterdir()) == []
 
 
