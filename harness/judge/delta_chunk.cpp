@@ -14,6 +14,7 @@ using reference::Matrix;
 using reference::times;
 using reference::times_transposed;
 
+constexpr Index kInvertedBlock = 16;
 constexpr double kForgotten = 1e-60;  // a smaller decay is taken as zero, since subnormals are slow
 
 // What does not depend on the state or the values.
@@ -74,9 +75,16 @@ ChunkError evaluate_chunk(const DeltaChunk& c, const Solution& solution, const A
 
 }  // namespace
 
-ChunkError error_of_solving(const DeltaChunk& chunk, const AddRounding& round) {
-  const Solution solution(chunk);
+ChunkError error_of_solving(const DeltaChunk& chunk, const AddRounding& round, double join_error) {
+  Solution solution(chunk);
   const ChunkError exact = evaluate_chunk(chunk, solution, [](Matrix&, bool) {});
+  for (Index t = kInvertedBlock; t < chunk.k.rows(); ++t) {
+    for (Index block = 0; block < t / kInvertedBlock; ++block) {
+      const Index away = t / kInvertedBlock - block;
+      solution.inverse.row(t).segment(block * kInvertedBlock, kInvertedBlock) *=
+          1 + join_error * static_cast<double>(away);
+    }
+  }
   const ChunkError rounded = evaluate_chunk(chunk, solution, round);
   return {rounded.output - exact.output, rounded.state - exact.state};
 }

@@ -349,10 +349,14 @@ std::optional<reference::ChunkError> Noise::solved_at_once(Site site, const refe
   const Roundoff r = stored_roundoff(site.stage);
   const auto tokens =
       recurring_.tokens.empty() ? recurring_.tokens : recurring_.tokens.subspan(chunk.first, chunk.k.rows());
-  return error_of_solving(chunk, [&](Matrix& x, bool by_token) {
+  const auto round_rows = [&](Matrix& x, bool by_token) {
     in_runs(elements(x), tokens.first(by_token ? tokens.size() : 0),
             [r](std::span<double> run, size_t, uint64_t& state) { perturb(run, table(), state, r); });
-  });
+  };
+  // Beside 16-bit values, a join is two products in tf32. Each cuts its factors towards zero, so all entries
+  // shrink alike.
+  const double join = 2 * (r.u > roundoff(DType::f32).u ? kTf32Roundoff : r.u);
+  return error_of_solving(chunk, round_rows, join * draw(state_));
 }
 
 Matrix Noise::summed(Site site, Index terms, Matrix y, Matrix squares) {

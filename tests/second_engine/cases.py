@@ -28,6 +28,8 @@ CORRECT = {
     "chunked-repeated": chunked("repeated", 2),
     "chunked-two-in-turn": chunked("two-in-turn", 2),
     "chunked-run-of-40": chunked("run-of-40", 3, 60),
+    # In f16, the TF32 products that join the inverse's blocks err more than its storage does.
+    "chunked-f16-repeated": random_run(135),
     "chunked-f32-repeated": random_run(653),
     # NumPy's exp is up to 2 ulp off, as CUDA's may be, and by the same amount in every repeated token.
     "exp-repeated": random_run(136),
