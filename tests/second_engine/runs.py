@@ -6,7 +6,7 @@ import json
 import os
 import random
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -157,6 +157,9 @@ def random_run(seed: int) -> Run:
     """A correct engine: everything about it follows from the seed."""
     draw = random.Random(seed)
     model, dtype = random_model(draw, seed), draw.choice(ANY)
+    if dtype == "f16" and model.family == "granitemoehybrid":
+        # Mamba-2's scan grows as the cube of this, and at 4 its true value may be too large for f16.
+        model = replace(model, gate_spread=min(model.gate_spread, 2))
     kinds: list[str] = []
     for part, options in KINDS.items():
         suitable = [kind for kind, types in options.items() if dtype in types]
