@@ -10,11 +10,13 @@ target_link_libraries(emulated_probe PUBLIC cuda_sim GTest::gtest)
 set(emulated tuned_cases emulated_probe mutant_cuda-sim)
 firstdiff_test(kernels_test SOURCES ptx_test.cu PRIVATE ${emulated})
 firstdiff_emulate(kernels_test)
+add_test(NAME Kernels.TheTestsGiveTheirSwitchesToTheEngine COMMAND kernels_test --gtest_filter=*TunedProducts*)
+set_tests_properties(Kernels.TheTestsGiveTheirSwitchesToTheEngine PROPERTIES
+  ENVIRONMENT FIRSTDIFF_SWITCHES=overlaps=off PASS_REGULAR_EXPRESSION "has no option 'overlaps'")
 
 # It needs a GPU, so scripts/gpu/prove.py runs it, and CTest does not.
 if(FIRSTDIFF_CUDA)
   add_executable(kernels_test_cuda ptx_test.cu probe_gpu.cpp)
-  target_compile_options(kernels_test_cuda PRIVATE -O0)  # of the host's code only
   target_link_libraries(kernels_test_cuda PRIVATE tuned_cases mutant_cuda GTest::gtest_main)
   set_target_properties(kernels_test_cuda PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 endif()

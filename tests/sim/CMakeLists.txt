@@ -6,7 +6,6 @@ firstdiff_emulate(sim_test)
 if(CMAKE_CUDA_COMPILER_LOADED)
   add_library(sim_test_nvcc OBJECT ${portable})
   target_link_libraries(sim_test_nvcc PRIVATE GTest::gmock)
-  target_compile_options(sim_test_nvcc PRIVATE -O0)
   set_target_properties(sim_test_nvcc PROPERTIES CUDA_ARCHITECTURES 80-virtual)
 endif()
 
