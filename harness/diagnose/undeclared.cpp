@@ -10,7 +10,14 @@
 namespace firstdiff {
 namespace {
 
-constexpr double kLeastLikelihoodGain = 0.05;  // in nats for each element
+using reference::Flags;
+
+constexpr double kLeastLikelihoodGain = 0.05;  // in nats, for each element that a shortcut touches
+
+// The elements whose noise a shortcut widens. RoPE's sine, for one, may reach only a quarter of the channels.
+Flags touched(const NodeRows& part, const Matrix& variance) {
+  return variance.array() > 3 * part.variance().array();
+}
 
 // The mean log-likelihood of errors that are Gaussian with some multiple of this variance.
 double likelihood(const Matrix& error, const Matrix& variance) {
@@ -21,7 +28,8 @@ double likelihood(const Matrix& error, const Matrix& variance) {
 // magnified, or its error is some power of the value.
 bool follows_the_noise(const NodeRows& part, const Matrix& variance) {
   const Matrix error = part.engine() - part.exact();
-  const double to_beat = likelihood(error, variance) - kLeastLikelihoodGain;
+  const double to_beat =
+      likelihood(error, variance) - kLeastLikelihoodGain * touched(part, variance).cast<double>().mean();
   const Matrix squares = part.exact().cwiseAbs2() + part.variance();
   return likelihood(error, part.variance()) < to_beat &&
          std::ranges::all_of(std::array{0, 1, 2}, [&](int power) {
@@ -35,10 +43,14 @@ bool leans_to_zero(const NodeRows& part, const Matrix& variance) {
   return along.sum() < -kAlarm * along.norm();
 }
 
-// Arithmetic is the same for every element. An error in a few of them is something else.
+// A shortcut errs in every element that it touches. An error in a few of them is something else.
 bool is_everywhere(const NodeRows& part, const Matrix& variance) {
-  const Matrix z2 = (part.engine() - part.exact()).cwiseAbs2().cwiseQuotient(variance);
-  return 4 * (z2.array() > z2.mean() / 10).count() >= z2.size();  // of Gaussian errors, three quarters are
+  const Flags wider = touched(part, variance);
+  // Some elements seem touched merely because the lanes have drawn other noise.
+  if (20 * wider.count() < wider.size() && variance.cwiseQuotient(part.variance()).mean() < 2) return false;
+  const Matrix z2 = wider.select((part.engine() - part.exact()).cwiseAbs2().cwiseQuotient(variance), 0);
+  const double mean = z2.sum() / static_cast<double>(wider.count());
+  return 4 * (z2.array() > mean / 10).count() >= wider.count();  // of Gaussian errors, three quarters are
 }
 
 // Something that a correct engine may choose to do, and must then declare.
@@ -93,10 +105,7 @@ std::optional<Diagnosis> undeclared_arithmetic(const Trial& trial, const Arithme
   for (const Shortcut& shortcut : kShortcuts) {
     const auto variance =
         trial.variance_if([&](Arithmetic& arithmetic) { arithmetic.*shortcut.flag = true; });
-    // If the noise hardly grows, it is only other draws that let the tensor pass.
-    if (!variance || variance->cwiseQuotient(target.variance()).mean() < 2 ||
-        !is_everywhere(target, *variance))
-      continue;
+    if (!variance || !is_everywhere(target, *variance)) continue;
     possible.push_back(shortcut.line);
     if (shortcut.mark(target, *variance)) marked.push_back(&shortcut);
   }

@@ -4,6 +4,8 @@
 //   Y = γ Q S + (Q Kᵀ ⊙ Γ) Δ;   S ← γ[last] S + Kᵀ (Γ[last, :] Δ)
 #include "harness/judge/delta_chunk.h"
 
+#include <bit>
+
 namespace firstdiff {
 namespace {
 
@@ -14,34 +16,61 @@ using reference::Matrix;
 using reference::times;
 using reference::times_transposed;
 
-constexpr Index kInvertedBlock = 16;
+constexpr Index kSubstitutedBlock = 16;
 constexpr double kForgotten = 1e-60;  // a smaller decay is taken as zero, since subnormals are slow
+
+// Keeps the 11 leading bits, as tensor cores do. The error is one-sided, so it is made rather than drawn.
+Matrix cut_to_tf32(Matrix x) {
+  for (double& value : reference::elements(x))
+    value = std::bit_cast<double>(std::bit_cast<uint64_t>(value) >> 42 << 42);
+  return x;
+}
+
+// (I + lower)⁻¹: small blocks by substitution, and larger ones by joining their halves.
+Matrix inverse_of(const reference::Block& lower, bool tf32_joins) {
+  const Index size = lower.rows();
+  Matrix inverse = Matrix::Identity(size, size);
+  if (size <= kSubstitutedBlock) {
+    for (Index t = 1; t < size; ++t) {
+      for (Index j = 0; j < t; ++j) inverse.row(t).head(j + 1) -= lower(t, j) * inverse.row(j).head(j + 1);
+    }
+    return inverse;
+  }
+  const auto join = [tf32_joins](const Matrix& a, const Matrix& b) {
+    return tf32_joins ? times(cut_to_tf32(a), cut_to_tf32(b)) : times(a, b);
+  };
+  const auto half = static_cast<Index>(std::bit_floor(static_cast<size_t>(size - 1)));
+  const Index rest = size - half;
+  const Matrix early = inverse_of(lower.topLeftCorner(half, half), tf32_joins);
+  const Matrix late = inverse_of(lower.bottomRightCorner(rest, rest), tf32_joins);
+  inverse.topLeftCorner(half, half) = early;
+  inverse.bottomRightCorner(rest, rest) = late;
+  inverse.bottomLeftCorner(rest, half) = -join(join(late, lower.bottomLeftCorner(rest, half)), early);
+  return inverse;
+}
 
 // What does not depend on the state or the values.
 struct Solution {
   Matrix between;              // Γ, which is zero above the diagonal
   Eigen::VectorXd from_start;  // γ
-  Matrix inverse;              // T
+  Matrix overlap;              // β K Kᵀ ⊙ Γ
   Matrix scores;               // Q Kᵀ ⊙ Γ
 
   explicit Solution(const DeltaChunk& c)
-      : between(Matrix::Identity(c.k.rows(), c.k.rows())), from_start(c.decay), inverse(between) {
+      : between(Matrix::Identity(c.k.rows(), c.k.rows())), from_start(c.decay) {
     for (Index t = 1; t < c.k.rows(); ++t) {
       between.row(t).head(t) = c.decay(t, 0) * between.row(t - 1).head(t);
       from_start[t] *= from_start[t - 1];
     }
     between = (between.array().abs() < kForgotten).select(0, between);
-    const Matrix overlap = times_transposed(c.k, c.k).cwiseProduct(between);
-    for (Index t = 1; t < c.k.rows(); ++t) {
-      for (Index j = 0; j < t; ++j)
-        inverse.row(t).head(j + 1) -= c.beta(t, 0) * overlap(t, j) * inverse.row(j).head(j + 1);
-    }
+    overlap = c.beta.col(0).asDiagonal() * times_transposed(c.k, c.k).cwiseProduct(between);
     scores = times_transposed(c.q, c.k).cwiseProduct(between);
   }
 };
 
 // The outputs, and what the tokens add to the state.
-ChunkError evaluate_chunk(const DeltaChunk& c, const Solution& solution, const AddRounding& round) {
+ChunkError evaluate_chunk(const DeltaChunk& c, const Solution& solution, const AddRounding& round,
+                          bool tf32_joins) {
   const auto stored = [&](Matrix x, bool by_token = true) {
     round(x, by_token);
     return x;
@@ -56,7 +85,7 @@ ChunkError evaluate_chunk(const DeltaChunk& c, const Solution& solution, const A
     }
     return x;
   };
-  Matrix inverse = stored_by_distance(solution.inverse);
+  Matrix inverse = stored_by_distance(inverse_of(solution.overlap, tf32_joins));
   inverse.diagonal().setOnes();
 
   const auto beta = c.beta.col(0).asDiagonal();
@@ -75,17 +104,11 @@ ChunkError evaluate_chunk(const DeltaChunk& c, const Solution& solution, const A
 
 }  // namespace
 
-ChunkError error_of_solving(const DeltaChunk& chunk, const AddRounding& round, double join_error) {
-  Solution solution(chunk);
-  const ChunkError exact = evaluate_chunk(chunk, solution, [](Matrix&, bool) {});
-  for (Index t = kInvertedBlock; t < chunk.k.rows(); ++t) {
-    for (Index block = 0; block < t / kInvertedBlock; ++block) {
-      const Index away = t / kInvertedBlock - block;
-      solution.inverse.row(t).segment(block * kInvertedBlock, kInvertedBlock) *=
-          1 + join_error * static_cast<double>(away);
-    }
-  }
-  const ChunkError rounded = evaluate_chunk(chunk, solution, round);
+ChunkError error_of_solving(const DeltaChunk& chunk, const AddRounding& round, bool tf32_joins) {
+  const Solution solution(chunk);
+  const ChunkError exact = evaluate_chunk(
+      chunk, solution, [](Matrix&, bool) {}, false);
+  const ChunkError rounded = evaluate_chunk(chunk, solution, round, tf32_joins);
   return {rounded.output - exact.output, rounded.state - exact.state};
 }
 

@@ -13,10 +13,9 @@ namespace firstdiff {
 // Adds the noise of storing a matrix. With `by_token`, it has one row for each token of the chunk.
 using AddRounding = std::function<void(reference::Matrix&, bool by_token)>;
 
-// The difference that it makes to round wherever flash-linear-attention's chunked kernels do. They invert T
-// in blocks of 16 tokens and join those by matrix products, which put an error of `join_error` on an entry
-// for each block that it is away from the diagonal.
+// The difference that it makes to round wherever flash-linear-attention's chunked kernels do. They invert a
+// matrix in blocks of 16 tokens, and join those by products that may be in tf32.
 reference::ChunkError error_of_solving(const reference::DeltaChunk& chunk, const AddRounding& round,
-                                       double join_error);
+                                       bool tf32_joins);
 
 }  // namespace firstdiff

@@ -353,10 +353,7 @@ std::optional<reference::ChunkError> Noise::solved_at_once(Site site, const refe
     in_runs(elements(x), tokens.first(by_token ? tokens.size() : 0),
             [r](std::span<double> run, size_t, uint64_t& state) { perturb(run, table(), state, r); });
   };
-  // Beside 16-bit values, a join is two products in tf32. Each cuts its factors towards zero, so all entries
-  // shrink alike.
-  const double join = 2 * (r.u > roundoff(DType::f32).u ? kTf32Roundoff : r.u);
-  return error_of_solving(chunk, round_rows, join * draw(state_));
+  return error_of_solving(chunk, round_rows, r.u >= roundoff(DType::f16).u);
 }
 
 Matrix Noise::summed(Site site, Index terms, Matrix y, Matrix squares) {
