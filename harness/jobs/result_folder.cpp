@@ -29,8 +29,14 @@ bool is_result_file(const fs::path& file) {
 
 // What the report.json of a run of one scenario says of that run.
 struct ReportedRun {
-  std::string scenario, fingerprint;
+  std::string scenario, fingerprint, engine;
+  int steps = 0;
   bool among_all = false;  // it was one of --scenario all
+
+  bool wrote(const fs::path& name, const TraceHeader& header) const {
+    return header.scenario == scenario && header.fingerprint == fingerprint && header.steps == steps &&
+           (name.filename() == kCandidate ? header.engine == engine : header.engine == "reference");
+  }
 };
 
 std::optional<ReportedRun> reported_run(const fs::path& folder) {
@@ -46,6 +52,7 @@ std::optional<ReportedRun> reported_run(const fs::path& folder) {
     if (report.at("scenarios").size() != 1 || !(says(" run --model") || says("firstdiff.run(")))
       return std::nullopt;
     return ReportedRun{report["scenarios"].at(0).at("name"), report.at("model").at("fingerprint"),
+                       report.at("engine").at("name"), report["scenarios"].at(0).at("steps"),
                        says(" --scenario all") || says("scenario='all'")};
   } catch (const nlohmann::json::exception&) {
     return std::nullopt;
@@ -101,8 +108,7 @@ class EarlierResult {
     for (const fs::path& name : {part / kCandidate, part / kReference}) {
       if (!(run || listed_.contains(name)) || !is_plain_file(folder_ / name)) continue;
       const auto header = own_trace_header(folder_ / name);
-      if (header && (!run || (header->scenario == run->scenario && header->fingerprint == run->fingerprint)))
-        traces.insert(name);
+      if (header && (!run || run->wrote(name, *header))) traces.insert(name);
     }
   }
 

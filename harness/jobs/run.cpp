@@ -57,11 +57,11 @@ class Runs {
         options_.progress(
             fmt::format("running {} ({} of {})", scenario.name, results.size() + 1, scenarios_.size()));
       if (!out) {
-        results.push_back(run_one(scenario, TempDir().path(), all.engine));
+        results.push_back(try_one(scenario, TempDir().path(), all.engine));
         continue;
       }
       const fs::path part = part_of(scenario);
-      all.scenarios = {run_one(scenario, *out / part, all.engine)};
+      all.scenarios = {try_one(scenario, *out / part, all.engine)};
       all.file = options_.out / part / kReportFiles[0];
       write_report_files(all, options_.keeping.private_texts, *out / part);
       results.push_back(std::move(all.scenarios[0]));
@@ -73,6 +73,19 @@ class Runs {
   }
 
  private:
+  // A divergence stands, even if a later scenario cannot be tested.
+  ScenarioResult try_one(const Scenario& scenario, const fs::path& folder, EngineFacts& engine) {
+    try {
+      ScenarioResult result = run_one(scenario, folder, engine);
+      diverged_ = diverged_ || result.verdict == Verdict::diverged;
+      return result;
+    } catch (const NoVerdict& error) {
+      if (!diverged_) throw;
+      fs::create_directories(folder);
+      return {scenario.name, Verdict::inconclusive, error.what(), static_cast<int>(scenario.steps.size())};
+    }
+  }
+
   ScenarioResult run_one(const Scenario& scenario, const fs::path& folder, EngineFacts& engine) {
     const Recording recording = record_scenario(
         launcher_, model_, scenario, folder / kCandidate,
@@ -123,7 +136,7 @@ class Runs {
   const StageTable table_;
   const std::vector<Scenario>& scenarios_;
   const RunOptions& options_;
-  bool planned_ = false;
+  bool planned_ = false, diverged_ = false;
 };
 
 }  // namespace

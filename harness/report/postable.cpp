@@ -15,15 +15,29 @@ void replace_each(std::string& text, const std::string& from, std::string_view t
     text.replace(at, from.size(), to);
 }
 
-// An engine's message may name any file. A path is taken to start a word, and to have two names or more.
+// An engine's message may name any file. A path is taken to start a word, and to have two names or more. In
+// quotes, it may hold spaces.
 void shorten_any_path(std::string& text) {
-  constexpr std::string_view kBefore = " \t\n'\"`([{=:,@", kAfter = " \t\n'\"`)]},:";
+  constexpr std::string_view kQuotes = "'\"`", kBefore = " \t\n'\"`([{<>=:,;@|", kAfter = " \t\n'\"`)]}>,:;";
   replace_each(text, "file:///", "file:/");
   for (size_t at = 0; (at = text.find('/', at)) != std::string::npos; ++at) {
-    if (at > 0 && kBefore.find(text[at - 1]) == std::string::npos) continue;
-    const std::string word = text.substr(at, text.find_first_of(kAfter, at) - at);
+    const char before = at > 0 ? text[at - 1] : ' ';
+    if (kBefore.find(before) == std::string::npos) continue;
+    size_t end = kQuotes.find(before) == std::string::npos ? std::string::npos : text.find(before, at);
+    if (end == std::string::npos) end = text.find_first_of(kAfter, at);
+    const std::string word = text.substr(at, end - at);
     if (!word.starts_with("//") && word.find('/', 1) != std::string::npos)
       text.replace(at, word.size(), without_folders(word));
+  }
+}
+
+// firstdiff's own messages give a token as "token 17".
+void hide_tokens(std::string& text) {
+  constexpr std::string_view kWord = "token ";
+  for (size_t at = 0; (at = text.find(kWord, at)) != std::string::npos;) {
+    at += kWord.size();
+    const size_t digits = std::min(text.find_first_not_of("0123456789", at), text.size()) - at;
+    if (digits > 0) text.replace(at, digits, kLeftOut);
   }
 }
 
@@ -42,6 +56,7 @@ class Scrubber {
       if (shorter.size() - kLeftOut.size() < path.size()) replace_each(text, path, shorter);
     }
     shorten_any_path(text);
+    hide_tokens(text);
   }
 
   void engine_text(std::string& text) const {

@@ -183,7 +183,11 @@ Recording record(Launcher& launcher, const Model& model, const Scenario& scenari
     if (info.precision == kUndeclared) types.emplace();
     recording.skipped = unmet(needs, info);
     if (!recording.skipped.empty()) {
-      launcher.finish(running);
+      try {
+        launcher.finish(running);
+      } catch (const EngineFailure&) {
+        // There is no step to count it against. Any scenario that runs will show it.
+      }
       return recording;
     }
     if (loaded) loaded(info, header.precision);

@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <csignal>
 #include <cstdio>
 #include <exception>
@@ -23,8 +24,14 @@ using nlohmann::json;
 constexpr int kMaxRank = 8;
 
 void reply(MessageKind kind, const json& text, std::span<const std::byte> data = {}) {
-  if (!send_message(kWorkerSocket, kind, text.dump(-1, ' ', false, json::error_handler_t::replace), data))
-    end_worker();
+  const std::string header = text.dump(-1, ' ', false, json::error_handler_t::replace);
+  if (send_message(kWorkerSocket, kind, header, data)) return;
+  // Had the worker read those bytes itself, it would have crashed, and so it does.
+  if (errno == EFAULT) {
+    std::fputs("firstdiff: a tensor's data is not in readable host memory\n", stderr);
+    std::raise(SIGSEGV);
+  }
+  end_worker();
 }
 
 std::string text_or(const char* text, const char* otherwise) { return text ? text : otherwise; }

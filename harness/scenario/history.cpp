@@ -132,8 +132,9 @@ void History::finish_generate(const Event& event) {
         got == evaluated.end()
             ? fmt::format("generate evaluated {} tokens where its prompt and output need {}",
                           evaluated.size(), wanted.size())
-            : fmt::format("generate evaluated token {} at position {}, where its prompt and output have {}",
-                          *got, want - wanted.begin(), *want);
+            : fmt::format(
+                  "generate evaluated token {} at position {}, where its prompt and output have token {}",
+                  *got, want - wanted.begin(), *want);
   }
   if (!mistake.empty()) {
     missteps_.push_back({event.step, seq, event.generated.empty(), mistake});

@@ -169,6 +169,25 @@ def _call(
     positional: Iterable[str] = (),
 ) -> tuple[_Result, BaseException | None]:
     """Returns the job's result, and the first exception of a Python engine."""
+    try:
+        return _start(job, command, options, positional)
+    except (InputError, TypeError):
+        # The job withdraws an earlier verdict when it fails, but here it may not have begun.
+        if (
+            command in ("run", "check", "diff")
+            and isinstance(out := options.get("out"), str | os.PathLike)
+            and out
+        ):
+            _native.withdraw_reports(os.fsencode(out))
+        raise
+
+
+def _start(
+    job: Callable[[list[bytes], Host], _Result],
+    command: str,
+    options: dict[str, Any],
+    positional: Iterable[str],
+) -> tuple[_Result, BaseException | None]:
     engine = options.get("engine", "")
     options = {name: list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
     host = Host(engine if callable(engine) else None, _as_python(command, options))

@@ -9,6 +9,7 @@
 #include "fixtures/models/presets.h"
 #include "harness/cli/command_line.h"
 #include "harness/cli/jobs.h"
+#include "harness/jobs/result_folder.h"
 #include "harness/report/json.h"
 #include "harness/report/terminal.h"
 #include "harness/scenario/builtin.h"
@@ -148,6 +149,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("make_model", [](const Words& words, py::handle host) {
     run_job(words, host, [](const cli::Arguments& a) { models::write_preset(a.subject, a.out, a.seed); });
   });
+  module.def("withdraw_reports", [](const std::string& folder) { withdraw_reports(folder); });
   module.def("models", [] { return names_of(models::presets()); });
   module.def("scenarios", [] { return names_of(builtin_scenarios()); });
   py::class_<TraceFile>(module, "TraceFile")

@@ -151,6 +151,13 @@ TEST_F(Output, AResultRemovesAllOfTheEarlierOneAndNothingElse) {
   EXPECT_EQ(listing_of(out / "fork"), Listing{"notes.txt"});
 }
 
+TEST_F(Output, AReportDoesNotVouchForABaselineRecordedSince) {
+  put_earlier_result(out);
+  firstdiff(job("record", kShort + Words{"--out", out / "reference.h5"}, "cuda-sim"));
+  firstdiff(check_into(stored("dump")));
+  EXPECT_EQ(listing_of(out), kReports + Listing{"reference.h5"});
+}
+
 TEST_F(Output, TracesStayWhileTheyAreWhatIsChecked) {
   put_earlier_result(out);
   fs::create_symlink(out / "candidate.h5", at("link.h5"));

@@ -127,6 +127,21 @@ TEST(Watchdog, EveryEngineIsDestroyedAndMayCrashInThat) {
   const Outcome run = firstdiff(toy("crash-destroying", {"--decode=1"}));
   EXPECT_EQ(run.first(), "step 2: crash");
   EXPECT_THAT(run.json()["first"]["message"].get<std::string>(), HasSubstr("in destroy"));
+  EXPECT_EQ(firstdiff(toy("little-crash-destroying", {"--scenario=fork"})).status, 3);
+}
+
+TEST(Watchdog, ATensorInUnreadableMemoryIsTheEnginesCrash) {
+  const Outcome run = firstdiff(toy("bad-pointer"));
+  EXPECT_EQ(run.first(), "step 2: crash");
+  EXPECT_THAT(run.err, HasSubstr("not in readable host memory"));
+}
+
+TEST(Watchdog, ADivergenceStandsThoughALaterScenarioCannotBeTested) {
+  const TempDir dir;
+  const Outcome run =
+      firstdiff(toy("throw-then-no-batch", {"--scenario=all", "--stages=logits", "--out", dir.path()}));
+  EXPECT_EQ(run.first(), "step 2: engine_error");
+  EXPECT_THAT(read_file(dir.path() / "fork/report.md"), HasSubstr("cannot load the model"));
 }
 
 TEST(Watchdog, AHangIsAVerdictAndLeavesNoProcess) {

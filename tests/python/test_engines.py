@@ -115,9 +115,12 @@ def test_an_adapters_failure_and_a_lack_of_memory_are_no_verdict(error, message)
     assert raised.value.__cause__ is error
 
 
-def test_a_timeout_that_could_stop_nothing_is_refused():
+def test_a_timeout_that_could_stop_nothing_is_refused_and_leaves_no_earlier_verdict(tmp_path):
+    firstdiff.run(MODEL, "reference", out=tmp_path, decode=1)
+    assert (tmp_path / "report.md").exists()
     with pytest.raises(InputError, match="timeout cannot stop a Python engine"):
-        firstdiff.run(MODEL, Minimal, timeout=5)
+        firstdiff.run(MODEL, Minimal, timeout=5, out=tmp_path)
+    assert not (tmp_path / "report.md").exists()
 
 
 def test_the_states_of_an_idle_sequence_are_checked():
