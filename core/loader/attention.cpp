@@ -85,7 +85,8 @@ RopeSpec read_rope(const Settings& config, const Settings& rope, const Family& f
   // The three position axes of mrope are equal for text. The rest tune a scaling that is not in force.
   constexpr std::string_view kInertInRope[] = {"mrope_section", "mrope_interleaved", "type",
                                                "factor",        kOriginalContext,    "beta_fast",
-                                               "beta_slow",     "truncate"};
+                                               "beta_slow",     "truncate",          "attention_factor"};
+  if (rope.positive("attention_factor", 1) != 1) rope.refuse("attention_factor", "scaled rotary embeddings");
   for (const std::string& key : rope.unread_keys()) {
     if (std::ranges::count(kInertInRope, key) == 0) rope.refuse(key, "an unknown rotary setting");
   }

@@ -157,13 +157,8 @@ Report check_report(const Arguments& a) { return comparing(a, judge_trace); }
 Report diff_report(const Arguments& a) { return comparing(a, compare_traces); }
 
 WeightsReport weights_report(const Arguments& a, const Progress& progress) {
-  const auto open_whole = [](const std::string& name) {
-    Model model = open_model(name);
-    require_within_window(model, INT64_MAX);  // a conversion must be right at any length
-    return model;
-  };
   return watching({a.subject, a.other},
-                  [&](const auto&) { return compare_weights(a.subject, a.other, open_whole, progress); });
+                  [&](const auto&) { return compare_weights(a.subject, a.other, open_model, progress); });
 }
 
 Recorded record_trace(const Arguments& a, const Progress& note) {

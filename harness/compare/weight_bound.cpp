@@ -89,7 +89,8 @@ struct Part {
 
 // Scores two forms of a weight, row by row. Without a quantiser's search, each element has a bound. With one,
 // an element may be far off, so each block, row and column has a bound instead. All of those are less than
-// the part's own size, so a part that is zeroed, negated or replaced cannot pass.
+// the part's own size, so a part that is zeroed, negated or replaced cannot pass, except for a block that
+// the quantiser may have sacrificed.
 class Scorer {
  public:
   Scorer(const Weight& a, const Weight& b)
@@ -174,11 +175,16 @@ class Scorer {
   double share(double if_searched) const { return searched() ? if_searched : 0; }
 
   void find_steps(std::span<const double> a, std::span<const double> b) {
-    const bool trust_a = !is_in_blocks(a_), trust_b = !is_in_blocks(b_);
+    // A wrong block must not set its own allowance. So the sizes are those of the finer form, and between
+    // equals those of the form whose block is the smaller.
+    const double a_levels = grid_of(a_).steps, b_levels = grid_of(b_).steps;
+    const bool equals = a_levels == b_levels && is_in_blocks(a_);
+    std::vector<double> a_excess(equals ? favoured_.size() : 0);  // by block, of the sum of squares
+    for (int64_t i = 0; i < width_ && equals; ++i)
+      a_excess[block_of(coarser_, i)] += a[i] * a[i] - b[i] * b[i];
     for (int64_t i = 0; i < width_; ++i)
-      sizes_[i] = trust_a   ? std::abs(a[i])
-                  : trust_b ? std::abs(b[i])
-                            : std::max(std::abs(a[i]), std::abs(b[i]));
+      sizes_[i] =
+          std::abs((equals ? a_excess[block_of(coarser_, i)] <= 0 : a_levels >= b_levels) ? a[i] : b[i]);
     of_a_.steps(a, sizes_, steps_);
     of_b_.steps(b, sizes_, b_steps_);
     for (int64_t i = 0; i < width_; ++i) steps_[i] += b_steps_[i];

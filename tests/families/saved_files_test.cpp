@@ -69,7 +69,8 @@ TEST(SavedFiles, ASettingThatChangesNothingIsAccepted) {
        R"("max_position_embeddings": 64, "rope_scaling": {"original_max_position_embeddings": null})"},
       {"qwen2", R"("rope_scaling": {}, "rope_theta": 5, "rope_parameters": {"rope_theta": 1e6})"},
       {"qwen2", R"("rope_scaling": {"type": "linear", "factor": 1.0})"},
-      {"qwen2", R"("rope_scaling": {"rope_type": "yarn", "factor": 1, "beta_fast": 32})"},
+      {"qwen2",
+       R"("rope_scaling": {"rope_type": "yarn", "factor": 1, "beta_fast": 32, "attention_factor": 1})"},
       {"qwen2", R"("rope_scaling": {"rope_type": "default", "factor": 4})"},
       {"qwen2", R"("use_sliding_window": true, "sliding_window": 4, "max_window_layers": 3)"},
       {"qwen2", R"("use_sliding_window": true, "max_window_layers": 0)"},  // the window is the whole context

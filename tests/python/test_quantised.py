@@ -77,3 +77,17 @@ def test_a_ruined_part_never_passes(tmp_path, kind, part, factor):
     ruined = MATRIX.copy()
     ruined[part] *= factor
     assert compare(tmp_path, ruined, kind, IMPORTANCE)["first"]["name"] == "layers.0.mlp.down.weight"
+
+
+@pytest.mark.parametrize("other", ["Q8_0", "Q4_K"])
+def test_a_huge_block_does_not_set_its_own_bound_where_both_files_are_quantised(tmp_path, other):
+    def verdict(matrix):
+        files = (
+            write(tmp_path / "a.gguf", MATRIX, other, IMPORTANCE),
+            write(tmp_path / "b.gguf", matrix, "Q4_K", IMPORTANCE),
+        )
+        return json.loads(command("weights", *files, "--json").stdout)["verdict"]
+
+    ruined = MATRIX.copy()
+    ruined[9, :32] *= 1e4
+    assert (verdict(MATRIX), verdict(ruined)) == ("pass", "diverged")
