@@ -231,7 +231,18 @@ class Differ {
   }
 
   std::string uncompared_head() const {
-    if (result_.tapped.contains({kNoLayer, Stage::logits})) return {};
+    if (result_.tapped.contains({kNoLayer, Stage::logits})) {
+      std::set<int> with_logits;
+      for (const Measured& t : result_.tensors) {
+        if (t.id.stage == Stage::logits) with_logits.insert(t.moment);
+      }
+      for (int n = 0; n < b_.history.size(); ++n) {
+        if (b_.history[n].kind == Node::eval && !with_logits.contains(n))
+          return fmt::format("the head was not compared in every step: step {} has no logits in both traces",
+                             b_.history[n].step);
+      }
+      return {};
+    }
     const char* part = result_.tapped.contains({kNoLayer, Stage::final_norm}) ? "the head was"
                        : options_.layers > 0 ? "the final norm and the head were"
                                              : "the final norm, the head and any later layer were";

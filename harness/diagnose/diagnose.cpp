@@ -7,6 +7,7 @@
 #include <cmath>
 #include <set>
 
+#include "harness/diagnose/suspects.h"
 #include "harness/diagnose/trial.h"
 #include "harness/diagnose/undeclared.h"
 
@@ -165,7 +166,8 @@ Diagnosis find_cause(const Trial& trial, const Case& c, const Comparison& first)
   }
 
   if (target.engine().isZero(0)) return {Cause::unexplained, fmt::format("{} is all zeros", name)};
-  auto undeclared = undeclared_arithmetic(trial, c.arithmetics.of(first.id.stage));
+  auto undeclared = undeclared_arithmetic(trial, c.arithmetics.of(first.id.stage),
+                                          inputs_are_tapped(*c.evidence, first.node, first.id));
   if (undeclared && (found.empty() || undeclared->cause != Cause::unexplained)) return *std::move(undeclared);
   if (!found.empty()) {
     narrow_down(found, first.id.stage);

@@ -19,6 +19,11 @@ std::vector<TensorId> untapped_sources(const Evidence& evidence, int node, Tenso
   return sources;
 }
 
+bool inputs_are_tapped(const Evidence& evidence, int node, TensorId id) {
+  return std::ranges::all_of(untapped_sources(evidence, node, id),
+                             [&](TensorId source) { return evidence.table.at(source).source.has_value(); });
+}
+
 std::vector<TensorId> next_taps(const std::vector<TensorId>& sources) {
   std::vector<TensorId> outputs = sources;
   std::erase_if(outputs, [](TensorId id) { return id.stage != Stage::output; });

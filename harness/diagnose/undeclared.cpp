@@ -24,23 +24,64 @@ double likelihood(const Matrix& error, const Matrix& variance) {
   return -(std::log(error.cwiseAbs2().cwiseQuotient(variance).mean()) + variance.array().log().mean()) / 2;
 }
 
-// An approximate function errs most where its noise says so. A wrong one is more like rounding that has been
-// magnified, or its error is some power of the value.
-bool follows_the_noise(const NodeRows& part, const Matrix& variance) {
+// Whether the error's size follows this variance better than it follows the usual noise plus a power of the
+// value.
+bool fits_better(const NodeRows& part, const Matrix& variance) {
   const Matrix error = part.engine() - part.exact();
   const double to_beat =
       likelihood(error, variance) - kLeastLikelihoodGain * touched(part, variance).cast<double>().mean();
-  const Matrix squares = part.exact().cwiseAbs2() + part.variance();
-  return likelihood(error, part.variance()) < to_beat &&
-         std::ranges::all_of(std::array{0, 1, 2}, [&](int power) {
-           return likelihood(error, squares.array().pow(power)) < to_beat;
-         });
+  return std::ranges::all_of(std::array{0, 1, 2}, [&](int power) {
+    const Matrix shape = part.exact().array().pow(2 * power);
+    return likelihood(error, part.variance() + error.squaredNorm() / shape.sum() * shape) < to_beat;
+  });
 }
 
-// Truncation errs towards zero, where rounding takes no side.
-bool leans_to_zero(const NodeRows& part, const Matrix& variance) {
+// An approximation errs now up and now down. A smooth mistake, such as a softcap, errs the same way wherever
+// its input is alike. The input is not at hand, but the ratio of the approximation's noise to the value is a
+// function of it.
+bool is_smooth(const NodeRows& part, const Matrix& variance) {
+  constexpr size_t kBins = 8;
+  const Flags wider = touched(part, variance);
+  const Matrix engine = part.engine(), exact = part.exact(), outwards = (engine - exact).cwiseProduct(exact);
+  std::vector<std::pair<double, double>> signs;  // with their ratios
+  for (Index i = 0; i < exact.size(); ++i) {
+    // A gate that has saturated gives exactly zero, which is always too little.
+    if (wider(i) && outwards(i) != 0 && engine(i) != 0)
+      signs.emplace_back(variance(i) / (exact(i) * exact(i)), std::copysign(1, outwards(i)));
+  }
+  std::ranges::sort(signs);
+  Eigen::ArrayXd sums = Eigen::ArrayXd::Zero(kBins);
+  for (size_t i = 0; i < signs.size(); ++i)
+    sums[static_cast<Index>(i * kBins / signs.size())] += signs[i].second;
+  const auto count = static_cast<double>(signs.size());
+  return sums.abs().sum() > count / 2 + std::sqrt(kBins * count);  // the root is what chance gives
+}
+
+// How well the error bears out a shortcut, given that it is within the shortcut's noise.
+enum class Mark { contrary, unclear, clear };
+
+// Further on, a product has mixed the elements, and a small bug looks the same.
+Mark of_approximation(const NodeRows& part, const Matrix& variance, bool inputs_tapped) {
+  if (is_smooth(part, variance)) return Mark::contrary;
+  const Matrix error = part.engine() - part.exact();
+  const bool clear = inputs_tapped && likelihood(error, variance) > likelihood(error, part.variance()) &&
+                     fits_better(part, variance);
+  return clear ? Mark::clear : Mark::unclear;
+}
+
+// Truncation errs towards zero, where rounding takes no side. So does a softcap, but by the cube of the
+// value.
+Mark of_truncation(const NodeRows& part, const Matrix& variance, bool /*inputs_tapped*/) {
   const Matrix along = (part.engine() - part.exact()).cwiseProduct(part.exact()).cwiseQuotient(variance);
-  return along.sum() < -kAlarm * along.norm();
+  if (along.sum() >= -kAlarm * along.norm()) return Mark::unclear;
+  const auto explained_by =
+      [&](const Matrix& shape) {  // the weighted squares of the error that a multiple removes
+        const Matrix weighted = shape.cwiseQuotient(variance);
+        return std::pow((part.engine() - part.exact()).cwiseProduct(weighted).sum(), 2) /
+               shape.cwiseProduct(weighted).sum();
+      };
+  return explained_by(part.exact()) > explained_by(part.exact().array().cube()) ? Mark::clear
+                                                                                : Mark::contrary;
 }
 
 // A shortcut errs in every element that it touches. An error in a few of them is something else.
@@ -58,16 +99,16 @@ struct Shortcut {
   bool Arithmetic::*flag;
   const char* what;
   const char* line;
-  bool (*mark)(const NodeRows&, const Matrix& variance);
+  Mark (*mark)(const NodeRows&, const Matrix& variance, bool inputs_tapped);
 };
 
 constexpr Shortcut kShortcuts[]{
     {&Arithmetic::fast_tanh, "an approximate tanh, or a sigmoid made from one", R"("approximate": ["tanh"])",
-     follows_the_noise},
+     of_approximation},
     {&Arithmetic::fast_sincos, "an approximate sine and cosine", R"("approximate": ["sincos"])",
-     follows_the_noise},
+     of_approximation},
     {&Arithmetic::truncates, "sums that are truncated, as in tensor cores", R"("accumulator": "truncating")",
-     leans_to_zero},
+     of_truncation},
 };
 
 std::optional<Diagnosis> narrower_type(const Trial& trial, DType declared) {
@@ -91,7 +132,8 @@ std::optional<Diagnosis> narrower_type(const Trial& trial, DType declared) {
 
 }  // namespace
 
-std::optional<Diagnosis> undeclared_arithmetic(const Trial& trial, const Arithmetic& declared) {
+std::optional<Diagnosis> undeclared_arithmetic(const Trial& trial, const Arithmetic& declared,
+                                               bool inputs_tapped) {
   if (auto narrower = narrower_type(trial, declared.type)) return narrower;
   const auto all_at_once = [](Arithmetic& arithmetic) {
     for (const Shortcut& shortcut : kShortcuts) arithmetic.*shortcut.flag = true;
@@ -106,8 +148,9 @@ std::optional<Diagnosis> undeclared_arithmetic(const Trial& trial, const Arithme
     const auto variance =
         trial.variance_if([&](Arithmetic& arithmetic) { arithmetic.*shortcut.flag = true; });
     if (!variance || !is_everywhere(target, *variance)) continue;
-    possible.push_back(shortcut.line);
-    if (shortcut.mark(target, *variance)) marked.push_back(&shortcut);
+    const Mark mark = shortcut.mark(target, *variance, inputs_tapped);
+    if (mark != Mark::contrary) possible.push_back(shortcut.line);
+    if (mark == Mark::clear) marked.push_back(&shortcut);
   }
   if (marked.size() == 1) {
     return Diagnosis{

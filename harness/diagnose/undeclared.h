@@ -9,6 +9,7 @@ namespace firstdiff {
 
 // Names the arithmetic, with the line that declares it. A small bug would also be within that wider noise, so
 // the error must bear the arithmetic's own mark as well. Where it does not, `precision` is only a candidate.
-std::optional<Diagnosis> undeclared_arithmetic(const Trial& trial, const Arithmetic& declared);
+std::optional<Diagnosis> undeclared_arithmetic(const Trial& trial, const Arithmetic& declared,
+                                               bool inputs_tapped);
 
 }  // namespace firstdiff

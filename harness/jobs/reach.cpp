@@ -80,6 +80,18 @@ std::string unchecked_head(const Evidence& evidence) {
                               : fmt::format(" in {} of {} passes, which have", without_logits, evals));
 }
 
+std::string unchecked_last_layer(const Evidence& evidence) {
+  const int last_layer = static_cast<int>(evidence.model.layers.size()) - 1;
+  for (const int n : early_pieces(evidence)) {
+    if (!evidence.has(n, {last_layer, Stage::output}) && !evidence.has(n, {kNoLayer, Stage::final_norm}) &&
+        !evidence.has(n, {kNoLayer, Stage::logits}))
+      return fmt::format(
+          "the last layer's output was not checked in step {}, which more of the prompt follows",
+          evidence.history()[n].step);
+  }
+  return {};
+}
+
 // Noise comes from the stages since the last tap. If there are none, it is the tensor's own.
 std::string too_much_noise(const Evidence& evidence, TensorId id, double sensitivity) {
   const std::string hidden =
@@ -88,9 +100,7 @@ std::string too_much_noise(const Evidence& evidence, TensorId id, double sensiti
   for (int n = 0; n < evidence.history().size(); ++n) {
     if (evidence.history()[n].kind != Node::eval || !evidence.has(n, id)) continue;
     tapped = true;
-    // A copy adds no noise, so it need not be tapped.
-    for (const TensorId source : untapped_sources(evidence, n, id))
-      gaps = gaps || !evidence.table.at(source).source;
+    gaps = gaps || !inputs_are_tapped(evidence, n, id);
   }
   if (gaps || !tapped)
     return fmt::format("the taps are too coarse: {}; tap the stages before it, or check in f32", hidden);
@@ -118,7 +128,8 @@ void summarise(const Evidence& evidence, const Judgement& judgement, ScenarioRes
   if (!judgement.token_sensitivities.empty())
     sensitivities[{{kNoLayer, Stage::logits}, Phase::unknown, 0}] = judgement.token_sensitivities;
 
-  result.unchecked = unchecked_head(evidence);
+  const std::string layer = unchecked_last_layer(evidence), head = unchecked_head(evidence);
+  result.unchecked = layer + (layer.empty() || head.empty() ? "" : "; ") + head;
   result.tokens = static_cast<int>(evidence.history().choices().size());
   for (const auto& [id, count] : evals) result.tapped[id] = count == taps.size();
   for (const auto& [steps, values] : sensitivities) {

@@ -19,7 +19,7 @@ std::optional<int> foreign_layer(const Evidence& evidence, const Waiver& waiver,
   if (evidence.history()[comparison.node].kind != Node::eval || (!waiver.layer && !waiver.stage)) return {};
   if (!waiver.layer && id.layer != kNoLayer) return {};
   const int own =
-      id.stage == Stage::input ? id.layer - 1 : id.layer;  // an input is the work of the layer before
+      waiver.stage == Stage::input ? id.layer - 1 : id.layer;  // an input is the work of the layer before
   for (const TensorId source : untapped_sources(evidence, comparison.node, id)) {
     if (source.stage == Stage::mlp_out && source.layer != own) return source.layer;
   }

@@ -247,6 +247,9 @@ TEST(Diff, APassWithoutLogitsSaysSo) {
     EXPECT_THAT(conclusion_of(report).headline,
                 HasSubstr("not compared, since no logits are in both traces"));
   }
+  MemoryTrace without_first(whole);
+  without_first.keep([](const TensorKey& key) { return key.id != kLogits || key.event > 0; });
+  EXPECT_THAT(diff(whole, without_first).unchecked, HasSubstr("step 0 has no logits"));
 }
 
 TEST(Diff, OnlyTheLastPieceOfAPromptNeedsLogits) {

@@ -202,6 +202,7 @@ TEST_F(Judge, NoStepVouchesForAnother) {
   };
   for (const int step : {1, 3, 5}) EXPECT_EQ(cut_step(step, Stage::mlp_out), "inconclusive") << step;
   EXPECT_EQ(cut_step(0, Stage::v_cache), "pass");  // more of the prompt follows, which needs only the caches
+  EXPECT_THAT(headline(), HasSubstr("the last layer's output was not checked in step 0"));
 
   trace = whole;
   trace.keep([](const TensorKey& key) { return key.event <= 2 || key.id == TensorId{3, Stage::k_cache}; });
@@ -310,6 +311,23 @@ TEST_F(Judge, ASmallBugIsNotCalledUndeclaredArithmetic) {
       for (size_t i = 0; i < v.size(); ++i) v[i] += error(i, v[i]);
     });
     EXPECT_EQ(first(), "0 layers.1.mlp_act unexplained");
+  }
+}
+
+TEST_F(Judge, ASoftcapIsNotCalledUndeclaredArithmetic) {
+  record_on("tiny:llama", DType::f32);
+  const MemoryTrace clean = trace;
+  const Values gate = trace.read({0, 0, {1, Stage::mlp_gate}}).view().values();
+  const auto silu = [](double x) { return x / (1 + std::exp(-x)); };
+  for (const auto& wrong :
+       std::vector<std::function<double(double)>>{[&](double x) { return silu(100 * std::tanh(x / 100)); },
+                                                  [](double x) { return x / (1 + std::exp(-1.0005 * x)); }}) {
+    trace = clean;
+    trace.change({0, 0, {1, Stage::mlp_act}}, [&](Values& v) {
+      for (size_t i = 0; i < v.size(); ++i) v[i] *= wrong(gate[i]) / silu(gate[i]);
+    });
+    EXPECT_EQ(first(), "0 layers.1.mlp_act unexplained");
+    EXPECT_THAT(check().first->candidates, testing::IsEmpty());
   }
 }
 

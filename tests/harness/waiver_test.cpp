@@ -97,6 +97,7 @@ TEST_F(Judge, AWaiverDoesNotCoverTheUntappedLayersBeforeItsTensor) {
   trace = whole;
   keep_stages({Stage::input, Stage::logits});
   EXPECT_EQ(first(waiving(R"({"layer": 3, "stage": "input", "reason": "r"})")), "pass");
+  EXPECT_THAT(first(waiving(R"({"layer": 3, "reason": "r"})")), testing::StartsWith("2 layers.3.input"));
 }
 
 TEST_F(Judge, AWaiverForNoTensorOfTheModelIsRefused) {
