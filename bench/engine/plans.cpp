@@ -10,6 +10,7 @@
 
 #include "bench/engine/subject.h"
 #include "bench/engine/work.h"
+#include "core/fingerprint.h"
 #include "core/formats/safetensors_writer.h"
 #include "core/temp_dir.h"
 #include "fixtures/models/plan.h"
@@ -34,7 +35,7 @@ Model hollow_model(const models::Recipe& recipe, const std::filesystem::path& fo
   { const SafetensorsWriter header_only(file, entries); }
   std::filesystem::resize_file(file, std::filesystem::file_size(file) + bytes);
   std::ofstream(folder / "config.json") << models::config_json(recipe);
-  return load_model(folder);
+  return load_model_without_fingerprint(folder);
 }
 
 // The engine reads quantised rows to repack them, so all of a Qwen3.5's matrices share the first one's pages.

@@ -104,8 +104,10 @@ std::string too_much_noise(const Evidence& evidence, TensorId id, double sensiti
   }
   if (gaps || !tapped)
     return fmt::format("the taps are too coarse: {}; tap the stages before it, or check in f32", hidden);
-  return fmt::format("the declared precision hides too much: {}, though its inputs are tapped; check in f32",
-                     hidden);
+  return fmt::format(
+      "the declared precision hides too much: {}, though its inputs are tapped; check in f32, with exact "
+      "functions and sums",
+      hidden);
 }
 
 }  // namespace

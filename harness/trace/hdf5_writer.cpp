@@ -1,3 +1,5 @@
+#include <fcntl.h>
+
 #include <cstring>
 
 #include "core/error.h"
@@ -22,12 +24,19 @@ Id without_times(hid_t kind) {
 // The format of HDF5 1.10 is the first in which all the metadata has checksums.
 Id checksummed_access() {
   Id access(H5Pcreate(H5P_FILE_ACCESS));
+  check(H5Pset_fapl_sec2(access));  // whatever HDF5_DRIVER says
   check(H5Pset_libver_bounds(access, H5F_LIBVER_V110, H5F_LIBVER_V110));
   return access;
 }
 
 Id create_file(const std::filesystem::path& path) {
-  return Id(H5Fcreate(path.c_str(), H5F_ACC_TRUNC, without_times(H5P_FILE_CREATE), checksummed_access()));
+  Id file(H5Fcreate(path.c_str(), H5F_ACC_TRUNC, without_times(H5P_FILE_CREATE), checksummed_access()));
+  // A worker that starts meanwhile must not inherit the file, or it would hold HDF5's lock for as long as it
+  // lives.
+  void* descriptor = nullptr;
+  check(H5Fget_vfd_handle(file, H5P_DEFAULT, &descriptor));
+  fcntl(*static_cast<int*>(descriptor), F_SETFD, FD_CLOEXEC);
+  return file;
 }
 
 // All that is written under one tensor name.
