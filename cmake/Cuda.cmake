@@ -15,7 +15,7 @@ set(CMAKE_CUDA_STANDARD_REQUIRED ON)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 
-set(cuda_flags -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers -Xptxas=-warn-spills)
+set(cuda_flags -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers,-Wno-subobject-linkage -Xptxas=-warn-spills)
 if(FIRSTDIFF_WERROR)
   list(APPEND cuda_flags -Werror=all-warnings -Xptxas=-Werror)
 endif()

@@ -18,14 +18,15 @@ set(FIRSTDIFF_PLUGIN_DIR ${PROJECT_BINARY_DIR}/lib/firstdiff)
 
 find_program(CCACHE ccache)
 if(CCACHE)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  # Without this setting, ccache stores nothing that uses a precompiled header.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
 endif()
 
 set(cxx_flags -Wall -Wextra -Wno-missing-field-initializers)
 if(CMAKE_UNITY_BUILD)
-  # It halves a cold build. GCC then takes every source for a header.
-  set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 32)
+  # GCC takes every source of a unit for a header.
   list(APPEND cxx_flags -Wno-subobject-linkage)
 endif()
 if(FIRSTDIFF_WERROR)
@@ -54,6 +55,30 @@ function(firstdiff_library name)
   target_link_libraries(${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
 endfunction()
 
+# For targets with no loop over a tensor's values. They compile in two thirds of the time.
+function(firstdiff_optimise_lightly)
+  foreach(target IN LISTS ARGN)
+    target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
+  endforeach()
+endfunction()
+
+# Sets `result` to one .cu file that includes the given ones, since CMake before 3.31 joins no CUDA sources.
+# A `name` stands for the same sources wherever it is used.
+function(firstdiff_join_kernels result name)
+  if(NOT CMAKE_UNITY_BUILD)
+    set(${result} ${ARGN} PARENT_SCOPE)
+    return()
+  endif()
+  set(includes "")
+  foreach(source IN LISTS ARGN)
+    cmake_path(ABSOLUTE_PATH source NORMALIZE)
+    cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
+    string(APPEND includes "#include \"${source}\"\n")
+  endforeach()
+  file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/joined/${name}.cu CONTENT "${includes}")
+  set(${result} ${PROJECT_BINARY_DIR}/joined/${name}.cu PARENT_SCOPE)
+endfunction()
+
 # An engine behind the C ABI: target `plugin_<name>`, file lib/firstdiff/<name>.so.
 function(firstdiff_plugin name)
   cmake_parse_arguments(arg "" "" "SOURCES;PRIVATE" ${ARGN})
@@ -65,12 +90,19 @@ function(firstdiff_plugin name)
     PREFIX "" OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${FIRSTDIFF_PLUGIN_DIR})
 endfunction()
 
+# Compiles `target` with the settings and the precompiled header of the tests: see tests/CMakeLists.txt.
 # Tests spend their time in the libraries, and optimising their own code would triple the time to compile it.
+function(firstdiff_test_code target)
+  target_compile_options(${target} PRIVATE -O0)
+  target_link_libraries(${target} PRIVATE test_settings)
+  target_precompile_headers(${target} REUSE_FROM test_headers)
+endfunction()
+
 function(firstdiff_test name)
   cmake_parse_arguments(arg "" "" "SOURCES;PRIVATE" ${ARGN})
   add_executable(${name} ${arg_SOURCES})
-  target_compile_options(${name} PRIVATE -O0)
-  target_link_libraries(${name} PRIVATE ${arg_PRIVATE} test_support GTest::gmock GTest::gtest_main)
+  target_link_libraries(${name} PRIVATE ${arg_PRIVATE} test_support GTest::gtest_main)
+  firstdiff_test_code(${name})
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 900)
 endfunction()
@@ -84,10 +116,13 @@ function(add_each_subdirectory)
   endforeach()
 endfunction()
 
-# build/bench/<name>, which `./dev bench` runs.
+# build/bench/<name>, which `./dev bench` runs. The target `benchmarks` builds them all, and `all` builds none.
+add_custom_target(benchmarks)
 function(firstdiff_benchmark name)
   cmake_parse_arguments(arg "" "" "SOURCES;PRIVATE" ${ARGN})
-  add_executable(${name} ${arg_SOURCES})
+  add_executable(${name} EXCLUDE_FROM_ALL ${arg_SOURCES})
+  add_dependencies(benchmarks ${name})
+  firstdiff_optimise_lightly(${name})
   target_link_libraries(${name} PRIVATE ${arg_PRIVATE} benchmark::benchmark)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bench)
   add_dependencies(${name} product)

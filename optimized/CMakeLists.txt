@@ -1,5 +1,5 @@
 add_subdirectory(sim)
-include(tuned/sources.cmake)
+include(kernels.cmake)
 
 # Makes library `<name>_cuda-sim`, and with nvcc also `<name>_cuda`, each with a plugin named for its build and
 # PLUGIN_SUFFIX. HOST sources include no CUDA header, so both builds share their objects.
@@ -35,10 +35,4 @@ firstdiff_cuda_engine(engine
     memory/repack.cpp memory/state_store.cpp memory/weights.cpp memory/workspace.cpp
     plan/attention.cpp plan/builder.cpp plan/forward.cpp plan/gated_delta_net.cpp plan/mamba2.cpp plan/mlp.cpp
     plan/plan.cpp plan/rwkv6.cpp plan/rwkv7.cpp plan/short_conv.cpp
-  KERNELS
-    gpu/device.cu
-    kernels/argmax.cu kernels/attention.cu kernels/conv.cu kernels/copy.cu kernels/delta_scan.cu
-    kernels/experts.cu kernels/gather.cu kernels/mamba2_scan.cu kernels/matmul.cu kernels/matvec.cu
-    kernels/rms_norm.cu kernels/rope.cu kernels/rwkv6_scan.cu kernels/rwkv7.cu kernels/swiglu.cu
-    kernels/token_shift.cu kernels/window.cu
-    ${tuned_kernels})
+  KERNELS ${tuned_kernels} ${packed_kernels} ${general_kernels})

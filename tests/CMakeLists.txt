@@ -4,4 +4,20 @@ firstdiff_library(test_support SOURCES support/support.cpp support/oracle.cpp PR
 target_compile_definitions(test_support PRIVATE
   FIRSTDIFF_SOURCE_DIR="${PROJECT_SOURCE_DIR}" FIRSTDIFF_BINARY_DIR="${PROJECT_BINARY_DIR}")
 
+# A precompiled header serves only code with its own flags, so every test gets those that any library passes on.
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+add_library(test_settings INTERFACE)
+target_compile_options(test_settings INTERFACE -fPIC -fno-math-errno -fno-plt -fno-strict-aliasing)
+target_link_libraries(test_settings INTERFACE GTest::gmock OpenMP::OpenMP_CXX fmt::fmt nlohmann_json::nlohmann_json)
+
+file(CONFIGURE OUTPUT no_code.cpp CONTENT "")
+add_library(test_headers OBJECT ${CMAKE_CURRENT_BINARY_DIR}/no_code.cpp)
+target_compile_options(test_headers PRIVATE -O0)
+target_link_libraries(test_headers PRIVATE test_settings)
+target_precompile_headers(test_headers PRIVATE
+  <filesystem> <fstream> <random> <ranges> <span> <thread> <fmt/ranges.h> <gmock/gmock.h> <nlohmann/json.hpp>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  target_compile_options(test_settings INTERFACE -fpch-preprocess) # for ccache
+endif()
+
 add_each_subdirectory()

@@ -1,10 +1,10 @@
 # One object serves every build of the kernels.
 add_library(tuned_cases OBJECT tuned_test.cpp)
-target_compile_options(tuned_cases PRIVATE -O0)
+firstdiff_test_code(tuned_cases)
 target_link_libraries(tuned_cases PUBLIC jobs models test_support GTest::gmock)
 
 add_library(emulated_probe OBJECT probe_emulated.cpp)
-target_compile_options(emulated_probe PRIVATE -O0)
+firstdiff_test_code(emulated_probe)
 target_link_libraries(emulated_probe PUBLIC cuda_sim GTest::gtest)
 
 set(emulated tuned_cases emulated_probe mutant_cuda-sim)
@@ -22,10 +22,7 @@ if(FIRSTDIFF_CUDA)
 endif()
 
 # These objects come before the engine's library on the linker's line, and so take the place of its own.
-include(${PROJECT_SOURCE_DIR}/optimized/tuned/sources.cmake)
-foreach(packed argmax conv gather matmul matvec rms_norm rope swiglu token_shift)
-  list(APPEND tuned_kernels kernels/${packed}.cu)
-endforeach()
-list(TRANSFORM tuned_kernels PREPEND ${PROJECT_SOURCE_DIR}/optimized/)
-firstdiff_sanitized_test(kernels_asan_test address,undefined SOURCES ${tuned_kernels} PRIVATE ${emulated})
-firstdiff_sanitized_test(kernels_tsan_test thread SOURCES ${tuned_kernels} PRIVATE ${emulated})
+include(${PROJECT_SOURCE_DIR}/optimized/kernels.cmake)
+set(kernels ${tuned_kernels} ${packed_kernels})
+firstdiff_sanitized_test(kernels_asan_test address,undefined SOURCES ${kernels} PRIVATE ${emulated})
+firstdiff_sanitized_test(kernels_tsan_test thread SOURCES ${kernels} PRIVATE ${emulated})

@@ -1,4 +1,5 @@
-set(portable graph_test.cu gemm_test.cu float16_test.cu launch_test.cu memory_test.cu stream_test.cu warp_test.cu)
+firstdiff_join_kernels(portable sim_test
+  graph_test.cu gemm_test.cu float16_test.cu launch_test.cu memory_test.cu stream_test.cu warp_test.cu)
 firstdiff_test(sim_test SOURCES ${portable} order_test.cu)
 firstdiff_emulate(sim_test)
 
@@ -9,7 +10,8 @@ if(CMAKE_CUDA_COMPILER_LOADED)
   set_target_properties(sim_test_nvcc PROPERTIES CUDA_ARCHITECTURES 80-virtual)
 endif()
 
-add_executable(sim_speed speed.cu)
+add_executable(sim_speed EXCLUDE_FROM_ALL speed.cu)
+add_dependencies(benchmarks sim_speed)
 firstdiff_emulate(sim_speed)
 set_target_properties(sim_speed PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 

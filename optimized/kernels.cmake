@@ -1,0 +1,16 @@
+# The engine's kernels, in three units. The tests build the first two under the sanitizers as well.
+set(folder ${CMAKE_CURRENT_LIST_DIR})
+
+# The mixers' kernels for head sizes 64, 128 and 256.
+set(sources attend_step attend_tiles carry_state delta_chunks rwkv6_chunks scan_step)
+list(TRANSFORM sources REPLACE ".+" "${folder}/tuned/\\0.cu")
+firstdiff_join_kernels(tuned_kernels tuned ${sources})
+
+# Those that read and write several values at once.
+set(sources argmax conv gather matmul matvec rms_norm rope swiglu token_shift)
+list(TRANSFORM sources REPLACE ".+" "${folder}/kernels/\\0.cu")
+firstdiff_join_kernels(packed_kernels packed ${sources})
+
+set(sources attention copy delta_scan experts mamba2_scan rwkv6_scan rwkv7 window)
+list(TRANSFORM sources REPLACE ".+" "${folder}/kernels/\\0.cu")
+firstdiff_join_kernels(general_kernels general ${folder}/gpu/device.cu ${sources})
