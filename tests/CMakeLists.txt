@@ -8,6 +8,8 @@ target_compile_definitions(test_support PRIVATE
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 add_library(test_settings INTERFACE)
 target_compile_options(test_settings INTERFACE -fPIC -fno-math-errno -fno-plt -fno-strict-aliasing)
+# With no checkout's path in the messages of failures, ccache can serve one checkout from another.
+target_compile_options(test_settings INTERFACE -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
 target_link_libraries(test_settings INTERFACE GTest::gmock OpenMP::OpenMP_CXX fmt::fmt nlohmann_json::nlohmann_json)
 
 file(CONFIGURE OUTPUT no_code.cpp CONTENT "")
