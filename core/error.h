@@ -14,4 +14,10 @@ class InputError : public std::runtime_error {
       : std::runtime_error(file.string() + ": " + cause) {}
 };
 
+// A sound checkpoint has a family or a setting that the built-in reference does not implement.
+class UnsupportedModel : public InputError {
+ public:
+  using InputError::InputError;
+};
+
 }  // namespace firstdiff

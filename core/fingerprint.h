@@ -2,10 +2,7 @@
 // the second of all their bytes. Traces of release 0.1.0 hold the first half alone.
 #pragma once
 
-#include <filesystem>
 #include <string_view>
-
-#include "core/model.h"
 
 namespace firstdiff {
 
@@ -16,8 +13,5 @@ inline bool same_model(std::string_view a, std::string_view b) {
   if (is_first_half(a) || is_first_half(b)) a = a.substr(0, 16), b = b.substr(0, 16);
   return a.empty() || b.empty() || a == b;
 }
-
-// As load_model, but the fingerprint stays empty, which saves reading the whole checkpoint. For engines.
-Model load_model_without_fingerprint(const std::filesystem::path& path);
 
 }  // namespace firstdiff

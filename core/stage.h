@@ -1,33 +1,82 @@
-// The names and shapes of the tensors that an engine may expose.
+// The names of the tensors that an engine may expose. A stage is a tensor's name within its layer, such as
+// k_cache. Any well-formed name can be one; a model's Schema says which it has.
 #pragma once
 
 #include <compare>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "core/model.h"
-
 namespace firstdiff {
 
-// Only the names are ever stored or exchanged. The model's own stages come first, and `output` is the last.
-// clang-format off
-enum class Stage {
-  embed, final_norm, logits,
-  input, mixer_norm,
-  q_proj, k_proj, v_proj, q_norm, k_norm, q_rope, k_rope, k_cache, v_cache, attn, attn_gated,
-  qkv_proj, z_proj, b_proj, a_proj, conv, conv_state, scan, recurrent_state, scan_gated,
-  shift_state, r_proj, gate_proj, log_decay, v_mixed,
-  in_proj, dt_proj, conv_in, conv_gated,
-  mixer_out, mixer_residual, mlp_norm,
-  mlp_shift_state, router, expert_weights, experts_out, mlp_gate, mlp_up, mlp_act, shared_out,
-  mlp_out, output,
+enum class StageKind {
+  activation,   // one row per token
+  cache,        // state: a copy of `source` for every token so far
+  window,       // state: a copy of `source` for the last `rows` tokens, oldest first, zero before the start
+  accumulated,  // state: `rows` heads, each a running sum
+  opaque,       // any number of rows, whose meaning is not known; only `diff` can compare it
 };
+
+// What a tensor is to the judge and the diagnosis, which go by this and never by its name.
+enum class Role {
+  none,
+  residual,     // the residual stream
+  norm,         // of the residual stream, on the way into a sublayer
+  term,         // what a sublayer adds to the residual stream
+  rotation,     // a result of RoPE
+  attention,    // products of activations with each other, which round both factors
+  scan,         // the output of a recurrence, which prefill computes as matrix products
+  token_shift,  // a window that has the previous token's input
+};
+
+// The common names, which mean the same in every model. They are in an order that fits the dataflow of every
+// built-in layer. Their kinds and roles serve for traces that have no schema of their own.
+// clang-format off
+#define FIRSTDIFF_COMMON_STAGES(X) \
+  X(embed, activation, residual) X(input, activation, residual) X(mixer_norm, activation, norm) \
+  X(shift_state, window, token_shift) \
+  X(in_proj, activation, none) X(qkv_proj, activation, none) X(z_proj, activation, none) \
+  X(conv_in, activation, none) X(dt_proj, activation, none) X(q_proj, activation, none) \
+  X(r_proj, activation, none) X(k_proj, activation, none) X(v_proj, activation, none) \
+  X(b_proj, activation, none) X(a_proj, activation, none) X(gate_proj, activation, none) \
+  X(log_decay, activation, none) X(v_mixed, activation, none) \
+  X(q_norm, activation, none) X(k_norm, activation, none) \
+  X(q_rope, activation, rotation) X(k_rope, activation, rotation) X(k_cache, cache, none) X(v_cache, cache, none) \
+  X(attn, activation, attention) X(attn_gated, activation, none) \
+  X(conv, activation, none) X(conv_state, window, none) X(conv_gated, activation, none) \
+  X(scan, activation, scan) X(recurrent_state, accumulated, none) X(scan_gated, activation, none) \
+  X(mixer_out, activation, none) X(mixer_post_norm, activation, none) X(mixer_residual, activation, residual) \
+  X(mlp_norm, activation, norm) X(mlp_shift_state, window, token_shift) \
+  X(router, activation, none) X(router_scores, activation, none) X(expert_weights, activation, none) \
+  X(experts_out, activation, none) \
+  X(mlp_gate, activation, none) X(mlp_up, activation, none) X(mlp_act, activation, none) \
+  X(shared_out, activation, none) X(mlp_out, activation, none) X(mlp_post_norm, activation, none) \
+  X(output, activation, residual) X(final_norm, activation, none) X(logits, activation, none)
 // clang-format on
 
+// Only the names are ever stored or exchanged. The value of any other name is a hash of it, so stages have the
+// same order in every process.
+enum class Stage : uint64_t {
+#define FIRSTDIFF_ENUMERATOR(name, kind, role) name,
+  FIRSTDIFF_COMMON_STAGES(FIRSTDIFF_ENUMERATOR)
+#undef FIRSTDIFF_ENUMERATOR
+};
+
+inline bool is_common(Stage stage) { return stage <= Stage::logits; }
+std::vector<Stage> common_stages();
+StageKind common_kind(Stage stage);  // opaque for any other name
+Role common_role(Stage stage);
+
 std::string_view name_of(Stage stage);  // the text is followed by a NUL
+
+// Nothing unless the name has 1 to 128 letters, digits, dots, hyphens and underscores, and starts with a letter
+// or an underscore.
 std::optional<Stage> parse_stage(std::string_view name);
+
+// For a name in the source, such as an operation's own. Throws std::invalid_argument if it is not well formed.
+Stage own_stage(std::string_view name);
 
 constexpr int kNoLayer = -1;
 
@@ -40,48 +89,7 @@ struct TensorId {
 };
 
 std::string name_of(TensorId id);  // "logits", "layers.3.k_cache"
+// Nothing for a name that is not well formed, or a common stage in the wrong place, as in layers.0.logits.
 std::optional<TensorId> parse_tensor_name(std::string_view name);
-
-enum class StageKind {
-  activation,   // one row per token
-  cache,        // state: a copy of `source` for every token so far
-  window,       // state: a copy of `source` for the last `rows` tokens, oldest first, zero before the start
-  accumulated,  // state: `rows` heads, each a running sum
-};
-
-struct StageInfo {
-  TensorId id;
-  StageKind kind = StageKind::activation;
-  Shape row;                           // the shape of one row
-  std::vector<std::string_view> axes;  // the name of the row axis, then those of `row`
-  int rows = 0;                        // for a window or an accumulated state
-  std::optional<TensorId> source;      // the tensor that this one merely copies
-  std::vector<TensorId> inputs;        // the tensors that it is computed from
-  bool read_later = false;             // later layers read it, beside the residual stream
-  int chosen = 0;                      // for a choice among a row's channels: so many are not zero
-
-  bool is_state() const { return kind != StageKind::activation; }
-  int64_t width() const { return element_count(row); }
-  // The run of channels that is one head, or the whole row where there are no heads.
-  int64_t head_width() const { return axes[1] == "head" ? width() / row[0] : width(); }
-};
-
-// Every tensor of a model, in dataflow order: embed, the stages of each layer, final_norm, logits.
-class StageTable {
- public:
-  explicit StageTable(const Model& model);
-
-  const std::vector<StageInfo>& all() const { return stages_; }
-  std::span<const StageInfo> layer(int index) const;
-  const StageInfo* find(TensorId id) const;
-  const StageInfo& at(TensorId id) const;
-  int order(TensorId id) const { return static_cast<int>(&at(id) - stages_.data()); }
-
- private:
-  std::vector<StageInfo> stages_;
-  std::vector<size_t> layer_starts_;  // one more than there are layers
-};
-
-std::string_view mixer_name(const Mixer& mixer);  // "attention", "gated delta net", "RWKV6", ...
 
 }  // namespace firstdiff

@@ -16,7 +16,7 @@ link_libraries(fmt::fmt nlohmann_json::nlohmann_json ZLIB::ZLIB)
 
 file(GLOB core CONFIGURE_DEPENDS ${root}/core/*.cpp ${root}/core/formats/*.cpp)
 list(FILTER core EXCLUDE REGEX "/(mapped_file|plugin|safetensors_writer)[.]cpp$")
-file(GLOB loader CONFIGURE_DEPENDS ${root}/core/loader/*.cpp)
+file(GLOB loader CONFIGURE_DEPENDS ${root}/core/model/*.cpp)
 set(texts report/waiver scenario/history scenario/op_json scenario/scenario trace/cause trace/conventions
   trace/dump_files trace/dump_folder trace/dump_layout trace/dump_mapping trace/precision trace/run_json trace/trace)
 list(TRANSFORM texts REPLACE ".+" "${root}/harness/\\0.cpp")

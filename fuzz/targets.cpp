@@ -86,7 +86,7 @@ void read_gguf_input(std::string_view text, const fs::path& scratch) {
   for (size_t i = fill != 0 ? 1 : 0; i < count; ++i) write_file(part(i), input.files[i]);
   const Model model = load_model(part(0));
   use(model.embedding);
-  const StageTable table(model);
+  const Schema table(model);
 }
 
 // A link to each file of a Hugging Face folder, but for one that is replaced.
@@ -101,7 +101,7 @@ void load_with(const std::string& name, const Input& input, const fs::path& scra
       fs::create_symlink(entry, folder / entry.path().filename());
   }
   write_file(folder / name, input.files[0]);
-  const StageTable table(load_model(folder));
+  const Schema table(load_model(folder));
 }
 
 void read_safetensors_input(std::string_view text, const fs::path& scratch) {
@@ -133,7 +133,7 @@ void read_scenario_input(const std::string& text, const fs::path& file) {
 // A manifest, a mapping, and the header of step 0.
 void read_dump_input(Input input, const fs::path& folder) {
   static const Model model = load_model(test::fixtures_dir() / "dumps" / "model");
-  static const StageTable table(model);
+  static const Schema table(model);
   input.files.resize(3, "{}");
   fs::create_directory(folder);
   write_file(folder / "manifest.json", input.files[0]);

@@ -98,7 +98,7 @@ class CudaEngine : public Engine {
 
   const Model model_;
   const EngineConfig config_;
-  const StageTable stages_{model_};
+  const Schema stages_{model_};
   const Device device_{parse_switches(config_.options)};
   Weights weights_{device_};
   const StateStore state_{stages_, config_, device_};

@@ -15,7 +15,7 @@ struct Sequence {
 
 class SequenceTaps : public Taps {
  public:
-  SequenceTaps(const StageTable& table, Sequence& sequence, int seq, Sink* sink, bool all)
+  SequenceTaps(const Schema& table, Sequence& sequence, int seq, Sink* sink, bool all)
       : table_(table), sequence_(sequence), seq_(seq), sink_(sink), all_(all) {}
 
   int layer = kNoLayer;
@@ -35,7 +35,7 @@ class SequenceTaps : public Taps {
   }
 
  private:
-  const StageTable& table_;
+  const Schema& table_;
   Sequence& sequence_;
   int seq_;
   Sink* sink_;
@@ -128,7 +128,7 @@ class ReferenceEngine : public Engine {
   }
 
   Model model_;
-  StageTable table_;
+  Schema table_;
   bool taps_;
   Rounding* rounding_;
   Edits* edits_;

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "core/model.h"
+#include "core/model/model.h"
 #include "reference/matrix.h"
 
 namespace firstdiff::reference {

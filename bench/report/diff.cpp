@@ -14,7 +14,7 @@ namespace {
 // 24 layers; a prefill, then decode steps of one token.
 void write_trace(const std::filesystem::path& path, DType type, double noise) {
   const int64_t size = byte_size(type, 1), prompt = 512 / size, steps = 340 / size;
-  const StageTable table = table_of(24, 1024, 32000);
+  const Schema table = table_of(24, 1024, 32000);
   std::mt19937 random(1);
   std::normal_distribution<double> normal;
   std::vector<double> pool(1 << 21);

@@ -16,7 +16,7 @@ namespace {
 // budget.
 Report long_report() {
   constexpr int kLayers = 32, kSteps = 300, kPrompt = 64;
-  const StageTable table = table_of(kLayers, 2560, 4096);
+  const Schema table = table_of(kLayers, 2560, 4096);
   std::mt19937 random(1);
   std::uniform_real_distribution<float> unit(0, 1);
   std::vector<double> actual(kPrompt * 8192), expected(actual.size()), variance(actual.size(), 0.1);

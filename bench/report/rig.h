@@ -9,7 +9,7 @@
 namespace firstdiff::bench {
 
 // The tensors of an attention model of these sizes, which has no weights.
-inline StageTable table_of(int layers, int hidden, int vocab) {
+inline Schema table_of(int layers, int hidden, int vocab) {
   Mlp mlp;
   mlp.up.weight.shape = {3 * hidden, hidden};
   Attention attention{.map = {hidden / 128, hidden / 512}, .head_size = 128, .gated = true};
@@ -17,7 +17,7 @@ inline StageTable table_of(int layers, int hidden, int vocab) {
   attention.rope.frequencies = {1};
   Model model{.hidden = hidden, .vocab = vocab};
   model.layers.resize(layers, {.mixer = attention, .mlp = mlp});
-  return StageTable(model);
+  return Schema(model);
 }
 
 // The wall time of a shell command, or a negative number if it fails.

@@ -78,7 +78,7 @@ Report comparing(const Arguments& a, Report (*compare)(const Arguments&)) {
 
 Report judge_trace(const Arguments& a) {
   const Model model = open_model(a.model);
-  const auto trace = open_trace(a.subject, StageTable(model));
+  const auto trace = open_trace(a.subject, Schema(model));
   const CheckOptions options = check_options(a);
   Report report = start_report(a.model, model, options);
   report.engine = engine_facts(trace->header(), options);
@@ -97,7 +97,7 @@ void require_trace_of(const Model& model, const std::string& name, const Trace& 
 
 Report compare_traces(const Arguments& a) {
   const std::optional<Model> model = a.model.empty() ? std::nullopt : std::optional(open_model(a.model));
-  const std::optional<StageTable> table = model ? std::optional(StageTable(*model)) : std::nullopt;
+  const std::optional<Schema> table = model ? std::optional(Schema(*model)) : std::nullopt;
   const auto [first, second] = open_both(a.subject, a.other, table ? &*table : nullptr);
   if (model) {
     require_trace_of(*model, a.model, *first);

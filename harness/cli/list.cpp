@@ -35,7 +35,7 @@ std::string axes_of(const StageInfo& stage) {
 }
 
 std::vector<Item> tensors_of(const Model& model) {
-  const StageTable table(model);
+  const Schema table(model);
   std::vector<Item> items;
   for (const StageInfo& stage : table.all()) {
     const std::string rows = stage.rows > 0 ? std::to_string(stage.rows) : "n";
@@ -50,7 +50,7 @@ std::vector<Item> all_stages() {
   std::map<Stage, std::string> axes;
   for (const models::Preset& preset : models::presets()) {
     if (!preset.name.starts_with("tiny:") || std::ranges::count(preset.name, ':') != 1) continue;
-    const StageTable table(open_model(preset.name));
+    const Schema table(open_model(preset.name));
     for (const StageInfo& stage : table.all()) axes[stage.id.stage] = axes_of(stage);
   }
   std::vector<Item> items;

@@ -1,7 +1,7 @@
 // Between text and tokens, with the host's tokenizer.
 #pragma once
 
-#include "core/model.h"
+#include "core/model/model.h"
 #include "harness/cli/arguments.h"
 
 namespace firstdiff::cli {

@@ -274,7 +274,7 @@ class Differ {
 }  // namespace
 
 std::array<std::unique_ptr<Trace>, 2> open_both(const std::filesystem::path& a,
-                                                const std::filesystem::path& b, const StageTable* table) {
+                                                const std::filesystem::path& b, const Schema* table) {
   const std::array openings{start_opening(a, table), start_opening(b, table)};
   std::array<std::unique_ptr<Trace>, 2> traces;
   reference::parallel_for(2, [&](int64_t i) { traces[i] = openings[i](); });

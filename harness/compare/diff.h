@@ -16,7 +16,7 @@ struct DiffOptions {
 
 // Opens two traces side by side. The table may be null, as for start_opening.
 std::array<std::unique_ptr<Trace>, 2> open_both(const std::filesystem::path& a,
-                                                const std::filesystem::path& b, const StageTable* table);
+                                                const std::filesystem::path& b, const Schema* table);
 
 // Steps and sequences are B's. It fills all of the report but what names the
 // traces and their engines.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/inventory.h"
+#include "core/model/inventory.h"
 
 namespace firstdiff {
 

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "core/inventory.h"
+#include "core/model/inventory.h"
 
 namespace firstdiff {
 

@@ -146,7 +146,7 @@ int64_t head_size(const WrongPair& pair, bool columns, int64_t length) {
   if (rank <= dataflow_rank(Stage::mixer_norm) || rank > dataflow_rank(Stage::mixer_out) ||
       is_norm_weight(w) || columns != (w.stage == Stage::mixer_out))
     return 0;
-  const StageTable table(pair.source_model);
+  const Schema table(pair.source_model);
   for (const Stage stage : {Stage::attn, Stage::scan}) {
     if (const StageInfo* heads = table.find({w.layer, stage}))
       return length == heads->row[0] ? 1 : heads->head_width();

@@ -7,7 +7,7 @@ namespace firstdiff {
 std::vector<Rival> survey(const Case& first_span, const Case& whole, const NodeRows& target) {
   using namespace reference;
   Rivals rivals(whole, target);
-  const StageTable& table = whole.evidence->table;
+  const Schema& table = whole.evidence->table;
   const TensorId id = target.check.stage->id;
   std::set<std::pair<Site, size_t>> seen;
   std::map<Site, Normalisation> norms;

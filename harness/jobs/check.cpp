@@ -147,7 +147,7 @@ ScenarioResult check_trace(const Model& model, const Trace& trace, const CheckOp
 Report start_report(const std::string& name, const Model& model, const CheckOptions& options) {
   Report report{
       .model = name, .family = model.family, .fingerprint = model.fingerprint, .waivers = options.waivers};
-  const StageTable table(model);
+  const Schema table(model);
   require_tensors(options.waivers, table);
   for (const StageInfo& stage : table.all()) report.tensors.push_back(stage.id);
   for (const Layer& layer : model.layers) report.mixers.emplace_back(mixer_name(layer.mixer));

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "core/model.h"
+#include "core/model/model.h"
 
 namespace firstdiff {
 

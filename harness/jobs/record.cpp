@@ -67,7 +67,7 @@ void require_precision(const Launcher& launcher, const std::string& engine, cons
 
 Recording record_scenario(Launcher& launcher, const Model& model, const Scenario& scenario,
                           const fs::path& file, const Loaded& loaded) {
-  const StageTable table(model);
+  const Schema table(model);
   Recording recording = record(launcher, model, scenario, *create_hdf5_trace(file, table), true,
                                [&](const EngineInfo& info, const Precision& precision) {
                                  require_precision(launcher, info.name, precision);

@@ -26,7 +26,7 @@ std::string difference(Tensor a, Tensor b, const StageInfo& stage) {
   return differing == 0 ? "" : fmt::format("{} of its {} values differ", differing, a.bytes.size() / size);
 }
 
-std::pair<int, int> order_of(const StageTable& table, int step, std::optional<TensorId> tensor) {
+std::pair<int, int> order_of(const Schema& table, int step, std::optional<TensorId> tensor) {
   return {step, tensor ? table.order(*tensor) : INT32_MAX};
 }
 
@@ -69,7 +69,7 @@ std::optional<Finding> second_run_finding(const Model& model, const TraceHeader&
   const auto& [failure, tensor, event, doubt] = header.second_run;
   if (!failure) return std::nullopt;
   Finding finding{.step = failure->step, .seq = failure->seq};
-  if (tensor && StageTable(model).find(*tensor)) {
+  if (tensor && Schema(model).find(*tensor)) {
     History history(model.vocab, [](int, int) { return true; });
     for (const Event& each : header.events) history.add(each);
     for (const Node& node : history.nodes()) {
@@ -83,7 +83,7 @@ std::optional<Finding> second_run_finding(const Model& model, const TraceHeader&
 
 void weigh_second_run(const Model& model, const TraceHeader& header, ScenarioResult& result) {
   if (const auto finding = second_run_finding(model, header)) {
-    const StageTable table(model);
+    const Schema table(model);
     if (result.first && order_of(table, result.first->step, result.first->tensor) <
                             order_of(table, finding->step, finding->tensor))
       return;

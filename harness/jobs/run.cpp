@@ -17,7 +17,7 @@ namespace fs = std::filesystem;
 // Holds the reference's trace to the capture of the candidate's.
 class CapturedSink : public TraceSink {
  public:
-  CapturedSink(const fs::path& file, const StageTable& table, Capture capture, const TraceHeader& candidate)
+  CapturedSink(const fs::path& file, const Schema& table, Capture capture, const TraceHeader& candidate)
       : file_(create_hdf5_trace(file, table)),
         table_(table),
         capture_(std::move(capture)),
@@ -36,7 +36,7 @@ class CapturedSink : public TraceSink {
 
  private:
   std::unique_ptr<TraceSink> file_;
-  const StageTable& table_;
+  const Schema& table_;
   Capture capture_;
   int last_event_;
 };
@@ -133,7 +133,7 @@ class Runs {
 
   Launcher& launcher_;
   const Model& model_;
-  const StageTable table_;
+  const Schema table_;
   const std::vector<Scenario>& scenarios_;
   const RunOptions& options_;
   bool planned_ = false, diverged_ = false;

@@ -44,7 +44,7 @@ std::string excess(const Waiver& waiver, const Comparison& comparison) {
 
 }  // namespace
 
-void require_tensors(const std::vector<Waiver>& waivers, const StageTable& table) {
+void require_tensors(const std::vector<Waiver>& waivers, const Schema& table) {
   for (const Waiver& waiver : waivers) {
     if (std::ranges::none_of(table.all(), [&](const StageInfo& stage) { return waiver.covers(stage.id); })) {
       throw InputError(waiver.origin,

@@ -8,7 +8,7 @@
 namespace firstdiff {
 
 // Throws InputError for a waiver that names no tensor of the model.
-void require_tensors(const std::vector<Waiver>& waivers, const StageTable& table);
+void require_tensors(const std::vector<Waiver>& waivers, const Schema& table);
 
 class Waiving {
  public:

@@ -13,7 +13,7 @@ class Evidence {
 
   const Model& model;
   const Trace& trace;
-  const StageTable table;
+  const Schema table;
   const std::vector<Convention::Kind> conventions;
 
   const History& history() const { return history_; }

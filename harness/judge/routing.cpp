@@ -95,7 +95,7 @@ std::vector<Flags> take_turns(const Flags& row, const std::vector<Index>& open, 
 
 Router::Router(const Case& c, const ReplayOptions& options) : case_(c), options_(options) {
   if (c.window.part != Window::layer) return;
-  const StageTable& table = c.evidence->table;
+  const Schema& table = c.evidence->table;
   for (const StageInfo& stage : table.layer(c.window.index)) {
     if (stage.chosen > 0) stage_ = &stage;
   }

@@ -42,7 +42,7 @@ bool Capture::keeps(TensorId id) const {
          (stages.empty() || stages.contains(id.stage));
 }
 
-void Capture::check(const StageTable& table) const {
+void Capture::check(const Schema& table) const {
   for (const int layer : layers) {
     if (!table.find({layer, Stage::output}))
       throw InputError("--layers", fmt::format("this model has no layer {}", layer));

@@ -19,7 +19,7 @@ struct Capture {
     return states_every > 0 && (last || event % states_every == 0);
   }
   // Throws InputError if a layer or a stage selects nothing of this model.
-  void check(const StageTable& table) const;
+  void check(const Schema& table) const;
 };
 
 // From the options --layers 0,3-5 and --stages output,logits. Throws InputError.

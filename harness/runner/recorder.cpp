@@ -23,7 +23,7 @@ int event_limit(const Op& generate) {
 // Passes on what an engine sends, once it is known to make sense, so that every trace can be judged.
 class Recorder : public Driver::Listener {
  public:
-  Recorder(const Model& model, const StageTable& table, const Capture& capture, TraceSink& sink,
+  Recorder(const Model& model, const Schema& table, const Capture& capture, TraceSink& sink,
            std::vector<Event>& events, bool adapter, ObservedTypes* types)
       : table_(table),
         capture_(capture),
@@ -123,7 +123,7 @@ class Recorder : public Driver::Listener {
     events_.push_back(std::move(event));
   }
 
-  const StageTable& table_;
+  const Schema& table_;
   const Capture& capture_;
   History history_;
   TraceSink& sink_;
@@ -159,7 +159,7 @@ Capture capture_for(const Launcher& launcher, const Scenario& scenario) {
 
 Recording record(Launcher& launcher, const Model& model, const Scenario& scenario, TraceSink& sink, bool taps,
                  const Loaded& loaded) {
-  const StageTable table(model);
+  const Schema table(model);
   const Capture capture = capture_for(launcher, scenario);
   capture.check(table);
   const bool states = taps && std::ranges::any_of(table.all(), [&](const StageInfo& stage) {

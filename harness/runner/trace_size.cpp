@@ -72,7 +72,7 @@ Tally count_rows(const Scenario& scenario, int vocab, const Capture& capture) {
 int64_t trace_bytes(const Model& model, const Scenario& scenario, const Capture& capture,
                     const Precision& precision) {
   const Tally tally = count_rows(scenario, model.vocab, capture);
-  const StageTable table(model);
+  const Schema table(model);
   int64_t bytes = hdf5_header_bytes(tally.events, tally.tokens);
   for (const StageInfo& stage : table.all()) {
     if (!capture.keeps(stage.id)) continue;

@@ -46,7 +46,7 @@ std::vector<StoredArray> list_arrays(const fs::path& file) {
 
 class DumpFolder : public Trace {
  public:
-  DumpFolder(fs::path folder, const StageTable* table) : folder_(std::move(folder)) {
+  DumpFolder(fs::path folder, const Schema* table) : folder_(std::move(folder)) {
     read_manifest();
     const Mapping mapping(folder_, table);
     steps_ = find_steps(folder_, static_cast<int>(header_.events.size()));
@@ -103,7 +103,7 @@ class DumpFolder : public Trace {
     if (unfinished.get<bool>()) ++header_.steps;  // a planned step that never came makes the trace partial
   }
 
-  void add_file(int step, const fs::path& file, const Mapping& mapping, const StageTable* table) {
+  void add_file(int step, const fs::path& file, const Mapping& mapping, const Schema* table) {
     files_.push_back(file);
     for (const StoredArray& array : list_arrays(file)) {
       try {
@@ -115,7 +115,7 @@ class DumpFolder : public Trace {
     }
   }
 
-  void add_array(int step, const StoredArray& array, const Mapping& mapping, const StageTable* table) {
+  void add_array(int step, const StoredArray& array, const Mapping& mapping, const Schema* table) {
     if (array.name.size() > limits::kNameBytes) {
       throw InputError(
           fmt::format("{} is over the limit of {} bytes", quote(array.name), limits::kNameBytes));
@@ -153,7 +153,7 @@ class DumpFolder : public Trace {
 
 }  // namespace
 
-std::unique_ptr<Trace> open_dump_folder(const fs::path& folder, const StageTable* table) {
+std::unique_ptr<Trace> open_dump_folder(const fs::path& folder, const Schema* table) {
   return std::make_unique<DumpFolder>(folder, table);
 }
 

@@ -111,7 +111,7 @@ json part_of(const json& mapping, const char* key, const json& empty, const std:
 
 }  // namespace
 
-Mapping::Mapping(const std::filesystem::path& folder, const StageTable* table) : table_(table) {
+Mapping::Mapping(const std::filesystem::path& folder, const Schema* table) : table_(table) {
   const std::string path = folder / kFile;
   std::error_code ignored;
   if (!exists(std::filesystem::symlink_status(path, ignored))) return;

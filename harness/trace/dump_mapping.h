@@ -19,7 +19,7 @@ class Mapping {
 
   // A folder without the file has the empty mapping. Throws InputError. `table` must outlive this;
   // without one, any layer may have any stage.
-  Mapping(const std::filesystem::path& folder, const StageTable* table);
+  Mapping(const std::filesystem::path& folder, const Schema* table);
 
   bool ignores(std::string_view name) const;
   // Takes the engine's names and firstdiff's. Throws InputError, naming only the cause.
@@ -30,7 +30,7 @@ class Mapping {
   void add_name(const std::string& name, const std::string& target, const std::string& origin);
   [[noreturn]] void refuse_unknown(const std::string& name) const;
 
-  const StageTable* table_;
+  const Schema* table_;
   std::map<std::string, TensorId> exact_;
   std::map<std::string, Stage> patterns_;  // each has the placeholder once
   std::map<Stage, AxisOrder> axes_;

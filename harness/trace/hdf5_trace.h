@@ -7,7 +7,7 @@ namespace firstdiff {
 
 // The file appears under its name only when `finish` succeeds, and replaces nothing but a trace of
 // firstdiff's. The table must outlive the sink.
-std::unique_ptr<TraceSink> create_hdf5_trace(const std::filesystem::path& path, const StageTable& table);
+std::unique_ptr<TraceSink> create_hdf5_trace(const std::filesystem::path& path, const Schema& table);
 
 // Changes the file in place, so it is only for a trace that is still staged.
 void rewrite_hdf5_header(const std::filesystem::path& path, const TraceHeader& header);

@@ -110,7 +110,7 @@ class Group {
 
 class Hdf5Writer : public TraceSink {
  public:
-  Hdf5Writer(const std::filesystem::path& path, const StageTable& table)
+  Hdf5Writer(const std::filesystem::path& path, const Schema& table)
       : table_(table), staged_(path, is_own_trace), file_(create_file(staged_.path())) {}
 
   // Closing writes, and on a full disk HDF5 would fail to and keep the file open, with all its space.
@@ -145,7 +145,7 @@ class Hdf5Writer : public TraceSink {
     }
   }
 
-  const StageTable& table_;
+  const Schema& table_;
   StagedFile staged_;
   Id file_;
   std::map<TensorId, Group> groups_;
@@ -162,7 +162,7 @@ int64_t hdf5_tensor_bytes(int64_t times, int64_t rows, int64_t row_bytes) {
                           RowWriter::bytes_for(rows, row_bytes);
 }
 
-std::unique_ptr<TraceSink> create_hdf5_trace(const std::filesystem::path& path, const StageTable& table) {
+std::unique_ptr<TraceSink> create_hdf5_trace(const std::filesystem::path& path, const Schema& table) {
   hdf5::quieten();
   try {
     return std::make_unique<Hdf5Writer>(path, table);

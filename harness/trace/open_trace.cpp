@@ -4,7 +4,7 @@
 
 namespace firstdiff {
 
-Opening start_opening(const std::filesystem::path& path, const StageTable* table) {
+Opening start_opening(const std::filesystem::path& path, const Schema* table) {
   std::error_code ignored;
   if (!std::filesystem::exists(path, ignored)) throw InputError(path, "no such file or folder");
   if (std::filesystem::is_directory(path)) return [path, table] { return open_dump_folder(path, table); };
@@ -13,7 +13,7 @@ Opening start_opening(const std::filesystem::path& path, const StageTable* table
   return start_opening_hdf5_trace(path);
 }
 
-std::unique_ptr<Trace> open_trace(const std::filesystem::path& path, const StageTable& table) {
+std::unique_ptr<Trace> open_trace(const std::filesystem::path& path, const Schema& table) {
   return start_opening(path, &table)();
 }
 

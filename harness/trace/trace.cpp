@@ -42,7 +42,7 @@ Stage stage_called(const std::string& name, const std::string& origin) {
                    "unknown stage " + quote(name) + (hint.empty() ? "; see `firstdiff list stages`" : hint));
 }
 
-const StageInfo& stage_named(const std::string& name, const StageTable& table) {
+const StageInfo& stage_named(const std::string& name, const Schema& table) {
   const auto id = parse_tensor_name(name);
   if (const StageInfo* stage = id ? table.find(*id) : nullptr) return *stage;
   if (id) throw InputError(fmt::format("this model has no tensor {}", name));

@@ -104,10 +104,10 @@ class TraceSink {
 using Opening = std::function<std::unique_ptr<Trace>()>;
 
 // The table, which must outlive the result, may be null as below.
-Opening start_opening(const std::filesystem::path& path, const StageTable* table);
+Opening start_opening(const std::filesystem::path& path, const Schema* table);
 
 // An HDF5 trace or a dump folder. Throws InputError.
-std::unique_ptr<Trace> open_trace(const std::filesystem::path& path, const StageTable& table);
+std::unique_ptr<Trace> open_trace(const std::filesystem::path& path, const Schema& table);
 // The same with no model. A dump's tensors then have the shapes in which they are stored.
 std::unique_ptr<Trace> open_trace(const std::filesystem::path& path);
 
@@ -115,7 +115,7 @@ std::unique_ptr<Trace> open_trace(const std::filesystem::path& path);
 Stage stage_called(const std::string& name, const std::string& origin);
 
 // Throws InputError, naming only the cause, unless the model has a tensor of this name.
-const StageInfo& stage_named(const std::string& name, const StageTable& table);
+const StageInfo& stage_named(const std::string& name, const Schema& table);
 
 Shape without_ones(Shape shape);
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/model.h"
+#include "core/model/model.h"
 #include "optimized/kernels/views.h"
 
 namespace firstdiff::gpu {

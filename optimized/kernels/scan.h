@@ -1,7 +1,7 @@
 // The two recurrences. Each keeps its state in f32, and reads and writes it once for each piece.
 #pragma once
 
-#include "core/model.h"
+#include "core/model/model.h"
 #include "optimized/kernels/views.h"
 
 namespace firstdiff::gpu {

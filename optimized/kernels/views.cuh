@@ -4,7 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "core/model.h"
+#include "core/model/model.h"
 #include "optimized/gpu/runtime.cuh"
 #include "optimized/kernels/views.h"
 

@@ -6,7 +6,7 @@
 
 namespace firstdiff::gpu {
 
-StateStore::StateStore(const StageTable& stages, const EngineConfig& config, const Device& device)
+StateStore::StateStore(const Schema& stages, const EngineConfig& config, const Device& device)
     : device_(device) {
   for (const StageInfo& stage : stages.all()) {
     if (!stage.is_state()) continue;

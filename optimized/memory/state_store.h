@@ -21,7 +21,7 @@ class StateStore {
     Place place;
   };
 
-  StateStore(const StageTable& stages, const EngineConfig& config, const Device& device);
+  StateStore(const Schema& stages, const EngineConfig& config, const Device& device);
 
   // Whether all state is caches, which can be cut short.
   bool only_caches() const;

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "core/model.h"
+#include "core/model/model.h"
 #include "optimized/kernels/views.h"
 
 namespace firstdiff::gpu {

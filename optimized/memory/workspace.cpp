@@ -4,7 +4,7 @@
 
 namespace firstdiff::gpu {
 
-Workspace::Workspace(const StageTable& stages, const EngineConfig& config, int rows)
+Workspace::Workspace(const Schema& stages, const EngineConfig& config, int rows)
     : stages_(stages),
       precision_(config.precision),
       tapped_(config.taps),

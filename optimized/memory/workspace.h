@@ -14,7 +14,7 @@ namespace firstdiff::gpu {
 // and never moves.
 class Workspace {
  public:
-  Workspace(const StageTable& stages, const EngineConfig& config, int rows);
+  Workspace(const Schema& stages, const EngineConfig& config, int rows);
 
   int rows() const { return rows_; }
   Batch batch(int rows, int pieces) const;
@@ -33,7 +33,7 @@ class Workspace {
   int32_t* chosen_tokens() const { return chosen_.as<int32_t>(); }  // [piece]
 
  private:
-  const StageTable& stages_;
+  const Schema& stages_;
   DType precision_;
   bool tapped_;
   int rows_, pieces_;

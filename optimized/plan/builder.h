@@ -16,7 +16,7 @@ namespace firstdiff::gpu {
 // What outlives a pass.
 struct Resources {
   const Model& model;
-  const StageTable& stages;
+  const Schema& stages;
   const EngineConfig& config;
   const Device& device;
   Weights& weights;

@@ -52,7 +52,7 @@ class SinkHandle {
                            {static_cast<const std::byte*>(buffer.ptr), static_cast<size_t>(buffer.size)}};
     const std::optional<TensorId> id = parse_tensor_name(name);
     // The model is opened only to refuse the name with a suggestion.
-    open().tensor(seq, id ? *id : stage_named(name, StageTable(load_model_without_fingerprint(model_))).id,
+    open().tensor(seq, id ? *id : stage_named(name, Schema(load_model_without_fingerprint(model_))).id,
                   value);
   }
   void recomputed(int position) { open().recomputed(position); }

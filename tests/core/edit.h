@@ -5,7 +5,7 @@
 #include <string>
 
 #include "core/formats/checkpoint.h"
-#include "core/model.h"
+#include "core/model/model.h"
 #include "core/temp_dir.h"
 
 namespace firstdiff::test {

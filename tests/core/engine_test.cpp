@@ -10,10 +10,10 @@ namespace {
 
 using testing::ElementsAre;
 
-StageTable table_of(const std::string& name) { return StageTable(load_model(oracle(name).model)); }
+Schema table_of(const std::string& name) { return Schema(load_model(oracle(name).model)); }
 
 // What lies between mixer_norm and mixer_out.
-std::string mixer_stages(const StageTable& table, int layer) {
+std::string mixer_stages(const Schema& table, int layer) {
   std::string names;
   const auto stages = table.layer(layer).subspan(2);
   for (const StageInfo& stage : stages.first(stages.size() - 8))
@@ -35,8 +35,8 @@ TEST(Stage, NamesRoundTripInOneSpelling) {
   }
 }
 
-TEST(StageTable, ListsEachMixerInDataflowOrder) {
-  const StageTable hybrid = table_of("qwen3_5_sharded");
+TEST(Schema, ListsEachMixerInDataflowOrder) {
+  const Schema hybrid = table_of("qwen3_5_sharded");
   EXPECT_EQ(mixer_stages(hybrid, 0),
             "qkv_proj z_proj b_proj a_proj conv conv_state scan recurrent_state scan_gated");
   EXPECT_EQ(mixer_stages(hybrid, 3),
@@ -48,8 +48,8 @@ TEST(StageTable, ListsEachMixerInDataflowOrder) {
     EXPECT_EQ(hybrid.order(hybrid.all()[i].id), static_cast<int>(i));
 }
 
-TEST(StageTable, GivesShapesAndSources) {
-  const StageTable table = table_of("qwen3_5_sharded");
+TEST(Schema, GivesShapesAndSources) {
+  const Schema table = table_of("qwen3_5_sharded");
   EXPECT_THAT(table.at({3, Stage::q_proj}).row, ElementsAre(4, 64));
   EXPECT_EQ(table.at({3, Stage::k_cache}).head_width(), 32);
   EXPECT_EQ(table.at({3, Stage::k_cache}).source, (TensorId{3, Stage::k_rope}));

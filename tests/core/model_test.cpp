@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "core/loader/spec.h"
+#include "core/model/spec.h"
 #include "tests/core/edit.h"
 #include "tests/support/oracle.h"
 #include "tests/support/support.h"

@@ -114,7 +114,7 @@ class Dump : public testing::Test {
   std::string refusal() const;  // the message with which opening or reading fails
 
   const Model model = load_model(fixture("model"));
-  const StageTable table{model};
+  const Schema table{model};
   const TempDir temp;
   const fs::path folder = temp.path() / "my dümp";  // starts with the manifest of clean_fp32 alone
 };

@@ -25,7 +25,7 @@ std::vector<Tensors> two_prefills_and_a_decode(const Rig& rig) {
 }
 
 // "2 layers.1.k_cache"
-std::string first_difference(const StageTable& table, const std::vector<Tensors>& a,
+std::string first_difference(const Schema& table, const std::vector<Tensors>& a,
                              const std::vector<Tensors>& b) {
   for (size_t step = 0; step < a.size(); ++step) {
     for (const StageInfo& stage : table.all()) {
@@ -50,7 +50,7 @@ class Faults : public testing::TestWithParam<std::string> {};
 TEST_P(Faults, FirstShowWhereTheCatalogueSaysInAnyLayer) {
   const faults::Fault& fault = *std::ranges::find(faults::catalogue(), GetParam(), &faults::Fault::name);
   const Model model = load_model(settings(fault.needs.preset).model);
-  const StageTable table(model);
+  const Schema table(model);
   const std::vector<Tensors> clean = two_prefills_and_a_decode(mutant(fault.needs.preset, ""));
   const auto layers = static_cast<int>(model.layers.size());
 

@@ -187,7 +187,7 @@ class Taps : public testing::TestWithParam<Variant> {
 };
 
 TEST_P(Taps, HaveEveryStageInItsShapeWithExactCopies) {
-  const StageTable table(load_model(settings(GetParam().model).model));
+  const Schema table(load_model(settings(GetParam().model).model));
   std::map<TensorId, std::vector<double>> copies;  // everything that a state has taken in, after any zeros
   for (const Tensors& step : run(true)) {
     ASSERT_EQ(step.size(), table.all().size());

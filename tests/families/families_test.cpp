@@ -37,7 +37,7 @@ TEST_P(Family, HonestRoundingPassesWithAnyTaps) {
 TEST_P(Family, AnErrorInAnyTensorIsPlacedThere) {
   MemoryTrace clean = simulate(model);
   clean.keep([](const TensorKey& key) { return key.event <= 2; });
-  const StageTable table(model);
+  const Schema table(model);
   std::set<Stage> done;
   for (const StageInfo& stage : table.all()) {
     if (!done.insert(stage.id.stage).second) continue;

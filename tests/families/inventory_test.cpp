@@ -1,5 +1,5 @@
 // What code that knows no family is told of a model.
-#include "core/inventory.h"
+#include "core/model/inventory.h"
 
 #include <gmock/gmock.h>
 
@@ -60,7 +60,7 @@ TEST(StageFacts, AgreeWithEveryTable) {
   for (const models::Preset& preset : models::presets()) {
     if (!preset.name.starts_with("tiny:") || std::ranges::count(preset.name, ':') > 1) continue;
     const Model model = open_model(preset.name);
-    const StageTable table(model);
+    const Schema table(model);
     const StageInfo* last = nullptr;
     for (const StageInfo& stage : table.all()) {
       seen.insert(stage.id.stage);

@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/fingerprint.h"
-#include "core/inventory.h"
+#include "core/model/inventory.h"
 #include "fixtures/models/presets.h"
 #include "tests/core/edit.h"
 #include "tests/families/rig.h"

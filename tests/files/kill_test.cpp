@@ -238,7 +238,7 @@ TEST_F(Stopped, TheEngineMayBeKilledAtAnyMoment) {
     int tensors = 0;
     pid_t worker = 0;
   };
-  const StageTable table(model);
+  const Schema table(model);
   const Scenario scenario = select_scenarios("basic", model, {}).at(0);
   const int per_step = static_cast<int>(table.all().size());
   std::mt19937 random(2);

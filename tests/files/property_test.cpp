@@ -90,7 +90,7 @@ TEST_F(Property, NpyRoundTripInEitherByteOrderAndLayout) {
 // Caches grow, shrink, and change anywhere and in type. They come back in any order, and as their changes.
 TEST_F(Property, TraceRoundTrip) {
   const Model model = open_model("tiny:llama");
-  const StageTable table(model);
+  const Schema table(model);
   const auto sink = create_hdf5_trace(file, table);
   TraceHeader header{"é", "", "cpu", Precision::of(DType::f16)};
   std::vector<std::pair<TensorKey, Tensor>> written;

@@ -172,7 +172,7 @@ class TraceFile : public testing::Test {
   }
 
   const Model model = open_model("tiny:llama");
-  const StageTable table{model};
+  const Schema table{model};
   const TempDir dir;
   const fs::path path = dir.path() / "trace.h5";
 };

@@ -18,7 +18,7 @@ TEST_F(Judge, AnErrorInAnyTensorIsPlacedThere) {
     record_on(preset, DType::bf16);
     trace.keep([](const TensorKey& key) { return key.event <= 2; });
     const MemoryTrace clean = trace;
-    const StageTable table(model);
+    const Schema table(model);
     std::set<Stage> done;
     for (const StageInfo& stage : table.all()) {
       if (!done.insert(stage.id.stage).second) continue;
@@ -192,7 +192,7 @@ TEST_F(Judge, SilenceIsInconclusive) {
 TEST_F(Judge, NoStepVouchesForAnother) {
   record_on("tiny:llama", DType::f32);
   const MemoryTrace whole = trace;
-  const StageTable table(model);
+  const Schema table(model);
   const auto cut_step = [&](int step, Stage last) {
     trace = whole;
     trace.keep([&](const TensorKey& key) {
@@ -255,7 +255,7 @@ TEST_F(Judge, TheEngineLineGivesTheTypesThatAreInForce) {
 
 TEST_F(Judge, ADivergenceThatWasNotDiagnosedIsNotCalledUnexplained) {
   record_on("tiny:llama", DType::f32);
-  const StageTable table(model);
+  const Schema table(model);
   for (const StageInfo& stage : table.layer(1)) {
     if (!stage.is_state()) scale({2, 0, stage.id}, 2);
   }
@@ -354,7 +354,7 @@ TEST_F(Judge, OneMatchingRowIsNotAnOffset) {
   const MemoryTrace clean = trace;
   const auto with_rows = [&](int step, TensorId id,
                              const std::function<size_t(size_t row, size_t rows)>& source) {
-    const size_t width = StageTable(model).at(id).width();
+    const size_t width = Schema(model).at(id).width();
     trace = clean;
     trace.change({step, 0, id}, [&](Values& v) {
       const Values old = v;

@@ -86,7 +86,7 @@ TEST(Shortcuts, JoiningStepsThatAppendMissesNoChangeToACache) {
   const Model model = open_model("tiny:llama");
   const test::MemoryTrace clean = long_decode(model);
   const TensorId cache{1, Stage::v_cache};
-  const int64_t width = StageTable(model).at(cache).width();
+  const int64_t width = Schema(model).at(cache).width();
   const TempDir dir;
   struct Spoil {
     int first_step, last_step, row;
@@ -98,7 +98,7 @@ TEST(Shortcuts, JoiningStepsThatAppendMissesNoChangeToACache) {
       if (key.id == cache && key.event >= spoil.first_step && key.event <= spoil.last_step)
         spoilt.change(key, [&](std::vector<double>& values) { values.at(spoil.row * width) *= 1.01; });
     }
-    const StageTable table(model);
+    const Schema table(model);
     const auto sink = create_hdf5_trace(dir.path() / "t.h5", table);
     for (const auto& [key, shape] : spoilt.shapes()) sink->add(key, spoilt.read(key).view());
     sink->finish(spoilt.header());

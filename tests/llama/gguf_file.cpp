@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "core/formats/checkpoint.h"
-#include "core/model.h"
+#include "core/model/model.h"
 #include "tests/core/edit.h"
 
 namespace firstdiff::test {

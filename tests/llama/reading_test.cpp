@@ -1,6 +1,6 @@
 // The plugin reads what llama.cpp really does, and says so when it cannot. alterations.cpp stands in for the
 // releases that do not exist yet.
-#include "core/model.h"
+#include "core/model/model.h"
 #include "tests/llama/fixture.h"
 #include "tests/llama/gguf_file.h"
 

@@ -8,8 +8,8 @@
 #include <csignal>
 
 #include "core/error.h"
-#include "core/loader/fingerprint.h"
-#include "core/model.h"
+#include "core/model/fingerprint.h"
+#include "core/model/model.h"
 #include "core/temp_dir.h"
 #include "fixtures/models/plan.h"
 #include "tests/support/support.h"

@@ -56,7 +56,7 @@ class ReferenceOracle : public testing::TestWithParam<test::Oracle> {
                                               {Stage::conv_state, "conv"},
                                               {Stage::recurrent_state, "recurrent"},
                                               {Stage::shift_state, "shift"}};
-    const StageTable table(model);
+    const Schema table(model);
     for (const StageInfo& stage : table.all()) {
       const std::string layer = std::to_string(stage.id.layer);
       if (stage.id.stage == Stage::output) {

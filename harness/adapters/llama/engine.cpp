@@ -106,7 +106,7 @@ class LlamaEngine : public Engine {
   }
 
   Model model_;
-  StageTable table_;
+  Schema table_;
   LoadedModel loaded_;
   Probed probed_;
   std::unique_ptr<Taps> taps_;

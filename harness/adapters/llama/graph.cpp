@@ -108,7 +108,7 @@ bool share_memory(const ggml_tensor& a, const ggml_tensor& b) {
 
 // The stages that one node shows. Some may not be in this layer's table.
 struct Finder {
-  const StageTable& table;
+  const Schema& table;
   const ggml_tensor& node;
   int layer;
   std::vector<Tap>& taps;

@@ -32,7 +32,7 @@ bool runs(const ggml_tensor& node);
 // weight that it applies wherever it has one, and else by its name or its operation.
 class GraphReader {
  public:
-  GraphReader(const Model& model, const StageTable& table) : model_(model), table_(table) {}
+  GraphReader(const Model& model, const Schema& table) : model_(model), table_(table) {}
 
   // Call it on the nodes that run, in their order. A later tap of a tensor replaces an earlier one, as
   // when a bias follows a product.
@@ -40,7 +40,7 @@ class GraphReader {
 
  private:
   const Model& model_;
-  const StageTable& table_;
+  const Schema& table_;
   int layer_ = 0;  // of the last weight that was applied
 };
 

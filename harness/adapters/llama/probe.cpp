@@ -24,7 +24,7 @@ struct Activations : Sink {
 // Known departures from the model's formulas. Each is declared only if the graph has that very departure.
 class Departures {
  public:
-  Departures(const Model& model, const StageTable& table)
+  Departures(const Model& model, const Schema& table)
       : eps_(static_cast<float>(model.final_norm.eps)),
         delta_net_(
             std::ranges::any_of(table.all(), [](const StageInfo& s) { return s.id.stage == Stage::b_proj; })),
@@ -53,7 +53,7 @@ class Departures {
 // a bug then look alike. States with wrong values are left for the judge to blame.
 
 // A cache or a window is a copy of the rows of an activation.
-void check_copies(const States& states, const Activations& shown, const StageTable& table) {
+void check_copies(const States& states, const Activations& shown, const Schema& table) {
   Values saved, expected;
   std::optional<TensorId> first_unequal;
   for (const auto& [id, state] : states) {
@@ -86,7 +86,7 @@ double share_along(std::span<const double> matrix, std::span<const double> direc
 }
 
 // Each head's [key, value] matrix, of every layer that has them.
-std::vector<std::pair<TensorId, Values>> matrices_in(const States& states, const StageTable& table) {
+std::vector<std::pair<TensorId, Values>> matrices_in(const States& states, const Schema& table) {
   std::vector<std::pair<TensorId, Values>> matrices;
   for (const auto& [id, state] : states) {
     if (table.at(id).kind != StageKind::accumulated) continue;
@@ -100,7 +100,7 @@ std::vector<std::pair<TensorId, Values>> matrices_in(const States& states, const
 // So each row of the matrix is parallel to the scan. That tells a square matrix from its transpose, and one
 // head from another.
 void check_matrices(const States& states, const States& transposed, const Activations& shown,
-                    const StageTable& table) {
+                    const Schema& table) {
   const auto matrices = matrices_in(states, table);
   for (size_t i = 0; i < matrices.size(); ++i) {
     const auto& [id, matrix] = matrices[i];
@@ -118,7 +118,7 @@ void check_matrices(const States& states, const States& transposed, const Activa
 
 }  // namespace
 
-Probed probe(const LoadedModel& loaded, const Model& model, const StageTable& table,
+Probed probe(const LoadedModel& loaded, const Model& model, const Schema& table,
              const Settings& settings) {
   Departures departures(model, table);
   Taps taps(model, table);

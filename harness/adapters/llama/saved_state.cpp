@@ -167,7 +167,7 @@ void read_recurrent(Cursor& in, const std::map<int, Recurrent>& layers, States& 
 }
 
 // Throws Misfit.
-Contents parse(Cursor& in, const Model& model, const StageTable& table, SavedLayout layout) {
+Contents parse(Cursor& in, const Model& model, const Schema& table, SavedLayout layout) {
   Stages keys, values;
   std::map<int, Recurrent> recurrent;
   for (const StageInfo& stage : table.all()) {
@@ -189,7 +189,7 @@ Contents parse(Cursor& in, const Model& model, const StageTable& table, SavedLay
 
 }  // namespace
 
-SavedLayout find_layout(Bytes saved, const Model& model, const StageTable& table) {
+SavedLayout find_layout(Bytes saved, const Model& model, const Schema& table) {
   std::map<size_t, std::string> misfits;  // by the bytes left unread, so the first is of the best fit
   for (const bool rotations : {false, true}) {
     for (const int cell_fields : {0, 2, 3}) {
@@ -205,7 +205,7 @@ SavedLayout find_layout(Bytes saved, const Model& model, const StageTable& table
   refuse_saved_state(misfits.begin()->second);
 }
 
-States read_saved_state(Bytes saved, const Model& model, const StageTable& table, SavedLayout layout) {
+States read_saved_state(Bytes saved, const Model& model, const Schema& table, SavedLayout layout) {
   Contents contents;
   try {
     Cursor in(saved);

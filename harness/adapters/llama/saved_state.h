@@ -22,11 +22,11 @@ struct SavedLayout {
 
 // The layout that accounts for every byte. With three tokens in the sequence, no two layouts have the same
 // length. Throws AdapterError if there is none.
-SavedLayout find_layout(std::span<const std::byte> saved, const Model& model, const StageTable& table);
+SavedLayout find_layout(std::span<const std::byte> saved, const Model& model, const Schema& table);
 
 // With the table's shapes. A sequence with no tokens has caches of no rows, and no other state. Throws
 // AdapterError if the bytes have another layout, and std::runtime_error if the cells contradict each other.
-States read_saved_state(std::span<const std::byte> saved, const Model& model, const StageTable& table,
+States read_saved_state(std::span<const std::byte> saved, const Model& model, const Schema& table,
                         SavedLayout layout);
 
 }  // namespace firstdiff::llama

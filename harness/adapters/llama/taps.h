@@ -19,7 +19,7 @@ struct Evaluated {
 
 class Taps {
  public:
-  Taps(const Model& model, const StageTable& table) : table_(table), reader_(model, table) {}
+  Taps(const Model& model, const Schema& table) : table_(table), reader_(model, table) {}
 
   // llama.cpp's `cb_eval`, with a Taps as its user data.
   static bool callback(ggml_tensor* node, bool ask, void* taps) noexcept;
@@ -48,7 +48,7 @@ class Taps {
   std::span<const float> values(Row row, TensorId id) const;  // empty if the graph did not show it
   std::vector<Row> rows_in_batch_order(const std::vector<Evaluated>& batch, bool one_sequence) const;
 
-  const StageTable& table_;
+  const Schema& table_;
   GraphReader reader_;
   std::vector<Tap> asked_;
   std::vector<MicroBatch> runs_;

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "core/formats/limits.h"
-#include "core/loader/parts.h"
+#include "core/model/parts.h"
 
 namespace firstdiff::loader {
 namespace {

@@ -3,9 +3,9 @@
 #include "core/error.h"
 #include "core/fingerprint.h"
 #include "core/formats/checkpoint.h"
-#include "core/loader/bind.h"
-#include "core/loader/fingerprint.h"
-#include "core/model.h"
+#include "core/model/bind.h"
+#include "core/model/fingerprint.h"
+#include "core/model/model.h"
 
 namespace firstdiff {
 namespace {

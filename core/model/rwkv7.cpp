@@ -1,5 +1,5 @@
 // RWKV-7, from GGUF alone: Hugging Face layouts differ between publishers.
-#include "core/loader/parts.h"
+#include "core/model/parts.h"
 
 namespace firstdiff::loader {
 namespace {

@@ -1,4 +1,4 @@
-#include "core/loader/fingerprint.h"
+#include "core/model/fingerprint.h"
 
 #include <fmt/core.h>
 
@@ -6,7 +6,7 @@
 #include <xxhash.h>
 
 #include "core/interrupt.h"
-#include "core/loader/weights.h"
+#include "core/model/weights.h"
 
 namespace firstdiff::loader {
 namespace {

@@ -1,7 +1,7 @@
 // The gated MLP, alone or as a mixture of experts.
 #include <fmt/core.h>
 
-#include "core/loader/parts.h"
+#include "core/model/parts.h"
 
 namespace firstdiff::loader {
 namespace {

@@ -2,8 +2,8 @@
 // Spec, and binds its weights. Everything here throws InputError.
 #pragma once
 
-#include "core/loader/spec.h"
-#include "core/loader/weights.h"
+#include "core/model/spec.h"
+#include "core/model/weights.h"
 
 namespace firstdiff::loader {
 

@@ -1,11 +1,11 @@
-#include "core/loader/bind.h"
+#include "core/model/bind.h"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <cstring>
 
-#include "core/loader/parts.h"
+#include "core/model/parts.h"
 
 namespace firstdiff::loader {
 namespace {

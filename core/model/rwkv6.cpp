@@ -2,7 +2,7 @@
 #include <cstring>
 
 #include "core/formats/limits.h"
-#include "core/loader/parts.h"
+#include "core/model/parts.h"
 
 namespace firstdiff::loader {
 namespace {

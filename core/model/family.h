@@ -5,9 +5,9 @@
 #include <string_view>
 #include <vector>
 
-#include "core/loader/names.h"
-#include "core/loader/settings.h"
-#include "core/model.h"
+#include "core/model/names.h"
+#include "core/model/settings.h"
+#include "core/model/model.h"
 
 namespace firstdiff::loader {
 

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "core/formats/checkpoint.h"
-#include "core/loader/spec.h"
-#include "core/model.h"
+#include "core/model/spec.h"
+#include "core/model/model.h"
 
 namespace firstdiff::loader {
 

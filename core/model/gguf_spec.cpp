@@ -6,7 +6,7 @@
 #include <climits>
 
 #include "core/formats/limits.h"
-#include "core/loader/spec.h"
+#include "core/model/spec.h"
 
 namespace firstdiff::loader {
 namespace {

@@ -1,4 +1,4 @@
-#include "core/loader/settings.h"
+#include "core/model/settings.h"
 
 #include <fmt/core.h>
 

@@ -5,7 +5,7 @@
 #include <climits>
 
 #include "core/formats/limits.h"
-#include "core/loader/spec.h"
+#include "core/model/spec.h"
 #include "core/text.h"
 
 namespace firstdiff::loader {

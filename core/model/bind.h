@@ -1,9 +1,9 @@
 // Joins settings and weights into a Model.
 #pragma once
 
-#include "core/loader/spec.h"
-#include "core/loader/weights.h"
-#include "core/model.h"
+#include "core/model/spec.h"
+#include "core/model/weights.h"
+#include "core/model/model.h"
 
 namespace firstdiff::loader {
 

@@ -1,4 +1,4 @@
-#include "core/inventory.h"
+#include "core/model/inventory.h"
 
 #include <algorithm>
 #include <numeric>

@@ -1,10 +1,10 @@
-#include "core/loader/family.h"
+#include "core/model/family.h"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 
-#include "core/loader/parts.h"
+#include "core/model/parts.h"
 #include "core/text.h"
 
 namespace firstdiff::loader {

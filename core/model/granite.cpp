@@ -1,6 +1,6 @@
 // Granite 4 hybrid: Mamba-2, attention that need not rotate, and four multipliers.
 #include "core/formats/limits.h"
-#include "core/loader/parts.h"
+#include "core/model/parts.h"
 
 namespace firstdiff::loader {
 

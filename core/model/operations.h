@@ -1,12 +1,11 @@
-// A model as both engines see it: sizes and weights, with every difference between families and file
-// formats reduced to data. Heads and channels keep the order of the checkpoint.
+// The operations that layers are made of, as sizes and weights. Every difference between families and file
+// formats is reduced to data. Heads and channels keep the order of the checkpoint.
 //
 // D hidden size, F feed-forward width, H heads, G key/value heads, d head size.
 #pragma once
 
 #include <array>
 #include <cstdint>
-#include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
@@ -19,14 +18,26 @@ namespace firstdiff {
 
 using Parameters = std::vector<double>;  // a small weight, decoded at load
 
+// Decodes a matrix that is not one stored tensor of a DType, such as integers with a tensor of scales.
+class Codec {
+ public:
+  virtual ~Codec() = default;
+  virtual std::string name() const = 0;  // for an engine that refuses it
+  // Fills `out` with whole rows, from row `first` on. Any thread may call it.
+  virtual void decode(int64_t first, std::span<double> out) const = 0;
+};
+
 // y = W x + b
 struct Linear {
-  TensorView weight;  // [out, in], in its stored type
-  Parameters bias;    // [out], or empty
+  TensorView weight;                   // [out, in], in its stored type; with a codec, only its shape is set
+  Parameters bias;                     // [out], or empty
+  std::shared_ptr<const Codec> codec;  // null where `weight` has the bytes
 
   int outputs() const { return static_cast<int>(weight.shape[0]); }
   int inputs() const { return static_cast<int>(weight.shape[1]); }
 };
+
+enum class Activation { identity, sigmoid, silu, softplus, tanh, exp, gelu, gelu_tanh, relu };
 
 // y = (offset + w) ⊙ x / sqrt(mean(x²) + ε) + b, with one mean for each run of group_size() channels
 struct Norm {
@@ -73,6 +84,7 @@ struct Attention {
   std::optional<Norm> q_norm, k_norm;  // [d]
   Rope rope;
   double scale = 0;  // of the scores; usually 1/√d
+  int window = 0;    // a token sees only this many positions, its own among them; 0 for all
 
   bool rotates() const { return !rope.frequencies.empty(); }
 };
@@ -129,6 +141,7 @@ struct Mamba2 {
   Parameters skip;     // [Hm]; D, the share of u that goes round the state
   Norm norm;           // [I], after the gate; its group is I / Gm
   Linear out;          // [D, I]
+  double least_step = 0;  // Δ is raised to this
 };
 
 // W_out (c ⊙ conv(b ⊙ u))
@@ -161,24 +174,6 @@ struct Rwkv7 {
   Linear out;                        // [D, D]
 };
 
-using Mixer = std::variant<Attention, GatedDeltaNet, Rwkv6, Mamba2, ShortConv, Rwkv7>;
-
-// W_down (silu(W_gate x) ⊙ W_up x)
-struct Mlp {
-  Linear gate, up;  // [F, D]
-  Linear down;      // [D, F]
-};
-
-// Σ_e p_e routed_e(x) + σ(W_shared_gate x) shared(x), where p is the softmax of the `used` largest of the X
-// router logits, and zero for the others.
-struct Experts {
-  Linear router;  // [X, D]
-  int used = 0;
-  std::vector<Mlp> routed;  // X of one shape, without biases
-  Mlp shared;
-  Linear shared_gate;  // [1, D]
-};
-
 // RWKV-7's W_down relu(W_up (x + (x_{t-1} - x) ⊙ mix))²
 struct ChannelMix {
   Parameters mix;  // [D]
@@ -186,40 +181,39 @@ struct ChannelMix {
   Linear down;     // [D, F]
 };
 
-using FeedForward = std::variant<Mlp, Experts, ChannelMix>;
-
-// h += residual_scale · mixer(mixer_norm(h));   h += residual_scale · mlp(mlp_norm(h))
-struct Layer {
-  Norm mixer_norm;
-  Mixer mixer;
-  Norm mlp_norm;
-  FeedForward mlp;
-  double residual_scale = 1;
+// W_down (f(W_gate x) ⊙ W_up x), or without a gate, W_down f(W_up x)
+struct Mlp {
+  std::optional<Linear> gate;  // [F, D]
+  Linear up;                   // [F, D]
+  Linear down;                 // [D, F]
+  Activation activation = Activation::silu;
+  bool squared = false;  // f is the activation's square; only without a gate
 };
 
-// Copies are cheap, and share the mapped files.
-struct Model {
-  std::filesystem::path path;
-  std::string family;       // Hugging Face's model_type, such as qwen3_5
-  std::string fingerprint;  // from the settings and every weight: see core/fingerprint.h
-  int hidden = 0;
-  int vocab = 0;
-  TensorView embedding;  // [vocab, D]; the first layer gets embedding_norm(embedding_scale · row)
-  double embedding_scale = 1;
-  std::optional<Norm> embedding_norm;
-  std::vector<Layer> layers;
-  Norm final_norm;
-  Linear head;                          // [vocab, D]; the bytes of `embedding` when tied
-  double logit_scale = 1;               // multiplies the head's result
-  std::shared_ptr<const void> storage;  // keeps every view valid
-  // Sliding attention is not implemented, but up to this many tokens it is the same as full attention.
-  std::optional<int> window;
+// How a router's logits choose experts and weigh them. The scores are the softmax or the sigmoid of the
+// logits. The experts with the largest score + bias are chosen, and each has its score as its weight.
+struct RoutingRule {
+  enum Scores { softmax, sigmoid };
+
+  Scores scores = softmax;
+  Parameters bias;        // [X], or empty; it changes the choice but not the weights
+  bool normalise = true;  // the chosen weights are divided by their sum
+  double scale = 1;       // and then multiplied by this
+
+  bool operator==(const RoutingRule&) const = default;
 };
 
-// Maps a Hugging Face folder or a GGUF file. Throws InputError.
-Model load_model(const std::filesystem::path& path);
+// Σ_e p_e routed_e(x) + σ(W_shared_gate x) shared(x), where p is zero for all but `used` of the X experts
+struct Experts {
+  Linear router;  // [X, D]
+  int used = 0;
+  std::vector<Mlp> routed;  // X of one shape, without biases
+  std::optional<Mlp> shared;
+  std::optional<Linear> shared_gate;  // [1, D]
+  RoutingRule rule;
+};
 
-// Throws InputError if a sequence this long would leave the model's window.
-void require_within_window(const Model& model, int64_t tokens);
+// Each has one file in reference/ops/, with its tensors and its equations.
+using Operation = std::variant<Attention, GatedDeltaNet, Rwkv6, Mamba2, ShortConv, Rwkv7, Mlp, Experts, ChannelMix>;
 
 }  // namespace firstdiff

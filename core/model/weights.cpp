@@ -1,4 +1,4 @@
-#include "core/loader/weights.h"
+#include "core/model/weights.h"
 
 #include <fmt/core.h>
 

@@ -1,13 +1,13 @@
-// The settings of a model, checked, in one form for both formats. Symbols are those of core/model.h.
+// The settings of a model, checked, in one form for both formats. Symbols are those of core/model/model.h.
 #pragma once
 
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "core/loader/family.h"
-#include "core/loader/settings.h"
-#include "core/model.h"
+#include "core/model/family.h"
+#include "core/model/settings.h"
+#include "core/model/model.h"
 
 namespace firstdiff::loader {
 
