@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "core/abi/firstdiff_engine.h"
-#include "core/stage.h"
+#include "core/schema.h"
 #include "core/tensor.h"
 
 namespace firstdiff {

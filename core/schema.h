@@ -2,7 +2,6 @@
 #pragma once
 
 #include <filesystem>
-#include <memory>
 #include <span>
 
 #include "core/stage.h"
@@ -52,8 +51,14 @@ class Schema {
   bool has_stage(Stage stage) const;  // in any block
   int order(TensorId id) const { return static_cast<int>(&at(id) - stages_.data()); }
 
+  // The two parts of a tensor that adds a term to the residual stream; nothing for any other.
+  struct Sum {
+    const StageInfo *stream = nullptr, *term = nullptr;
+  };
+  std::optional<Sum> sum_at(TensorId id) const;
+
   // For a model whose tensors are known only as an engine sends them. A common name takes its usual place,
-  // and any other follows those of its block. It moves the other stages in memory.
+  // and any other follows those of its block. It moves the other stages in memory. Throws InputError.
   void insert(StageInfo stage);
 
   bool operator==(const Schema&) const = default;
@@ -64,9 +69,16 @@ class Schema {
   std::vector<size_t> layer_starts_{0};  // one more than there are layers
 };
 
-// As a trace stores it. docs/formats.md describes the JSON. Parsing throws InputError, starting with `origin`.
+// As a trace stores it. docs/formats.md describes the JSON. Parsing throws InputError, starting with
+// `origin`.
 std::string to_json_text(const Schema& schema);
 Schema parse_schema(std::string_view text, const std::string& origin);
+
+// A formula that an engine changes on purpose. Once declared, it is what the judge replays.
+struct Convention {
+  std::string name, summary;
+  std::string opposite;  // one that changes the same formula in another way, if there is one
+};
 
 // Enough of a model to run an engine on it and to record what that sends.
 struct ModelFacts {
@@ -74,8 +86,8 @@ struct ModelFacts {
   std::string family;
   std::string fingerprint;  // empty if not known: see core/fingerprint.h
   int vocab = 0;
-  Schema schema;                      // empty for a model that no reference knows
-  std::shared_ptr<const void> files;  // keeps a preset's files on the disk
+  Schema schema;                        // empty for a model that no reference knows
+  std::vector<Convention> conventions;  // that its reference can follow
 
   bool is_known() const { return !schema.all().empty(); }
 };

@@ -9,10 +9,11 @@
 #include "core/formats/safetensors.h"
 #include "core/formats/stored_array.h"
 #include "core/json.h"
-#include "harness/report/waiver.h"
+#include "harness/result/waiver.h"
 #include "harness/scenario/scenario.h"
 #include "harness/trace/dump_folder.h"
 #include "harness/trace/run_json.h"
+#include "reference/schema.h"
 #include "tests/support/support.h"
 
 namespace firstdiff::fuzz {
@@ -86,7 +87,7 @@ void read_gguf_input(std::string_view text, const fs::path& scratch) {
   for (size_t i = fill != 0 ? 1 : 0; i < count; ++i) write_file(part(i), input.files[i]);
   const Model model = load_model(part(0));
   use(model.embedding);
-  const Schema table(model);
+  const Schema table = reference::schema_of(model);
 }
 
 // A link to each file of a Hugging Face folder, but for one that is replaced.
@@ -101,7 +102,7 @@ void load_with(const std::string& name, const Input& input, const fs::path& scra
       fs::create_symlink(entry, folder / entry.path().filename());
   }
   write_file(folder / name, input.files[0]);
-  const Schema table(load_model(folder));
+  const Schema table = reference::schema_of(load_model(folder));
 }
 
 void read_safetensors_input(std::string_view text, const fs::path& scratch) {
@@ -133,7 +134,7 @@ void read_scenario_input(const std::string& text, const fs::path& file) {
 // A manifest, a mapping, and the header of step 0.
 void read_dump_input(Input input, const fs::path& folder) {
   static const Model model = load_model(test::fixtures_dir() / "dumps" / "model");
-  static const Schema table(model);
+  static const Schema table = reference::schema_of(model);
   input.files.resize(3, "{}");
   fs::create_directory(folder);
   write_file(folder / "manifest.json", input.files[0]);

@@ -10,6 +10,6 @@ function(harness_library name)
     PRIVATE ${arg_PRIVATE} fmt::fmt nlohmann_json::nlohmann_json)
 endfunction()
 
-foreach(part scenario trace report runner judge diagnose compare jobs cli adapters)
+foreach(part scenario trace result report runner judge diagnose compare jobs cli adapters)
   add_subdirectory(${part})
 endforeach()

@@ -7,7 +7,9 @@
 #include "core/error.h"
 #include "core/fingerprint.h"
 #include "optimized/kernels/argmax.h"
+#include "optimized/plan/forward.h"
 #include "optimized/sequences.h"
+#include "reference/schema.h"
 
 namespace firstdiff::gpu {
 namespace {
@@ -98,7 +100,7 @@ class CudaEngine : public Engine {
 
   const Model model_;
   const EngineConfig config_;
-  const Schema stages_{model_};
+  const Schema stages_ = reference::schema_of(model_);
   const Device device_{parse_switches(config_.options)};
   Weights weights_{device_};
   const StateStore state_{stages_, config_, device_};
@@ -120,6 +122,7 @@ Model open_model(const EngineConfig& config) {
 
 std::unique_ptr<Engine> create_engine(Model model, const EngineConfig& config, const Hooks& hooks) {
   require_valid(config);
+  require_plannable(model);
   try {
     return std::make_unique<CudaEngine>(std::move(model), config, hooks);
   } catch (const Unavailable& error) {

@@ -1,16 +1,17 @@
 find_package(Eigen3 3.4 REQUIRED NO_MODULE)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
+file(GLOB operations CONFIGURE_DEPENDS ops/*.cpp)
 firstdiff_library(reference
-  SOURCES attention.cpp engine.cpp formulas.cpp gated_delta_net.cpp gemm.cpp layers.cpp matrix.cpp parallel.cpp pass.cpp rwkv6.cpp
-    mamba2.cpp mlp.cpp operations.cpp rwkv7.cpp short_conv.cpp weights.cpp
+  SOURCES builtin.cpp engine.cpp formulas.cpp pass.cpp ${operations}
+    linalg/gemm.cpp linalg/matrix.cpp linalg/parallel.cpp linalg/weights.cpp
   PUBLIC core Eigen3::Eigen OpenMP::OpenMP_CXX)
 # Threads share out weight tiles and noisy lanes; Eigen's own would make results depend on their number.
 target_compile_definitions(reference PUBLIC EIGEN_DONT_PARALLELIZE)
 
 # The linker keeps one copy of each inline function, so Eigen's get another namespace and the others are inlined.
 function(add_gemm name)
-  add_library(gemm_${name} OBJECT gemm.cpp)
+  add_library(gemm_${name} OBJECT linalg/gemm.cpp)
   target_link_libraries(gemm_${name} PRIVATE Eigen3::Eigen)
   target_compile_definitions(gemm_${name} PRIVATE Eigen=Eigen${name} FIRSTDIFF_GEMM=k${name}Gemm)
   # Eigen's path for small products rounds by alignment, and matrices are not aligned for these packets.

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "reference/layers.h"
+#include "reference/builtin.h"
 
 namespace firstdiff::reference {
 namespace {
@@ -45,8 +45,8 @@ class SequenceTaps : public Taps {
 
 class ReferenceEngine : public Engine {
  public:
-  ReferenceEngine(Model model, bool taps, Rounding* rounding, Edits* edits)
-      : model_(std::move(model)), table_(model_), taps_(taps), rounding_(rounding), edits_(edits) {}
+  ReferenceEngine(std::shared_ptr<const Reference> model, bool taps, Rounding* rounding, Edits* edits)
+      : model_(std::move(model)), table_(model_->schema), taps_(taps), rounding_(rounding), edits_(edits) {}
 
   EngineInfo info() const override {
     return {"reference", "CPU", FD_ON_CPU, R"({"activations": "f64"})",
@@ -93,13 +93,13 @@ class ReferenceEngine : public Engine {
     SequenceTaps taps(table_, sequence, piece.seq, sink, taps_);
     Rounding exact;
     Pass pass({&segment, 1}, taps, rounding_ ? *rounding_ : exact, edits_);
-    Matrix h = embed(pass, model_, piece.tokens);
-    for (taps.layer = 0; taps.layer < std::ssize(model_.layers); ++taps.layer) {
-      h = layer(pass, model_.layers[taps.layer], h);
+    Matrix h = model_->embed(pass, piece.tokens);
+    for (taps.layer = 0; taps.layer < table_.layers(); ++taps.layer) {
+      h = model_->layer(pass, taps.layer, h);
     }
     taps.layer = kNoLayer;
     Index best = 0;
-    head(pass, model_, final_norm(pass, model_, h.bottomRows(1))).row(0).maxCoeff(&best);
+    model_->head(pass, model_->final_norm(pass, h.bottomRows(1))).row(0).maxCoeff(&best);
     sequence.tokens.insert(sequence.tokens.end(), piece.tokens.begin(), piece.tokens.end());
     return static_cast<int32_t>(best);
   }
@@ -127,8 +127,8 @@ class ReferenceEngine : public Engine {
     }
   }
 
-  Model model_;
-  Schema table_;
+  std::shared_ptr<const Reference> model_;
+  const Schema& table_;
   bool taps_;
   Rounding* rounding_;
   Edits* edits_;
@@ -138,7 +138,20 @@ class ReferenceEngine : public Engine {
 }  // namespace
 
 std::unique_ptr<Engine> make_engine(Model model, bool taps, Rounding* rounding, Edits* edits) {
-  return std::make_unique<ReferenceEngine>(std::move(model), taps, rounding, edits);
+  return std::make_unique<ReferenceEngine>(std::make_shared<Builtin>(std::move(model)), taps, rounding,
+                                           edits);
+}
+
+Tokens greedy_tokens(const Reference& model, const Tokens& prompt, int count) {
+  struct : Sink {
+    Tokens tokens;
+    void tensor(int, TensorId, const TensorView&) override {}
+    void token(int32_t token) override { tokens.push_back(token); }
+  } sink;
+  const std::shared_ptr<const Reference> borrowed(std::shared_ptr<void>(), &model);
+  ReferenceEngine(borrowed, false, nullptr, nullptr)
+      .apply({OpKind::generate, 0, 0, count, {{0, prompt}}}, sink);
+  return sink.tokens;
 }
 
 }  // namespace firstdiff::reference

@@ -5,7 +5,7 @@
 #include <numbers>
 #include <numeric>
 
-#include "reference/gemm.h"
+#include "reference/linalg/gemm.h"
 
 namespace firstdiff::reference {
 namespace {

@@ -3,14 +3,12 @@
 
 #include <vector>
 
-#include "core/model/model.h"
-#include "reference/matrix.h"
+#include "core/model/operations.h"
+#include "reference/linalg/matrix.h"
 
 namespace firstdiff::reference {
 
 using Flags = Eigen::Array<bool, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
-
-enum class Activation { identity, sigmoid, silu, softplus, tanh, exp, gelu, gelu_tanh, relu };
 
 Matrix evaluate(Activation function, const Matrix& x);
 

@@ -9,7 +9,7 @@
 
 #include "core/stage.h"
 #include "reference/formulas.h"
-#include "reference/weights.h"
+#include "reference/linalg/weights.h"
 
 namespace firstdiff::reference {
 
@@ -40,7 +40,11 @@ struct Routing {
   int count = 0;  // of columns in a choice
   Flags taken;
   Flags evaluated;  // the branches to compute, which include those taken
+  Matrix weights;   // of each branch if it were taken, up to a factor that a row shares
 };
+
+// The part of a site whose value has a row for each token that one branch was given.
+constexpr std::string_view kBranchOutput = "each expert's output";
 
 // Sees every stage, and keeps the states. Where `tap` or `store` returns true, it has put an engine's value
 // in place of the computed one; but only a cache is read again after `store`, which may take the others.
@@ -103,7 +107,7 @@ class Rounding {
   virtual std::optional<DType> weight_type(Site) const { return std::nullopt; }
   // W x, without the bias. It may be left out, as a matrix of no columns, where a tap will replace it.
   virtual Matrix product(Site site, const Linear& linear, const Matrix& x) {
-    return Weights{linear.weight, weight_type(site)}.apply(x);
+    return Weights{linear.weight, weight_type(site), linear.codec.get()}.apply(x);
   }
 };
 
@@ -132,6 +136,7 @@ struct Mask {
   const Segment& segment;
   Index length;
   std::vector<Index> begin, end;
+  Index reach = 0;    // the model's sliding window, which `begin` follows; 0 for none
   Index padding = 0;  // zero keys and values past the end that are seen as well
 };
 
@@ -166,5 +171,12 @@ class Edits {
   virtual ~Edits() = default;
   virtual void edit(Site site, Subject subject) = 0;
 };
+
+// The subject, if it is a T.
+template <class T>
+T* as(Edits::Subject subject) {
+  T** found = std::get_if<T*>(&subject);
+  return found ? *found : nullptr;
+}
 
 }  // namespace firstdiff::reference

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "reference/gemm.h"
+#include "reference/linalg/gemm.h"
 
 namespace firstdiff::reference {
 
@@ -193,8 +193,8 @@ Matrix Pass::per_token(Site site, const Parameters& values) {
 
 Matrix Pass::earlier(Site site, TensorId id) { return inner(site, taps_.earlier(id)); }
 
-Routing Pass::route(Stage stage, const Matrix& scores, int count) {
-  Routing routing{count, Flags::Zero(scores.rows(), scores.cols())};
+Routing Pass::route(Stage stage, const Matrix& scores, Matrix weights, int count) {
+  Routing routing{count, Flags::Zero(scores.rows(), scores.cols()), {}, std::move(weights)};
   for (Index t = 0; t < scores.rows(); ++t) {
     const std::vector<Index> best = ranking(scores, t);
     for (int i = 0; i < count; ++i) routing.taken(t, best[i]) = true;
@@ -216,10 +216,12 @@ HeadMap Pass::heads(Site site, HeadMap map) {
   return map;
 }
 
-Mask Pass::causal_mask(Site site, const Segment& segment) {
+Mask Pass::causal_mask(Site site, const Segment& segment, Index reach) {
   Mask mask{segment, segment.position + segment.rows, std::vector<Index>(segment.rows),
-            std::vector<Index>(segment.rows)};
+            std::vector<Index>(segment.rows), reach};
   std::iota(mask.end.begin(), mask.end.end(), segment.position + 1);
+  for (Index t = 0; t < segment.rows && reach > 0; ++t)
+    mask.begin[t] = std::max<Index>(0, mask.end[t] - reach);
   edit(site, mask);
   return mask;
 }

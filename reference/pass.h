@@ -46,11 +46,11 @@ class Pass {
   Matrix parameters(Site site, const Parameters& values, Index rows = 1);
   Matrix per_token(Site site, const Parameters& values);  // the same row for each of the pass's
   Matrix earlier(Site site, TensorId id);                 // a stage of an earlier layer
-  Routing route(Stage stage, const Matrix& scores, int count);
+  Routing route(Stage stage, const Matrix& scores, Matrix weights, int count);  // see Routing
   void branch(int column, const Matrix& result) { taps_.branch(column, result); }
   Matrix pick(Site site, Slice slice, const Matrix& x);
   HeadMap heads(Site site, HeadMap map);
-  Mask causal_mask(Site site, const Segment& segment);
+  Mask causal_mask(Site site, const Segment& segment, Index reach = 0);
   bool departs(Site site, Departure::Kind kind);  // false, except under a hypothesis
 
   // Appends the segment's rows of x to a cache, and returns all of it, which is valid until

@@ -52,11 +52,11 @@ void retype_as_q4_0(Model& model) {
   retype({&model.embedding});
   model.head.weight = model.embedding;
   for (Layer& layer : model.layers) {
-    Mlp& mlp = std::get<Mlp>(layer.mlp);
-    retype({&mlp.gate.weight, &mlp.up.weight, &mlp.down.weight});
-    if (auto* m = std::get_if<Attention>(&layer.mixer)) {
+    Mlp& mlp = layer.get<Mlp>();
+    retype({&mlp.gate->weight, &mlp.up.weight, &mlp.down.weight});
+    if (auto* m = layer.find<Attention>()) {
       retype({&m->q.weight, &m->k.weight, &m->v.weight, &m->out.weight});
-    } else if (auto* d = std::get_if<GatedDeltaNet>(&layer.mixer)) {
+    } else if (auto* d = layer.find<GatedDeltaNet>()) {
       retype({&d->qkv.weight, &d->z.weight, &d->b.weight, &d->a.weight, &d->out.weight});
     }
   }

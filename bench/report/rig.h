@@ -5,6 +5,7 @@
 #include <string>
 
 #include "core/stage.h"
+#include "reference/schema.h"
 
 namespace firstdiff::bench {
 
@@ -12,12 +13,13 @@ namespace firstdiff::bench {
 inline Schema table_of(int layers, int hidden, int vocab) {
   Mlp mlp;
   mlp.up.weight.shape = {3 * hidden, hidden};
+  mlp.gate = mlp.up;
   Attention attention{.map = {hidden / 128, hidden / 512}, .head_size = 128, .gated = true};
   attention.q_norm = attention.k_norm = Norm();
   attention.rope.frequencies = {1};
   Model model{.hidden = hidden, .vocab = vocab};
-  model.layers.resize(layers, {.mixer = attention, .mlp = mlp});
-  return Schema(model);
+  model.layers.resize(layers, {{{Sublayer::mixer, Norm(), {{attention}}}, {Sublayer::mlp, Norm(), {{mlp}}}}});
+  return reference::schema_of(model);
 }
 
 // The wall time of a shell command, or a negative number if it fails.

@@ -178,7 +178,7 @@ void read_gguf_attention(const Settings& keys, Spec& spec) {
   if (spec.rope.width % 2 != 0) keys.fail(kWidth, fmt::format("({}) must be even", spec.rope.width));
 }
 
-Mixer bind_attention(const Spec& spec, const Scope& layer) {
+Operation bind_attention(const Spec& spec, const Scope& layer) {
   const Names::Attention& names = spec.family->names.attention;
   const bool gated = spec.family->gated_attention;
   const int64_t d = spec.head_size, q_width = spec.map.heads * d;
@@ -191,6 +191,7 @@ Mixer bind_attention(const Spec& spec, const Scope& layer) {
   }
   mixer.rope = bind_rope(spec, layer.weights);
   mixer.scale = spec.attention_scale.value_or(1 / std::sqrt(d));
+  mixer.window = spec.window.value_or(0);
   return mixer;
 }
 

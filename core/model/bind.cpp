@@ -21,10 +21,14 @@ Layer bind_layer(const Spec& spec, const Scope& scope) {
   constexpr std::array kBinders{bind_attention, bind_delta_net,  bind_rwkv6,
                                 bind_mamba2,    bind_short_conv, bind_rwkv7};
   const Family& family = *spec.family;
-  return {bind_norm(spec, scope, family.names.mixer_norm),
-          kBinders.at(static_cast<size_t>(spec.layers[scope.index]))(spec, scope),
-          bind_norm(spec, scope, family.names.mlp_norm), family.bind_feed_forward(spec, scope),
-          spec.scales.residual};
+  Sublayer mixer{
+      Sublayer::mixer,
+      bind_norm(spec, scope, family.names.mixer_norm),
+      {{kBinders.at(static_cast<size_t>(spec.layers[scope.index]))(spec, scope), spec.scales.residual}}};
+  Sublayer mlp{Sublayer::mlp,
+               bind_norm(spec, scope, family.names.mlp_norm),
+               {{family.bind_feed_forward(spec, scope), spec.scales.residual}}};
+  return {{std::move(mixer), std::move(mlp)}};
 }
 
 // The names depend on the class that saved the model, whatever config.json says.

@@ -38,7 +38,7 @@ Parameters bind_a_log(const Scope& layer, const Name& name, int heads) {
   return a_log;
 }
 
-Mixer bind_delta_net(const Spec& spec, const Scope& layer) {
+Operation bind_delta_net(const Spec& spec, const Scope& layer) {
   const Names::DeltaNet& names = spec.family->names.delta_net;
   const auto& [map, key_size, value_size, taps] = spec.delta_net;
   const int64_t values = spec.delta_net.values(), channels = spec.delta_net.channels();

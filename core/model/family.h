@@ -5,9 +5,9 @@
 #include <string_view>
 #include <vector>
 
+#include "core/model/model.h"
 #include "core/model/names.h"
 #include "core/model/settings.h"
-#include "core/model/model.h"
 
 namespace firstdiff::loader {
 
@@ -32,7 +32,7 @@ struct Family {
   std::string_view text_type;     // model_type of the text part, where a release also has other parts
   std::string_view architecture;  // general.architecture
   MixerKind mixer = MixerKind::attention;
-  FeedForward (*bind_feed_forward)(const Spec&, const Scope&) = nullptr;
+  Operation (*bind_feed_forward)(const Spec&, const Scope&) = nullptr;
   std::vector<Reader> hf_readers, gguf_readers;  // in order; none where the format is not read
 
   // In a hybrid, where the layers that do not have `mixer` have attention:

@@ -47,7 +47,7 @@ void read_gguf_granite(const Settings& keys, Spec& spec) {
   }
 }
 
-Mixer bind_mamba2(const Spec& spec, const Scope& layer) {
+Operation bind_mamba2(const Spec& spec, const Scope& layer) {
   const Names::Mamba2& names = spec.family->names.mamba2;
   const auto& [map, state_size, head_size, taps] = spec.mamba2;
   const int64_t inner = spec.mamba2.values(), channels = spec.mamba2.channels();

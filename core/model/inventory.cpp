@@ -173,7 +173,7 @@ struct Lister {
   }
 
   void list(const Mlp& m, Stage gate = mlp_gate, Stage up = mlp_up, Stage down = mlp_out) const {
-    linear(gate, "gate", m.gate);
+    if (m.gate) linear(gate, "gate", *m.gate);
     linear(up, "up", m.up);
     linear(down, "down", m.down);
   }
@@ -182,8 +182,8 @@ struct Lister {
     linear(router, "router", m.router);
     for (size_t e = 0; e < m.routed.size(); ++e)
       in(std::to_string(e)).list(m.routed[e], experts_out, experts_out, experts_out);
-    in("shared").list(m.shared, mlp_gate, mlp_up, shared_out);
-    linear(mlp_out, "shared_gate", m.shared_gate);
+    in("shared").list(*m.shared, mlp_gate, mlp_up, shared_out);
+    linear(mlp_out, "shared_gate", *m.shared_gate);
   }
   void list(const ChannelMix& m) const {
     small(mlp_up, "mix", m.mix);
@@ -192,15 +192,15 @@ struct Lister {
   }
 
   void list(const Layer& l) const {
-    constexpr std::array kMixers{"attention", "delta_net", "rwkv6", "mamba2", "short_conv", "rwkv7"};
-    constexpr std::array kMlps{"mlp", "experts", "channel_mix"};
-    static_assert(kMixers.size() == std::variant_size_v<Mixer> &&
-                  kMlps.size() == std::variant_size_v<FeedForward>);
-    norm(mixer_norm, "mixer_norm", l.mixer_norm);
-    std::visit([&](const auto& m) { in(kMixers[l.mixer.index()]).list(m); }, l.mixer);
-    setting("residual_scale", l.residual_scale);
-    norm(mlp_norm, "mlp_norm", l.mlp_norm);
-    std::visit([&](const auto& m) { in(kMlps[l.mlp.index()]).list(m); }, l.mlp);
+    constexpr std::array kNames{"attention", "delta_net", "rwkv6",   "mamba2",     "short_conv",
+                                "rwkv7",     "mlp",       "experts", "channel_mix"};
+    for (const Sublayer& s : l.sublayers) {
+      const bool mixes = s.kind == Sublayer::mixer;
+      norm(mixes ? mixer_norm : mlp_norm, mixes ? "mixer_norm" : "mlp_norm", *s.before);
+      const Operation& operation = s.branches[0].operation;
+      std::visit([&](const auto& m) { in(kNames[operation.index()]).list(m); }, operation);
+      if (mixes) setting("residual_scale", s.branches[0].scale);
+    }
   }
 };
 

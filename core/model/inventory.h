@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/model/model.h"
 #include "core/stage.h"
 
 namespace firstdiff {

@@ -47,7 +47,7 @@ void read_gguf_lfm2(const Settings& keys, Spec& spec) {
   spec.short_conv_taps = keys.integer("shortconv.l_cache", 2, limits::kSize);
 }
 
-Mixer bind_short_conv(const Spec& spec, const Scope& layer) {
+Operation bind_short_conv(const Spec& spec, const Scope& layer) {
   const Names::ShortConv& names = spec.family->names.short_conv;
   const int64_t hidden = spec.hidden;
   return ShortConv{layer.linear(names.in, 3 * hidden, hidden, spec.mixer_bias),

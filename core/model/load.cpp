@@ -32,7 +32,6 @@ Model load_checkpoint(const fs::path& path, bool with_fingerprint) {
   loader::Weights weights(std::move(checkpoint));
   Model model = loader::bind_model(spec, weights);
   model.path = path;
-  model.window = spec.window;
   if (with_fingerprint) model.fingerprint = loader::fingerprint_of(model, spec, weights);
   return model;
 }
@@ -41,12 +40,15 @@ Model load_checkpoint(const fs::path& path, bool with_fingerprint) {
 
 Model load_model(const fs::path& path) { return load_checkpoint(path, true); }
 
-void require_within_window(const Model& model, int64_t tokens) {
-  if (!model.window || tokens <= *model.window) return;
-  throw InputError(model.path / "config.json",
-                   fmt::format("sliding_window = {0} is not supported (sliding-window attention), except in "
-                               "sequences of up to {0} tokens, where it changes nothing",
-                               *model.window));
+Outline read_outline(const fs::path& path) {
+  const Checkpoint checkpoint = read_checkpoint(path);
+  const loader::Settings settings(checkpoint.settings_file, checkpoint.settings);
+  if (checkpoint.format == Format::gguf) {
+    const std::string family = settings.text("general.architecture");
+    return {family, settings.size(family + ".vocab_size")};
+  }
+  return {settings.text("model_type"),
+          (settings.has("text_config") ? settings.object("text_config") : settings).size("vocab_size")};
 }
 
 Model load_model_without_fingerprint(const fs::path& path) { return load_checkpoint(path, false); }

@@ -39,7 +39,7 @@ std::vector<Mlp> bind_routed(const Spec& spec, const Scope& layer) {
   const TensorView ups = fused ? gates : layer.tensor(names.up_stack, {count, width, hidden});
   const TensorView downs = layer.tensor(names.down_stack, {count, hidden, width});
   for (int e = 0; e < count; ++e) {
-    routed.push_back({{entry(gates, e).slice_rows(0, width)},
+    routed.push_back({Linear{entry(gates, e).slice_rows(0, width)},
                       {entry(ups, e).slice_rows(fused ? width : 0, width)},
                       {entry(downs, e)}});
   }
@@ -54,7 +54,7 @@ void read_gguf_mlp(const Settings& keys, Spec& spec) {
   spec.feed_forward = keys.uniform_size("feed_forward_length");
 }
 
-FeedForward bind_mlp(const Spec& spec, const Scope& layer) {
+Operation bind_mlp(const Spec& spec, const Scope& layer) {
   return bind_gated(spec.family->names.mlp, layer, spec.feed_forward, spec.hidden, spec.mlp_bias);
 }
 
@@ -74,7 +74,7 @@ void read_gguf_experts(const Settings& keys, Spec& spec) {
   keys.has("feed_forward_length");  // of a dense MLP, which no layer has
 }
 
-FeedForward bind_experts(const Spec& spec, const Scope& layer) {
+Operation bind_experts(const Spec& spec, const Scope& layer) {
   const Names::Experts& names = spec.family->names.experts;
   return Experts{layer.linear(names.router, spec.experts.count, spec.hidden), spec.experts.used,
                  bind_routed(spec, layer), bind_gated(names.shared, layer, spec.feed_forward, spec.hidden),

@@ -23,8 +23,8 @@ class Codec {
  public:
   virtual ~Codec() = default;
   virtual std::string name() const = 0;  // for an engine that refuses it
-  // Fills `out` with whole rows, from row `first` on. Any thread may call it.
-  virtual void decode(int64_t first, std::span<double> out) const = 0;
+  // Fills `out` with a run of one row, from column `first` on. Any thread may call it.
+  virtual void decode(int64_t row, int64_t first, std::span<double> out) const = 0;
 };
 
 // y = W x + b
@@ -136,11 +136,11 @@ struct Mamba2 {
   Linear conv_in;      // [C, D]
   Linear dt;           // [Hm, D]
   Convolution conv;
-  Parameters a_log;    // [Hm]; the log decay is -exp(a_log) · Δ, with Δ = softplus(W_dt x + dt_bias)
-  Parameters dt_bias;  // [Hm]
-  Parameters skip;     // [Hm]; D, the share of u that goes round the state
-  Norm norm;           // [I], after the gate; its group is I / Gm
-  Linear out;          // [D, I]
+  Parameters a_log;       // [Hm]; the log decay is -exp(a_log) · Δ, with Δ = softplus(W_dt x + dt_bias)
+  Parameters dt_bias;     // [Hm]
+  Parameters skip;        // [Hm]; D, the share of u that goes round the state
+  Norm norm;              // [I], after the gate; its group is I / Gm
+  Linear out;             // [D, I]
   double least_step = 0;  // Δ is raised to this
 };
 
@@ -214,6 +214,7 @@ struct Experts {
 };
 
 // Each has one file in reference/ops/, with its tensors and its equations.
-using Operation = std::variant<Attention, GatedDeltaNet, Rwkv6, Mamba2, ShortConv, Rwkv7, Mlp, Experts, ChannelMix>;
+using Operation =
+    std::variant<Attention, GatedDeltaNet, Rwkv6, Mamba2, ShortConv, Rwkv7, Mlp, Experts, ChannelMix>;
 
 }  // namespace firstdiff

@@ -81,7 +81,7 @@ void read_gguf_rwkv6(const Settings& keys, Spec& spec) {
   keys.positive("rope.freq_base", 1);  // inherited from Qwen2; nothing rotates
 }
 
-Mixer bind_rwkv6(const Spec& spec, const Scope& layer) {
+Operation bind_rwkv6(const Spec& spec, const Scope& layer) {
   const Names::Rwkv6& names = spec.family->names.rwkv6;
   const int64_t hidden = spec.hidden, kv_width = int64_t{spec.map.sources} * spec.head_size;
   Rwkv6 mixer{.map = spec.map, .head_size = spec.head_size};

@@ -20,7 +20,7 @@ void read_gguf_rwkv7(const Settings& keys, Spec& spec) {
                 keys.size("attention.value_residual_mix_lora_rank"), keys.size("attention.gate_lora_rank")};
 }
 
-Mixer bind_rwkv7(const Spec& spec, const Scope& layer) {
+Operation bind_rwkv7(const Spec& spec, const Scope& layer) {
   const Names::Rwkv7& names = spec.family->names.rwkv7;
   const int64_t hidden = spec.hidden;
   Rwkv7 mixer{.heads = spec.map.heads, .head_size = spec.head_size};
@@ -47,7 +47,7 @@ Mixer bind_rwkv7(const Spec& spec, const Scope& layer) {
   return mixer;
 }
 
-FeedForward bind_channel_mix(const Spec& spec, const Scope& layer) {
+Operation bind_channel_mix(const Spec& spec, const Scope& layer) {
   const Names::ChannelMix& names = spec.family->names.channel_mix;
   return ChannelMix{layer.parameters(names.mix, {spec.hidden}),
                     layer.linear(names.up, spec.feed_forward, spec.hidden),

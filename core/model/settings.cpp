@@ -145,7 +145,8 @@ void Settings::require_multiple(std::string_view key, int value, std::string_vie
 }
 
 void Settings::refuse(std::string_view key, std::string_view feature) const {
-  fail(key, fmt::format("= {} is not supported ({})", show(at(key)), feature));
+  throw UnsupportedModel(file_, fmt::format("{}{}{} = {} is not supported ({})", parents_, prefix_,
+                                            printable(key), show(at(key)), feature));
 }
 
 void Settings::fail(std::string_view key, std::string_view cause) const {

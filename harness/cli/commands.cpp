@@ -57,7 +57,7 @@ int finish_unjudged(const Arguments& a, const Recorded& recorded, Json json, con
     note("skipped: " + recording.skipped);
     return exit_status(Verdict::skipped);
   }
-  const EngineFacts engine = engine_facts(recording.header, {}, a.fault);
+  const EngineFacts engine = engine_facts(recording.header, a.fault);
   json["engine"] = to_json(engine);
   json["failure"] = failure ? to_json(recording.header.scenario, *failure) : Json();
   note_wider_type(a, engine);
@@ -129,11 +129,11 @@ int shrink_command(const Arguments& a) {
 int generate_command(const Arguments& a) {
   if (!a.tokens && !a.prompt) throw InputError("generate needs a prompt: --tokens 1,2,3");
   if (a.decode == 0) throw InputError("--decode must be 1 or more to generate");
-  const Model model = open_model(a.model);
-  const Recorded recorded = record_generation(a, model);
+  const auto model = open_any_model(a.model).facts;
+  const Recorded recorded = record_generation(a, *model);
   const std::vector<Event>& events = recorded.recording.header.events;
   const Tokens tokens = events.empty() ? Tokens() : events.back().generated;
-  const std::optional<std::string> text = text_of(a, model, tokens);
+  const std::optional<std::string> text = text_of(a, *model, tokens);
   Json json{{"schema", "firstdiff-generate/1"}, {"tokens", tokens}};
   if (text) json["text"] = *text;
   return finish_unjudged(

@@ -77,17 +77,18 @@ Report comparing(const Arguments& a, Report (*compare)(const Arguments&)) {
 }
 
 Report judge_trace(const Arguments& a) {
-  const Model model = open_model(a.model);
-  const auto trace = open_trace(a.subject, Schema(model));
+  const auto opened = open_reference(a.model);
+  const Reference& model = *opened;
+  const auto trace = open_trace(a.subject, model.schema);
   const CheckOptions options = check_options(a);
   Report report = start_report(a.model, model, options);
-  report.engine = engine_facts(trace->header(), options);
+  report.engine = engine_facts(model, trace->header(), trace->file(), options);
   weigh_second_run(model, trace->header(),
                    report.scenarios.emplace_back(check_trace(model, *trace, options)));
   return report;
 }
 
-void require_trace_of(const Model& model, const std::string& name, const Trace& trace) {
+void require_trace_of(const ModelFacts& model, const std::string& name, const Trace& trace) {
   if (same_model(trace.header().fingerprint, model.fingerprint)) return;
   throw InputError(trace.file(),
                    fmt::format("it was recorded on another model than {}; give the model that it "
@@ -96,18 +97,16 @@ void require_trace_of(const Model& model, const std::string& name, const Trace& 
 }
 
 Report compare_traces(const Arguments& a) {
-  const std::optional<Model> model = a.model.empty() ? std::nullopt : std::optional(open_model(a.model));
-  const std::optional<Schema> table = model ? std::optional(Schema(*model)) : std::nullopt;
-  const auto [first, second] = open_both(a.subject, a.other, table ? &*table : nullptr);
+  const auto model = a.model.empty() ? nullptr : open_any_model(a.model).facts;
+  const Schema* schema = model && model->is_known() ? &model->schema : nullptr;
+  const auto [first, second] = open_both(a.subject, a.other, schema);
   if (model) {
     require_trace_of(*model, a.model, *first);
     require_trace_of(*model, a.model, *second);
   }
-  Report report =
-      diff_traces(*first, *second,
-                  {{a.atol, a.rtol}, !a.out.empty(), model ? static_cast<int>(model->layers.size()) : 0});
-  report.engine = engine_facts(second->header(), {});
-  report.baseline = {a.subject, a.other, engine_facts(first->header(), {}), a.atol, a.rtol};
+  Report report = diff_traces(*first, *second, {{a.atol, a.rtol}, !a.out.empty(), schema});
+  report.engine = engine_facts(second->header());
+  report.baseline = {a.subject, a.other, engine_facts(first->header()), a.atol, a.rtol};
   if (model) {
     const Report known = start_report(a.model, *model, {});
     std::tie(report.model, report.family, report.fingerprint, report.mixers) =
@@ -118,8 +117,9 @@ Report compare_traces(const Arguments& a) {
 
 Shrunk find_and_shrink(const Arguments& a, const std::string& name, const Progress& progress) {
   Launcher launcher(engine_options(a));
-  const Model model = open_model(a.model);
-  const std::vector<Scenario> scenarios = scenarios_of(a, model);
+  const auto opened = open_reference(a.model);
+  const Reference& model = *opened;
+  const std::vector<Scenario> scenarios = scenarios_of(a, model, &model);
   const CheckOptions options = check_options(a);
   const auto attempt = [&](const Scenario& scenario) {
     if (progress)
@@ -145,10 +145,11 @@ Shrunk find_and_shrink(const Arguments& a, const std::string& name, const Progre
 Report run_report(const Arguments& a, const Progress& progress, const Progress& note) {
   return reporting(a, [&](const Keeping& keeping) {
     Launcher launcher(engine_options(a));
-    const Model model = open_model(a.model);
+    const auto opened = open_reference(a.model);
+    const Reference& model = *opened;
     const RunOptions options{check_options(a),      a.out, a.require_all, progress, reproduction(a),
                              a.prompt.value_or(""), note,  keeping};
-    return run_scenarios(launcher, a.model, model, scenarios_of(a, model), options);
+    return run_scenarios(launcher, a.model, model, scenarios_of(a, model, &model), options);
   });
 }
 
@@ -166,12 +167,12 @@ Recorded record_trace(const Arguments& a, const Progress& note) {
     throw InputError("record writes one trace, so it takes one scenario; `run --out DIR` keeps them all");
   return watching({a.model}, [&](const std::function<void()>& confirm) {
     Launcher launcher(engine_options(a));
-    const Model model = open_model(a.model);
-    return record_to_file(launcher, model, scenarios_of(a, model).at(0), a.out, note, confirm);
+    const auto [model, reference] = open_any_model(a.model);
+    return record_to_file(launcher, *model, scenarios_of(a, *model, reference).at(0), a.out, note, confirm);
   });
 }
 
-Recorded record_generation(const Arguments& a, const Model& model) {
+Recorded record_generation(const Arguments& a, const ModelFacts& model) {
   Launcher launcher(engine_options(a));
   const Op op{OpKind::generate,
               0,
@@ -179,11 +180,11 @@ Recorded record_generation(const Arguments& a, const Model& model) {
               a.decode.value_or(kDefaultGenerated),
               {{0, prompt_of(a, model)}},
               a.stop ? parse_tokens("--stop", *a.stop, model) : Tokens()};
-  require_within_window(model, std::ssize(op.pieces[0].tokens) + op.count);
-  struct : TraceSink {
+  struct Nowhere : TraceSink {
     void add(const TensorKey&, const TensorView&) override {}
     void finish(const TraceHeader&) override {}
-  } nowhere;
+  };
+  const auto nowhere = [](const Schema&) { return std::make_shared<Nowhere>(); };
   const auto loaded = [&](const EngineInfo& info, const Precision& precision) {
     require_precision(launcher, info.name, precision);
   };

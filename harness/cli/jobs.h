@@ -18,7 +18,7 @@ WeightsReport weights_report(const Arguments& a, const Progress& progress = {});
 using firstdiff::Recorded;
 
 Recorded record_trace(const Arguments& a, const Progress& note = {});
-Recorded record_generation(const Arguments& a, const Model& model);
+Recorded record_generation(const Arguments& a, const ModelFacts& model);
 
 struct Shrunk {
   Report report;  // of `small`; or, if nothing diverged, of every scenario

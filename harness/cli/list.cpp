@@ -12,7 +12,7 @@
 #include "harness/jobs/model_source.h"
 #include "harness/report/json.h"
 #include "harness/report/terminal.h"
-#include "harness/trace/conventions.h"
+#include "reference/schema.h"
 
 namespace firstdiff::cli {
 namespace {
@@ -34,8 +34,7 @@ std::string axes_of(const StageInfo& stage) {
   return fmt::format("{} [{}]", stage.is_state() ? "state" : "activation", fmt::join(stage.axes, ", "));
 }
 
-std::vector<Item> tensors_of(const Model& model) {
-  const Schema table(model);
+std::vector<Item> tensors_of(const Schema& table) {
   std::vector<Item> items;
   for (const StageInfo& stage : table.all()) {
     const std::string rows = stage.rows > 0 ? std::to_string(stage.rows) : "n";
@@ -50,7 +49,7 @@ std::vector<Item> all_stages() {
   std::map<Stage, std::string> axes;
   for (const models::Preset& preset : models::presets()) {
     if (!preset.name.starts_with("tiny:") || std::ranges::count(preset.name, ':') != 1) continue;
-    const Schema table(open_model(preset.name));
+    const Schema table = reference::schema_of(open_model(preset.name));
     for (const StageInfo& stage : table.all()) axes[stage.id.stage] = axes_of(stage);
   }
   std::vector<Item> items;
@@ -68,8 +67,9 @@ std::vector<Item> items_for(const Arguments& a) {
   }
   if (a.subject == "models") return items_of(models::presets());
   if (a.subject == "scenarios") return items_of(builtin_scenarios());
-  if (a.subject == "conventions") return items_of(known_conventions());
-  if (a.subject == "stages") return a.model.empty() ? all_stages() : tensors_of(open_model(a.model));
+  if (a.subject == "conventions") return items_of(reference::builtin_conventions());
+  if (a.subject == "stages")
+    return a.model.empty() ? all_stages() : tensors_of(open_reference(a.model)->schema);
   if (a.subject == "faults") {
     if (engine.engine == "auto") engine.engine = "cuda-sim";
     return items_of(Launcher(engine).faults());

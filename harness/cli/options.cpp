@@ -8,7 +8,7 @@
 
 #include "core/error.h"
 #include "harness/cli/prompt.h"
-#include "harness/trace/conventions.h"
+#include "harness/jobs/model_source.h"
 
 namespace firstdiff::cli {
 
@@ -35,17 +35,17 @@ EngineOptions engine_options(const Arguments& a) {
 
 CheckOptions check_options(const Arguments& a) {
   CheckOptions options{.max_kl = a.max_kl, .no_conventions = a.no_conventions};
-  for (const std::string& name : a.conventions)
-    options.conventions.push_back(convention_named(name, "--convention").name);
+  options.conventions = a.conventions;
   if (!a.waivers.empty()) options.waivers = read_waivers(a.waivers);
   return options;
 }
 
-std::vector<Scenario> scenarios_of(const Arguments& a, const Model& model) {
-  return select_scenarios(a.scenario, model, {a.seed, prompt_of(a, model), a.decode});
+std::vector<Scenario> scenarios_of(const Arguments& a, const ModelFacts& model, const Reference* reference) {
+  return select_scenarios(a.scenario, model.vocab,
+                          {a.seed, prompt_of(a, model), a.decode, greedy_of(reference)});
 }
 
-Tokens parse_tokens(const std::string& option, const std::string& text, const Model& model) {
+Tokens parse_tokens(const std::string& option, const std::string& text, const ModelFacts& model) {
   std::string spaced = text;
   std::ranges::replace_if(
       spaced, [](char c) { return std::string_view(",;[](){}").find(c) != std::string::npos; }, ' ');

@@ -11,7 +11,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-fs::path tokenizer_file(const Arguments& a, const Model& model) {
+fs::path tokenizer_file(const Arguments& a, const ModelFacts& model) {
   std::error_code ignored;
   fs::path file = a.tokenizer ? fs::path(*a.tokenizer) : model.path;
   if (!a.tokenizer || fs::is_directory(file, ignored)) file /= "tokenizer.json";
@@ -22,14 +22,14 @@ fs::path tokenizer_file(const Arguments& a, const Model& model) {
 
 }  // namespace
 
-Tokens prompt_of(const Arguments& a, const Model& model) {
+Tokens prompt_of(const Arguments& a, const ModelFacts& model) {
   if (a.tokens) return parse_tokens("--tokens", *a.tokens, model);
   if (!a.prompt) return {};
   const Tokens tokens = a.host->encode(tokenizer_file(a, model), *a.prompt);
   return parse_tokens("--prompt", fmt::format("{}", fmt::join(tokens, ",")), model);
 }
 
-std::optional<std::string> text_of(const Arguments& a, const Model& model, const Tokens& tokens) {
+std::optional<std::string> text_of(const Arguments& a, const ModelFacts& model, const Tokens& tokens) {
   if (!a.prompt && !a.tokenizer) return std::nullopt;
   return a.host->decode(tokenizer_file(a, model), tokens);
 }

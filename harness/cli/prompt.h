@@ -7,9 +7,9 @@
 namespace firstdiff::cli {
 
 // From --tokens or --prompt; empty if neither was given.
-Tokens prompt_of(const Arguments& a, const Model& model);
+Tokens prompt_of(const Arguments& a, const ModelFacts& model);
 
 // Nothing unless --prompt or --tokenizer was given.
-std::optional<std::string> text_of(const Arguments& a, const Model& model, const Tokens& tokens);
+std::optional<std::string> text_of(const Arguments& a, const ModelFacts& model, const Tokens& tokens);
 
 }  // namespace firstdiff::cli

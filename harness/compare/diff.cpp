@@ -7,27 +7,58 @@
 
 #include "core/fingerprint.h"
 #include "core/interrupt.h"
-#include "core/stage_facts.h"
 #include "harness/compare/name_diff.h"
-#include "harness/report/moment.h"
 #include "harness/report/wording.h"
-#include "reference/parallel.h"
+#include "harness/result/moment.h"
+#include "reference/linalg/parallel.h"
 
 namespace firstdiff {
 namespace {
 
 constexpr size_t kNamesAtOnce = 128;  // an interrupt is seen between batches
 
-int depth_of(TensorId id) { return id.layer != kNoLayer || id.stage == Stage::embed ? id.layer : INT_MAX; }
-
-std::vector<TensorId> names_in_order(const Side& a, const Side& b) {
-  std::set<TensorId> unique;
+// A name that no schema explains is an activation if it always has a row for each token.
+StageKind kind_from_shapes(const Side& a, const Side& b, TensorId id) {
   for (const Side* side : {&a, &b}) {
-    for (const auto& [id, shapes] : side->shapes) unique.insert(id);
+    const auto shapes = side->shapes.find(id);
+    for (int n = 0; shapes != side->shapes.end() && n < side->history.size(); ++n) {
+      if (!shapes->second[n]) continue;
+      const Node& node = side->history[n];
+      const Shape axes = without_ones(*shapes->second[n]);
+      if (node.kind != Node::eval || (node.rows() > 1 && (axes.empty() || axes[0] != node.rows())))
+        return StageKind::opaque;
+    }
   }
-  std::vector<TensorId> names(unique.begin(), unique.end());
-  std::ranges::sort(names, {}, [](TensorId id) { return std::pair(depth_of(id), dataflow_rank(id.stage)); });
-  return names;
+  return StageKind::activation;
+}
+
+// The tensors that either trace has, in dataflow order, as far as the model or the traces themselves tell it.
+std::vector<StageInfo> tensors_in_order(const Side& a, const Side& b, const Schema* of_model) {
+  Schema schema = of_model ? *of_model : b.trace.header().schema;
+  if (schema.all().empty()) schema = a.trace.header().schema;
+  std::set<TensorId> names;
+  for (const Side* side : {&a, &b}) {
+    for (const auto& [id, shapes] : side->shapes) names.insert(id);
+  }
+  // The layers come first, so that any other name outside them is taken to follow them.
+  for (const bool in_layers : {true, false}) {
+    for (const TensorId id : names) {
+      if ((id.layer != kNoLayer) == in_layers && !schema.find(id)) schema.insert(stage_as_sent(id, {1}));
+    }
+  }
+  std::vector<StageInfo> tensors;
+  for (const StageInfo& stage : schema.all()) {
+    if (!names.contains(stage.id)) continue;
+    tensors.push_back(stage);
+    if (stage.kind == StageKind::opaque) tensors.back().kind = kind_from_shapes(a, b, stage.id);
+  }
+  return tensors;
+}
+
+// The schema of a model that was not known has only the layers that the engine showed, and no names for them.
+int known_layers(const Side& side) {
+  const Schema& schema = side.trace.header().schema;
+  return schema.layers() > 0 && !schema.layer_names()[0].empty() ? schema.layers() : 0;
 }
 
 // How far through the model a step's tensors go.
@@ -104,8 +135,13 @@ class Differ {
   Report run() && {
     const TraceHeader& header = b_.trace.header();
     result_ = {.name = header.scenario, .steps = header.steps, .moments = moments_of(header, b_.history)};
-    Report report{.tensors = names_in_order(a_, b_)};
-    compare_names(report.tensors);
+    const std::vector<StageInfo> tensors = tensors_in_order(a_, b_, options_.schema);
+    Report report{.mixers = header.schema.layer_names()};
+    for (const StageInfo& stage : tensors) {
+      report.tensors.push_back(stage.id);
+      if (stage.is_state()) report.states[stage.id.stage] = stage.kind;
+    }
+    compare_names(tensors);
     std::ranges::stable_sort(result_.tensors, {}, &Measured::moment);
     result_.details = std::move(keeper_).take();
     conclude(report.tensors);
@@ -114,8 +150,9 @@ class Differ {
   }
 
  private:
-  void compare_names(std::vector<TensorId> names) {
-    std::erase_if(names, [&](TensorId id) { return !a_.shapes.contains(id) || !b_.shapes.contains(id); });
+  void compare_names(std::vector<StageInfo> names) {
+    std::erase_if(names,
+                  [&](const StageInfo& s) { return !a_.shapes.contains(s.id) || !b_.shapes.contains(s.id); });
     for (size_t first = 0; first < names.size(); first += kNamesAtOnce) {
       std::vector<NameDiff> batch(std::min(kNamesAtOnce, names.size() - first));
       poll_interrupt();
@@ -128,7 +165,8 @@ class Differ {
     }
   }
 
-  void add(TensorId id, const NameDiff& name) {
+  void add(const StageInfo& stage, const NameDiff& name) {
+    const TensorId id = stage.id;
     if (!name.tensors.empty()) result_.tapped[id] = true;
     for (const Measured& tensor : name.tensors) keep(tensor);
     for (const auto& each : name.details) keeper_.offer(each.first, [&] { return each.second; });
@@ -136,7 +174,7 @@ class Differ {
     for (const auto& [node, shift] : name.shifts) tally.add(node, shift);
     if (tally.impact()) result_.impact = tally.impact();
     if (Finding* first = name.first ? new_first(name.first->node, id) : nullptr)
-      std::visit([&](const auto& how) { describe(*first, how); }, name.first->how);
+      std::visit([&](const auto& how) { describe(*first, stage.kind, how); }, name.first->how);
   }
 
   void keep(Measured tensor) {
@@ -166,12 +204,12 @@ class Differ {
     return &*result_.first;
   }
 
-  static void describe(Finding& finding, const PairedTensor::ShapeMismatch& shapes) {
+  static void describe(Finding& finding, StageKind, const PairedTensor::ShapeMismatch& shapes) {
     finding.message =
         fmt::format("the shape is {} in B, but {} in A", to_string(shapes.b), to_string(shapes.a));
   }
 
-  void describe(Finding& finding, const DiffTally& tally) const {
+  void describe(Finding& finding, StageKind kind, const DiffTally& tally) const {
     const bool finite = std::isfinite(tally.sums.max_abs);
     finding.score = tally.score;
     if (!finite) finding.cause = Cause::non_finite;
@@ -180,9 +218,9 @@ class Differ {
         finite ? "by up to " + three_digits(tally.sums.max_abs) : "with NaN or infinity among them");
     const std::string &a = a_.trace.header().fingerprint, &b = b_.trace.header().fingerprint;
     if (!same_model(a, b)) finding.message += "; the traces are of different checkpoints";
-    const StageKind kind = kind_of(finding.tensor->stage);
     const char* noun = kind == StageKind::accumulated ? "head"
                        : kind == StageKind::window    ? "tap"
+                       : kind == StageKind::opaque    ? "row"
                                                       : "position";
     const auto [first, end] = tally.wrong_rows;
     finding.extent = end - first == 1 ? fmt::format("{} {}", noun, first)
@@ -194,7 +232,7 @@ class Differ {
       return "the traces have nothing in common: " +
              (alignment_.unmatched.empty() ? "no tensor is in both" : alignment_.unmatched);
     }
-    int last_layer = options_.layers - 1;
+    int last_layer = layers_ - 1;
     for (const TensorId id : names) last_layer = std::max(last_layer, id.layer);
     for (const Side* side : {&a_, &b_}) {
       if (std::string why = incompleteness(*side, last_layer); !why.empty()) return why;
@@ -244,8 +282,8 @@ class Differ {
       return {};
     }
     const char* part = result_.tapped.contains({kNoLayer, Stage::final_norm}) ? "the head was"
-                       : options_.layers > 0 ? "the final norm and the head were"
-                                             : "the final norm, the head and any later layer were";
+                       : layers_ > 0 ? "the final norm and the head were"
+                                     : "the final norm, the head and any later layer were";
     return fmt::format("{} not compared, since no logits are in both traces", part);
   }
 
@@ -267,6 +305,9 @@ class Differ {
   const Side &a_, &b_;
   const Alignment alignment_;
   DiffOptions options_;
+  // Of the model; 0 if nothing says.
+  const int layers_ =
+      std::max({options_.schema ? options_.schema->layers() : 0, known_layers(a_), known_layers(b_)});
   ScenarioResult result_;
   DetailKeeper keeper_;
 };

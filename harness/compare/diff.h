@@ -4,14 +4,14 @@
 #include <array>
 
 #include "harness/compare/tally.h"
-#include "harness/report/report.h"
+#include "harness/result/report.h"
 
 namespace firstdiff {
 
 struct DiffOptions {
   Bound bound;
-  bool details = false;  // for a page, at the price of reading some tensors twice
-  int layers = 0;        // of the model, if it is known
+  bool details = false;            // for a page, at the price of reading some tensors twice
+  const Schema* schema = nullptr;  // of the model, if it is given
 };
 
 // Opens two traces side by side. The table may be null, as for start_opening.

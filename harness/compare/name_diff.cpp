@@ -1,7 +1,5 @@
 #include "harness/compare/name_diff.h"
 
-#include "core/stage_facts.h"
-
 namespace firstdiff {
 namespace {
 
@@ -10,17 +8,17 @@ struct Notable {
   int64_t worst_row;
 };
 
-Detail detail_of(const Side& a, const Side& b, const Alignment& alignment, const Notable& notable,
-                 Bound bound) {
+Detail detail_of(const Side& a, const Side& b, const Alignment& alignment, const StageInfo& stage,
+                 const Notable& notable, Bound bound) {
   const int n = notable.tensor.moment;
   const TensorId id = notable.tensor.id;
-  PairedTensor pair(a, b, alignment, id);
-  Detail detail = detail_around(pair, n, kind_of(id.stage), notable.worst_row, bound);
+  PairedTensor pair(a, b, alignment, stage);
+  Detail detail = detail_around(pair, n, stage.kind, notable.worst_row, bound);
   const Node& node = b.history[n];
   const auto cache = [&, reader = b.trace.reader()](int at) {
     return at == kEmpty ? std::vector<double>() : reader->read(b.key(at, id)).view().values();
   };
-  if (kind_of(id.stage) == StageKind::cache && node.kind == Node::eval &&
+  if (stage.kind == StageKind::cache && stage.reach == 0 && node.kind == Node::eval &&
       (node.parent == kEmpty || b.shapes.at(id)[node.parent]))
     detail.cache = cache_rows(cache(node.parent), cache(n), detail.width, {node.position, node.length()});
   return detail;
@@ -28,10 +26,11 @@ Detail detail_of(const Side& a, const Side& b, const Alignment& alignment, const
 
 }  // namespace
 
-NameDiff NameDiff::of(const Side& a, const Side& b, const Alignment& alignment, TensorId id,
+NameDiff NameDiff::of(const Side& a, const Side& b, const Alignment& alignment, const StageInfo& stage,
                       const DiffOptions& options) {
+  const TensorId id = stage.id;
   NameDiff out;
-  PairedTensor pair(a, b, alignment, id);
+  PairedTensor pair(a, b, alignment, stage);
   std::optional<Notable> earliest, worst_pass;
   for (int n = 0; n < b.history.size(); ++n) {
     DiffTally tally;
@@ -58,7 +57,7 @@ NameDiff NameDiff::of(const Side& a, const Side& b, const Alignment& alignment, 
   }
   for (const auto& notable : {earliest, worst_pass}) {
     if (notable && options.details)
-      out.details.emplace_back(notable->tensor, detail_of(a, b, alignment, *notable, options.bound));
+      out.details.emplace_back(notable->tensor, detail_of(a, b, alignment, stage, *notable, options.bound));
   }
   return out;
 }

@@ -9,7 +9,7 @@ namespace firstdiff {
 
 struct NameDiff {
   // Both traces must have the name somewhere.
-  static NameDiff of(const Side& a, const Side& b, const Alignment& alignment, TensorId id,
+  static NameDiff of(const Side& a, const Side& b, const Alignment& alignment, const StageInfo& stage,
                      const DiffOptions& options);
 
   struct Divergence {

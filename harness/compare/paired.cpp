@@ -4,8 +4,6 @@
 #include <cstring>
 #include <utility>
 
-#include "core/stage_facts.h"
-
 namespace firstdiff {
 namespace {
 
@@ -30,12 +28,13 @@ const std::byte* row_at(const TensorView& view, int64_t row, int64_t width) {
 
 }  // namespace
 
-PairedTensor::PairedTensor(const Side& a, const Side& b, const Alignment& alignment, TensorId id)
-    : a_{a, a.shapes.at(id)},
-      b_{b, b.shapes.at(id)},
+PairedTensor::PairedTensor(const Side& a, const Side& b, const Alignment& alignment, const StageInfo& stage)
+    : a_{a, a.shapes.at(stage.id)},
+      b_{b, b.shapes.at(stage.id)},
       alignment_(alignment),
-      id_(id),
-      kind_(kind_of(id.stage)) {
+      id_(stage.id),
+      kind_(stage.kind),
+      slides_(stage.reach > 0) {
   for (const Source* source : {&a_, &b_}) {
     for (const Shape* shape : source->shapes) {
       if (shape && !shape->empty()) narrowest_ = std::min(narrowest_, shape->back());
@@ -51,7 +50,9 @@ RowLayout PairedTensor::layout_of(const Source& source, int n) const {
   if (kind_ != StageKind::activation) {
     // Axes of length 1 in front of a state's own are a batch.
     auto axis = shape.begin();
-    while (shape.end() - axis > (kind_ == StageKind::window ? 2 : 3) && *axis == 1) ++axis;
+    while (shape.end() - axis > (kind_ == StageKind::window || kind_ == StageKind::opaque ? 2 : 3) &&
+           *axis == 1)
+      ++axis;
     if (shape.end() - axis > 1) return {*axis, Shape(axis + 1, shape.end())};
     rows = kind_ == StageKind::cache ? node.length() : 1;
     if (count == 0) return {0, {0}};
@@ -150,6 +151,12 @@ bool PairedTensor::visit(int b_node, const std::function<void(const RowPair&)>& 
   if (kind_ == StageKind::activation) return visit_tokens(b_node, visitor);
   const int a_node = alignment_.a_states[b_node];
   if (a_node == kEmpty || !a_.shapes[a_node]) return false;
+  // Once a sliding cache has dropped rows, two engines may hold the rest in different orders. Attention's
+  // result still shows any difference.
+  const int length = b_.side.history[b_node].length();
+  if (slides_ && a_.side.trace.header().engine != b_.side.trace.header().engine &&
+      std::min(layout_of(a_, a_node).rows, layout_of(b_, b_node).rows) < length)
+    return false;
   visit_state(a_node, b_node, visitor);
   return true;
 }

@@ -27,7 +27,7 @@ struct RowPair {
 class PairedTensor {
  public:
   // Both traces must have the name somewhere.
-  PairedTensor(const Side& a, const Side& b, const Alignment& alignment, TensorId id);
+  PairedTensor(const Side& a, const Side& b, const Alignment& alignment, const StageInfo& stage);
 
   RowLayout layout(int b_node) const { return layout_of(b_, b_node); }
 
@@ -64,6 +64,7 @@ class PairedTensor {
   const Alignment& alignment_;
   TensorId id_;
   StageKind kind_;
+  bool slides_;
   int64_t narrowest_ = INT32_MAX;        // the last axis, over both traces
   std::map<int, int64_t> visited_rows_;  // of a cache, by sequence
 };

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "harness/compare/paired.h"
-#include "harness/report/logit_shift.h"
-#include "harness/report/measure.h"
+#include "harness/result/logit_shift.h"
+#include "harness/result/measure.h"
 
 namespace firstdiff {
 

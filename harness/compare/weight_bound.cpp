@@ -7,7 +7,7 @@
 #include <limits>
 
 #include "core/interrupt.h"
-#include "harness/report/measure.h"
+#include "harness/result/measure.h"
 
 namespace firstdiff {
 namespace {

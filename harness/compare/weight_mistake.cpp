@@ -6,8 +6,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "core/stage_facts.h"
 #include "harness/report/wording.h"
+#include "reference/schema.h"
 
 namespace firstdiff {
 namespace {
@@ -142,11 +142,11 @@ Permutation recognise(const WrongPair& pair, bool columns) {
 // The size of a head along this axis of a weight, counted from the axis' end; 0 if it has no heads.
 int64_t head_size(const WrongPair& pair, bool columns, int64_t length) {
   const Weight& w = pair.source;
-  const int rank = dataflow_rank(w.stage);
-  if (rank <= dataflow_rank(Stage::mixer_norm) || rank > dataflow_rank(Stage::mixer_out) ||
-      is_norm_weight(w) || columns != (w.stage == Stage::mixer_out))
+  const Stage rank = w.stage;
+  if (rank <= Stage::mixer_norm || rank > Stage::mixer_out || is_norm_weight(w) ||
+      columns != (w.stage == Stage::mixer_out))
     return 0;
-  const Schema table(pair.source_model);
+  const Schema table = reference::schema_of(pair.source_model);
   for (const Stage stage : {Stage::attn, Stage::scan}) {
     if (const StageInfo* heads = table.find({w.layer, stage}))
       return length == heads->row[0] ? 1 : heads->head_width();

@@ -44,7 +44,7 @@ std::string describe_extent(const NodeRows& part, const Comparison& first, Index
   const Flags channels = wrong.colwise().any();
   std::vector<std::string> parts;
   if (part.rows > 1) {
-    parts.push_back(stage.is_state() ? count_of(wrong.rowwise().any(), stage.axes[0])
+    parts.push_back(stage.is_state() ? count_of(wrong.rowwise().any(), stage.axes[0], part.first)
                                      : count_of(wrong.rowwise().any(), "position", position));
   }
   if (const Index size = stage.head_width(); size < stage.width()) {
@@ -185,7 +185,9 @@ Diagnosis diagnose(const Case& c, const Comparison& first) {
   Diagnosis diagnosis = find_cause(trial, c, first);
   diagnosis.extent = describe_extent(trial.target(), first, node.position + c.window.spans[0].first);
   const int rows = c.evidence->rows(first.node, first.id);
-  if (trial.target().check.stage->kind == StageKind::cache && rows < node.length()) {
+  const StageInfo& stage = *trial.target().check.stage;
+  const int needed = stage.reach > 0 ? std::min(stage.reach - 1, node.length()) : node.length();
+  if (stage.kind == StageKind::cache && rows < needed) {
     diagnosis.message += fmt::format("; the cache has {} rows for {} tokens", rows, node.length());
   }
   return diagnosis;

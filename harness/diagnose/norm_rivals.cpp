@@ -2,7 +2,6 @@
 #include <fmt/format.h>
 
 #include "harness/diagnose/rival.h"
-#include "harness/judge/declared.h"
 
 namespace firstdiff {
 namespace {
@@ -59,13 +58,6 @@ void propose_settings(Rivals& rivals, std::optional<Site> site, const Normalisat
   }
 }
 
-std::string convention_for(const Model& model, Site site, Index group) {
-  const Mamba2* mamba = first_mamba(model);
-  if (!mamba || site.stage != Stage::scan_gated) return {};
-  if (group == mamba->z.outputs()) return " (the convention mamba-norm-whole)";
-  return group * mamba->map.sources == mamba->z.outputs() ? " (the convention mamba-norm-per-group)" : "";
-}
-
 // Gives each element the divisor of another sum of squares: sum(x, row, column). Rescaling keeps the noise.
 template <class Sum>
 void regroup(Result& result, const Normalisation& norm, Sum sum) {
@@ -115,21 +107,23 @@ void propose_stride(Rivals& rivals, Site site, const Normalisation& norm, Index 
 
 void propose(Rivals& rivals, Site site, const Normalisation& norm) {
   propose_settings(rivals, site, norm);
-  // With coarse taps, a mistake in the one norm function shows at all its uses together.
-  if (site == Site(Stage::mixer_norm) && !rivals.of.tapped.contains(Stage::mixer_norm))
-    propose_settings(rivals, std::nullopt, norm);
+  if (rivals.is_first_untapped(site, Role::norm)) propose_settings(rivals, std::nullopt, norm);
 }
 
 void propose_norm_axes(Rivals& rivals, Site site, const Normalisation& norm, const Matrix& input) {
   const std::string name = describe(site);
   const Index width = input.cols(), heads = width / norm.group, rows = input.rows();
+  rivals.add<Result>(Cause::term_dropped, site, name + " is left out: it equals its input",
+                     [](Result& r) { r.value = r.input; });
   for (Index group = 2; group <= width; ++group) {
     if (width % group != 0 || group == norm.group || (group < norm.group && norm.group / group > 32))
       continue;
-    rivals.add<Normalisation>(Cause::norm_axis, site,
-                              fmt::format("{} normalises {} channels together, not {}{}", name, group,
-                                          norm.group, convention_for(rivals.of.evidence->model, site, group)),
-                              [group](Normalisation& n) { n.group = group; });
+    const std::string convention =
+        rivals.convention_for(site, norm, [group](const Normalisation& n) { return n.group == group; });
+    rivals.add<Normalisation>(
+        Cause::norm_axis, site,
+        fmt::format("{} normalises {} channels together, not {}{}", name, group, norm.group, convention),
+        [group](Normalisation& n) { n.group = group; });
   }
   if (rows > 1) {
     rivals.add<Result>(Cause::norm_axis, site, name + " normalises across tokens, not channels",

@@ -64,7 +64,7 @@ void propose_positions(Rivals& rivals, std::optional<Site> site, const std::stri
   }
 }
 
-void propose_layouts(Rivals& rivals, std::optional<Site> site, const std::string& name,
+void propose_layouts(Rivals& rivals, std::optional<Site> site, const std::string& name, Site seen_at,
                      const Rotation& right) {
   const Index d = right.head_size, span = 2 * std::ssize(right.frequencies);
   const auto add = [&](const std::string& what, const Rotation& wrong) {
@@ -105,10 +105,13 @@ void propose_layouts(Rivals& rivals, std::optional<Site> site, const std::string
         with(frequencies(theta, span / 2, span), neighbours, span / 2));
   }
   for (const DType type : {DType::bf16, DType::f16}) {
+    Parameters rounded = right.frequencies;
+    for (const DType step : {DType::f32, type}) round_to(step, rounded);
+    const std::string convention =
+        rivals.convention_for(seen_at, right, [&](const Rotation& r) { return r.frequencies == rounded; });
     rivals.add<Rotation>(
         Cause::precision, site,
-        fmt::format("{0} has its frequencies rounded to {1} (the convention rope-frequencies-{1})", name,
-                    info(type).name),
+        fmt::format("{} has its frequencies rounded to {}{}", name, info(type).name, convention),
         [type](Rotation& r) { round_to(type, r.frequencies); });
   }
   Rotation backwards = right;
@@ -116,15 +119,36 @@ void propose_layouts(Rivals& rivals, std::optional<Site> site, const std::string
   add(" turns the wrong way", backwards);
 }
 
+void propose_reaches(Rivals& rivals, Site site, const Mask& mask) {
+  const auto add = [&](Index reach, const std::string& message) {
+    rivals.add<Mask>(Cause::mask, site, message, [reach](Mask& m) {
+      for (Index t = 0; t < m.segment.rows; ++t) m.begin[t] = std::max<Index>(0, m.end[t] - reach);
+    });
+  };
+  const auto add_length = [&](Index reach) {
+    add(reach,
+        fmt::format("the sliding window is {} too {}: a token sees {} positions, not {}",
+                    std::abs(reach - mask.reach), reach > mask.reach ? "long" : "short", reach, mask.reach));
+  };
+  // Where the step has only one position beyond the window, no window at all would fit just as well.
+  add_length(mask.reach + 1);
+  add(INT32_MAX,
+      fmt::format("the sliding window of {} is ignored: a token sees every earlier position", mask.reach));
+  std::set<Index> others = likely_lengths(rivals, mask.length);
+  others.insert({mask.reach - 1, mask.reach / 2, 2 * mask.reach});
+  for (const Index reach : others) {
+    if (reach > 0 && reach < mask.length && reach != mask.reach && reach != mask.reach + 1) add_length(reach);
+  }
+}
+
 }  // namespace
 
 void propose(Rivals& rivals, Site site, const Rotation& rotation) {
   propose_positions(rivals, site, describe(site));
-  propose_layouts(rivals, site, describe(site), rotation);
-  if (site == Site(Stage::q_rope) &&
-      !rivals.of.tapped.contains(Stage::q_rope)) {  // coarse taps see q and k together
+  propose_layouts(rivals, site, describe(site), site, rotation);
+  if (rivals.is_first_untapped(site, Role::rotation)) {
     propose_positions(rivals, std::nullopt, "RoPE");
-    propose_layouts(rivals, std::nullopt, "RoPE", rotation);
+    propose_layouts(rivals, std::nullopt, "RoPE", site, rotation);
   }
 }
 
@@ -151,10 +175,11 @@ void propose(Rivals& rivals, Site site, const Mask& mask) {
       for (Index t = 0; t < m.segment.rows; ++t) {
         const std::pair<Index, Index> seen = range(m.segment.position, m.segment.position + t);
         m.end[t] = std::clamp<Index>(seen.second, 0, m.length);
-        m.begin[t] = std::clamp<Index>(seen.first, 0, m.end[t]);
+        m.begin[t] = std::min(std::max(seen.first, m.begin[t]), m.end[t]);  // a sliding window stays
       }
     });
   };
+  if (mask.reach > 0) propose_reaches(rivals, site, mask);
   add(Cause::state_not_read, "attention sees only this step's tokens, not the cache",
       [](Index start, Index at) { return std::pair(start, at + 1); });
   add(Cause::mask, "the causal mask is not offset by the length of the cache",
@@ -182,8 +207,9 @@ void propose(Rivals& rivals, Site site, const Mask& mask) {
   for (const Index n : likely_lengths(rivals, mask.length)) {
     add(Cause::mask, fmt::format("attention sees only the first {} of {} positions", n, mask.length),
         [n](Index, Index at) { return std::pair(0, std::min(n, at + 1)); });
-    add(Cause::mask, fmt::format("attention sees only the last {} positions", n),
-        [n](Index, Index at) { return std::pair(at + 1 - n, at + 1); });
+    if (mask.reach == 0)
+      add(Cause::mask, fmt::format("attention sees only the last {} positions", n),
+          [n](Index, Index at) { return std::pair(at + 1 - n, at + 1); });
     if (n <= 4)
       add(Cause::mask, fmt::format("attention skips the first {} positions", n),
           [n](Index, Index at) { return std::pair(n, at + 1); });

@@ -3,6 +3,8 @@
 // Edits run on any thread, so they must not read the trace.
 #pragma once
 
+#include <algorithm>
+
 #include "harness/judge/score.h"
 #include "harness/trace/cause.h"
 
@@ -32,6 +34,29 @@ class Rivals {
   const Case& of;
   const NodeRows& target;
   std::vector<Rival> all;
+
+  const StageInfo& stage(Site site) const { return of.evidence->schema.at({of.window.index, site.stage}); }
+
+  // Whether the site is its layer's first stage with this role, and is not tapped. With such coarse taps, a
+  // mistake in one function shows at all its uses together.
+  bool is_first_untapped(Site site, Role role) const {
+    if (!site.part.empty() || of.window.part != Window::layer || of.tapped.contains(site.stage)) return false;
+    const auto layer = of.evidence->schema.layer(of.window.index);
+    const auto first = std::ranges::find(layer, role, &StageInfo::role);
+    return first != layer.end() && first->id.stage == site.stage;
+  }
+
+  // " (the convention NAME)", if following one turns `right` into something that `is_rival`; else empty.
+  template <class T, class Test>
+  std::string convention_for(Site site, const T& right, Test is_rival) const {
+    const Reference& model = of.evidence->model;
+    for (size_t i = 0; i < model.conventions.size(); ++i) {
+      T changed = right;
+      model.follow(i, site, &changed);
+      if (is_rival(changed)) return " (the convention " + model.conventions[i].name + ")";
+    }
+    return {};
+  }
 
   // `edit` takes a T&, and may take the LaneView as well.
   template <class T, class Edit>
@@ -69,7 +94,7 @@ void propose(Rivals& rivals, Site site, const reference::Result& result);
 void propose(Rivals& rivals, Site site, const reference::Terms& terms);
 void propose(Rivals& rivals, Site site, const reference::Product& product);
 void propose(Rivals& rivals, Site site, const reference::Slice& slice);
-void propose(Rivals& rivals, Site site, reference::Activation function);
+void propose(Rivals& rivals, Site site, Activation function);
 void propose(Rivals& rivals, Site site, const reference::Departure& departure);
 // norm_rivals.cpp
 void propose(Rivals& rivals, Site site, const reference::Normalisation& norm);

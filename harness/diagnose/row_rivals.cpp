@@ -22,23 +22,25 @@ bool propose_cache_offset(Rivals& rivals, Site site, const StageInfo& stage) {
   const NodeRows& target = rivals.target;
   const Node& node = rivals.of.evidence->history()[target.node];
   if (node.rows() == 0) return false;
-  const Matrix whole = read_state(*rivals.of.evidence, target.node, stage, true);
+  const Check& check = target.check;
+  const Matrix whole =
+      target.first > 0 ? *check.engine : read_state(*rivals.of.evidence, target.node, stage, true);
   const Index position = node.position;
   const auto matches = [&](Index row, Index right) {
-    return (whole.row(row) - target.exact().row(right)).squaredNorm() <=
-           kRowMatch * target.variance().row(right).sum();
+    return (whole.row(row) - check.exact.row(right)).squaredNorm() <=
+           kRowMatch * check.variance.row(right).sum();
   };
-  for (Index row = 0; row < whole.rows(); ++row) {
+  for (Index row = target.first; row < whole.rows(); ++row) {
     const Index shown =
         std::min<Index>(node.rows(), whole.rows() - row);  // the rest fell off the trace's end
     Index found = 0;
     while (found < shown && matches(row + found, position + found)) ++found;
-    if (found < shown || 2 * shown < node.rows() || (row < target.rows && matches(row, row))) continue;
+    if (found < shown || 2 * shown < node.rows() || (row < check.exact.rows() && matches(row, row))) continue;
     const std::string message =
         fmt::format("{}: position {} is in row {}", displaced(site, row - position), position, row);
     rivals.add<StateWritten>(
         Cause::cache_offset, site, message,
-        [row, position, id = target.node, engine = Matrix(target.engine())](StateWritten& w) {
+        [row, position, id = target.node, engine = *check.engine](StateWritten& w) {
           if (w.segment.id != id) return;
           const Matrix fresh = w.value.bottomRows(w.segment.rows);
           w.value.bottomRows(fresh.rows()) =

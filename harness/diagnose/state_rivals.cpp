@@ -14,10 +14,6 @@ using reference::StateWritten;
 
 constexpr size_t kMaxOthers = 48;  // earlier states that are tried, latest first
 
-const StageInfo& stage_of(const Rivals& rivals, Site site) {
-  return rivals.of.evidence->table.at({rivals.of.window.index, site.stage});
-}
-
 // Another point of the same story is stale. Anything else has leaked.
 std::pair<Cause, std::string> relation(const History& history, int node, int other) {
   const Node &here = history[node], &there = history[other];
@@ -110,8 +106,10 @@ std::optional<Matrix> content_before(const Rivals& rivals, int node, const Stage
   const Evidence& evidence = *rivals.of.evidence;
   const int old = evidence.history()[node].before;
   if (old == kEmpty) return Matrix(0, stage.width());
-  if (evidence.has(old, stage.id)) return read_state(evidence, old, stage, true);
   const auto replayed = rivals.of.states.find({old, stage.id.stage});
+  // The case has put a sliding cache's rows in order.
+  if (evidence.has(old, stage.id) && (stage.reach == 0 || replayed == rivals.of.states.end()))
+    return read_state(evidence, old, stage, true);
   return replayed == rivals.of.states.end() ? std::nullopt : std::optional(replayed->second->in(0));
 }
 
@@ -132,7 +130,7 @@ void propose(Rivals& rivals, Site site, const reference::Decay& decay) {
 
 void propose(Rivals& rivals, Site site, const StateRead& read) {
   const Evidence& evidence = *rivals.of.evidence;
-  const StageInfo& stage = stage_of(rivals, site);
+  const StageInfo& stage = rivals.stage(site);
   const int node = rivals.target.node, parent = evidence.history()[node].parent;
   const Index past = stage.kind == StageKind::cache ? read.segment.position : stage.rows;
 
@@ -167,7 +165,7 @@ void propose(Rivals& rivals, Site site, const StateRead& read) {
 }
 
 void propose(Rivals& rivals, Site site, const StateWritten&) {
-  const StageInfo& stage = stage_of(rivals, site);
+  const StageInfo& stage = rivals.stage(site);
   if (rivals.target.check.stage != &stage) return;
   if (!propose_misplaced_rows(rivals, site, stage)) propose_not_written(rivals, site, stage);
 

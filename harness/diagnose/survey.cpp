@@ -7,7 +7,7 @@ namespace firstdiff {
 std::vector<Rival> survey(const Case& first_span, const Case& whole, const NodeRows& target) {
   using namespace reference;
   Rivals rivals(whole, target);
-  const Schema& table = whole.evidence->table;
+  const Schema& schema = whole.evidence->schema;
   const TensorId id = target.check.stage->id;
   std::set<std::pair<Site, size_t>> seen;
   std::map<Site, Normalisation> norms;
@@ -15,8 +15,8 @@ std::vector<Rival> survey(const Case& first_span, const Case& whole, const NodeR
   std::vector<Site> results;
 
   const auto reaches_target = [&](Site site, const Edits::Subject& subject) {
-    if (site.stage == id.stage || table.at({id.layer, site.stage}).is_state()) return true;
-    if (table.order({id.layer, site.stage}) > table.order(id)) return false;
+    if (site.stage == id.stage || schema.at({id.layer, site.stage}).is_state()) return true;
+    if (schema.order({id.layer, site.stage}) > schema.order(id)) return false;
     // The engine's value replaces a traced result, but a head map also steers the state.
     return !site.part.empty() || !whole.tapped.contains(site.stage) ||
            std::holds_alternative<HeadMap*>(subject);
@@ -37,8 +37,7 @@ std::vector<Rival> survey(const Case& first_span, const Case& whole, const NodeR
   }
   if (rotation) {
     for (const Site site : results) {
-      if (site.stage != Stage::q_rope && site.stage != Stage::k_rope)
-        propose_stray_rotation(rivals, site, *rotation);
+      if (rivals.stage(site).role != Role::rotation) propose_stray_rotation(rivals, site, *rotation);
     }
   }
   return std::move(rivals.all);

@@ -7,10 +7,10 @@ namespace firstdiff {
 std::vector<TensorId> untapped_sources(const Evidence& evidence, int node, TensorId id) {
   std::map<int, TensorId> found;  // by dataflow order
   for (std::vector<TensorId> open{id}; !open.empty();) {
-    const StageInfo& stage = evidence.table.at(open.back());
+    const StageInfo& stage = evidence.schema.at(open.back());
     open.pop_back();
     for (const TensorId input : stage.inputs) {
-      if (!evidence.has(node, input) && found.emplace(evidence.table.order(input), input).second)
+      if (!evidence.has(node, input) && found.emplace(evidence.schema.order(input), input).second)
         open.push_back(input);
     }
   }
@@ -21,7 +21,7 @@ std::vector<TensorId> untapped_sources(const Evidence& evidence, int node, Tenso
 
 bool inputs_are_tapped(const Evidence& evidence, int node, TensorId id) {
   return std::ranges::all_of(untapped_sources(evidence, node, id),
-                             [&](TensorId source) { return evidence.table.at(source).source.has_value(); });
+                             [&](TensorId source) { return evidence.schema.at(source).source.has_value(); });
 }
 
 std::vector<TensorId> next_taps(const std::vector<TensorId>& sources) {

@@ -5,7 +5,7 @@
 
 #include "core/interrupt.h"
 #include "harness/diagnose/survey.h"
-#include "reference/parallel.h"
+#include "reference/linalg/parallel.h"
 
 namespace firstdiff {
 namespace {
@@ -45,7 +45,7 @@ auto under(const Case& c, const Rival& rival, double factor, ReplayOptions optio
   if (rival.site) options.edited = rival.site->stage;
   if (!rival.weights) return use(c, replay(c, options));
   Case rounded = c;
-  rounded.arithmetics[static_cast<size_t>(rival.site->stage)].weights = rival.weights;
+  rounded.arithmetics[rounded.arithmetics.index_of(rival.site->stage)].weights = rival.weights;
   return use(rounded, replay(rounded, options));
 }
 

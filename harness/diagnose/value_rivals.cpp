@@ -2,23 +2,35 @@
 #include <fmt/format.h>
 
 #include "harness/diagnose/rival.h"
-#include "reference/layers.h"
 
 namespace firstdiff {
 namespace {
 
-using reference::Activation;
 using reference::elements;
 using reference::Product;
 using reference::Result;
 using reference::Terms;
 
-std::string previous_mlp(const Case& c) {
-  const int layer =
-      c.window.part == Window::layer ? c.window.index : static_cast<int>(c.evidence->model.layers.size());
-  return fmt::format(
-      "the MLP output of layer {} is missing: the residual stream was read as it stood before that",
-      layer - 1);
+std::string previous_term(const Case& c) {
+  const Schema& schema = c.evidence->schema;
+  const int layer = c.window.layer_before(schema);
+  return fmt::format("the {} of layer {} is missing: the residual stream was read as it stood before that",
+                     schema.sum_at({layer, Stage::output}).value().term->label, layer);
+}
+
+// The stream that a term is added to may lack the term before, which is this layer's or the previous one's.
+void propose_older_stream(Rivals& rivals, Site site, const Schema::Sum& sum) {
+  const Case& c = rivals.of;
+  if (const auto earlier = c.evidence->schema.sum_at(sum.stream->id); earlier && earlier->stream->source) {
+    rivals.add<Terms>(
+        Cause::term_dropped, site,
+        fmt::format("the {} is missing: {} equals {} + {}", earlier->term->label, describe(site),
+                    name_of(earlier->stream->id.stage), name_of(sum.term->id.stage)),
+        [](Terms& t, const LaneView& lane) { t.a = lane.input(); });
+  } else if (sum.stream->source && c.inputs[0].before_last) {
+    rivals.add<Terms>(Cause::term_dropped, site, previous_term(c),
+                      [](Terms& t, const LaneView& lane) { t.a = lane.before_last(); });
+  }
 }
 
 // The types that are narrower than the site's.
@@ -46,9 +58,7 @@ void propose_layouts(Rivals& rivals, Site site, const Matrix& value) {
   rivals.add<Result>(Cause::layout, site, name + " has its last axis reversed",
                      [](Result& r) { r.value.rowwise().reverseInPlace(); });
 
-  const Index size = site.part.empty()
-                         ? rivals.of.evidence->table.at({rivals.of.window.index, site.stage}).head_width()
-                         : width;
+  const Index size = site.part.empty() ? rivals.stage(site).head_width() : width;
   const Index heads = width / size;
   if (heads == 1) return;
   for (const auto& [outer, inner] : {std::pair(heads, size), std::pair(size, heads)}) {
@@ -119,11 +129,12 @@ void transpose_in_place(std::span<double> values, Index rows, Index columns) {
 
 void propose(Rivals& rivals, Site site, const Result& result) {
   const Case& c = rivals.of;
-  const bool reads_residual =
-      site.stage == Stage::input || (site.stage == Stage::final_norm && !site.part.empty());
-  if (reads_residual && c.inputs[0].before_mlp) {
-    rivals.add<Result>(Cause::term_dropped, site, previous_mlp(c),
-                       [](Result& r, const LaneView& lane) { r.value = lane.before_mlp(); });
+  const StageInfo& stage = rivals.stage(site);
+  const bool reads_residual = (stage.role == Role::residual && stage.source) ||
+                              (site.stage == Stage::final_norm && !site.part.empty());
+  if (reads_residual && c.inputs[0].before_last) {
+    rivals.add<Result>(Cause::term_dropped, site, previous_term(c),
+                       [](Result& r, const LaneView& lane) { r.value = lane.before_last(); });
   }
   rivals.add_scale<Result>(site, describe(site), [](Result& r) -> Matrix& { return r.value; });
   for (const DType type : narrower_types(c, site)) {
@@ -134,7 +145,7 @@ void propose(Rivals& rivals, Site site, const Result& result) {
   }
   propose_layouts(rivals, site, result.value);
   if (site == Site(rivals.target.check.stage->id.stage)) propose_clamps(rivals, site);
-  if (site.part == reference::kExpertOutput && !rivals.target.check.stage->is_state())
+  if (site.part == reference::kBranchOutput && !rivals.target.check.stage->is_state())
     propose_capacities(rivals, site);
 }
 
@@ -142,19 +153,11 @@ void propose(Rivals& rivals, Site site, const Terms& terms) {
   const std::string name = describe(site);
   std::string without_a = fmt::format("{} is missing from {}", terms.names.a, name),
               without_b = fmt::format("{} is missing from {}", terms.names.b, name);
-  if (site == Site(Stage::output)) {
-    without_a = "the residual was not added: output equals mlp_out";
-    without_b = "the MLP output was not added: output equals mixer_residual";
-    rivals.add<Terms>(Cause::term_dropped, site,
-                      "the mixer's output is missing: output equals input + mlp_out",
-                      [](Terms& t, const LaneView& lane) { t.a = lane.input(); });
-  } else if (site == Site(Stage::mixer_residual)) {
-    without_a = "the residual was not added: mixer_residual equals mixer_out";
-    without_b = "the mixer's output was not added: mixer_residual equals input";
-    if (rivals.of.inputs[0].before_mlp) {
-      rivals.add<Terms>(Cause::term_dropped, site, previous_mlp(rivals.of),
-                        [](Terms& t, const LaneView& lane) { t.a = lane.before_mlp(); });
-    }
+  if (const auto sum = rivals.of.evidence->schema.sum_at(rivals.stage(site).id); sum && site.part.empty()) {
+    without_a = fmt::format("the residual was not added: {} equals {}", name, name_of(sum->term->id.stage));
+    without_b = fmt::format("the {} was not added: {} equals {}", sum->term->label, name,
+                            name_of(sum->stream->id.stage));
+    propose_older_stream(rivals, site, *sum);
   }
   rivals.add<Terms>(Cause::term_dropped, site, without_a, [](Terms& t) { t.a.setZero(); });
   rivals.add<Terms>(Cause::term_dropped, site, without_b, [](Terms& t) { t.b.setZero(); });
@@ -174,11 +177,14 @@ void propose(Rivals& rivals, Site site, const Product& product) {
                               [](Product& p) -> Matrix& { return p.input; });
   }
   if (product.linear.inputs() == product.linear.outputs()) {
-    std::vector<double> values = weight.values();
+    Matrix whole = reference::Weights{weight, {}, product.linear.codec.get()}.rows(0, weight.rows());
+    const auto values = elements(whole);
     transpose_in_place(values, weight.rows(), weight.rows());
     const auto transposed = std::make_shared<Tensor>(Tensor::from_values(DType::f32, weight.shape, values));
     rivals.add<Product>(Cause::layout, site, "the weight of " + name + " is transposed",
-                        [transposed](Product& p) { p.linear.weight = transposed->view(); });
+                        [transposed](Product& p) {
+                          p.linear = {transposed->view(), p.linear.bias};
+                        });
   }
   for (Index tile = 4; tile <= kLargestTile; tile *= 2) {
     const Index all = product.linear.inputs(), tail = all % tile;

@@ -9,7 +9,8 @@
 #include "harness/jobs/reach.h"
 #include "harness/jobs/waiving.h"
 #include "harness/judge/impact.h"
-#include "harness/report/moment.h"
+#include "harness/result/moment.h"
+#include "harness/trace/conventions.h"
 
 namespace firstdiff {
 namespace {
@@ -63,16 +64,18 @@ std::vector<Finding> divergences(const Evidence& evidence, const Judgement& judg
   return found;
 }
 
-std::vector<std::string> conventions_in_force(const TraceHeader& header, const CheckOptions& options) {
-  return combine_conventions(options.conventions,
-                             options.no_conventions ? std::vector<std::string>() : header.conventions);
+std::vector<std::string> conventions_in_force(const ModelFacts& model, const TraceHeader& header,
+                                              const std::string& origin, const CheckOptions& options) {
+  return combine_conventions(model.conventions, options.conventions,
+                             options.no_conventions ? std::vector<std::string>() : header.conventions,
+                             origin);
 }
 
 }  // namespace
 
-Finding locate(const Model& model, const TraceHeader& header, const Node& node, TensorId id) {
+Finding locate(const ModelFacts& model, const TraceHeader& header, const Node& node, TensorId id) {
   Finding finding{.step = node.step, .seq = node.seq, .tensor = id, .during = moment_of(header, node).during};
-  if (id.layer != kNoLayer) finding.mixer = mixer_name(model.layers[id.layer].mixer);
+  if (id.layer != kNoLayer && model.is_known()) finding.mixer = model.schema.layer_names().at(id.layer);
   return finding;
 }
 
@@ -83,12 +86,9 @@ std::optional<Finding> control_failure(const TraceHeader& header, const History&
   return header.failure ? std::optional(finding_of(*header.failure)) : std::nullopt;
 }
 
-ScenarioResult check_trace(const Model& model, const Trace& trace, const CheckOptions& options,
+ScenarioResult check_trace(const Reference& model, const Trace& trace, const CheckOptions& options,
                            TraceSink* reference) {
-  std::vector<Convention::Kind> conventions;
-  for (const std::string& name : conventions_in_force(trace.header(), options))
-    conventions.push_back(convention_named(name, "conventions").kind);
-  const Evidence evidence(model, trace, conventions);
+  const Evidence evidence(model, trace, conventions_in_force(model, trace.header(), trace.file(), options));
   ScenarioResult result{.name = trace.header().scenario, .steps = trace.header().steps};
   // Release 0.1.0 wrote a trace even then.
   if (const auto& failure = trace.header().failure;
@@ -109,10 +109,8 @@ ScenarioResult check_trace(const Model& model, const Trace& trace, const CheckOp
   if (free_run) {
     result.moments = moments_of(trace.header(), evidence.history());
     result.impact = measure_impact(evidence, *free_run, result.moments);
-    for (const Convention::Kind kind : evidence.conventions) {
-      const std::string& name = std::ranges::find(known_conventions(), kind, &Convention::kind)->name;
-      result.convention_effects[name] = free_run->effect_of(kind);
-    }
+    for (const size_t convention : evidence.conventions)
+      result.convention_effects[model.conventions[convention].name] = free_run->effect_of(convention);
     result.details = std::move(judgement.details);
     for (const Comparison& c : judgement.comparisons)
       result.tensors.emplace_back(c.measured()).accumulated = free_run->drift(c.node, c.id);
@@ -144,24 +142,37 @@ ScenarioResult check_trace(const Model& model, const Trace& trace, const CheckOp
   return result;
 }
 
-Report start_report(const std::string& name, const Model& model, const CheckOptions& options) {
-  Report report{
-      .model = name, .family = model.family, .fingerprint = model.fingerprint, .waivers = options.waivers};
-  const Schema table(model);
-  require_tensors(options.waivers, table);
-  for (const StageInfo& stage : table.all()) report.tensors.push_back(stage.id);
-  for (const Layer& layer : model.layers) report.mixers.emplace_back(mixer_name(layer.mixer));
+Report start_report(const std::string& name, const ModelFacts& model, const CheckOptions& options) {
+  require_tensors(options.waivers, model.schema);
+  combine_conventions(model.conventions, options.conventions, {}, {});  // throws for a misspelt one
+  Report report{.model = name,
+                .family = model.family,
+                .fingerprint = model.fingerprint,
+                .waivers = options.waivers,
+                .mixers = model.schema.layer_names(),
+                .known_conventions = model.conventions};
+  for (const StageInfo& stage : model.schema.all()) {
+    report.tensors.push_back(stage.id);
+    if (stage.is_state()) report.states[stage.id.stage] = stage.kind;
+  }
   return report;
 }
 
-EngineFacts engine_facts(const TraceHeader& header, const CheckOptions& options, const std::string& fault) {
+EngineFacts engine_facts(const TraceHeader& header, const std::string& fault) {
   return {header.engine,
           header.device,
           header.kernels,
           header.precision.json_text(),
           header.precision.summary(),
           fault,
-          conventions_in_force(header, options)};
+          header.conventions};
+}
+
+EngineFacts engine_facts(const ModelFacts& model, const TraceHeader& header, const std::string& origin,
+                         const CheckOptions& options, const std::string& fault) {
+  EngineFacts facts = engine_facts(header, fault);
+  facts.conventions = conventions_in_force(model, header, origin, options);
+  return facts;
 }
 
 }  // namespace firstdiff

@@ -1,8 +1,9 @@
 // From a trace to a verdict.
 #pragma once
 
-#include "harness/report/report.h"
+#include "harness/result/report.h"
 #include "harness/trace/trace.h"
+#include "reference/reference.h"
 
 namespace firstdiff {
 
@@ -15,18 +16,21 @@ struct CheckOptions {
 };
 
 // The reference's own trace of the same events goes to `reference`, if given.
-ScenarioResult check_trace(const Model& model, const Trace& trace, const CheckOptions& options = {},
+ScenarioResult check_trace(const Reference& model, const Trace& trace, const CheckOptions& options = {},
                            TraceSink* reference = nullptr);
 
 // A report with no scenarios yet. `name` is the model as the user gave it.
-Report start_report(const std::string& name, const Model& model, const CheckOptions& options);
-EngineFacts engine_facts(const TraceHeader& header, const CheckOptions& options,
-                         const std::string& fault = {});
+Report start_report(const std::string& name, const ModelFacts& model, const CheckOptions& options);
+EngineFacts engine_facts(const TraceHeader& header, const std::string& fault = {});
+// The same for a trace that is judged, with the conventions that are in force. `origin` is where it comes
+// from.
+EngineFacts engine_facts(const ModelFacts& model, const TraceHeader& header, const std::string& origin,
+                         const CheckOptions& options, const std::string& fault = {});
 
 // The earliest of a trace's control failures that shows without judging any tensor.
 std::optional<Finding> control_failure(const TraceHeader& header, const History& history);
 
 // Where a tensor is, in words; the cause is left open.
-Finding locate(const Model& model, const TraceHeader& header, const Node& node, TensorId id);
+Finding locate(const ModelFacts& model, const TraceHeader& header, const Node& node, TensorId id);
 
 }  // namespace firstdiff

@@ -4,6 +4,8 @@
 #include "core/suggest.h"
 #include "core/temp_dir.h"
 #include "fixtures/models/presets.h"
+#include "reference/builtin.h"
+#include "reference/engine.h"
 
 namespace firstdiff {
 
@@ -26,6 +28,28 @@ Model open_model(const std::string& name) {
   written->files = model.storage;
   model.storage = written;
   return model;
+}
+
+std::shared_ptr<const Reference> open_reference(const std::string& name) {
+  return std::make_shared<reference::Builtin>(open_model(name));
+}
+
+AnyModel open_any_model(const std::string& name) {
+  try {
+    const std::shared_ptr<const Reference> reference = open_reference(name);
+    return {reference, reference.get()};
+  } catch (const UnsupportedModel&) {
+    const Outline outline = read_outline(name);
+    return {std::make_shared<ModelFacts>(
+        ModelFacts{.path = name, .family = outline.family, .vocab = outline.vocab})};
+  }
+}
+
+std::function<Tokens(const Tokens&, int)> greedy_of(const Reference* reference) {
+  if (!reference) return {};
+  return [reference](const Tokens& prompt, int count) {
+    return reference::greedy_tokens(*reference, prompt, count);
+  };
 }
 
 }  // namespace firstdiff

@@ -40,14 +40,14 @@ std::set<int> early_pieces(const Evidence& evidence) {
 
 // A bug may show in one step only, so each must be seen to the end of the model. None vouches for another.
 std::string unseen_end(const Evidence& evidence, const Judgement& judgement) {
-  const int last_layer = static_cast<int>(evidence.model.layers.size()) - 1;
+  const int last_layer = evidence.schema.layers() - 1;
   const std::set<int> early = early_pieces(evidence);
   for (const auto& [n, taps] : taps_by_eval(evidence, judgement)) {
     const Node& node = evidence.history()[n];
     if (taps.empty())
       return fmt::format("the trace is partial: step {} has no tensors for sequence {}", node.step, node.seq);
     const TensorId needed{last_layer, early.contains(n) ? Stage::input : Stage::output};
-    if (evidence.table.order(taps.back()) < evidence.table.order(needed)) {
+    if (evidence.schema.order(taps.back()) < evidence.schema.order(needed)) {
       return fmt::format(
           "step {} has nothing after {}, so any later error would pass; tap layers.{}.output, final_norm or "
           "logits in "
@@ -81,7 +81,7 @@ std::string unchecked_head(const Evidence& evidence) {
 }
 
 std::string unchecked_last_layer(const Evidence& evidence) {
-  const int last_layer = static_cast<int>(evidence.model.layers.size()) - 1;
+  const int last_layer = evidence.schema.layers() - 1;
   for (const int n : early_pieces(evidence)) {
     if (!evidence.has(n, {last_layer, Stage::output}) && !evidence.has(n, {kNoLayer, Stage::final_norm}) &&
         !evidence.has(n, {kNoLayer, Stage::logits}))

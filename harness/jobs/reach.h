@@ -2,7 +2,7 @@
 #pragma once
 
 #include "harness/judge/judge.h"
-#include "harness/report/report.h"
+#include "harness/result/report.h"
 
 namespace firstdiff {
 

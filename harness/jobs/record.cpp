@@ -24,6 +24,10 @@ bool is_narrower_type(DType a, DType b) {
   return std::ranges::find(kNarrowestFirst, a) < std::ranges::find(kNarrowestFirst, b);
 }
 
+MakeSink trace_in(const fs::path& file) {
+  return [&file](const Schema& schema) { return create_hdf5_trace(file, schema); };
+}
+
 bool is_whole_trace(const fs::path& file) {
   const auto header = own_trace_header(file);
   return header && !header->is_partial() && !header->second_run.failure;
@@ -31,7 +35,7 @@ bool is_whole_trace(const fs::path& file) {
 
 }  // namespace
 
-Recorded::Recorded(Recording made, const Model& model) : recording(std::move(made)) {
+Recorded::Recorded(Recording made, const ModelFacts& model) : recording(std::move(made)) {
   History history(model.vocab);
   for (const Event& event : recording.header.events) history.add(event);
   failure = control_failure(recording.header, history);
@@ -65,10 +69,9 @@ void require_precision(const Launcher& launcher, const std::string& engine, cons
                   info(asked).name, info(declared).name, engine));
 }
 
-Recording record_scenario(Launcher& launcher, const Model& model, const Scenario& scenario,
+Recording record_scenario(Launcher& launcher, const ModelFacts& model, const Scenario& scenario,
                           const fs::path& file, const Loaded& loaded) {
-  const Schema table(model);
-  Recording recording = record(launcher, model, scenario, *create_hdf5_trace(file, table), true,
+  Recording recording = record(launcher, model, scenario, trace_in(file), true,
                                [&](const EngineInfo& info, const Precision& precision) {
                                  require_precision(launcher, info.name, precision);
                                  loaded(info, precision);
@@ -77,19 +80,20 @@ Recording record_scenario(Launcher& launcher, const Model& model, const Scenario
     return recording;
   const TempDir scratch(file.parent_path());
   const fs::path again = scratch.path() / "repeat.h5";
-  record(launcher, model, scenario, *create_hdf5_trace(again, table),
-         scenario.repeat == Scenario::Repeat::bitwise);
+  record(launcher, model, scenario, trace_in(again), scenario.repeat == Scenario::Repeat::bitwise);
   SecondRun& second = recording.header.second_run;
-  second = compare_runs(model, *open_hdf5_trace(file, true), *open_hdf5_trace(again, true), scenario.repeat);
+  second =
+      compare_runs(model.vocab, *open_hdf5_trace(file, true), *open_hdf5_trace(again, true), scenario.repeat);
   if (second.failure || !second.doubt.empty()) rewrite_hdf5_header(file, recording.header);
   return recording;
 }
 
-Recorded record_to_file(Launcher& launcher, const Model& model, const Scenario& scenario,
+Recorded record_to_file(Launcher& launcher, const ModelFacts& model, const Scenario& scenario,
                         const fs::path& file, const Progress& note, const std::function<void()>& confirm) {
   const fs::path folder = folder_of(file);
   require_replaceable(folder, {file.filename()}, is_own_trace);
   const auto plan_room = [&](const EngineInfo&, const Precision& precision) {
+    if (!model.is_known()) return;  // nothing says yet which tensors there will be
     const int64_t bytes = trace_bytes(model, scenario, capture_for(launcher, scenario), precision);
     require_room(fs::absolute(file).parent_path(),
                  scenario.repeat == Scenario::Repeat::bitwise ? 2 * bytes : bytes);

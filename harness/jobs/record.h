@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "harness/report/report.h"
+#include "harness/result/report.h"
 #include "harness/runner/recorder.h"
 
 namespace firstdiff {
@@ -16,7 +16,7 @@ struct Recorded {
   std::filesystem::path file;      // where the trace went
   std::filesystem::path spared;    // an earlier trace that it did not replace
 
-  Recorded(Recording made, const Model& model);
+  Recorded(Recording made, const ModelFacts& model);
   std::string describe_failure() const;  // empty if there is none
 };
 
@@ -28,12 +28,12 @@ DType working_type(const Precision& precision);
 void require_precision(const Launcher& launcher, const std::string& engine, const Precision& precision);
 
 // Writes a trace to a file that is still staged. If the scenario has a second run, that is made too.
-Recording record_scenario(Launcher& launcher, const Model& model, const Scenario& scenario,
+Recording record_scenario(Launcher& launcher, const ModelFacts& model, const Scenario& scenario,
                           const std::filesystem::path& file, const Loaded& loaded);
 
 // The trace of a run that fails never replaces a whole one, but goes beside it as NAME.failed.h5. `confirm`
 // is called last, and throws if the trace is not to be kept.
-Recorded record_to_file(Launcher& launcher, const Model& model, const Scenario& scenario,
+Recorded record_to_file(Launcher& launcher, const ModelFacts& model, const Scenario& scenario,
                         const std::filesystem::path& file, const Progress& note,
                         const std::function<void()>& confirm = {});
 

@@ -6,7 +6,6 @@
 #include <cstring>
 
 #include "harness/jobs/check.h"
-#include "harness/judge/evidence.h"
 
 namespace firstdiff {
 namespace {
@@ -30,48 +29,55 @@ std::pair<int, int> order_of(const Schema& table, int step, std::optional<Tensor
   return {step, tensor ? table.order(*tensor) : INT32_MAX};
 }
 
+// With a node for every sequence in use at every event.
+History history_of(int vocab, const TraceHeader& header) {
+  History history(vocab, [](int, int) { return true; });
+  for (const Event& event : header.events) history.add(event);
+  return history;
+}
+
 }  // namespace
 
-SecondRun compare_runs(const Model& model, const Trace& once, const Trace& again, Scenario::Repeat how) {
+SecondRun compare_runs(int vocab, const Trace& once, const Trace& again, Scenario::Repeat how) {
   const bool taps_off = how == Scenario::Repeat::taps_off;
   const std::string when = taps_off ? "in a second run with taps off" : "in a second run of the same steps";
-  const Evidence evidence(model, once), second(model, again);
+  const Schema& schema = once.header().schema;
+  const History history = history_of(vocab, once.header());
   SecondRun earliest;
   const auto offer = [&](Failure failure, std::optional<TensorId> tensor, int event) {
-    if (!earliest.failure || order_of(evidence.table, failure.step, tensor) <
-                                 order_of(evidence.table, earliest.failure->step, earliest.tensor))
+    if (!earliest.failure ||
+        order_of(schema, failure.step, tensor) < order_of(schema, earliest.failure->step, earliest.tensor))
       earliest = {std::move(failure), tensor, event};
   };
 
   int compared = 0;
-  for (const StageInfo& stage : evidence.table.all()) {
+  for (const StageInfo& stage : schema.all()) {
     if (taps_off && stage.id.stage != Stage::logits) continue;
-    for (int n = 0; n < evidence.history().size(); ++n) {
-      const TensorKey key = evidence.key(n, stage.id);
+    for (int n = 0; n < history.size(); ++n) {
+      const TensorKey key{history[n].event, history[n].seq, stage.id};
       if (!once.has(key) || key.event >= std::ssize(again.header().events)) continue;
       ++compared;
       const std::string differs =
           again.has(key) ? difference(once.read(key), again.read(key), stage) : "it is missing";
       if (differs.empty()) continue;
-      offer({evidence.history()[n].step, key.seq, Cause::nondeterministic,
+      offer({history[n].step, key.seq, Cause::nondeterministic,
              fmt::format("{} is not the same {}: {}", name_of(stage.id.stage), when, differs)},
             stage.id, key.event);
       break;
     }
   }
-  if (const auto failure = control_failure(again.header(), second.history()))
+  if (const auto failure = control_failure(again.header(), history_of(vocab, again.header())))
     offer({failure->step, failure->seq, failure->cause, failure->message + ", " + when}, std::nullopt, 0);
   if (compared == 0) earliest.doubt = "the engine sends no logits, so its two runs could not be compared";
   return earliest;
 }
 
-std::optional<Finding> second_run_finding(const Model& model, const TraceHeader& header) {
+std::optional<Finding> second_run_finding(const ModelFacts& model, const TraceHeader& header) {
   const auto& [failure, tensor, event, doubt] = header.second_run;
   if (!failure) return std::nullopt;
   Finding finding{.step = failure->step, .seq = failure->seq};
-  if (tensor && Schema(model).find(*tensor)) {
-    History history(model.vocab, [](int, int) { return true; });
-    for (const Event& each : header.events) history.add(each);
+  if (tensor && (model.is_known() ? model.schema : header.schema).find(*tensor)) {
+    const History history = history_of(model.vocab, header);
     for (const Node& node : history.nodes()) {
       if (node.event == event && node.seq == failure->seq) finding = locate(model, header, node, *tensor);
     }
@@ -81,9 +87,9 @@ std::optional<Finding> second_run_finding(const Model& model, const TraceHeader&
   return finding;
 }
 
-void weigh_second_run(const Model& model, const TraceHeader& header, ScenarioResult& result) {
+void weigh_second_run(const ModelFacts& model, const TraceHeader& header, ScenarioResult& result) {
   if (const auto finding = second_run_finding(model, header)) {
-    const Schema table(model);
+    const Schema& table = model.schema;
     if (result.first && order_of(table, result.first->step, result.first->tensor) <
                             order_of(table, finding->step, finding->tensor))
       return;

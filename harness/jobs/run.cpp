@@ -43,9 +43,9 @@ class CapturedSink : public TraceSink {
 
 class Runs {
  public:
-  Runs(Launcher& launcher, const Model& model, const std::vector<Scenario>& scenarios,
+  Runs(Launcher& launcher, const Reference& model, const std::vector<Scenario>& scenarios,
        const RunOptions& options)
-      : launcher_(launcher), model_(model), table_(model), scenarios_(scenarios), options_(options) {}
+      : launcher_(launcher), model_(model), table_(model.schema), scenarios_(scenarios), options_(options) {}
 
   fs::path part_of(const Scenario& scenario) const { return scenarios_.size() > 1 ? scenario.name : ""; }
 
@@ -91,7 +91,8 @@ class Runs {
         launcher_, model_, scenario, folder / kCandidate,
         [&](const EngineInfo& info, const Precision& precision) { plan_room(info, precision); });
     if (engine.name.empty() || recording.header.kernels != "unknown")
-      engine = engine_facts(recording.header, options_.check, launcher_.options().fault);
+      engine = engine_facts(model_, recording.header, "engine " + recording.header.engine, options_.check,
+                            launcher_.options().fault);
     if (!recording.skipped.empty())
       return {scenario.name, Verdict::skipped, recording.skipped, recording.header.steps};
 
@@ -132,8 +133,8 @@ class Runs {
   }
 
   Launcher& launcher_;
-  const Model& model_;
-  const Schema table_;
+  const Reference& model_;
+  const Schema& table_;
   const std::vector<Scenario>& scenarios_;
   const RunOptions& options_;
   bool planned_ = false, diverged_ = false;
@@ -141,7 +142,7 @@ class Runs {
 
 }  // namespace
 
-Report run_scenarios(Launcher& launcher, const std::string& name, const Model& model,
+Report run_scenarios(Launcher& launcher, const std::string& name, const Reference& model,
                      const std::vector<Scenario>& scenarios, const RunOptions& options) {
   Report all = start_report(name, model, options.check);
   all.require_all = options.require_all;
@@ -159,7 +160,8 @@ Report run_scenarios(Launcher& launcher, const std::string& name, const Model& m
   return all;
 }
 
-Report try_scenario(Launcher& launcher, const Model& model, const Scenario& scenario, CheckOptions options) {
+Report try_scenario(Launcher& launcher, const Reference& model, const Scenario& scenario,
+                    CheckOptions options) {
   options.impact = false;
   return run_scenarios(launcher, model.path, model, {scenario}, {std::move(options)});
 }

@@ -18,11 +18,11 @@ struct RunOptions {
 };
 
 // `name` is the model as the user gave it. An earlier result in `out` stays whole until this one replaces it.
-Report run_scenarios(Launcher& launcher, const std::string& name, const Model& model,
+Report run_scenarios(Launcher& launcher, const std::string& name, const Reference& model,
                      const std::vector<Scenario>& scenarios, const RunOptions& options);
 
 // One scenario, keeping no files and measuring no impact.
-Report try_scenario(Launcher& launcher, const Model& model, const Scenario& scenario,
+Report try_scenario(Launcher& launcher, const Reference& model, const Scenario& scenario,
                     CheckOptions options = {});
 
 }  // namespace firstdiff

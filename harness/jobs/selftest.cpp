@@ -75,13 +75,14 @@ Scorecard selftest(EngineOptions engine, uint64_t seed, const Progress& progress
   const std::vector<FaultInfo> faults = chosen_faults(clean, only);
   engine.engine = clean.name();
   Launcher mutant(engine);
-  std::map<std::string, Model> models;
+  std::map<std::string, std::shared_ptr<const Reference>> models;
   std::map<std::pair<std::string, std::string>, double> clean_seconds;  // by model and scenario
   for (const FaultInfo& fault : faults) {
     if (progress) progress(fmt::format("planting {} in {}", fault.name, info(engine.precision).name));
-    if (!models.contains(fault.model)) models[fault.model] = open_model(fault.model);
-    const Model& model = models[fault.model];
-    const Scenario scenario = select_scenarios(fault.scenario, model, {seed}).at(0);
+    if (!models.contains(fault.model)) models[fault.model] = open_reference(fault.model);
+    const Reference& model = *models[fault.model];
+    const Scenario scenario =
+        select_scenarios(fault.scenario, model.vocab, {.seed = seed, .greedy = greedy_of(&model)}).at(0);
     const auto [clean_run, is_new] = clean_seconds.try_emplace({fault.model, fault.scenario});
     if (is_new) {
       const auto start = std::chrono::steady_clock::now();

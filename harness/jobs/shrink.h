@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "harness/report/report.h"
+#include "harness/result/report.h"
 #include "harness/scenario/scenario.h"
 
 namespace firstdiff {

@@ -21,7 +21,7 @@ std::optional<int> foreign_layer(const Evidence& evidence, const Waiver& waiver,
   const int own =
       waiver.stage == Stage::input ? id.layer - 1 : id.layer;  // an input is the work of the layer before
   for (const TensorId source : untapped_sources(evidence, comparison.node, id)) {
-    if (source.stage == Stage::mlp_out && source.layer != own) return source.layer;
+    if (evidence.schema.at(source).role == Role::term && source.layer != own) return source.layer;
   }
   return {};
 }
@@ -44,9 +44,10 @@ std::string excess(const Waiver& waiver, const Comparison& comparison) {
 
 }  // namespace
 
-void require_tensors(const std::vector<Waiver>& waivers, const Schema& table) {
+void require_tensors(const std::vector<Waiver>& waivers, const Schema& schema) {
   for (const Waiver& waiver : waivers) {
-    if (std::ranges::none_of(table.all(), [&](const StageInfo& stage) { return waiver.covers(stage.id); })) {
+    if (waiver.stage) stage_called(std::string(name_of(*waiver.stage)), &schema, waiver.origin);
+    if (std::ranges::none_of(schema.all(), [&](const StageInfo& stage) { return waiver.covers(stage.id); })) {
       throw InputError(waiver.origin,
                        fmt::format("the model has no tensor that matches \"{}\"; `firstdiff list "
                                    "stages --model MODEL` shows those that it has",
@@ -57,7 +58,7 @@ void require_tensors(const std::vector<Waiver>& waivers, const Schema& table) {
 
 Waiving::Waiving(const Evidence& evidence, const std::vector<Waiver>& waivers)
     : evidence_(evidence), waivers_(waivers), by_waiver_(waivers.size()) {
-  require_tensors(waivers, evidence.table);
+  require_tensors(waivers, evidence.schema);
 }
 
 bool Waiving::excuses(const Comparison& comparison, const std::function<Case()>& make_case) {

@@ -3,12 +3,12 @@
 #pragma once
 
 #include "harness/judge/judge.h"
-#include "harness/report/report.h"
+#include "harness/result/report.h"
 
 namespace firstdiff {
 
 // Throws InputError for a waiver that names no tensor of the model.
-void require_tensors(const std::vector<Waiver>& waivers, const Schema& table);
+void require_tensors(const std::vector<Waiver>& waivers, const Schema& schema);
 
 class Waiving {
  public:

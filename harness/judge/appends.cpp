@@ -38,9 +38,9 @@ std::vector<bool> only_appends(const Evidence& evidence, int layer) {
     const Node &before = history[n - 1], &node = history[n];
     appends[n] = node.position >= kShortestJoined && before.kind == Node::eval && node.kind == Node::eval &&
                  node.seq == before.seq && node.parent == n - 1 && last_use[n - 1] == n &&
-                 std::ranges::all_of(evidence.table.layer(layer), [&](const StageInfo& stage) {
-                   return !stage.is_state() ||
-                          (stage.kind == StageKind::cache && keeps_old_rows(evidence, *reader, n, stage));
+                 std::ranges::all_of(evidence.schema.layer(layer), [&](const StageInfo& stage) {
+                   return !stage.is_state() || (stage.kind == StageKind::cache && stage.reach == 0 &&
+                                                keeps_old_rows(evidence, *reader, n, stage));
                  });
   }
   return appends;

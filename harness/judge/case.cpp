@@ -2,7 +2,8 @@
 
 #include <utility>
 
-#include "reference/parallel.h"
+#include "harness/judge/sliding.h"
+#include "reference/linalg/parallel.h"
 
 namespace firstdiff {
 namespace {
@@ -10,6 +11,11 @@ namespace {
 Matrix to_state(const Evidence& evidence, int node, const StageInfo& stage, const Tensor& stored,
                 bool whole) {
   Matrix state = reference::to_matrix(stored.view(), stage.width());
+  if (const Index length = evidence.history().length(node); stage.reach > 0 && state.rows() < length) {
+    Matrix by_position = Matrix::Zero(length, state.cols());
+    by_position.bottomRows(state.rows()) = state;
+    return by_position;
+  }
   if (stage.kind == StageKind::cache && !whole)
     state.conservativeResizeLike(Matrix::Zero(evidence.history().length(node), state.cols()));
   return state;
@@ -27,7 +33,7 @@ Scene Scene::of(const Evidence& evidence, Window window, const std::vector<Resid
     const int parent = evidence.history()[span.node].parent;
     if (scene.window.part != Window::layer || parent == kEmpty || parent >= scene.window.spans[0].node)
       continue;
-    for (const StageInfo& stage : evidence.table.layer(scene.window.index)) {
+    for (const StageInfo& stage : evidence.schema.layer(scene.window.index)) {
       if (stage.is_state()) scene.states[{parent, stage.id.stage}] = known.at({parent, stage.id.stage});
     }
   }
@@ -35,13 +41,11 @@ Scene Scene::of(const Evidence& evidence, Window window, const std::vector<Resid
 }
 
 Case::Case(const Evidence& evidence, Scene scene)
-    : Scene(std::move(scene)),
-      evidence(&evidence),
-      arithmetics(evidence.trace.header().precision.in(window.phase)) {
+    : Scene(std::move(scene)), evidence(&evidence), arithmetics(evidence.arithmetics(window.phase)) {
   std::vector<std::pair<int, const StageInfo*>> traced;  // states, with their nodes
   for (size_t i = 0; i < window.spans.size() && window.part == Window::layer; ++i) {
     if (window.run_ending_in(window.spans[i].node).empty()) continue;
-    for (const StageInfo& stage : evidence.table.layer(window.index)) {
+    for (const StageInfo& stage : evidence.schema.layer(window.index)) {
       if (stage.is_state() && evidence.has(window.spans[i].node, stage.id))
         traced.emplace_back(window.spans[i].node, &stage);
     }
@@ -56,11 +60,22 @@ Case::Case(const Evidence& evidence, Scene scene)
   });
   std::vector<std::vector<Matrix>> decoded(traced.size());
   reference::parallel_for(std::ssize(traced), [&](Index i) {
-    decoded[i].push_back(
-        to_state(evidence, traced[i].first, *traced[i].second, std::exchange(stored[i], {}), false));
+    const auto [node, stage] = traced[i];
+    const Tensor tensor = std::exchange(stored[i], {});
+    decoded[i].push_back(first_judged_row(evidence, node, *stage) > 0
+                             ? reference::to_matrix(tensor.view(), stage->width())
+                             : to_state(evidence, node, *stage, tensor, false));
   });
-  for (size_t i = 0; i < traced.size(); ++i)
-    states[{traced[i].first, traced[i].second->id.stage}] = carry(std::move(decoded[i]));
+  std::map<StateKey, Matrix> sliding;
+  for (size_t i = 0; i < traced.size(); ++i) {
+    const auto [node, stage] = traced[i];
+    if (first_judged_row(evidence, node, *stage) > 0) {
+      sliding[{node, stage->id.stage}] = std::move(decoded[i][0]);
+    } else {
+      states[{node, stage->id.stage}] = carry(std::move(decoded[i]));
+    }
+  }
+  place_sliding_caches(*this, sliding);
 }
 
 Matrix read_state(const Evidence& evidence, int node, const StageInfo& stage, bool whole) {

@@ -24,7 +24,7 @@ CarriedPtr carry(std::vector<Matrix> lanes);
 // One node's rows between two layers.
 struct Residual {
   CarriedPtr h;
-  CarriedPtr before_mlp;                   // the last layer's mixer_residual; null after the embedding
+  CarriedPtr before_last;                  // h without the last layer's last term; null if there is none
   std::map<TensorId, CarriedPtr> earlier;  // the stages that later layers read
 };
 
@@ -51,7 +51,8 @@ struct Case : Scene {
   std::map<Stage, Matrix> tapped;
 };
 
-// The engine's state, with a cache cut or padded with zeros to the node's length unless `whole`.
+// The engine's state, with a cache cut or padded with zeros to the node's length unless `whole`. A sliding
+// one that has fewer rows is taken to hold the last positions in order.
 Matrix read_state(const Evidence& evidence, int node, const StageInfo& stage, bool whole = false);
 
 }  // namespace firstdiff

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "core/stage.h"
-#include "harness/report/measure.h"
+#include "harness/result/measure.h"
 
 namespace firstdiff {
 

@@ -6,7 +6,7 @@
 
 #include "core/error.h"
 #include "core/fingerprint.h"
-#include "harness/judge/declared.h"
+#include "harness/trace/conventions.h"
 
 namespace firstdiff {
 
@@ -17,27 +17,30 @@ bool has_tensors(const Trace& trace, int event, int seq) {
   return next != trace.shapes().end() && next->first.event == event && next->first.seq == seq;
 }
 
-// In release 0.1.0, Mamba-2's norm took all channels together for a Hugging Face folder, unless the engine
-// declared otherwise. Its traces, which hold half a fingerprint, are judged by that default.
-std::vector<Convention::Kind> with_default_of_trace(std::vector<Convention::Kind> conventions,
-                                                    const Model& model, const TraceHeader& header) {
-  const bool declared = std::ranges::any_of(conventions, [](Convention::Kind kind) {
-    return kind == Convention::mamba_norm_whole || kind == Convention::mamba_norm_per_group;
-  });
-  std::error_code ignored;
-  if (!declared && is_first_half(header.fingerprint) && first_mamba(model) &&
-      first_mamba(model)->map.sources > 1 && std::filesystem::exists(model.path / "config.json", ignored))
-    conventions.push_back(Convention::mamba_norm_whole);
-  return conventions;
+// A trace is judged by the defaults of the release that wrote it, unless the engine declared otherwise.
+std::vector<size_t> conventions_to_follow(const Reference& model, const Trace& trace,
+                                          std::vector<std::string> names) {
+  const auto place_of = [&](const std::string& name) {
+    return find_convention(model.conventions, name, trace.file());
+  };
+  for (const std::string& name : model.assumed_for(trace.header().fingerprint)) {
+    if (std::ranges::count(names, name) +
+            std::ranges::count(names, model.conventions[place_of(name)].opposite) ==
+        0)
+      names.push_back(name);
+  }
+  std::vector<size_t> places(names.size());
+  std::ranges::transform(names, places.begin(), place_of);
+  return places;
 }
 
 }  // namespace
 
-Evidence::Evidence(const Model& model, const Trace& trace, std::vector<Convention::Kind> conventions)
+Evidence::Evidence(const Reference& model, const Trace& trace, std::vector<std::string> conventions)
     : model(model),
       trace(trace),
-      table(model),
-      conventions(with_default_of_trace(std::move(conventions), model, trace.header())),
+      schema(model.schema),
+      conventions(conventions_to_follow(model, trace, std::move(conventions))),
       history_(model.vocab, [&trace](int event, int seq) { return has_tensors(trace, event, seq); }) {
   const TraceHeader& header = trace.header();
   if (!same_model(header.fingerprint, model.fingerprint)) {
@@ -54,7 +57,8 @@ Evidence::Evidence(const Model& model, const Trace& trace, std::vector<Conventio
     }
   }
 
-  for (const Node& node : history_.nodes()) require_within_window(model, node.length());
+  for (const Phase phase : {Phase::prefill, Phase::decode, Phase::unknown})
+    arithmetics_[static_cast<size_t>(phase)] = header.precision.in(phase, schema);
 
   std::map<std::pair<int, int>, int> tokens;  // by event and sequence
   for (const Node& node : history_.nodes())
@@ -64,8 +68,8 @@ Evidence::Evidence(const Model& model, const Trace& trace, std::vector<Conventio
       const auto found = tokens.find({key.event, key.seq});
       if (found == tokens.end())
         throw InputError(fmt::format("{} is for sequence {}, which is not in use", name_of(key.id), key.seq));
-      const StageInfo* stage = table.find(key.id);
-      checked_rows(stage ? *stage : stage_named(name_of(key.id), table), shape, found->second);
+      const StageInfo* stage = schema.find(key.id);
+      checked_rows(stage ? *stage : stage_named(name_of(key.id), schema), shape, found->second);
     } catch (const InputError& error) {
       throw InputError(trace.file(key.event),
                        fmt::format("step {}: {}", header.events[key.event].step, error.what()));
@@ -75,7 +79,7 @@ Evidence::Evidence(const Model& model, const Trace& trace, std::vector<Conventio
 
 int Evidence::rows(int node, TensorId id) const {
   return has(node, id)
-             ? static_cast<int>(element_count(trace.shapes().at(key(node, id))) / table.at(id).width())
+             ? static_cast<int>(element_count(trace.shapes().at(key(node, id))) / schema.at(id).width())
              : 0;
 }
 

@@ -1,30 +1,34 @@
-// All that the judge sees: a model and a trace that is known to fit it.
+// All that the judge sees: a reference and a trace that is known to fit it.
 #pragma once
 
-#include "harness/trace/conventions.h"
 #include "harness/trace/trace.h"
+#include "reference/reference.h"
 
 namespace firstdiff {
 
 class Evidence {
  public:
   // Throws InputError if the trace's steps, tokens, names or shapes cannot be this model's.
-  Evidence(const Model& model, const Trace& trace, std::vector<Convention::Kind> conventions = {});
+  // `conventions` are the names of those that were declared.
+  Evidence(const Reference& model, const Trace& trace, std::vector<std::string> conventions = {});
+  Evidence(Reference&& model, const Trace& trace, std::vector<std::string> conventions = {}) = delete;
 
-  const Model& model;
+  const Reference& model;
   const Trace& trace;
-  const Schema table;
-  const std::vector<Convention::Kind> conventions;
+  const Schema& schema;
+  const std::vector<size_t> conventions;  // that the replay follows, as places in model.conventions
 
   const History& history() const { return history_; }
   TensorKey key(int node, TensorId id) const { return {history_[node].event, history_[node].seq, id}; }
   bool has(int node, TensorId id) const { return node != kEmpty && trace.has(key(node, id)); }
   int rows(int node, TensorId id) const;  // 0 if it is not there
   Phase phase(int node) const;
+  const Arithmetics& arithmetics(Phase phase) const { return arithmetics_[static_cast<size_t>(phase)]; }
   bool is_rollback(int node) const;  // the node is what a rollback left
 
  private:
   History history_;
+  std::array<Arithmetics, 3> arithmetics_;  // by phase
 };
 
 }  // namespace firstdiff

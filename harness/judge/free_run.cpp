@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "harness/judge/declared.h"
+#include "harness/judge/sliding.h"
 
 namespace firstdiff {
 
@@ -14,11 +14,11 @@ FreeRun::FreeRun(const Evidence& evidence, TraceSink* sink)
       sink_(sink),
       last_use_(last_uses(evidence.history())),
       residuals_(evidence.history().size()) {
-  for (const Convention::Kind kind : evidence.conventions)
+  for (const size_t kind : evidence.conventions)
     beside_[kind] = std::unique_ptr<FreeRun>(new FreeRun(evidence, kind));
 }
 
-FreeRun::FreeRun(const Evidence& evidence, Convention::Kind convention)
+FreeRun::FreeRun(const Evidence& evidence, size_t convention)
     : evidence_(evidence),
       sink_(nullptr),
       convention_(convention),
@@ -32,7 +32,7 @@ Matrix FreeRun::run(const Case& c) {
     if (window.part <= Window::layer) other->run(c);
   }
   segments_ = window.segments(evidence_.history());
-  Matrix h(window.rows(), evidence_.model.hidden);
+  Matrix h(window.rows(), evidence_.schema.hidden());
   for (size_t i = 0; i < segments_.size() && window.part != Window::embed; ++i) {
     const Span& span = window.spans[i];
     h.middleRows(segments_[i].first, span.rows) = residuals_[span.node].middleRows(span.first, span.rows);
@@ -62,6 +62,7 @@ void FreeRun::finish() {
   header.kernels = "cpu";
   header.precision = Precision::of(DType::f64);
   header.failure.reset();
+  header.schema = evidence_.schema;
   sink_->finish(header);
 }
 
@@ -70,7 +71,7 @@ std::optional<double> FreeRun::drift(int node, TensorId id) const {
   return found == drifts_.end() ? std::nullopt : std::optional(found->second.relative_l2());
 }
 
-double FreeRun::effect_of(Convention::Kind declared) const {
+double FreeRun::effect_of(size_t declared) const {
   const std::vector<Matrix>& changed = beside_.at(declared)->residuals_;
   double largest = 0;
   for (size_t node = 0; node < residuals_.size(); ++node) {
@@ -83,7 +84,7 @@ double FreeRun::effect_of(Convention::Kind declared) const {
 }
 
 void FreeRun::edit(reference::Site site, Subject subject) {
-  apply_convention(convention_.value(), evidence_.model, site, subject);
+  evidence_.model.follow(convention_.value(), site, subject);
 }
 
 bool FreeRun::tap(Stage stage, Matrix& value) {
@@ -91,7 +92,7 @@ bool FreeRun::tap(Stage stage, Matrix& value) {
   for (const Segment& s : segments_) {
     const Node& node = evidence_.history()[s.id];
     const auto rows = value.middleRows(s.first, s.rows);
-    if (const TensorId id{case_->window.index, stage}; evidence_.table.at(id).read_later)
+    if (const TensorId id{case_->window.index, stage}; evidence_.schema.at(id).read_later)
       read_later_[{s.id, id}] = rows;
     if (node.kind != Node::eval) continue;
     if (engine != case_->tapped.end()) {
@@ -108,7 +109,7 @@ bool FreeRun::tap(Stage stage, Matrix& value) {
 }
 
 Matrix FreeRun::earlier(TensorId id) {
-  Matrix rows(case_->window.rows(), evidence_.table.at(id).width());
+  Matrix rows(case_->window.rows(), evidence_.schema.at(id).width());
   for (const Segment& s : segments_) rows.middleRows(s.first, s.rows) = read_later_.at({s.id, id});
   return rows;
 }
@@ -125,7 +126,8 @@ bool FreeRun::store(Stage state, const Segment& segment, Matrix& value) {
   const TensorId id{case_->window.index, state};
   const auto tensor = for_sink(id, value);
   ErrorSums drift;
-  Index first = 0;
+  Index first =
+      evidence_.has(segment.id, id) ? first_judged_row(evidence_, segment.id, evidence_.schema.at(id)) : 0;
   for (const Span& span : case_->window.run_ending_in(segment.id)) {
     const Index end = span.node == segment.id ? value.rows() : evidence_.history()[span.node].length();
     if (evidence_.has(span.node, id)) {
@@ -136,13 +138,13 @@ bool FreeRun::store(Stage state, const Segment& segment, Matrix& value) {
     if (tensor) pending_.push_back({evidence_.key(span.node, id), tensor, end});
     first = end;
   }
-  const bool cache = evidence_.table.at(id).kind == StageKind::cache;
+  const bool cache = evidence_.schema.at(id).kind == StageKind::cache;
   states_[{segment.id, state}] = cache ? value : std::move(value);
   return false;
 }
 
 std::shared_ptr<const Tensor> FreeRun::for_sink(TensorId id, const reference::Block& rows) const {
-  return sink_ ? std::make_shared<Tensor>(reference::to_tensor(rows, evidence_.table.at(id).row)) : nullptr;
+  return sink_ ? std::make_shared<Tensor>(reference::to_tensor(rows, evidence_.schema.at(id).row)) : nullptr;
 }
 
 void FreeRun::write(int node, Stage stage, const reference::Block& rows) {

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "harness/judge/case.h"
-#include "harness/report/measure.h"
+#include "harness/result/measure.h"
 
 namespace firstdiff {
 
@@ -21,10 +21,11 @@ class FreeRun : private reference::Taps, private reference::Edits {
   // The relative L2 error of a traced tensor that `run` has seen.
   std::optional<double> drift(int node, TensorId id) const;
   // Once the layers have run: the largest relative L2 change of a token's last hidden state.
-  double effect_of(Convention::Kind declared) const;
+  // `declared` is one of Evidence::conventions.
+  double effect_of(size_t declared) const;
 
  private:
-  FreeRun(const Evidence& evidence, Convention::Kind convention);
+  FreeRun(const Evidence& evidence, size_t convention);
 
   // The first rows of a tensor, which joined nodes share.
   struct Pending {
@@ -44,8 +45,8 @@ class FreeRun : private reference::Taps, private reference::Edits {
 
   const Evidence& evidence_;
   TraceSink* sink_;
-  std::optional<Convention::Kind> convention_;  // that this run follows
-  std::map<Convention::Kind, std::unique_ptr<FreeRun>> beside_;
+  std::optional<size_t> convention_;  // that this run follows
+  std::map<size_t, std::unique_ptr<FreeRun>> beside_;
   std::vector<int> last_use_;
   std::vector<Matrix> residuals_;  // by node
   std::map<StateKey, Matrix> states_;

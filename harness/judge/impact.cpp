@@ -1,8 +1,8 @@
 #include "harness/judge/impact.h"
 
 #include "core/interrupt.h"
-#include "harness/report/logit_shift.h"
-#include "reference/parallel.h"
+#include "harness/result/logit_shift.h"
+#include "reference/linalg/parallel.h"
 
 namespace firstdiff {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "harness/judge/free_run.h"
-#include "harness/report/report.h"
+#include "harness/result/report.h"
 
 namespace firstdiff {
 

@@ -10,7 +10,7 @@
 #include "harness/judge/bias.h"
 #include "harness/judge/heap.h"
 #include "harness/judge/score.h"
-#include "reference/parallel.h"
+#include "reference/linalg/parallel.h"
 
 namespace firstdiff {
 namespace {
@@ -56,6 +56,7 @@ Detail detail_of(const Evidence& evidence, const Case& c, const NodeRows& part) 
       Detail::of({elements(part.engine()), elements(part.exact()), elements(part.variance()), stage.width(),
                   stage.head_width(), stage.is_state() ? part.first : node.position + span->first});
   if (stage.kind == StageKind::cache && node.kind == Node::eval &&
+      (stage.reach == 0 || evidence.rows(part.node, stage.id) >= node.length()) &&
       (node.before == kEmpty || evidence.has(node.before, stage.id))) {
     const Matrix before = node.before == kEmpty ? Matrix() : read_state(evidence, node.before, stage, true);
     const Matrix after = read_state(evidence, part.node, stage, true);
@@ -76,7 +77,7 @@ class Sweep {
   Judgement run() && {
     HeapTrimmer heap;
     for (const Window& window : embed_windows(evidence_)) judge_window(window, options_.free_run);
-    for (int layer = 0; layer < std::ssize(evidence_.model.layers); ++layer) {
+    for (int layer = 0; layer < evidence_.schema.layers(); ++layer) {
       bias_ = {};
       for (const Window& window : layer_windows(evidence_, layer, !options_.no_shortcuts)) {
         if (!judge_window(window, options_.free_run)) {
@@ -96,7 +97,7 @@ class Sweep {
   using Order = std::tuple<int, int, int>;
 
   Order order_of(const Comparison& c) const {
-    return {evidence_.history()[c.node].event, evidence_.table.order(c.id), c.seq};
+    return {evidence_.history()[c.node].event, evidence_.schema.order(c.id), c.seq};
   }
 
   Scene scene_from(Window window, int node) const {

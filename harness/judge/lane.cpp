@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "harness/judge/declared.h"
+#include "harness/judge/sliding.h"
 
 namespace firstdiff {
 namespace {
@@ -20,7 +20,8 @@ class Lane : public reference::Taps, public reference::Edits {
         lane_(lane),
         rounding_(rounding),
         chooser_(chooser),
-        computed_(computed) {}
+        computed_(computed),
+        before_last_(stage_before_last(c.evidence->schema, c.window.index)) {}
 
   LaneResult run() && {
     const Window& window = case_.window;
@@ -36,15 +37,15 @@ class Lane : public reference::Taps, public reference::Edits {
     if (traced || stage == Stage::logits) hand_over({kEmpty, stage}, std::exchange(value, {}));
     if (stage == Stage::logits) return true;  // nothing follows, and a copy would be large
     if (traced) value = engine->second;
-    if (stage == Stage::mixer_residual) result_.before_mlp = value;
+    if (stage == before_last_) result_.before_last = value;
     const TensorId id{case_.window.index, stage};
-    if (case_.evidence->table.at(id).read_later) result_.read_later[id] = value;
+    if (case_.evidence->schema.at(id).read_later) result_.read_later[id] = value;
     return traced;
   }
 
   Matrix earlier(TensorId id) override {
     return gather([id](const Residual& r) { return r.earlier.at(id); }, id.stage,
-                  case_.evidence->table.at(id).width());
+                  case_.evidence->schema.at(id).width());
   }
 
   void route(Stage, const Matrix& scores, reference::Routing& routing) override {
@@ -68,21 +69,29 @@ class Lane : public reference::Taps, public reference::Edits {
       result_.untraced[{segment.id, state}] = value;
       return false;
     }
+    const StageInfo& stage = case_.evidence->schema.at({case_.window.index, state});
+    // The step's first tokens may see rows that a sliding cache has dropped by its end.
+    const Matrix unjudged = value.topRows(first_judged_row(*case_.evidence, segment.id, stage));
     hand_over({segment.id, state}, std::move(value));
     // Only a cache is used again in the step that writes it.
-    if (case_.evidence->table.at({case_.window.index, state}).kind == StageKind::cache)
+    if (stage.kind == StageKind::cache) {
       value = engine->second->in(0);
+      value.topRows(unjudged.rows()) = unjudged;
+    }
     return true;
   }
 
   void edit(Site site, Subject subject) override {
-    apply_conventions(*case_.evidence, site, subject);
+    for (const size_t convention : case_.evidence->conventions)
+      case_.evidence->model.follow(convention, site, subject);
     if (!options_.edit) return;
     options_.edit(site, subject,
                   {[this] { return input(); },
                    [this] {
-                     return gather(&Residual::before_mlp, Stage::mixer_residual,
-                                   case_.evidence->model.hidden);
+                     const Schema& schema = case_.evidence->schema;
+                     const Stage source =
+                         stage_before_last(schema, case_.window.layer_before(schema)).value();
+                     return gather(&Residual::before_last, source, schema.hidden());
                    },
                    rounding_});
   }
@@ -98,7 +107,7 @@ class Lane : public reference::Taps, public reference::Edits {
 
   Matrix input() {
     return gather(&Residual::h, case_.window.index == 0 ? Stage::embed : Stage::output,
-                  case_.evidence->model.hidden);
+                  case_.evidence->schema.hidden());
   }
 
   Matrix gather(const std::function<CarriedPtr(const Residual&)>& pick, Stage source, Index width) {
@@ -121,10 +130,16 @@ class Lane : public reference::Taps, public reference::Edits {
   Rounding& rounding_;
   const Chooser& chooser_;
   const Computed& computed_;
+  std::optional<Stage> before_last_;
   LaneResult result_;
 };
 
 }  // namespace
+
+std::optional<Stage> stage_before_last(const Schema& schema, int layer) {
+  const auto sum = layer == kNoLayer ? std::nullopt : schema.sum_at({layer, Stage::output});
+  return sum && sum->stream->id.layer == layer ? std::optional(sum->stream->id.stage) : std::nullopt;
+}
 
 LaneResult run_lane(const Case& c, const ReplayOptions& options, int lane, Rounding& rounding,
                     const Chooser& chooser, const Computed& computed) {

@@ -11,8 +11,11 @@ struct LaneResult {
   std::map<StateKey, Matrix> computed;  // each checked tensor, before the engine's took its place
   std::map<StateKey, Matrix> untraced;  // states
   std::map<TensorId, Matrix> read_later;
-  Matrix h, before_mlp;
+  Matrix h, before_last;  // see Residual
 };
+
+// The stage of the residual stream to which a layer adds its last term; nothing if it does not end in a sum.
+std::optional<Stage> stage_before_last(const Schema& schema, int layer);
 
 // Takes a checked tensor in place of LaneResult::computed.
 using Computed = std::function<void(StateKey, Matrix)>;

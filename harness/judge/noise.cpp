@@ -18,11 +18,6 @@ using reference::elements;
 // the L1 cache.
 constexpr size_t kTableSize = 1 << 12, kRun = 128;
 
-// Tensor cores may cut an f32 input down to tf32's 11 bits rather than round it.
-constexpr double kTf32Roundoff = 0x1p-10;
-// 3xTF32 splits each input into two such parts, and leaves out the product of the small ones.
-constexpr double kTf32x3Roundoff = 0x1p-21;
-
 // NVIDIA's bounds: the relative error of tanh.approx, and the absolute one of sin.approx and cos.approx on
 // [-π, π]. Those two first multiply the angle by 1/2π, and cut the product towards zero.
 constexpr double kFastTanhError = 0x1p-11, kFastSineError = 0x1p-21, kFastAngleError = 0x1p-23;
@@ -137,18 +132,25 @@ Array parameter_amplitude(const Arithmetic& arithmetic, std::span<const double> 
   return (rounded == w).select(0, roundoff(type).u * w.abs() + roundoff(type).t);
 }
 
+void add_variance_of(Roundoff r, const Matrix& x, Matrix& variance) {
+  variance.array() += (r.u * x.array().abs() + r.t).square() * (1.0 / 3);
+}
+
 // The relative error with which tensor cores take each f32 factor.
-double factor_roundoff(const MatmulInput& input) {
-  if (input.kind == MatmulInput::tf32) return kTf32Roundoff;
-  return input.kind == MatmulInput::tf32x3 ? kTf32x3Roundoff : 0;
+double factor_roundoff(const std::optional<NumberFormat>& input) {
+  return input && input->is_tensor_core_input() ? roundoff(*input).u : 0;
 }
 
 // The squared amplitude of what happens to x on its way into a product.
-Matrix input_noise(const MatmulInput& input, const Matrix& x) {
-  if (input.kind == MatmulInput::floating) return 3 * rounding_variance(input.type, x);
-  if (const double u = factor_roundoff(input); u > 0) return 2 * (u * x).cwiseAbs2();  // the weight's too
+Matrix input_noise(const std::optional<NumberFormat>& format, const Matrix& x) {
+  if (const double u = factor_roundoff(format); u > 0) return 2 * (u * x).cwiseAbs2();  // the weight's too
   Matrix noise = Matrix::Zero(x.rows(), x.cols());
-  if (input.kind != MatmulInput::int8) return noise;
+  if (!format) return noise;
+  const NumberFormat& input = *format;
+  if (input.block == 0) {
+    add_variance_of(roundoff(input), x, noise);
+    return 3 * noise;
+  }
   for (Index t = 0; t < x.rows(); ++t) {
     for (Index first = 0; first < x.cols(); first += input.block) {
       const auto block = x.row(t).segment(first, std::min<Index>(input.block, x.cols() - first)).array();
@@ -183,12 +185,6 @@ double shrinkage(const Arithmetic& arithmetic, Index terms) {
 
 }  // namespace
 
-Roundoff roundoff(DType type) {
-  if (type == DType::bf16) return {0x1p-8, 0x1p-126};
-  if (type == DType::f16) return {0x1p-11, 0x1p-25};
-  return {type == DType::f64 ? 0x1p-53 : 0x1p-24, 0x1p-126};
-}
-
 Matrix rounding_variance(DType type, const Matrix& x) {
   Matrix variance = Matrix::Zero(x.rows(), x.cols());
   add_rounding_variance(type, x, variance);
@@ -196,8 +192,7 @@ Matrix rounding_variance(DType type, const Matrix& x) {
 }
 
 void add_rounding_variance(DType type, const Matrix& x, Matrix& variance) {
-  const auto [u, t] = roundoff(type);
-  variance.array() += (u * x.array().abs() + t).square() * (1.0 / 3);
+  add_variance_of(roundoff(type), x, variance);
 }
 
 void at_least_one_rounding(DType type, const Matrix& x, double share, Matrix& squares) {
@@ -211,7 +206,7 @@ Matrix measure_product(const Arithmetic& arithmetic, const Linear& linear, const
   Matrix squares = input_noise(arithmetic.matmul_input, x) + (sum * sum + weight * weight) * x.cwiseAbs2();
   if (input) squares += 3 * rounding_variance(*input, x);
   if (input && !holds(arithmetic.type, *input)) squares += 3 * rounding_variance(arithmetic.type, x);
-  Matrix y = reference::Weights{linear.weight, arithmetic.weights}.apply(x, squares);
+  Matrix y = reference::Weights{linear.weight, arithmetic.weights, linear.codec.get()}.apply(x, squares);
   const double of_result = sum + factor_roundoff(arithmetic.matmul_input);
   squares = (squares + (of_result * y).cwiseAbs2()) * (1.0 / 3);
   variance = std::move(squares);
@@ -255,8 +250,9 @@ void Noise::round(Roundoff r, Values x) {
 
 // A chunked scan is made of matrix products, whose factors are the values that it would otherwise store.
 Roundoff Noise::stored_roundoff(Stage stage) const {
-  Roundoff r = roundoff(arithmetics_.of(stage).type);
-  if (stage == Stage::scan) r.u = std::max(r.u, factor_roundoff(arithmetics_.of(stage).matmul_input));
+  const Arithmetic& arithmetic = arithmetics_.of(stage);
+  Roundoff r = roundoff(arithmetic.type);
+  if (arithmetic.role == Role::scan) r.u = std::max(r.u, factor_roundoff(arithmetic.matmul_input));
   return r;
 }
 
@@ -303,8 +299,7 @@ void Noise::near_one(Site site, Values x) {
   round(Roundoff{0, roundoff(arithmetics_.of(site.stage).accumulate).u}, x);
 }
 
-void Noise::activated(Site site, reference::Activation function, const Matrix& x, Matrix& y) {
-  using reference::Activation;
+void Noise::activated(Site site, Activation function, const Matrix& x, Matrix& y) {
   if (!arithmetics_.of(site.stage).fast_tanh) return;
   Matrix amplitude;  // at first, the part of y that is a multiple of a tanh
   if (function == Activation::tanh) amplitude = y;
@@ -361,9 +356,8 @@ Matrix Noise::summed(Site site, Index terms, Matrix y, Matrix squares) {
   double share = sum_roundoff(arithmetic, terms);
   // Attention's two products round both factors, as other products do their input. But int8 is for those that
   // have quantised weights.
-  if (const MatmulInput& input = arithmetic.matmul_input; site.stage == Stage::attn) {
-    const double factor =
-        input.kind == MatmulInput::floating ? roundoff(input.type).u : factor_roundoff(input);
+  if (const auto& input = arithmetic.matmul_input; arithmetic.role == Role::attention) {
+    const double factor = input && input->block == 0 ? roundoff(*input).u : 0;
     share = std::sqrt(share * share + 2 * factor * factor);
   }
   squares = share * (squares + y.cwiseAbs2()).cwiseSqrt();

@@ -12,13 +12,6 @@ using reference::Index;
 using reference::Matrix;
 using reference::Site;
 
-struct Roundoff {
-  double u;  // the largest relative error of one rounding
-  double t;  // the largest absolute error near zero: half of f16's least subnormal, else a flush to zero
-};
-
-Roundoff roundoff(DType type);
-
 // The variance of (u·|x| + t)·ξ, with ξ uniform on [-1, 1].
 Matrix rounding_variance(DType type, const Matrix& x);
 void add_rounding_variance(DType type, const Matrix& x, Matrix& variance);
@@ -61,7 +54,7 @@ class Noise : public reference::Rounding {
   void frequencies(Site site, Values f) override;
   void sine(Site site, const Matrix& angles, Matrix& y) override;
   void near_one(Site site, Values x) override;
-  void activated(Site site, reference::Activation function, const Matrix& x, Matrix& y) override;
+  void activated(Site site, Activation function, const Matrix& x, Matrix& y) override;
   void decays(Site site, Values w) override;
   void kink(Site site, Matrix& x) override;
   void chunked(Site site, Matrix& log_decay, const reference::Segment& segment) override;

@@ -7,7 +7,7 @@
 #include "core/interrupt.h"
 #include "harness/judge/lane.h"
 #include "harness/judge/spread.h"
-#include "reference/parallel.h"
+#include "reference/linalg/parallel.h"
 
 namespace firstdiff {
 namespace {
@@ -20,7 +20,7 @@ constexpr int kLanesAtOnce = 4;  // one that runs ahead holds its tensors until 
 
 Check make_check(const Case& c, StateKey key, Matrix exact) {
   const auto [node, stage] = key;
-  Check check{&c.evidence->table.at({c.window.index, stage}), node, nullptr, std::move(exact)};
+  Check check{&c.evidence->schema.at({c.window.index, stage}), node, nullptr, std::move(exact)};
   if (node != kEmpty) {
     check.engine = &c.states.at(key)->in(0);
   } else if (c.tapped.contains(stage)) {
@@ -35,8 +35,9 @@ bool hands_on_lanes(const Case& c, const LaneResult& exact) {
   for (const auto& [id, unused] : exact.read_later) {
     if (!c.tapped.contains(id.stage)) return true;
   }
-  return c.window.part == Window::layer && !(exact.untraced.empty() && c.tapped.contains(Stage::output) &&
-                                             c.tapped.contains(Stage::mixer_residual));
+  if (c.window.part != Window::layer) return false;
+  const Stage before_last = stage_before_last(c.evidence->schema, c.window.index).value_or(Stage::output);
+  return !(exact.untraced.empty() && c.tapped.contains(Stage::output) && c.tapped.contains(before_last));
 }
 
 // One check that does not is reason enough to go on. They are tried in groups that do not depend on the
@@ -94,8 +95,9 @@ void keep_outputs(const Case& c, std::vector<LaneResult>& lanes, Replay& out) {
     if (c.window.part == Window::embed) {
       out.outputs.push_back({rows_of(&LaneResult::h, Stage::embed, segment)});
     } else if (c.window.part == Window::layer) {
+      const auto before_last = stage_before_last(c.evidence->schema, c.window.index);
       out.outputs.push_back({rows_of(&LaneResult::h, Stage::output, segment),
-                             rows_of(&LaneResult::before_mlp, Stage::mixer_residual, segment),
+                             before_last ? rows_of(&LaneResult::before_last, *before_last, segment) : nullptr,
                              c.inputs[out.outputs.size()].earlier});
       for (const auto& kept : lanes[0].read_later) {
         const TensorId id = kept.first;

@@ -13,8 +13,8 @@ struct Check;
 
 // What an edit may use of the lane that it runs in.
 struct LaneView {
-  std::function<Matrix()> input;       // of the window
-  std::function<Matrix()> before_mlp;  // that input, less the MLP term of the layer before
+  std::function<Matrix()> input;        // of the window
+  std::function<Matrix()> before_last;  // that input, less the last term of the layer before
   reference::Rounding& rounding;
 };
 

@@ -9,7 +9,7 @@
 
 #include "harness/judge/comparison.h"
 #include "harness/judge/lane.h"
-#include "reference/parallel.h"
+#include "reference/linalg/parallel.h"
 
 namespace firstdiff {
 namespace {
@@ -25,7 +25,7 @@ constexpr int kMostContenders = 16;
 // The first traced activation of the layer that is computed from the choice. Each is linear in the branches.
 std::optional<Stage> witness_of(const Case& c, const StageInfo& choice) {
   std::set<TensorId> reached{choice.id};
-  for (const StageInfo& stage : c.evidence->table.layer(c.window.index)) {
+  for (const StageInfo& stage : c.evidence->schema.layer(c.window.index)) {
     if (std::ranges::none_of(stage.inputs, [&](TensorId id) { return reached.contains(id); })) continue;
     if (c.tapped.contains(stage.id.stage)) return stage.id.stage;
     reached.insert(stage.id);
@@ -95,12 +95,12 @@ std::vector<Flags> take_turns(const Flags& row, const std::vector<Index>& open, 
 
 Router::Router(const Case& c, const ReplayOptions& options) : case_(c), options_(options) {
   if (c.window.part != Window::layer) return;
-  const Schema& table = c.evidence->table;
-  for (const StageInfo& stage : table.layer(c.window.index)) {
+  const Schema& schema = c.evidence->schema;
+  for (const StageInfo& stage : schema.layer(c.window.index)) {
     if (stage.chosen > 0) stage_ = &stage;
   }
   if (!stage_) return;
-  if (options.only && table.order({c.window.index, *options.only}) < table.order(stage_->id)) {
+  if (options.only && schema.order({c.window.index, *options.only}) < schema.order(stage_->id)) {
     chooser_.route = [](int, const Matrix&, Routing& routing) { routing.evaluated.setZero(); };
     return;
   }
@@ -158,11 +158,12 @@ Flags Router::contested(const Matrix& scores, const Flags& taken) const {
 
 // One exact lane gives every branch that is in question, and the witness without any branch.
 void Router::fit_to(Stage witness) {
-  Matrix scores;
+  Matrix scores, weights;
   Flags open, evaluated;
   std::map<Index, Matrix> branches;
   const Chooser candidates{[&](int, const Matrix& seen, Routing& routing) {
                              scores = seen;
+                             weights = routing.weights;
                              fitted_ = routing.taken;
                              open = contested(seen, routing.taken);
                              evaluated = routing.evaluated =
@@ -187,8 +188,7 @@ void Router::fit_to(Stage witness) {
     std::vector<bool> movable;
     for (Index i = 0; i < terms.rows(); ++i) {
       const Index e = columns[i];
-      terms.row(i) = std::exp(scores(t, e) - scores(t, columns[0])) *
-                     branches.at(e).row(next_row[e]++).cwiseProduct(trust);
+      terms.row(i) = weights(t, e) * branches.at(e).row(next_row[e]++).cwiseProduct(trust);
       in[i] = (*fitted_)(t, e) ? 1 : 0;
       movable.push_back(open(t, e));
     }
@@ -232,9 +232,8 @@ std::map<Index, std::string> Router::wrong_choices() {
     const double noise = std::sqrt(variance_(t, in) + variance_(t, out));
     if (gap > kAlarm * noise) {
       wrong[t] = fmt::format(
-          "expert {} was chosen, but expert {} has a router logit {:.3g} higher, where rounding explains "
-          "{:.2g}",
-          in, out, gap, kAlarm * noise);
+          "expert {} was chosen, but expert {} has a {} {:.3g} higher, where rounding explains {:.2g}", in,
+          out, case_.evidence->schema.at(stage_->inputs.at(0)).label, gap, kAlarm * noise);
     }
   }
   return wrong;

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/simd.h"
+#include "harness/judge/sliding.h"
 
 namespace firstdiff {
 namespace {
@@ -81,7 +82,7 @@ bool is_truncated_cache(const Evidence& evidence, const NodeRows& part) {
   const Node& node = evidence.history()[part.node];
   return stage.kind == StageKind::cache && evidence.is_rollback(part.node) &&
          evidence.has(node.before, stage.id) &&
-         read_state(evidence, node.before, stage).topRows(part.rows) == part.engine();
+         read_state(evidence, node.before, stage).middleRows(part.first, part.rows) == part.engine();
 }
 
 Matrix NodeRows::z() const {
@@ -94,7 +95,7 @@ std::vector<NodeRows> split_by_node(const Case& c, const Check& check) {
   if (!check.engine) return parts;
   if (check.node != kEmpty) {
     // A joined node has only its new rows, since the others are known to be unchanged.
-    Index first = 0;
+    Index first = first_judged_row(*c.evidence, check.node, *check.stage);
     for (const Span& span : c.window.run_ending_in(check.node)) {
       const Index end =
           span.node == check.node ? check.exact.rows() : c.evidence->history()[span.node].length();

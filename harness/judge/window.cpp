@@ -4,7 +4,6 @@
 #include <set>
 
 #include "harness/judge/appends.h"
-#include "reference/layers.h"
 
 namespace firstdiff {
 namespace {
@@ -45,9 +44,8 @@ class Cutter {
  private:
   bool fits(const Window& window, Window::Part part, Span span, const std::vector<Stage>& tapped) const {
     if (span.rows == 0 || window.rows() == 0) return true;
-    const Precision& precision = evidence_.trace.header().precision;
     return window.part == part && window.tapped == tapped &&
-           precision.in(window.phase) == precision.in(evidence_.phase(span.node));
+           evidence_.arithmetics(window.phase) == evidence_.arithmetics(evidence_.phase(span.node));
   }
 
   const Evidence& evidence_;
@@ -115,25 +113,25 @@ Tokens Window::tokens(const History& history) const {
 }
 
 Matrix Window::run(const Evidence& evidence, reference::Pass& pass, const Matrix& h) const {
-  const Model& model = evidence.model;
-  if (part == layer) return reference::layer(pass, model.layers[index], h);
-  if (part == final_norm) return reference::final_norm(pass, model, h);
-  if (part == logits) return reference::head(pass, model, reference::final_norm(pass, model, h));
-  return reference::embed(pass, model, tokens(evidence.history()));
+  const Reference& model = evidence.model;
+  if (part == layer) return model.layer(pass, index, h);
+  if (part == final_norm) return model.final_norm(pass, h);
+  if (part == logits) return model.head(pass, model.final_norm(pass, h));
+  return model.embed(pass, tokens(evidence.history()));
 }
 
 std::vector<Window> embed_windows(const Evidence& evidence) {
-  return cut_nodes(evidence, Window::embed, kNoLayer, std::span(evidence.table.all()).first(1), 0,
+  return cut_nodes(evidence, Window::embed, kNoLayer, evidence.schema.embedding(), 0,
                    evidence.history().size());
 }
 
 std::vector<Window> layer_windows(const Evidence& evidence, int layer, bool join) {
-  return cut_nodes(evidence, Window::layer, layer, evidence.table.layer(layer), 0, evidence.history().size(),
+  return cut_nodes(evidence, Window::layer, layer, evidence.schema.layer(layer), 0, evidence.history().size(),
                    join ? only_appends(evidence, layer) : std::vector<bool>());
 }
 
 std::vector<Window> without_joins(const Evidence& evidence, const Window& window) {
-  return cut_nodes(evidence, Window::layer, window.index, evidence.table.layer(window.index),
+  return cut_nodes(evidence, Window::layer, window.index, evidence.schema.layer(window.index),
                    window.spans.front().node, window.spans.back().node + 1);
 }
 
@@ -154,7 +152,7 @@ std::vector<Window> head_windows(const Evidence& evidence, bool last_rows) {
           (last_rows && from_end == 1 && node.kind == Node::eval)) {
         heads.add(Window::logits, {n, row, 1}, tapped, evidence.model.vocab);
       } else if (from_end <= normed) {
-        norms.add(Window::final_norm, {n, row, 1}, tapped, evidence.model.hidden);
+        norms.add(Window::final_norm, {n, row, 1}, tapped, evidence.schema.hidden());
       }
     }
   }
@@ -178,7 +176,7 @@ std::vector<Window> head_windows(const Evidence& evidence, bool last_rows) {
 
 Matrix read_rows(const Evidence& evidence, const Window& window, Stage stage) {
   const TensorId id{window.index, stage};
-  const Index width = evidence.table.at(id).width();
+  const Index width = evidence.schema.at(id).width();
   Matrix all(window.rows(), width);
   const auto reader = evidence.trace.reader();
   Index next = 0;

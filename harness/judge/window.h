@@ -30,6 +30,10 @@ struct Window {
   std::vector<Span> spans;
 
   Index rows() const;
+  // The layer whose output the window starts from; kNoLayer if there is none.
+  int layer_before(const Schema& schema) const {
+    return part == embed ? kNoLayer : (part == layer ? index : schema.layers()) - 1;
+  }
   // The spans whose caches end in that of this node: it, and the run that it is joined to. Empty if the run
   // goes on.
   std::span<const Span> run_ending_in(int node) const;

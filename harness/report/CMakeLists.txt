@@ -1,6 +1,5 @@
 harness_library(report
-  SOURCES files html json layers logit_shift markdown measure moment postable report terminal waiver wording xml PUBLIC trace)
-set_source_files_properties(measure.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+  SOURCES files html json layers markdown postable terminal wording xml PUBLIC result)
 
 set(page ${CMAKE_CURRENT_SOURCE_DIR}/page)
 set(scripts data.js dom.js colours.js map.js tensor.js main.js)

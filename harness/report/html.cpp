@@ -7,7 +7,6 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
-#include "core/stage_facts.h"
 #include "core/text.h"
 #include "harness/report/layers.h"
 #include "harness/report/terminal.h"
@@ -77,12 +76,14 @@ class PageData {
   }
 
   std::string text() const {
-    constexpr std::array kRowAxes{"token", "position", "tap", "head"};  // by StageKind
+    constexpr std::array kRowAxes{"token", "position", "tap", "head", "row"};  // by StageKind
     const int layers = layer_count(report_);
     PageJson names = PageJson::array(), scenarios = PageJson::array();
     for (const TensorId id : report_.tensors) {
-      names.push_back({name_of(id), name_of(id.stage), summary_row(id, layers),
-                       kRowAxes.at(static_cast<size_t>(kind_of(id.stage)))});
+      names.push_back(
+          {name_of(id), name_of(id.stage), summary_row(id, layers),
+           kRowAxes.at(static_cast<size_t>(report_.states.contains(id.stage) ? report_.states.at(id.stage)
+                                                                             : StageKind::activation))});
     }
     for (const ScenarioResult& result : report_.scenarios) scenarios.push_back(scenario(result));
     add_details(scenarios);

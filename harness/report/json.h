@@ -2,7 +2,7 @@
 
 #include <nlohmann/json_fwd.hpp>
 
-#include "harness/report/report.h"
+#include "harness/result/report.h"
 
 namespace firstdiff {
 

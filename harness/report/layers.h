@@ -1,7 +1,7 @@
 // Compared tensors, summed up by layer.
 #pragma once
 
-#include "harness/report/report.h"
+#include "harness/result/report.h"
 
 namespace firstdiff {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/report/report.h"
+#include "harness/result/report.h"
 
 namespace firstdiff {
 

@@ -2,7 +2,7 @@
 // or data. The terminal and report.json say everything.
 #pragma once
 
-#include "harness/report/report.h"
+#include "harness/result/report.h"
 
 namespace firstdiff {
 

@@ -131,7 +131,11 @@ Facts setting_of(const Report& report) {
   } else {
     facts.push_back({"engine", describe(report.engine)});
     for (const std::string& name : report.engine.conventions)
-      facts.push_back({"declared", name + ": " + convention_named(name, "the report").summary});
+      facts.push_back(
+          {"declared",
+           name + ": " +
+               report.known_conventions[find_convention(report.known_conventions, name, "the report")]
+                   .summary});
   }
   for (size_t i = 0; i < report.waivers.size(); ++i) {
     const auto [count, largest] = report.waived(i);

@@ -2,7 +2,7 @@
 // format must escape them.
 #pragma once
 
-#include "harness/report/report.h"
+#include "harness/result/report.h"
 
 namespace firstdiff {
 

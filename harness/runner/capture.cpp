@@ -44,10 +44,11 @@ bool Capture::keeps(TensorId id) const {
 
 void Capture::check(const Schema& table) const {
   for (const int layer : layers) {
-    if (!table.find({layer, Stage::output}))
+    if (layer >= table.layers())
       throw InputError("--layers", fmt::format("this model has no layer {}", layer));
   }
   for (const Stage stage : stages) {
+    stage_called(std::string(name_of(stage)), &table, "--stages");
     const auto selected = [&](const StageInfo& each) { return each.id.stage == stage && keeps(each.id); };
     if (std::ranges::none_of(table.all(), selected)) {
       throw InputError("--stages", fmt::format("this model has no {}{}", name_of(stage),
@@ -65,7 +66,7 @@ Capture parse_capture(const std::optional<std::string>& layers, const std::optio
   }
   if (stages) {
     for (const std::string& name : items_of(*stages, "--stages"))
-      capture.stages.insert(stage_called(name, "--stages"));
+      capture.stages.insert(stage_called(name, nullptr, "--stages"));
   }
   return capture;
 }

@@ -16,23 +16,12 @@ DType coarser_of(DType a, DType b) { return coarseness(b) > coarseness(a) ? b : 
 DType finer_of(DType a, DType b) { return coarseness(b) < coarseness(a) ? b : a; }
 
 // The key of a declaration that a tensor speaks for, if any.
-const char* key_for(TensorId id) {
+const char* key_for(const StageInfo& stage) {
   // An embedding is a copy of weights, whatever the engine computes in.
-  if (id.stage == Stage::embed || id == TensorId{0, Stage::input}) return nullptr;
-  switch (id.stage) {
-    case Stage::k_cache:
-    case Stage::v_cache:
-      return "kv_cache";
-    case Stage::conv_state:
-      return "conv_state";
-    case Stage::shift_state:
-    case Stage::mlp_shift_state:
-      return "shift_state";
-    case Stage::recurrent_state:  // one that is narrower than f32 drifts, so that has to be declared
-      return nullptr;
-    default:
-      return "activations";
-  }
+  if (stage.id.stage == Stage::embed || stage.id == TensorId{0, Stage::input}) return nullptr;
+  // An accumulated state that is narrower than f32 drifts, so that has to be declared.
+  if (stage.kind == StageKind::accumulated || stage.kind == StageKind::opaque) return nullptr;
+  return stage.is_state() ? precision_key(stage) : "activations";
 }
 
 // Nothing for zeros and for values that are not finite, which every type holds.
@@ -51,8 +40,8 @@ std::optional<DType> coarsest_that_holds(const TensorView& tensor) {
 
 }  // namespace
 
-void ObservedTypes::add(TensorId id, const TensorView& value) {
-  const char* key = key_for(id);
+void ObservedTypes::add(const StageInfo& stage, const TensorView& value) {
+  const char* key = key_for(stage);
   if (!key) return;
   Group& group = groups_[key];
   group.coarsest = coarser_of(group.coarsest, value.dtype);

@@ -15,7 +15,7 @@ constexpr std::string_view kUndeclared = "null";
 
 class ObservedTypes {
  public:
-  void add(TensorId id, const TensorView& value);
+  void add(const StageInfo& stage, const TensorView& value);
 
   // No type in it is coarser than `asked`, which is what the engine was told to use, or finer than f32.
   Precision precision(DType asked) const;

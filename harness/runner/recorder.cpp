@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "core/text.h"
 #include "harness/runner/observed_types.h"
 #include "harness/scenario/op_json.h"
 #include "harness/trace/conventions.h"
@@ -23,9 +24,10 @@ int event_limit(const Op& generate) {
 // Passes on what an engine sends, once it is known to make sense, so that every trace can be judged.
 class Recorder : public Driver::Listener {
  public:
-  Recorder(const Model& model, const Schema& table, const Capture& capture, TraceSink& sink,
+  Recorder(const ModelFacts& model, Schema& table, const Capture& capture, TraceSink& sink,
            std::vector<Event>& events, bool adapter, ObservedTypes* types)
-      : table_(table),
+      : known_(model.is_known()),
+        table_(table),
         capture_(capture),
         history_(model.vocab, [](int, int) { return true; }),
         sink_(sink),
@@ -42,17 +44,15 @@ class Recorder : public Driver::Listener {
 
   void tensor(int seq, const std::string& name, const TensorView& value) override {
     const TensorKey key{static_cast<int>(events_.size()), seq, blame_taps([&] {
-                          const StageInfo& stage = stage_named(name, table_);
-                          // Until the event is known, any number of rows will do.
-                          checked_rows(stage, value.shape,
-                                       std::max<int>(1, element_count(value.shape) / stage.width()));
+                          const StageInfo& stage =
+                              known_ ? known_stage(name, value.shape) : any_stage(name, value.shape);
                           if (seq < 0 || seq >= History::kMaxSequences)
                             throw InputError(fmt::format("{} is for sequence {}", name, seq));
                           if (!pending_.emplace(std::pair(seq, stage.id), value.shape).second)
                             throw InputError(name + " was sent twice");
                           return stage.id;
                         })};
-    if (types_) types_->add(key.id, value);
+    if (types_) types_->add(table_.at(key.id), value);
     if (capture_.keeps(key.id)) sink_.add(key, value);
   }
 
@@ -77,6 +77,27 @@ class Recorder : public Driver::Listener {
   }
 
  private:
+  const StageInfo& known_stage(const std::string& name, const Shape& shape) const {
+    const StageInfo& stage = stage_named(name, table_);
+    // Until the event is known, any number of rows will do.
+    checked_rows(stage, shape, std::max<int>(1, element_count(shape) / stage.width()));
+    return stage;
+  }
+
+  const StageInfo& any_stage(const std::string& name, const Shape& shape) {
+    const auto id = parse_tensor_name(name);
+    if (!id) throw InputError(quote(name) + " is not a name for a tensor");
+    if (!table_.find(*id)) table_.insert(stage_as_sent(*id, shape));
+    const StageInfo& stage = table_.at(*id);
+    // This is a limit of the trace, and no fault of the engine's.
+    if (element_count(shape) % stage.width() != 0) {
+      throw AdapterError(fmt::format(
+          "{} has shape {}, but its rows had shape {} before; only a tensor's first axis may change", name,
+          to_string(shape), to_string(stage.row)));
+    }
+    return stage;
+  }
+
   template <class Check>
   static auto blame_engine(Check check) -> decltype(check()) {
     try {
@@ -115,7 +136,7 @@ class Recorder : public Driver::Listener {
         const auto [seq, id] = key;
         if (!tokens.contains(seq))
           throw InputError(fmt::format("{} is for sequence {}, which is not in use", name_of(id), seq));
-        checked_rows(table_.at(id), shape, tokens[seq]);
+        if (known_) checked_rows(table_.at(id), shape, tokens[seq]);
       }
     });
     pending_.clear();
@@ -123,7 +144,8 @@ class Recorder : public Driver::Listener {
     events_.push_back(std::move(event));
   }
 
-  const Schema& table_;
+  bool known_;
+  Schema& table_;
   const Capture& capture_;
   History history_;
   TraceSink& sink_;
@@ -136,16 +158,19 @@ class Recorder : public Driver::Listener {
   std::map<std::pair<int, TensorId>, Shape> pending_;
 };
 
-void describe_engine(const EngineInfo& info, TraceHeader& header) {
+void describe_engine(const ModelFacts& model, const EngineInfo& info, TraceHeader& header) {
   constexpr std::array kKernels{"cpu", "gpu", "emulated"};
   const std::string origin = fmt::format("engine {}: precision", info.name);
   header.engine = info.name;
   header.device = info.device;
-  for (const std::string& name : info.conventions)
-    header.conventions.push_back(convention_named(name, "engine " + info.name).name);
+  header.conventions = info.conventions;
   header.kernels = kKernels.at(info.kernels);
   if (info.precision != kUndeclared)
     header.precision = Precision::parse(parse_json(info.precision, origin), origin);
+  if (!model.is_known()) return;
+  // These throw for a misspelt name, before any step is run.
+  combine_conventions(model.conventions, {}, info.conventions, "engine " + info.name);
+  header.precision.in(Phase::prefill, model.schema);
 }
 
 }  // namespace
@@ -157,21 +182,23 @@ Capture capture_for(const Launcher& launcher, const Scenario& scenario) {
   return capture;
 }
 
-Recording record(Launcher& launcher, const Model& model, const Scenario& scenario, TraceSink& sink, bool taps,
-                 const Loaded& loaded) {
-  const Schema table(model);
+Recording record(Launcher& launcher, const ModelFacts& model, const Scenario& scenario,
+                 const MakeSink& make_sink, bool taps, const Loaded& loaded) {
   const Capture capture = capture_for(launcher, scenario);
-  capture.check(table);
-  const bool states = taps && std::ranges::any_of(table.all(), [&](const StageInfo& stage) {
-                        return stage.is_state() && capture.keeps(stage.id);
-                      });
+  if (model.is_known()) capture.check(model.schema);
+  const auto is_kept_state = [&](const StageInfo& stage) {
+    return stage.is_state() && capture.keeps(stage.id);
+  };
+  const bool states = taps && (!model.is_known() || std::ranges::any_of(model.schema.all(), is_kept_state));
   const Needs needs = needs_of(scenario, model.vocab);
   Recording recording{{.kernels = "unknown",
                        .precision = Precision::of(launcher.options().precision),
                        .fingerprint = model.fingerprint,
                        .scenario = scenario.name,
-                       .steps = static_cast<int>(scenario.steps.size())}};
+                       .steps = static_cast<int>(scenario.steps.size()),
+                       .schema = model.schema}};
   TraceHeader& header = recording.header;
+  const std::shared_ptr<TraceSink> sink = make_sink(header.schema);
   std::optional<ObservedTypes> types;
   std::string during;  // empty until the engine has loaded
   int step = 0;
@@ -179,7 +206,7 @@ Recording record(Launcher& launcher, const Model& model, const Scenario& scenari
     const Launcher::Running running = launcher.start(model.path, needs.sequences, needs.context, taps,
                                                      {states ? capture.states_every : 0, header.steps});
     const EngineInfo& info = running.info;
-    describe_engine(info, header);
+    describe_engine(model, info, header);
     if (info.precision == kUndeclared) types.emplace();
     recording.skipped = unmet(needs, info);
     if (!recording.skipped.empty()) {
@@ -191,8 +218,8 @@ Recording record(Launcher& launcher, const Model& model, const Scenario& scenari
       return recording;
     }
     if (loaded) loaded(info, header.precision);
-    Recorder recorder(model, table, capture, sink, header.events, (info.capabilities & FD_IS_ADAPTER) != 0,
-                      types ? &*types : nullptr);
+    Recorder recorder(model, header.schema, capture, *sink, header.events,
+                      (info.capabilities & FD_IS_ADAPTER) != 0, types ? &*types : nullptr);
     for (int next = 0; next < header.steps; ++next) {
       step = next;
       during = name_of(scenario.steps[step].kind);
@@ -215,7 +242,9 @@ Recording record(Launcher& launcher, const Model& model, const Scenario& scenari
                                 step, error.what()));
   }
   if (types) header.precision = types->precision(launcher.options().precision);
-  sink.finish(header);
+  // A name that selects nothing is misspelt, but an unknown model shows that only now.
+  if (!model.is_known() && taps && !header.failure) capture.check(header.schema);
+  sink->finish(header);
   return recording;
 }
 

@@ -69,19 +69,19 @@ Tally count_rows(const Scenario& scenario, int vocab, const Capture& capture) {
 
 }  // namespace
 
-int64_t trace_bytes(const Model& model, const Scenario& scenario, const Capture& capture,
+int64_t trace_bytes(const ModelFacts& model, const Scenario& scenario, const Capture& capture,
                     const Precision& precision) {
   const Tally tally = count_rows(scenario, model.vocab, capture);
-  const Schema table(model);
-  int64_t bytes = hdf5_header_bytes(tally.events, tally.tokens);
-  for (const StageInfo& stage : table.all()) {
+  const Arithmetics arithmetics = precision.in(Phase::prefill, model.schema);
+  int64_t bytes = hdf5_header_bytes(tally.events, tally.tokens) + std::ssize(to_json_text(model.schema));
+  for (const StageInfo& stage : model.schema.all()) {
     if (!capture.keeps(stage.id)) continue;
     const bool head = stage.id.stage == Stage::final_norm || stage.id.stage == Stage::logits;
     const int64_t rows = stage.kind == StageKind::cache ? tally.cache_rows
                          : stage.is_state()             ? tally.changes * stage.rows
                          : head                         ? tally.pieces
                                                         : tally.tokens;
-    const DType type = precision.in(Phase::prefill).of(stage.id.stage).type;
+    const DType type = arithmetics.of(stage.id.stage).type;
     bytes += hdf5_tensor_bytes(stage.is_state() ? tally.saves : tally.pieces, rows,
                                byte_size(type, stage.width()));
   }

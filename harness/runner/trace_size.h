@@ -10,7 +10,7 @@
 namespace firstdiff {
 
 // For an engine that shows every stage in its declared type, and the last row of final_norm and logits.
-int64_t trace_bytes(const Model& model, const Scenario& scenario, const Capture& capture,
+int64_t trace_bytes(const ModelFacts& model, const Scenario& scenario, const Capture& capture,
                     const Precision& precision);
 
 std::string size_text(int64_t bytes);  // "612 MB"

@@ -1,1 +1,1 @@
-harness_library(scenario SOURCES builtin history op_json scenario PUBLIC core PRIVATE reference)
+harness_library(scenario SOURCES builtin history op_json scenario PUBLIC core)

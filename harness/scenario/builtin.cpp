@@ -8,13 +8,12 @@
 #include "core/suggest.h"
 #include "harness/scenario/history.h"
 #include "harness/scenario/script.h"
-#include "reference/engine.h"
 
 namespace firstdiff {
 namespace {
 
 struct Context {
-  const Model& model;
+  int vocab;
   const ScenarioOptions& options;
 };
 
@@ -24,16 +23,6 @@ struct Recipe {
 };
 
 Tokens first(const Tokens& tokens, int count) { return {tokens.begin(), tokens.begin() + count}; }
-
-Tokens greedy_continuation(const Model& model, const Tokens& prompt, int count) {
-  struct : Sink {
-    Tokens tokens;
-    void tensor(int, TensorId, const TensorView&) override {}
-    void token(int32_t token) override { tokens.push_back(token); }
-  } sink;
-  reference::make_engine(model, false)->apply({OpKind::generate, 0, 0, count, {{0, prompt}}}, sink);
-  return sink.tokens;
-}
 
 void basic(Script& s, const Context& c) {
   const Tokens prompt = c.options.prompt.empty() ? s.tokens(22) : c.options.prompt;
@@ -90,7 +79,7 @@ void generate_same_prompt(Script& s, const Context&) {
 
 void generate_stop_token(Script& s, const Context& c) {
   const Tokens prompt = s.tokens(7);
-  s.generate(0, prompt, 6, {greedy_continuation(c.model, prompt, 3).back()});
+  s.generate(0, prompt, 6, c.options.greedy ? Tokens{c.options.greedy(prompt, 3).back()} : s.tokens(1));
 }
 
 void repeated(Script& s, Scenario::Repeat how) {
@@ -99,7 +88,7 @@ void repeated(Script& s, Scenario::Repeat how) {
 
 void random_steps(Script& s, const Context& c) {
   constexpr int kSequences = 3, kSteps = 14;
-  History history(c.model.vocab);
+  History history(c.vocab);
   int snapshots = 0;
   const auto piece = [&] { return s.below(2) == 0 ? 1 : 2 + s.below(s.below(8) == 0 ? 70 : 10); };
   for (int step = 0; step < kSteps; ++step) {
@@ -179,8 +168,7 @@ std::vector<BuiltinScenario> builtin_scenarios() {
   return all;
 }
 
-std::vector<Scenario> select_scenarios(const std::string& choice, const Model& model,
-                                       const ScenarioOptions& options) {
+std::vector<Scenario> select_scenarios(const std::string& choice, int vocab, const ScenarioOptions& options) {
   const bool with_basic = choice == "basic" || choice == "all";
   if (!options.prompt.empty() && !with_basic) throw InputError("--tokens applies only to the scenario basic");
   if (options.decode && !with_basic && choice != "long-decode") {
@@ -192,13 +180,13 @@ std::vector<Scenario> select_scenarios(const std::string& choice, const Model& m
   for (const Recipe& recipe : recipes()) {
     names.push_back(recipe.about.name);
     if (choice != "all" && choice != recipe.about.name) continue;
-    Script script(model.vocab, options.seed);
+    Script script(vocab, options.seed);
     script.scenario.name = recipe.about.name;
-    recipe.write(script, {model, options});
+    recipe.write(script, {vocab, options});
     chosen.push_back(std::move(script.scenario));
   }
   if (!chosen.empty()) return chosen;
-  if (std::filesystem::exists(choice)) return {read_scenario(choice, model.vocab)};
+  if (std::filesystem::exists(choice)) return {read_scenario(choice, vocab)};
   throw InputError(choice, "no such scenario or file" + suggest(choice, names));
 }
 

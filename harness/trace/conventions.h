@@ -1,39 +1,24 @@
-// A convention is a formula that an engine changes on purpose. Once declared, it is what the judge replays.
+// The names of conventions, as engines and users declare them. What each means is up to the model's
+// reference.
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>
-#include <optional>
-#include <string>
-#include <vector>
+
+#include "core/schema.h"
 
 namespace firstdiff {
 
-struct Convention {
-  enum Kind {
-    l2_norm_floor,
-    rwkv6_decay_floor,
-    rope_frequencies_bf16,
-    rope_frequencies_f16,
-    mamba_norm_whole,
-    mamba_norm_per_group,
-    rwkv7_decay_six_digits
-  };
+// Its place among the known ones. Throws InputError, starting with `origin`, if it has none.
+size_t find_convention(std::span<const Convention> known, const std::string& name, const std::string& origin);
 
-  Kind kind;
-  std::string name, summary;
-  std::optional<Kind> opposite;  // that changes the same formula in another way
-};
+// The user's, and those of the engine's that they do not oppose, by name. Throws InputError for a name that
+// is not known, or a list that holds two opposites. `engine_origin` is where the engine's come from.
+std::vector<std::string> combine_conventions(std::span<const Convention> known,
+                                             const std::vector<std::string>& user,
+                                             const std::vector<std::string>& engine,
+                                             const std::string& engine_origin);
 
-const std::vector<Convention>& known_conventions();
-
-// The user's, and those of the engine's that they do not oppose, by name. Throws InputError for a list that
-// holds two opposites.
-std::vector<std::string> combine_conventions(const std::vector<std::string>& user,
-                                             const std::vector<std::string>& engine);
-
-// These throw InputError, starting with `origin`, for a name that is not known.
-const Convention& convention_named(const std::string& name, const std::string& origin);
-std::vector<std::string> conventions_at(const nlohmann::json& object,
-                                        const std::string& origin);  // its optional "conventions"
+// An object's optional "conventions". Throws InputError, starting with `origin`.
+std::vector<std::string> conventions_at(const nlohmann::json& object, const std::string& origin);
 
 }  // namespace firstdiff

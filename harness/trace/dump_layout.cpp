@@ -33,7 +33,7 @@ Shape permuted(const Shape& sizes, const AxisOrder& order) {
 
 std::vector<std::string_view> axis_names(const StageInfo& stage, const AxisOrder& order) {
   std::vector<std::string_view> names;
-  for (const int axis : order) names.push_back(stage.axes[axis]);
+  for (const int axis : order) names.emplace_back(stage.axes[axis]);
   return names;
 }
 

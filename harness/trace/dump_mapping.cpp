@@ -129,7 +129,7 @@ Mapping::Mapping(const std::filesystem::path& folder, const Schema* table) : tab
   const json axes = part_of(mapping, "axes", json::object(), path);
   const std::string origin = path + ": axes";
   for (const auto& item : axes.items()) {
-    const Stage stage = stage_called(item.key(), origin);
+    const Stage stage = stage_called(item.key(), table, origin);
     const json& list = list_at(axes, item.key(), origin);
     if (!table) throw InputError(origin, "an order of axes can be undone only with the model; give --model");
     const auto found = std::ranges::find(table->all(), stage, [](const StageInfo& s) { return s.id.stage; });
@@ -144,7 +144,11 @@ Mapping::Mapping(const std::filesystem::path& folder, const Schema* table) : tab
 
 void Mapping::add_name(const std::string& name, const std::string& target, const std::string& origin) {
   const int placeholders = check_pattern(name, origin);
-  const std::optional<TensorId> id = parse_tensor_name(target);
+  std::optional<TensorId> id = parse_tensor_name(target);
+  // A name that is not a common one could be a stage of a layer as well as a whole tensor name.
+  if (id && !is_common(id->stage) &&
+      (table_ ? !table_->find(*id) : id->layer == kNoLayer && placeholders > 0))
+    id.reset();
   if (id && placeholders == 0) {
     exact_[name] = *id;
     return;
@@ -153,7 +157,7 @@ void Mapping::add_name(const std::string& name, const std::string& target, const
     throw InputError(origin, fmt::format("{} has {}, so it must map to a stage of a layer, not to {}",
                                          quote(name), kPlaceholder, target));
   }
-  patterns_[name] = stage_called(target, origin);
+  patterns_[name] = stage_called(target, table_, origin);
   if (placeholders != 1) {
     throw InputError(origin, fmt::format("{} needs {} once, or a whole tensor name such as layers.0.{}",
                                          quote(name), kPlaceholder, target));
@@ -175,8 +179,11 @@ TensorId Mapping::tensor(const std::string& name) const {
       if (layer) id = {*layer, stage};
     }
   }
-  if (!id && !parse_tensor_name(name)) refuse_unknown(name);
-  if (!id) return table_ ? stage_named(name, *table_).id : *parse_tensor_name(name);
+  if (!id) {
+    const std::optional<TensorId> own = parse_tensor_name(name);
+    if (!own || (table_ && !is_common(own->stage) && !table_->find(*own))) refuse_unknown(name);
+    return table_ ? stage_named(name, *table_).id : *own;
+  }
   if (!table_ || table_->find(*id)) return *id;
   throw InputError(fmt::format("{} maps to {}, which this model does not have", quote(name), name_of(*id)));
 }

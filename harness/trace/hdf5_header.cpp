@@ -25,10 +25,11 @@ std::string checksum_of(const Attributes& texts) {
 }  // namespace
 
 void write_header(hid_t file, const TraceHeader& header) {
-  const Attributes texts{{"engine", header.engine},           {"device", header.device},
-                         {"kernels", header.kernels},         {"precision", header.precision.json_text()},
-                         {"fingerprint", header.fingerprint}, {"scenario", header.scenario},
-                         {"run", run_to_json_text(header)}};
+  Attributes texts{{"engine", header.engine},           {"device", header.device},
+                   {"kernels", header.kernels},         {"precision", header.precision.json_text()},
+                   {"fingerprint", header.fingerprint}, {"scenario", header.scenario},
+                   {"run", run_to_json_text(header)}};
+  if (!header.schema.all().empty()) texts["schema"] = to_json_text(header.schema);
   write_text(file, "format", std::string(kFormat));
   for (const auto& [name, text] : texts) write_text(file, name.c_str(), text);
   write_text(file, "checksum", checksum_of(texts));
@@ -41,7 +42,9 @@ Attributes read_attributes(hid_t file, const std::string& origin) {
   Attributes texts;
   for (const char* name : {"engine", "device", "kernels", "precision", "fingerprint", "scenario", "run"})
     texts[name] = read_text(file, name);
-  if (check(H5Aexists(file, "checksum")) > 0) texts["checksum"] = read_text(file, "checksum");
+  for (const char* name : {"schema", "checksum"}) {
+    if (check(H5Aexists(file, name)) > 0) texts[name] = read_text(file, name);
+  }
   return texts;
 }
 
@@ -54,6 +57,7 @@ TraceHeader parse_header(Attributes texts, const std::string& origin) {
       .fingerprint = texts["fingerprint"],
       .scenario = texts["scenario"]};
   parse_run(texts["run"], origin, header);
+  if (texts.contains("schema")) header.schema = parse_schema(texts["schema"], origin + ": schema");
   if (const auto stored = texts.extract("checksum"); stored && stored.mapped() != checksum_of(texts)) {
     throw InputError(
         origin,

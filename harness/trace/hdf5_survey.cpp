@@ -17,7 +17,7 @@ enum class News : char {
   progress,
   attribute,  // its name, a zero byte, its value
   no_more_attributes,
-  name,    // layer, stage
+  name,
   chunks,  // some addresses of the next values
   values,  // dtype, rows, bytes in a row, rows in a block, the row's shape
   runs,
@@ -75,7 +75,7 @@ class Surveyor {
   void tell_tensor(const std::string& name) const {
     const auto id = parse_tensor_name(name);
     if (!id || name_of(*id) != name) throw InputError(source_.path(), "unknown tensor name " + quote(name));
-    tell(News::name, {id->layer, static_cast<int64_t>(id->stage)});
+    send_(message_of<char>(News::name, name));
     const Group group(file_, name);
     const Dataset index = open(group, "index", Id(H5Tcopy(H5T_NATIVE_INT64)));
     const StoredLayout& layout = index.layout();
@@ -140,11 +140,9 @@ void SurveyListener::receive(std::string_view message) {
     case News::no_more_attributes:
       attributes(std::move(attributes_));
       break;
-    case News::name: {
-      const auto numbers = items_in<int64_t>(body);
-      name({static_cast<int>(numbers.at(0)), static_cast<Stage>(numbers.at(1))});
+    case News::name:
+      name(parse_tensor_name(body).value());
       break;
-    }
     case News::chunks:
       for (const int64_t address : items_in<int64_t>(body)) chunks_.push_back(address);
       break;

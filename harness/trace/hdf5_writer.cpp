@@ -101,7 +101,7 @@ class Group {
   }
 
   hid_t file_;
-  const StageInfo& stage_;
+  const StageInfo stage_;  // a copy, since the schema of an unknown model grows
   DType first_dtype_;
   RowWriter index_;
   std::map<DType, RowWriter> values_;

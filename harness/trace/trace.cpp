@@ -32,20 +32,36 @@ std::unique_ptr<Trace::Reader> Trace::reader() const {
   return std::make_unique<Plain>(*this);
 }
 
-Stage stage_called(const std::string& name, const std::string& origin) {
-  if (const auto stage = parse_stage(name)) return *stage;
+Stage stage_called(const std::string& name, const Schema* schema, const std::string& origin) {
+  const auto stage = parse_stage(name);
+  if (stage && !name.starts_with("layers.") && (is_common(*stage) || !schema || schema->has_stage(*stage)))
+    return *stage;
   std::vector<std::string> names;
-  for (int i = 0; i <= static_cast<int>(Stage::output); ++i)
-    names.emplace_back(name_of(static_cast<Stage>(i)));
+  for (const Stage common : common_stages()) names.emplace_back(name_of(common));
+  for (const StageInfo& own : schema ? std::span(schema->all()) : std::span<const StageInfo>()) {
+    if (!is_common(own.id.stage)) names.emplace_back(name_of(own.id.stage));
+  }
   const std::string hint = suggest(name.substr(name.rfind('.') + 1), names);
   throw InputError(origin,
                    "unknown stage " + quote(name) + (hint.empty() ? "; see `firstdiff list stages`" : hint));
 }
 
+StageInfo stage_as_sent(TensorId id, const Shape& shape) {
+  StageInfo stage{.id = id, .kind = common_kind(id.stage), .role = common_role(id.stage)};
+  // Axes of length 1 in front of a tensor's own are a batch.
+  const int rank = stage.kind == StageKind::cache || stage.kind == StageKind::accumulated ? 3 : 2;
+  auto rows = shape.begin();
+  while (shape.end() - rows > rank && *rows == 1) ++rows;
+  stage.row = shape.end() - rows > 1 ? Shape(rows + 1, shape.end()) : Shape{element_count(shape)};
+  stage.axes = {"row"};
+  for (size_t axis = 1; axis <= stage.row.size(); ++axis) stage.axes.push_back(fmt::format("axis {}", axis));
+  return stage;
+}
+
 const StageInfo& stage_named(const std::string& name, const Schema& table) {
   const auto id = parse_tensor_name(name);
   if (const StageInfo* stage = id ? table.find(*id) : nullptr) return *stage;
-  if (id) throw InputError(fmt::format("this model has no tensor {}", name));
+  if (id && is_common(id->stage)) throw InputError(fmt::format("this model has no tensor {}", name));
   std::vector<std::string> names;
   for (const StageInfo& stage : table.all()) names.push_back(name_of(stage.id));
   throw InputError(fmt::format("unknown tensor name {}{}", quote(name), suggest(name, names)));

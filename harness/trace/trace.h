@@ -40,6 +40,7 @@ struct TraceHeader {
   std::vector<Event> events;
   std::optional<Failure> failure;
   SecondRun second_run;
+  Schema schema;  // empty in a dump, and in a trace of release 0.1.0
 
   bool is_partial() const {
     return failure || events.empty() || events.back().step + 1 < steps || events.back().inner;
@@ -111,8 +112,12 @@ std::unique_ptr<Trace> open_trace(const std::filesystem::path& path, const Schem
 // The same with no model. A dump's tensors then have the shapes in which they are stored.
 std::unique_ptr<Trace> open_trace(const std::filesystem::path& path);
 
-// Throws InputError, starting with `origin`, unless some model has a stage of this name.
-Stage stage_called(const std::string& name, const std::string& origin);
+// Throws InputError, starting with `origin`, unless the name is a common one or the schema's. With no schema,
+// it need only be well formed.
+Stage stage_called(const std::string& name, const Schema* schema, const std::string& origin);
+
+// What can be said of a tensor of a model that is not known, from its name and one of its shapes.
+StageInfo stage_as_sent(TensorId id, const Shape& shape);
 
 // Throws InputError, naming only the cause, unless the model has a tensor of this name.
 const StageInfo& stage_named(const std::string& name, const Schema& table);

@@ -1,5 +1,7 @@
 #include "optimized/plan/builder.h"
 
+#include "core/error.h"
+
 #include "optimized/kernels/matmul.h"
 
 namespace firstdiff::gpu {
@@ -36,6 +38,8 @@ Named<RmsNorm> PlanBuilder::norm(Stage result, const Norm& norm, const Rows& x) 
 }
 
 Projection PlanBuilder::projection(const Linear& linear, const Output& out, const Rows& input) const {
+  if (linear.codec)
+    throw InputError("the CUDA engine cannot read weights that are stored as " + linear.codec->name());
   return {.weight = resources.weights.matrix(linear.weight),
           .bias = vector(linear.bias),
           .input = input,

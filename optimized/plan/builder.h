@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "core/model/model.h"
 #include "optimized/kernels/conv.h"
 #include "optimized/kernels/matvec.h"
 #include "optimized/kernels/scan.h"

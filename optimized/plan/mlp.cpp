@@ -11,11 +11,12 @@ Rows plan_mlp_activation(PlanBuilder& b, const Mlp& mlp, const std::optional<Nam
                          const Rows& x = {}) {
   const Output act = b.stage(Stage::mlp_act);
   if (b.decoding()) {
-    b.add("mlp_act",
-          GatedMatVec{norm ? norm->params : RmsNorm{}, b.projection(mlp.gate, b.tap_only(Stage::mlp_gate), x),
-                      b.projection(mlp.up, b.tap_only(Stage::mlp_up), x), act});
+    b.add("mlp_act", GatedMatVec{norm ? norm->params : RmsNorm{},
+                                 b.projection(*mlp.gate, b.tap_only(Stage::mlp_gate), x),
+                                 b.projection(mlp.up, b.tap_only(Stage::mlp_up), x), act});
   } else {
-    const auto gate = b.projection(Stage::mlp_gate, mlp.gate, x), up = b.projection(Stage::mlp_up, mlp.up, x);
+    const auto gate = b.projection(Stage::mlp_gate, *mlp.gate, x),
+               up = b.projection(Stage::mlp_up, mlp.up, x);
     b.project({}, norm, {gate, up});
     b.add("mlp_act",
           SwiGlu{b.batch.rows, mlp.up.outputs(), gate.params.out.buffer, up.params.out.buffer, act});
@@ -23,10 +24,10 @@ Rows plan_mlp_activation(PlanBuilder& b, const Mlp& mlp, const std::optional<Nam
   return act.buffer;
 }
 
-Matrix stack_of(PlanBuilder& b, const Experts& experts, Linear Mlp::*part) {
+Matrix stack_of(PlanBuilder& b, const Experts& experts, const Linear& (*part)(const Mlp&)) {
   std::vector<const TensorView*> weights;
   weights.reserve(experts.routed.size());
-  for (const Mlp& expert : experts.routed) weights.push_back(&(expert.*part).weight);
+  for (const Mlp& expert : experts.routed) weights.push_back(&part(expert).weight);
   return b.resources.weights.stack(weights);
 }
 
@@ -45,8 +46,9 @@ Output pick_rows(PlanBuilder& b, std::string_view name, int used, int width) {
 // Fills mix.products, and gives the shared expert's result too.
 void plan_products(PlanBuilder& b, const Experts& experts, const Rows& x, const Named<Projection>& shared,
                    MixExperts& mix) {
-  const Matrix gate = stack_of(b, experts, &Mlp::gate), up = stack_of(b, experts, &Mlp::up);
-  const Matrix down = stack_of(b, experts, &Mlp::down);
+  const Matrix gate = stack_of(b, experts, [](const Mlp& m) -> const Linear& { return *m.gate; });
+  const Matrix up = stack_of(b, experts, [](const Mlp& m) -> const Linear& { return m.up; });
+  const Matrix down = stack_of(b, experts, [](const Mlp& m) -> const Linear& { return m.down; });
   const Output acts = pick_rows(b, "expert activations", experts.used, gate.rows);
   const DType precision = acts.precision;
   if (b.decoding()) {
@@ -92,7 +94,7 @@ void plan_feed_forward(PlanBuilder& b, const Mlp& mlp, const Named<RmsNorm>& inp
 void plan_feed_forward(PlanBuilder& b, const Experts& mlp, const Named<RmsNorm>& input,
                        const Residual& residual) {
   const auto router = b.projection(Stage::router, mlp.router);
-  const Projection shared_gate = b.projection(mlp.shared_gate, b.temporary("shared_gate", 1));
+  const Projection shared_gate = b.projection(*mlp.shared_gate, b.temporary("shared_gate", 1));
   b.project("router", input, {router, {"shared_gate", shared_gate}});
 
   const Picks picks{b.batch.rows, mlp.used, for_each_pick<int>(b, "picked experts", mlp.used),
@@ -102,7 +104,7 @@ void plan_feed_forward(PlanBuilder& b, const Experts& mlp, const Named<RmsNorm>&
 
   const Rows& x = input.params.out.buffer;
   const auto shared =
-      b.projection(Stage::shared_out, mlp.shared.down, plan_mlp_activation(b, mlp.shared, {}, x));
+      b.projection(Stage::shared_out, mlp.shared->down, plan_mlp_activation(b, *mlp.shared, {}, x));
   MixExperts mix{
       .picks = picks,
       .width = input.params.width,

@@ -5,9 +5,9 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "core/fingerprint.h"
 #include "core/json.h"
 #include "core/plugin.h"
+#include "core/text.h"
 #include "harness/runner/serve.h"
 #include "harness/scenario/op_json.h"
 #include "harness/trace/trace.h"
@@ -41,7 +41,7 @@ auto call_engine(Call call) {
 // A Sink for one call. Python may keep it for longer, so it can be closed.
 class SinkHandle {
  public:
-  SinkHandle(Sink& sink, std::string model) : sink_(&sink), model_(std::move(model)) {}
+  explicit SinkHandle(Sink& sink) : sink_(&sink) {}
   void close() { sink_ = nullptr; }
 
   void tensor(int seq, const std::string& name, const std::string& dtype, const Shape& shape,
@@ -51,9 +51,8 @@ class SinkHandle {
                            shape,
                            {static_cast<const std::byte*>(buffer.ptr), static_cast<size_t>(buffer.size)}};
     const std::optional<TensorId> id = parse_tensor_name(name);
-    // The model is opened only to refuse the name with a suggestion.
-    open().tensor(seq, id ? *id : stage_named(name, Schema(load_model_without_fingerprint(model_))).id,
-                  value);
+    if (!id) throw InputError(quote(name) + " is not a name for a tensor");
+    open().tensor(seq, *id, value);
   }
   void recomputed(int position) { open().recomputed(position); }
   void did(const std::string& op) { open().did(op_from_json(parse_json(op, "did"), "did")); }
@@ -66,12 +65,11 @@ class SinkHandle {
   }
 
   Sink* sink_;
-  std::string model_;
 };
 
 class PythonEngine : public Engine {
  public:
-  PythonEngine(py::handle host, const EngineConfig& config) : host_(host), model_(config.model) {
+  PythonEngine(py::handle host, const EngineConfig& config) : host_(host) {
     call_engine([&] {
       py::object bridge =
           host.attr("create")(py::bytes(config.model), "precision"_a = firstdiff::info(config.precision).name,
@@ -96,14 +94,13 @@ class PythonEngine : public Engine {
   template <class Argument>
   void call(const char* method, const Argument& argument, Sink& sink) {
     call_engine([&] {
-      const auto handle = std::make_shared<SinkHandle>(sink, model_);
+      const auto handle = std::make_shared<SinkHandle>(sink);
       const std::shared_ptr<void> closer(nullptr, [&](void*) { handle->close(); });
       host_.attr(method)(bridge_, argument, handle);
     });
   }
 
   py::handle host_;
-  std::string model_;
   py::object bridge_;
   EngineInfo info_;
 };

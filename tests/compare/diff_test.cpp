@@ -209,7 +209,8 @@ TEST(Diff, EachPhaseMustBeComparedToTheEndOfTheModel) {
   MemoryTrace a = trace_of(kWhole), b = trace_of(kWhole);
   a.keep([](const TensorKey& key) { return key.id != kLogits; });
   EXPECT_EQ(first_of(diff(a, b)), "pass");
-  EXPECT_EQ(first_of(diff_traces(a, b, {.layers = 3}).scenarios.at(0)), "inconclusive");
+  const Schema deeper({}, {"attention", "attention", "attention"});
+  EXPECT_EQ(first_of(diff_traces(a, b, {.schema = &deeper}).scenarios.at(0)), "inconclusive");
   b.keep([](const TensorKey& key) { return key.event == 0 || key.id != kOutput; });
   EXPECT_THAT(diff(a, b).reason, HasSubstr("no decode tensor"));
   a.keep([](const TensorKey& key) { return key.id != kOutput; });

@@ -15,14 +15,12 @@ using testing::DoubleNear;
 using testing::Each;
 using testing::Pointwise;
 
-const Attention& attention(const Model& model, int layer = 0) {
-  return std::get<Attention>(model.layers[layer].mixer);
-}
+const Attention& attention(const Model& model, int layer = 0) { return model.layers[layer].get<Attention>(); }
 
 Model load(const std::string& name) { return load_model(oracle(name).model); }
 
 // The name and size of the main state of a mixer, as an oracle stores it.
-std::pair<std::string, int64_t> state_of(const Mixer& mixer, int64_t tokens) {
+std::pair<std::string, int64_t> state_of(const Operation& mixer, int64_t tokens) {
   if (const auto* m = std::get_if<Attention>(&mixer)) return {"k", tokens * m->map.sources * m->head_size};
   if (const auto* m = std::get_if<Rwkv6>(&mixer))
     return {"recurrent", m->map.heads * m->head_size * m->head_size};
@@ -48,7 +46,7 @@ TEST(Load, EveryOracleHasTheSizesOfItsExpectedOutputs) {
     EXPECT_EQ(model.head.weight.shape, (Shape{model.vocab, model.hidden}));
     for (size_t i = 0; i < model.layers.size(); ++i) {
       EXPECT_EQ(size("layer_out/" + std::to_string(i)), tokens * model.hidden);
-      const auto [state, elements] = state_of(model.layers[i].mixer, tokens);
+      const auto [state, elements] = state_of(model.layers[i].sublayers[0].branches[0].operation, tokens);
       EXPECT_EQ(size("state/" + std::to_string(i) + "/" + state), elements);
     }
   }
@@ -75,7 +73,7 @@ TEST(Load, Qwen35ConventionsFollowTheFormat) {
   for (const auto& [name, gguf] : {std::pair("qwen3_5_sharded", false), {"qwen3_5_mtp_gguf", true}}) {
     const Model model = load(name);
     ASSERT_EQ(model.layers.size(), 4U);
-    const auto& net = std::get<GatedDeltaNet>(model.layers[0].mixer);
+    const auto& net = model.layers[0].get<GatedDeltaNet>();
     EXPECT_EQ(net.map.tiled, gguf);
     EXPECT_EQ(net.norm.offset, 0);
     EXPECT_EQ(model.final_norm.offset, gguf ? 0 : 1);
@@ -85,21 +83,20 @@ TEST(Load, Qwen35ConventionsFollowTheFormat) {
     EXPECT_EQ(model.head.weight.bytes.data(), model.embedding.bytes.data());
   }
   const Model model = Edit("qwen3_5_mtp_gguf").put("blk.0.ssm_a", {6}, -2).load();
-  EXPECT_THAT(std::get<GatedDeltaNet>(model.layers[0].mixer).a_log, Each(std::log(2.0)));
+  EXPECT_THAT(model.layers[0].get<GatedDeltaNet>().a_log, Each(std::log(2.0)));
 }
 
 TEST(Load, AFlatQwen35ConfigTakesAnyLayerPattern) {
   const Model model = load_model(fixtures_dir() / "dumps/model");
   std::string pattern;
-  for (const Layer& layer : model.layers)
-    pattern += std::holds_alternative<Attention>(layer.mixer) ? 'A' : 'D';
+  for (const Layer& layer : model.layers) pattern += (layer.find<Attention>() != nullptr) ? 'A' : 'D';
   EXPECT_EQ(pattern, "DDDAD");
   EXPECT_NE(model.head.weight.bytes.data(), model.embedding.bytes.data());
 }
 
 TEST(Load, BothFormatsGiveTheSameRwkvWeights) {
   const Model hf = load("rwkv6qwen2_fast_decay"), gguf = load("rwkv6qwen2_fast_decay_gguf");
-  const auto &a = std::get<Rwkv6>(hf.layers[1].mixer), &b = std::get<Rwkv6>(gguf.layers[1].mixer);
+  const auto &a = hf.layers[1].get<Rwkv6>(), &b = gguf.layers[1].get<Rwkv6>();
   const auto content = [](const Linear& map) {
     return std::tuple(map.weight.shape, map.weight.values(), map.bias);
   };
@@ -161,8 +158,8 @@ TEST(Load, GgufBiasesAndHalfTypesAreTakenAsStored) {
                           .load();
   EXPECT_EQ(attention(model).q.bias, Parameters(48, 0.5));
   EXPECT_TRUE(attention(model).k.bias.empty());
-  EXPECT_EQ(std::get<Mlp>(model.layers[0].mlp).up.weight.dtype, DType::f16);
-  EXPECT_THAT(std::get<Mlp>(model.layers[0].mlp).up.weight.values(), Each(0.25));
+  EXPECT_EQ(model.layers[0].get<Mlp>().up.weight.dtype, DType::f16);
+  EXPECT_THAT(model.layers[0].get<Mlp>().up.weight.values(), Each(0.25));
 }
 
 }  // namespace

@@ -10,6 +10,8 @@
 #include "core/formats/safetensors.h"
 #include "core/temp_dir.h"
 #include "harness/jobs/check.h"
+#include "reference/schema.h"
+#include "tests/support/on_model.h"
 #include "tests/support/support.h"
 
 namespace firstdiff::test {
@@ -114,7 +116,7 @@ class Dump : public testing::Test {
   std::string refusal() const;  // the message with which opening or reading fails
 
   const Model model = load_model(fixture("model"));
-  const Schema table{model};
+  const Schema table = reference::schema_of(model);
   const TempDir temp;
   const fs::path folder = temp.path() / "my dümp";  // starts with the manifest of clean_fp32 alone
 };

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "fixtures/faults/mutant.h"
+#include "reference/schema.h"
 #include "tests/engine/rig.h"
 
 namespace firstdiff::test {
@@ -50,7 +51,7 @@ class Faults : public testing::TestWithParam<std::string> {};
 TEST_P(Faults, FirstShowWhereTheCatalogueSaysInAnyLayer) {
   const faults::Fault& fault = *std::ranges::find(faults::catalogue(), GetParam(), &faults::Fault::name);
   const Model model = load_model(settings(fault.needs.preset).model);
-  const Schema table(model);
+  const Schema table = reference::schema_of(model);
   const std::vector<Tensors> clean = two_prefills_and_a_decode(mutant(fault.needs.preset, ""));
   const auto layers = static_cast<int>(model.layers.size());
 

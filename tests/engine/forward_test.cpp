@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "optimized/sim/launch_log.h"
 #include "optimized/sim/order.h"
+#include "reference/schema.h"
 #include "tests/engine/rig.h"
 #include "tests/support/oracle.h"
 #include "tests/support/support.h"
@@ -187,7 +188,7 @@ class Taps : public testing::TestWithParam<Variant> {
 };
 
 TEST_P(Taps, HaveEveryStageInItsShapeWithExactCopies) {
-  const Schema table(load_model(settings(GetParam().model).model));
+  const Schema table = reference::schema_of(load_model(settings(GetParam().model).model));
   std::map<TensorId, std::vector<double>> copies;  // everything that a state has taken in, after any zeros
   for (const Tensors& step : run(true)) {
     ASSERT_EQ(step.size(), table.all().size());

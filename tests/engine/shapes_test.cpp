@@ -57,11 +57,10 @@ TEST_P(Shapes, MatchTheReferenceAtEveryStage) {
   models::write_model(GetParam().recipe, 0, folder.path() / "model");
   const EngineConfig config = settings(folder.path() / "model", DType::f32);
   Model model = gpu::open_model(config);
-  if (GetParam().value_size)
-    narrow_values(std::get<GatedDeltaNet>(model.layers[0].mixer), GetParam().value_size);
+  if (GetParam().value_size) narrow_values(model.layers[0].get<GatedDeltaNet>(), GetParam().value_size);
   std::list<std::vector<std::byte>> storage;
   for (Layer& layer : model.layers) {
-    if (GetParam().quantised_experts) quantise(std::get<Experts>(layer.mlp), storage);
+    if (GetParam().quantised_experts) quantise(layer.get<Experts>(), storage);
   }
   const Rig rig{gpu::create_engine(model, config)}, exact{reference::make_engine(model, true)};
 

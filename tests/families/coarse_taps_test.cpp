@@ -5,6 +5,7 @@
 #include "harness/jobs/run.h"
 #include "harness/scenario/builtin.h"
 #include "tests/families/rig.h"
+#include "tests/support/on_model.h"
 #include "tests/support/support.h"
 
 namespace firstdiff::test {

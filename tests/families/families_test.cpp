@@ -3,7 +3,9 @@
 
 #include "core/error.h"
 #include "harness/jobs/model_source.h"
+#include "reference/schema.h"
 #include "tests/families/rig.h"
+#include "tests/support/on_model.h"
 #include "tests/support/support.h"
 
 namespace firstdiff::test {
@@ -37,7 +39,7 @@ TEST_P(Family, HonestRoundingPassesWithAnyTaps) {
 TEST_P(Family, AnErrorInAnyTensorIsPlacedThere) {
   MemoryTrace clean = simulate(model);
   clean.keep([](const TensorKey& key) { return key.event <= 2; });
-  const Schema table(model);
+  const Schema table = reference::schema_of(model);
   std::set<Stage> done;
   for (const StageInfo& stage : table.all()) {
     if (!done.insert(stage.id.stage).second) continue;
@@ -72,7 +74,7 @@ TEST(MambaNorm, TakesEachGroupAloneUnlessDeclared) {
     const Model model = open_model(preset);
     Model engine = model;
     for (Layer& layer : engine.layers) {
-      if (auto* mamba = std::get_if<Mamba2>(&layer.mixer)) mamba->norm.group = mamba->z.outputs();
+      if (auto* mamba = layer.find<Mamba2>()) mamba->norm.group = mamba->z.outputs();
     }
     const MemoryTrace whole = simulate(engine), grouped = simulate(model);
     const ScenarioResult result = check_with(model, whole);
@@ -121,12 +123,15 @@ std::string with_changed(const std::string& preset, const std::function<void(Mod
 
 TEST(Granite, AMissingMultiplierOrAnotherGroupIsNamed) {
   const std::string preset = "tiny:granitemoehybrid";
-  const auto mamba = [](Model& m) -> Mamba2& { return std::get<Mamba2>(m.layers[1].mixer); };
+  const auto mamba = [](Model& m) -> Mamba2& { return m.layers[1].get<Mamba2>(); };
   EXPECT_EQ(with_changed(preset, [](Model& m) { m.embedding_scale = 1; }), "0 embed scale");
   EXPECT_EQ(with_changed(preset, [](Model& m) { m.logit_scale = 1; }), "0 logits scale");
-  EXPECT_EQ(with_changed(preset, [](Model& m) { m.layers[1].residual_scale = 1; }),
+  EXPECT_EQ(with_changed(preset,
+                         [](Model& m) {
+                           for (Sublayer& sublayer : m.layers[1].sublayers) sublayer.branches[0].scale = 1;
+                         }),
             "0 layers.1.mixer_residual scale");
-  EXPECT_EQ(with_changed(preset, [](Model& m) { std::get<Attention>(m.layers[2].mixer).scale = 0.25; }),
+  EXPECT_EQ(with_changed(preset, [](Model& m) { m.layers[2].get<Attention>().scale = 0.25; }),
             "0 layers.2.attn scale");
   EXPECT_EQ(with_changed(preset, [&](Model& m) { mamba(m).map.tiled = true; }),
             "0 layers.1.scan head_mapping");
@@ -137,12 +142,10 @@ TEST(Granite, AMissingMultiplierOrAnotherGroupIsNamed) {
 }
 
 TEST(Rwkv7, LayerNormAndTheValueResidualAreChecked) {
-  const auto no_residual = [](Model& m) {
-    std::get<Rwkv7>(m.layers[2].mixer).value_mix->up.bias.assign(64, -50);
-  };
+  const auto no_residual = [](Model& m) { m.layers[2].get<Rwkv7>().value_mix->up.bias.assign(64, -50); };
   EXPECT_EQ(with_changed("tiny:rwkv7", no_residual), "0 layers.2.v_mixed term_dropped");
   EXPECT_EQ(with_changed("tiny:rwkv7", no_residual, {output}), "0 layers.2.output term_dropped");
-  EXPECT_EQ(with_changed("tiny:rwkv7", [](Model& m) { m.layers[1].mlp_norm.centred = false; }),
+  EXPECT_EQ(with_changed("tiny:rwkv7", [](Model& m) { m.layers[1].sublayers[1].before->centred = false; }),
             "0 layers.1.mlp_norm term_dropped");
   EXPECT_EQ(with_changed("tiny:rwkv7", [](Model& m) { m.embedding_norm->bias.clear(); }),
             "0 embed term_dropped");

@@ -89,8 +89,8 @@ TEST(Loader, ReadsExpertsThatAreStoredOneByOne) {
         .put(one + ".down_proj.weight", {64, 24}, 20 + e);
   }
   const Model model = edit.load();
-  const Mlp& expert = std::get<Experts>(model.layers[1].mlp).routed.at(5);
-  EXPECT_THAT(expert.gate.weight.values(), Each(5));
+  const Mlp& expert = model.layers[1].get<Experts>().routed.at(5);
+  EXPECT_THAT(expert.gate->weight.values(), Each(5));
   EXPECT_THAT(expert.up.weight.values(), Each(15));
   EXPECT_THAT(expert.down.weight.values(), Each(25));
 }

@@ -6,6 +6,7 @@
 #include "harness/scenario/builtin.h"
 #include "reference/engine.h"
 #include "reference/hooks.h"
+#include "tests/support/on_model.h"
 
 namespace firstdiff::test {
 namespace {

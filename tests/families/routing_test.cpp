@@ -25,7 +25,7 @@ class Routing : public testing::Test {
 
   Model with_routers(Model model, const std::function<void(Rows&)>& change) {
     for (Layer& layer : model.layers) {
-      TensorView& weight = std::get<Experts>(layer.mlp).router.weight;
+      TensorView& weight = layer.get<Experts>().router.weight;
       Rows rows = weight.values();
       change(rows);
       weight = kept_.emplace_back(Tensor::from_values(DType::f64, weight.shape, rows)).view();
@@ -41,7 +41,7 @@ class Routing : public testing::Test {
         if (i / 64 % 2 == 1) rows[i] = factor * rows[i - 64];
       }
     });
-    for (Layer& layer : model.layers) std::get<Experts>(layer.mlp).used = 3;
+    for (Layer& layer : model.layers) layer.get<Experts>().used = 3;
     return model;
   }
 
@@ -140,7 +140,7 @@ TEST(ManyExperts, OnlyChosenExpertsAreRead) {
   }
   ASSERT_GT(std::ranges::count(chosen, false), 20);
   for (size_t e = 0; e < chosen.size(); ++e) {
-    if (!chosen[e]) std::get<Experts>(model.layers[1].mlp).routed[e].gate.weight.bytes = {};
+    if (!chosen[e]) model.layers[1].get<Experts>().routed[e].gate->weight.bytes = {};
   }
   EXPECT_EQ(outcome_of(check_with(model, trace)), "pass");
 }

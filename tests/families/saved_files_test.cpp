@@ -49,9 +49,7 @@ std::map<std::string, std::vector<double>> content_of(const Model& model) {
   return content;
 }
 
-const Attention& attention_in(const Model& model, int layer) {
-  return std::get<Attention>(model.layers[layer].mixer);
-}
+const Attention& attention_in(const Model& model, int layer) { return model.layers[layer].get<Attention>(); }
 
 struct Patched {
   std::string model, members, words;
@@ -161,8 +159,7 @@ TEST(SavedFiles, SettingsAreReadAsTransformersReadsThem) {
   Edit unbiased = copy_of("tiny:granitemoehybrid");
   for (const std::string layer : {"0", "1", "3"})
     unbiased.remove("model.layers." + layer + ".mamba.conv1d.bias");
-  EXPECT_TRUE(
-      std::get<Mamba2>(unbiased.set_null("/mamba_conv_bias").load().layers[0].mixer).conv.bias.empty());
+  EXPECT_TRUE(unbiased.set_null("/mamba_conv_bias").load().layers[0].get<Mamba2>().conv.bias.empty());
 }
 
 TEST(SavedFiles, AStoredHeadIsUsedThoughTheConfigTiesIt) {

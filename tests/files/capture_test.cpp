@@ -1,6 +1,7 @@
 // Limits on capture, and the sizes of traces.
 #include "harness/runner/trace_size.h"
 #include "tests/files/rig.h"
+#include "tests/support/on_model.h"
 
 namespace firstdiff::test {
 namespace {
@@ -94,7 +95,7 @@ TEST_F(Captured, TheEstimateIsWithinATenthOfBothTraces) {
     for (const char* file : {"candidate.h5", "reference.h5"}) {
       const fs::path path = out.path() / file;
       const auto estimate = static_cast<double>(
-          trace_bytes(model, scenario, capture, open_hdf5_trace(path)->header().precision));
+          trace_bytes(Builtin(model), scenario, capture, open_hdf5_trace(path)->header().precision));
       EXPECT_NEAR(estimate / static_cast<double>(fs::file_size(path)), 1, 0.1) << name << ", " << file;
     }
   }

@@ -6,6 +6,7 @@
 #include "harness/trace/guard.h"
 #include "harness/trace/hdf5.h"
 #include "tests/files/rig.h"
+#include "tests/support/on_model.h"
 #include "tests/support/oracle.h"
 
 namespace firstdiff::test {

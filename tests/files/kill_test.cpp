@@ -13,8 +13,10 @@
 #include <thread>
 
 #include "harness/trace/staged_file.h"
+#include "reference/schema.h"
 #include "tests/cli/cli.h"
 #include "tests/files/rig.h"
+#include "tests/support/on_model.h"
 
 namespace firstdiff::test {
 namespace {
@@ -238,7 +240,7 @@ TEST_F(Stopped, TheEngineMayBeKilledAtAnyMoment) {
     int tensors = 0;
     pid_t worker = 0;
   };
-  const Schema table(model);
+  const Schema table = reference::schema_of(model);
   const Scenario scenario = select_scenarios("basic", model, {}).at(0);
   const int per_step = static_cast<int>(table.all().size());
   std::mt19937 random(2);

@@ -11,7 +11,9 @@
 #include "fuzz/targets.h"
 #include "harness/compare/diff.h"
 #include "harness/report/json.h"
+#include "reference/schema.h"
 #include "tests/files/rig.h"
+#include "tests/support/on_model.h"
 #include "tests/support/oracle.h"
 
 namespace firstdiff::test {
@@ -90,7 +92,7 @@ TEST_F(Property, NpyRoundTripInEitherByteOrderAndLayout) {
 // Caches grow, shrink, and change anywhere and in type. They come back in any order, and as their changes.
 TEST_F(Property, TraceRoundTrip) {
   const Model model = open_model("tiny:llama");
-  const Schema table(model);
+  const Schema table = reference::schema_of(model);
   const auto sink = create_hdf5_trace(file, table);
   TraceHeader header{"é", "", "cpu", Precision::of(DType::f16)};
   std::vector<std::pair<TensorKey, Tensor>> written;
@@ -165,9 +167,9 @@ TEST_F(Property, TheReportIsTheSameForAnyNumberOfThreads) {
     std::set<std::string> reports;
     for (const int threads : {1, 2, 5}) {
       omp_set_num_threads(threads);
-      Report report = start_report("m", model, {});
+      Report report = start_report("m", Builtin(model), {});
       const auto trace = open_hdf5_trace(file);
-      report.engine = engine_facts(trace->header(), {});
+      report.engine = engine_facts(trace->header());
       report.scenarios = {check_trace(model, *trace)};
       EXPECT_EQ(report.verdict(), *fault == 0 ? Verdict::pass : Verdict::diverged);
       std::string text = to_json_text(report);
@@ -192,7 +194,7 @@ TEST_F(Property, ADiffIsTheSameForAnyNumberOfThreads) {
     omp_set_num_threads(threads);
     const auto [a, b] = open_both(file, other, nullptr);
     Report report = diff_traces(*a, *b, {.details = true});
-    report.engine = engine_facts(b->header(), {});
+    report.engine = engine_facts(b->header());
     EXPECT_EQ(report.scenarios.at(0).first.value().tensor, (TensorId{4, Stage::k_cache}));
     reports.insert(to_json_text(report));
   }

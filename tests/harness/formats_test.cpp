@@ -11,6 +11,8 @@
 #include "harness/scenario/builtin.h"
 #include "harness/trace/hdf5.h"
 #include "harness/trace/hdf5_trace.h"
+#include "reference/schema.h"
+#include "tests/support/on_model.h"
 #include "tests/support/oracle.h"
 #include "tests/support/support.h"
 
@@ -130,7 +132,7 @@ TEST(Precision, TheMostSpecificSettingWins) {
   EXPECT_EQ(prefill.of(Stage::logits).type, DType::f32);
   EXPECT_EQ(prefill.of(Stage::attn).type, DType::bf16);
   EXPECT_EQ(decode.of(Stage::attn).type, DType::f16);
-  EXPECT_EQ(decode.of(Stage::mlp_out).matmul_input.block, 256);
+  EXPECT_EQ(decode.of(Stage::mlp_out).matmul_input->block, 256);
 }
 
 TEST(Precision, MistakesAreNamed) {
@@ -172,7 +174,7 @@ class TraceFile : public testing::Test {
   }
 
   const Model model = open_model("tiny:llama");
-  const Schema table{model};
+  const Schema table = reference::schema_of(model);
   const TempDir dir;
   const fs::path path = dir.path() / "trace.h5";
 };

@@ -9,6 +9,7 @@
 #include "harness/report/wording.h"
 #include "harness/scenario/builtin.h"
 #include "tests/harness/memory_trace.h"
+#include "tests/support/on_model.h"
 #include "tests/support/support.h"
 
 namespace firstdiff {
@@ -52,8 +53,8 @@ class Judge : public testing::Test {
 
   // The line that a report of this trace begins with.
   std::string headline(const CheckOptions& options = {}) const {
-    Report report = start_report("model", model, options);
-    report.engine = engine_facts(trace.header(), options);
+    Report report = start_report("model", Builtin(model), options);
+    report.engine = engine_facts(Builtin(model), trace.header(), "the trace", options);
     report.scenarios.push_back(check_trace(model, trace, options));
     return conclusion_of(report).headline;
   }

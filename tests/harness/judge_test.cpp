@@ -8,7 +8,9 @@
 
 #include "core/error.h"
 #include "harness/judge/judge.h"
+#include "reference/schema.h"
 #include "tests/harness/judge_fixture.h"
+#include "tests/support/on_model.h"
 
 namespace firstdiff {
 namespace {
@@ -18,7 +20,7 @@ TEST_F(Judge, AnErrorInAnyTensorIsPlacedThere) {
     record_on(preset, DType::bf16);
     trace.keep([](const TensorKey& key) { return key.event <= 2; });
     const MemoryTrace clean = trace;
-    const Schema table(model);
+    const Schema table = reference::schema_of(model);
     std::set<Stage> done;
     for (const StageInfo& stage : table.all()) {
       if (!done.insert(stage.id.stage).second) continue;
@@ -192,7 +194,7 @@ TEST_F(Judge, SilenceIsInconclusive) {
 TEST_F(Judge, NoStepVouchesForAnother) {
   record_on("tiny:llama", DType::f32);
   const MemoryTrace whole = trace;
-  const Schema table(model);
+  const Schema table = reference::schema_of(model);
   const auto cut_step = [&](int step, Stage last) {
     trace = whole;
     trace.keep([&](const TensorKey& key) {
@@ -237,7 +239,7 @@ TEST_F(Judge, ATraceOfAnEngineThatNeverLoadedIsNoDivergence) {
 
 TEST_F(Judge, TheEngineLineGivesTheTypesThatAreInForce) {
   const auto line = [](const nlohmann::json& declared) {
-    return engine_facts({.precision = Precision::parse(declared, "test")}, {}).activations;
+    return engine_facts({.precision = Precision::parse(declared, "test")}).activations;
   };
   EXPECT_EQ(
       line(
@@ -255,7 +257,7 @@ TEST_F(Judge, TheEngineLineGivesTheTypesThatAreInForce) {
 
 TEST_F(Judge, ADivergenceThatWasNotDiagnosedIsNotCalledUnexplained) {
   record_on("tiny:llama", DType::f32);
-  const Schema table(model);
+  const Schema table = reference::schema_of(model);
   for (const StageInfo& stage : table.layer(1)) {
     if (!stage.is_state()) scale({2, 0, stage.id}, 2);
   }
@@ -414,7 +416,8 @@ TEST_F(Judge, ASerialNormWithAnOutlierIsNoAlarm) {
   std::iota(tokens.begin(), tokens.end(), 0);
   trace.add({0, 0, {kNoLayer, Stage::final_norm}}, Tensor::from_values(DType::f32, table.shape, y).view());
   trace.finish({.precision = Precision::of(DType::f32), .steps = 1, .events = {{0, Op::eval(0, tokens)}}});
-  const Evidence evidence(model, trace);
+  const Builtin builtin(model);
+  const Evidence evidence(builtin, trace);
   EXPECT_LT(judge(evidence).comparisons.at(0).score, 2);
 
   scale({0, 0, {kNoLayer, Stage::final_norm}}, 1.0001);
@@ -433,7 +436,8 @@ TEST_F(Judge, ASteadyBiasUnderEachStepsNoiseShowsWhenPooled) {
   record_on("tiny:rwkv6qwen2", DType::bf16, "", "long-decode");
   keep_stages({Stage::output, Stage::logits, Stage::recurrent_state});
   for (int step = 1; step <= 8; ++step) scale({step, 0, {0, Stage::recurrent_state}}, std::pow(1.001, step));
-  const Evidence evidence(model, trace);
+  const Builtin builtin(model);
+  const Evidence evidence(builtin, trace);
   const Judgement judgement = judge(evidence);
   ASSERT_NE(judgement.first(), nullptr);
   EXPECT_EQ(judgement.first()->test, Comparison::bias);
@@ -443,7 +447,8 @@ TEST_F(Judge, ASteadyBiasUnderEachStepsNoiseShowsWhenPooled) {
 
 TEST_F(Judge, ScoresDoNotDependOnTheNumberOfThreads) {
   record_on("tiny:qwen3_5", DType::bf16);
-  const Evidence evidence(model, trace);
+  const Builtin builtin(model);
+  const Evidence evidence(builtin, trace);
   const auto scores = [&](int threads) {
     omp_set_num_threads(threads);
     Values all;

@@ -6,6 +6,7 @@
 #include "core/temp_dir.h"
 #include "harness/jobs/model_source.h"
 #include "harness/scenario/builtin.h"
+#include "tests/support/on_model.h"
 #include "tests/support/support.h"
 
 namespace firstdiff::test {

@@ -6,7 +6,6 @@
 #include <cmath>
 #include <set>
 
-#include "core/stage_facts.h"
 #include "core/temp_dir.h"
 #include "harness/jobs/model_source.h"
 #include "harness/jobs/run.h"
@@ -14,9 +13,11 @@
 #include "harness/judge/judge.h"
 #include "harness/scenario/builtin.h"
 #include "harness/trace/hdf5_trace.h"
-#include "reference/gemm.h"
-#include "reference/parallel.h"
+#include "reference/linalg/gemm.h"
+#include "reference/linalg/parallel.h"
+#include "reference/schema.h"
 #include "tests/harness/memory_trace.h"
+#include "tests/support/on_model.h"
 #include "tests/support/support.h"
 
 namespace firstdiff {
@@ -44,7 +45,8 @@ TEST(Shortcuts, StoppingTheLanesEarlyChangesNoVerdict) {
     int diverged = 0, stopped_early = 0;
     for (const bool planted : {false, true}) {
       if (planted) plant_errors(trace, roundoff);
-      const Evidence evidence(model, trace);
+      const Builtin builtin(model);
+      const Evidence evidence(builtin, trace);
       const auto quick = judge(evidence).comparisons,
                  slow = judge(evidence, {.no_shortcuts = true}).comparisons;
       ASSERT_EQ(quick.size(), slow.size());
@@ -98,16 +100,18 @@ TEST(Shortcuts, JoiningStepsThatAppendMissesNoChangeToACache) {
       if (key.id == cache && key.event >= spoil.first_step && key.event <= spoil.last_step)
         spoilt.change(key, [&](std::vector<double>& values) { values.at(spoil.row * width) *= 1.01; });
     }
-    const Schema table(model);
+    const Schema table = reference::schema_of(model);
     const auto sink = create_hdf5_trace(dir.path() / "t.h5", table);
     for (const auto& [key, shape] : spoilt.shapes()) sink->add(key, spoilt.read(key).view());
     sink->finish(spoilt.header());
 
-    const Judgement whole = judge(Evidence(model, spoilt), {.no_shortcuts = true});
+    const Builtin of_model(model);
+    const Judgement whole = judge(Evidence(of_model, spoilt), {.no_shortcuts = true});
     EXPECT_EQ(whole.first() ? whole.first()->step : -1, spoil.first_step);
     const auto file = open_hdf5_trace(dir.path() / "t.h5");
     for (const Trace* trace : std::initializer_list<const Trace*>{&spoilt, file.get()}) {
-      const Evidence evidence(model, *trace);
+      const Builtin builtin(model);
+      const Evidence evidence(builtin, *trace);
       EXPECT_EQ(outcomes(judge(evidence)), outcomes(whole)) << spoil.first_step << " to " << spoil.last_step;
       EXPECT_THAT(only_appends(evidence, 0),
                   testing::ElementsAre(0, 1, 1, 1, 1, 1, 1, 1, 0, 0, 1, 0, 0, 1, 1));
@@ -119,8 +123,9 @@ TEST(Shortcuts, TheFreeRunOfJoinedStepsIsThatOfSingleOnes) {
   const Model model = open_model("tiny:llama");
   for (const bool states : {true, false}) {
     test::MemoryTrace trace = long_decode(model), joined_out, single_out;
-    trace.keep([&](const TensorKey& key) { return states || kind_of(key.id.stage) != StageKind::cache; });
-    const Evidence evidence(model, trace);
+    trace.keep([&](const TensorKey& key) { return states || common_kind(key.id.stage) != StageKind::cache; });
+    const Builtin builtin(model);
+    const Evidence evidence(builtin, trace);
     FreeRun joined(evidence, &joined_out), single(evidence, &single_out);
     const Judgement judgement = judge(evidence, {.free_run = &joined});
     EXPECT_EQ(outcomes(judgement), outcomes(judge(evidence, {.free_run = &single, .no_shortcuts = true})));

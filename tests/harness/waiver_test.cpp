@@ -106,7 +106,7 @@ TEST_F(Judge, AWaiverForNoTensorOfTheModelIsRefused) {
        {R"({"layer": 6, "reason": "r"})", R"({"layer": 0, "stage": "k_rope", "reason": "r"})",
         R"({"stage": "router", "reason": "r"})", R"({"layer": 0, "stage": "logits", "reason": "r"})"}) {
     EXPECT_THAT(
-        [&] { start_report("model", model, waiving(waiver)); },
+        [&] { start_report("model", Builtin(model), waiving(waiver)); },
         testing::ThrowsMessage<InputError>(HasSubstr("waivers.json: waiver 0: the model has no tensor")));
     EXPECT_THROW(check(waiving(waiver)), InputError);
   }

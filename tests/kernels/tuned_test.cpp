@@ -12,6 +12,7 @@
 #include "optimized/switches.h"
 #include "tests/harness/memory_trace.h"
 #include "tests/kernels/probe.h"
+#include "tests/support/on_model.h"
 #include "tests/support/support.h"
 
 namespace firstdiff::test {

@@ -51,12 +51,12 @@ GgufFile GgufFile::read(const std::filesystem::path& path) {
 GgufFile GgufFile::from_llama(const std::filesystem::path& folder) {
   const Model model = load_model(folder);
   const auto norm = [&](const Norm& n) { return Tensor::from_values(DType::f32, {model.hidden}, n.weight); };
-  const auto& first = std::get<Attention>(model.layers[0].mixer);
+  const auto& first = model.layers[0].get<Attention>();
   GgufFile file{{{"general.architecture", "llama"},
                  {"llama.block_count", model.layers.size()},
                  {"llama.context_length", 8192},
                  {"llama.embedding_length", model.hidden},
-                 {"llama.feed_forward_length", std::get<Mlp>(model.layers[0].mlp).up.outputs()},
+                 {"llama.feed_forward_length", model.layers[0].get<Mlp>().up.outputs()},
                  {"llama.attention.head_count", first.map.heads},
                  {"llama.attention.head_count_kv", first.map.sources},
                  {"llama.attention.layer_norm_rms_epsilon", model.final_norm.eps},
@@ -67,18 +67,18 @@ GgufFile GgufFile::from_llama(const std::filesystem::path& folder) {
     file.tensors["output.weight"] = Tensor::copy_of(model.head.weight);
   for (size_t i = 0; i < model.layers.size(); ++i) {
     const Layer& layer = model.layers[i];
-    const auto& attention = std::get<Attention>(layer.mixer);
-    const auto& mlp = std::get<Mlp>(layer.mlp);
+    const auto& attention = layer.get<Attention>();
+    const auto& mlp = layer.get<Mlp>();
     const auto weight = [&](const char* name) -> Tensor& {
       return file.tensors[fmt::format("blk.{}.{}.weight", i, name)];
     };
-    weight("attn_norm") = norm(layer.mixer_norm);
+    weight("attn_norm") = norm(*layer.sublayers[0].before);
     weight("attn_q") = with_pairs_together(attention.q.weight, attention.head_size);
     weight("attn_k") = with_pairs_together(attention.k.weight, attention.head_size);
     weight("attn_v") = Tensor::copy_of(attention.v.weight);
     weight("attn_output") = Tensor::copy_of(attention.out.weight);
-    weight("ffn_norm") = norm(layer.mlp_norm);
-    weight("ffn_gate") = Tensor::copy_of(mlp.gate.weight);
+    weight("ffn_norm") = norm(*layer.sublayers[1].before);
+    weight("ffn_gate") = Tensor::copy_of((*mlp.gate).weight);
     weight("ffn_up") = Tensor::copy_of(mlp.up.weight);
     weight("ffn_down") = Tensor::copy_of(mlp.down.weight);
   }

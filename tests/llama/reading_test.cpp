@@ -13,7 +13,7 @@ constexpr const char* kSquareStates = "tiny:rwkv7:head-64";
 // The stored Qwen3.5, with layer 0's conv kernel scaled so that its q and k are near 1e-3.
 std::string small_qk_model() {
   const Model model = load_model(stored("qwen3_5_mtp_gguf"));
-  const auto& net = std::get<GatedDeltaNet>(model.layers[0].mixer);
+  const auto& net = model.layers[0].get<GatedDeltaNet>();
   const int count = 2 * net.map.sources * net.key_size * net.conv.taps;
   return changed(model, std::span(net.conv.kernel).first(count), [](double tap) { return tap * 1e-3; });
 }
@@ -34,7 +34,7 @@ TEST_F(Llama, DeclaresTheL2NormFloorOnlyWhereItIs) {
 TEST_F(Llama, DeclaresTheShortenedConstantOfRwkv7sDecayOnlyWhereItIs) {
   // Where the sigmoid saturates, the constant is all that is left of the log decay.
   const Model preset = load_model(made("tiny:rwkv7:head-64"));
-  const Parameters& w0 = std::get<Rwkv7>(preset.layers[0].mixer).decay.up.bias;
+  const Parameters& w0 = preset.layers[0].get<Rwkv7>().decay.up.bias;
   const fs::path model = write("fast.gguf", changed(preset, w0, [](double) { return 8.0; }));
   const Outcome unaided = run(model, "--no-conventions");
   ASSERT_EQ(unaided.first(), R"(step 0, sequence 0, layer 0, "log_decay")");

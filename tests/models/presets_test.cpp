@@ -50,7 +50,7 @@ double rms(std::span<const double> values) {
 }
 
 // -ln(decay) of each head or channel when the input is zero.
-std::vector<double> decay_rates(const Mixer& mixer) {
+std::vector<double> decay_rates(const Operation& mixer) {
   std::vector<double> rates;
   const auto stepped = [&](const auto& m) {
     for (int n = 0; n < m.map.heads; ++n)
@@ -74,12 +74,15 @@ void expect_not_neutral(const Norm& norm) {
 
 void expect_grouped(const HeadMap& map) { EXPECT_TRUE(map.sources > 1 && map.heads >= 2 * map.sources); }
 
-void expect_slow_decays(const Mixer& mixer) {
+void expect_slow_decays(const Operation& mixer) {
   EXPECT_THAT(decay_rates(mixer),
               AllOf(Each(between(1 / 400., 1 / 15.)), Contains(Gt(1 / 30.)), Contains(Lt(1 / 200.))));
 }
 
 struct ExpectTelling {
+  void operator()(const Mlp&) const {}
+  void operator()(const Experts&) const {}
+  void operator()(const ChannelMix&) const {}
   void operator()(const Attention& m) const {
     expect_grouped(m.map);
     if (!m.rotates()) {
@@ -127,10 +130,10 @@ TEST(Presets, TinyModelsMakeStateMatter) {
     EXPECT_EQ(model.family, family);
     std::string pattern;
     for (const Layer& layer : model.layers) {
-      pattern += "ADRMC7"[layer.mixer.index()];
-      expect_not_neutral(layer.mixer_norm);
-      expect_not_neutral(layer.mlp_norm);
-      std::visit(ExpectTelling(), layer.mixer);
+      pattern += "ADRMC7"[layer.sublayers[0].branches[0].operation.index()];
+      expect_not_neutral(*layer.sublayers[0].before);
+      expect_not_neutral(*layer.sublayers[1].before);
+      std::visit(ExpectTelling(), layer.sublayers[0].branches[0].operation);
     }
     EXPECT_EQ(pattern, kPatterns[i]);
     expect_not_neutral(model.final_norm);
@@ -146,16 +149,17 @@ TEST(Presets, TinyModelsMakeStateMatter) {
 
 TEST(Presets, ExtremeDecays) {
   for (const std::string family : {"tiny:qwen3_5", "tiny:rwkv6qwen2", "tiny:granitemoehybrid"}) {
-    EXPECT_THAT(decay_rates(load(family + ":strong-decay").layers[3].mixer),
+    EXPECT_THAT(decay_rates(load(family + ":strong-decay").layers[3].sublayers[0].branches[0].operation),
                 AllOf(Contains(DoubleNear(-std::log(1e-12), 1)), Contains(Lt(0.1))));
-    EXPECT_THAT(decay_rates(load(family + ":weak-decay").layers[3].mixer), Each(DoubleNear(1e-4, 2e-5)));
+    EXPECT_THAT(decay_rates(load(family + ":weak-decay").layers[3].sublayers[0].branches[0].operation),
+                Each(DoubleNear(1e-4, 2e-5)));
   }
 }
 
 TEST(Presets, SmallQkShrinksOnlyTheFirstLayersQueriesAndKeys) {
   const Model model = load("tiny:qwen3_5:small-qk");
   const auto taps = [&](int layer) {
-    return std::span(std::get<GatedDeltaNet>(model.layers[layer].mixer).conv.kernel);
+    return std::span(model.layers[layer].get<GatedDeltaNet>().conv.kernel);
   };
   EXPECT_THAT(rms(taps(0).first(64 * 4)), between(5e-4, 2e-3));
   EXPECT_GT(rms(taps(0).last(64 * 4)), 0.4);
@@ -212,7 +216,7 @@ TEST(Presets, ARealShapeLoads) {
   write_model(recipe, 0, dir.path());
   const Model model = load_model(dir.path());
   EXPECT_EQ(model.embedding.dtype, DType::bf16);
-  EXPECT_EQ(std::get<Attention>(model.layers.back().mixer).rope.frequencies.size(), 32U);
+  EXPECT_EQ(model.layers.back().get<Attention>().rope.frequencies.size(), 32U);
   EXPECT_THAT(rms(model.head.weight.slice_rows(model.vocab - 10, 10).values()) * 32, between(2, 3));
 }
 

@@ -9,6 +9,7 @@
 #include "core/temp_dir.h"
 #include "fixtures/models/presets.h"
 #include "reference/engine.h"
+#include "reference/schema.h"
 #include "tests/support/support.h"
 
 namespace firstdiff {
@@ -56,7 +57,7 @@ class ReferenceOracle : public testing::TestWithParam<test::Oracle> {
                                               {Stage::conv_state, "conv"},
                                               {Stage::recurrent_state, "recurrent"},
                                               {Stage::shift_state, "shift"}};
-    const Schema table(model);
+    const Schema table = reference::schema_of(model);
     for (const StageInfo& stage : table.all()) {
       const std::string layer = std::to_string(stage.id.layer);
       if (stage.id.stage == Stage::output) {
@@ -97,7 +98,7 @@ TEST(PresetOracle, MatchTheStoredLogits) {
     models::write_preset(preset, dir.path());
     Model model = load_model(dir.path());
     for (Layer& layer : model.layers) {  // transformers 5.17 normalised all of Mamba-2's channels together
-      if (auto* mamba = std::get_if<Mamba2>(&layer.mixer); mamba && dataset == granite)
+      if (auto* mamba = layer.find<Mamba2>(); mamba && dataset == granite)
         mamba->norm.group = mamba->z.outputs();
     }
     const auto engine = reference::make_engine(model, false);

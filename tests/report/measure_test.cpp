@@ -1,8 +1,8 @@
-#include "harness/report/measure.h"
+#include "harness/result/measure.h"
 
 #include <gtest/gtest.h>
 
-#include "harness/report/logit_shift.h"
+#include "harness/result/logit_shift.h"
 
 namespace firstdiff {
 namespace {

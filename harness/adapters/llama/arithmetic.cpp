@@ -81,7 +81,7 @@ struct Products {
   }
 
   void gated_mlp(const Mlp& m, Stage result) {
-    add(Stage::mlp_gate, m.gate);
+    add(Stage::mlp_gate, m.gate.value_or(m.up));
     add(Stage::mlp_up, m.up);
     add(result, m.down);
   }
@@ -89,11 +89,11 @@ struct Products {
   void operator()(const Experts& m) {
     add(Stage::router, m.router);
     for (const Mlp& expert : m.routed) {
-      for (const Linear* product : {&expert.gate, &expert.up, &expert.down})
+      for (const Linear* product : {expert.gate ? &*expert.gate : &expert.up, &expert.up, &expert.down})
         add(Stage::experts_out, *product);
     }
-    gated_mlp(m.shared, Stage::shared_out);
-    add(Stage::mlp_out, m.shared_gate);
+    if (m.shared) gated_mlp(*m.shared, Stage::shared_out);
+    if (m.shared_gate) add(Stage::mlp_out, *m.shared_gate);
   }
   void operator()(const ChannelMix& m) {
     add(Stage::mlp_up, m.up);
@@ -121,9 +121,10 @@ std::string declare_arithmetic(const Model& model, const Settings& settings) {
   Products products;
   bool attends = false;
   for (const Layer& layer : model.layers) {
-    attends = attends || std::holds_alternative<Attention>(layer.mixer);
-    std::visit(products, layer.mixer);
-    std::visit(products, layer.mlp);
+    attends = attends || layer.find<Attention>() != nullptr;
+    for (const Sublayer& sublayer : layer.sublayers) {
+      for (const Branch& branch : sublayer.branches) std::visit(products, branch.operation);
+    }
   }
   products.add(Stage::logits, model.head);
 

@@ -9,6 +9,7 @@
 #include "harness/adapters/llama/probe.h"
 #include "harness/adapters/llama/saved_state.h"
 #include "harness/adapters/llama/session.h"
+#include "reference/schema.h"
 
 namespace firstdiff::llama {
 namespace {
@@ -19,7 +20,7 @@ class LlamaEngine : public Engine {
  public:
   LlamaEngine(const EngineConfig& config, const Settings& settings, Model model)
       : model_(std::move(model)),
-        table_(model_),
+        table_(reference::schema_of(model_)),
         loaded_(config.model, settings),
         probed_(probe(loaded_, model_, table_, settings)),
         taps_(config.taps && settings.read_graph ? std::make_unique<Taps>(model_, table_) : nullptr),
@@ -72,8 +73,7 @@ class LlamaEngine : public Engine {
   };
 
   bool recurrent() const {
-    return !std::ranges::all_of(model_.layers,
-                                [](const Layer& l) { return std::holds_alternative<Attention>(l.mixer); });
+    return !std::ranges::all_of(model_.layers, [](const Layer& l) { return l.find<Attention>() != nullptr; });
   }
 
   void evaluate(const std::vector<Piece>& pieces, Sink& sink) {

@@ -184,7 +184,8 @@ struct Finder {
     if (last->name == "attn_q" || last->name == "attn_q_norm") add(Stage::q_rope, &node);
     if (last->name == "attn_k" || last->name == "attn_k_norm") add(Stage::k_rope, &node);
   }
-  void operator()(const GatedDeltaNet&) const {}
+  template <class Other>
+  void operator()(const Other&) const {}
   void operator()(const Rwkv6&) const {
     if (is_unary(node, GGML_UNARY_OP_NEG)) add(Stage::log_decay, &node);  // the decay is exp(-exp(x))
     if (node.op == GGML_OP_GATED_LINEAR_ATTN) add(Stage::scan, &node, Tap::rows_then_state);
@@ -230,8 +231,8 @@ std::vector<Tap> GraphReader::taps_at(const ggml_tensor& node) {
   finder.by_name();
   if (layer_ >= 0 && layer_ < std::ssize(model_.layers)) {
     const Layer& layer = model_.layers[layer_];
-    std::visit(finder, layer.mixer);
-    if (std::holds_alternative<Experts>(layer.mlp)) finder.experts();
+    std::visit(finder, layer.sublayers[0].branches[0].operation);
+    if (layer.find<Experts>() != nullptr) finder.experts();
   }
   std::erase_if(taps, [&](const Tap& tap) { return table_.find(tap.id) == nullptr; });
   return taps;

@@ -28,7 +28,7 @@ class Departures {
       : eps_(static_cast<float>(model.final_norm.eps)),
         delta_net_(
             std::ranges::any_of(table.all(), [](const StageInfo& s) { return s.id.stage == Stage::b_proj; })),
-        rwkv7_(std::holds_alternative<Rwkv7>(model.layers[0].mixer)) {}
+        rwkv7_((model.layers[0].find<Rwkv7>() != nullptr)) {}
 
   void see(const ggml_tensor& node) {
     const auto constant = std::bit_cast<float>(node.op_params[0]);
@@ -118,8 +118,7 @@ void check_matrices(const States& states, const States& transposed, const Activa
 
 }  // namespace
 
-Probed probe(const LoadedModel& loaded, const Model& model, const Schema& table,
-             const Settings& settings) {
+Probed probe(const LoadedModel& loaded, const Model& model, const Schema& table, const Settings& settings) {
   Departures departures(model, table);
   Taps taps(model, table);
   taps.watch = [&](const ggml_tensor& node) { departures.see(node); };

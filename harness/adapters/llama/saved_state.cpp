@@ -175,7 +175,7 @@ Contents parse(Cursor& in, const Model& model, const Schema& table, SavedLayout 
     if (stage.kind != StageKind::window && stage.kind != StageKind::accumulated) continue;
     Recurrent& layer = recurrent[stage.id.layer];
     (stage.kind == StageKind::window ? layer.windows : layer.matrices).push_back(&stage);
-    layer.by_value = std::holds_alternative<Rwkv6>(model.layers[stage.id.layer].mixer) == layout.transposed;
+    layer.by_value = (model.layers[stage.id.layer].find<Rwkv6>() != nullptr) == layout.transposed;
   }
 
   // Some releases start with a magic number and the sequence's. Others start with a small count.

@@ -1,0 +1,156 @@
+// The embedding, a layer and the head: first as tensors, and then as equations.
+#include "reference/builtin.h"
+
+#include <algorithm>
+
+#include "core/fingerprint.h"
+#include "reference/ops/ops.h"
+
+namespace firstdiff::reference {
+namespace {
+
+// What the tensors of a sublayer are called, from its first norm to the sum that ends it.
+struct SublayerNames {
+  Stage before, out, after, sum;
+  std::string_view scaled, label;
+};
+
+SublayerNames names_of(const Layer& layer, const Sublayer& sublayer) {
+  using enum Stage;
+  SublayerNames names{mixer_norm,      mixer_out, mixer_post_norm, mixer_residual, "the scaled mixer_out",
+                      "mixer's output"};
+  if (sublayer.kind == Sublayer::mlp) {
+    static const Stage mlp_residual = own_stage("mlp_residual");
+    names = {mlp_norm, mlp_out, mlp_post_norm, mlp_residual, "the scaled mlp_out", "MLP output"};
+  }
+  if (&sublayer == &layer.sublayers.back()) names.sum = output;
+  return names;
+}
+
+// A lone branch's result is the sublayer's. Several are numbered, as mixer_out_0, and the sublayer's is their
+// sum.
+Stage result_of(const Sublayer& sublayer, size_t branch, Stage out) {
+  return sublayer.branches.size() == 1 ? out
+                                       : own_stage(std::string(name_of(out)) + "_" + std::to_string(branch));
+}
+
+// Returns what the layer is: its first sublayer's operations.
+std::string describe_layer(Tensors& t, const Layer& layer) {
+  t.next(Stage::input, t.hidden);
+  t.last().source = t.previous();
+  Stage h = Stage::input;
+  std::string name;
+  for (const Sublayer& sublayer : layer.sublayers) {
+    const SublayerNames names = names_of(layer, sublayer);
+    if (sublayer.before) t.channels(names.before, {h}, t.hidden);
+    std::vector<Stage> results;
+    for (const Branch& branch : sublayer.branches) {
+      const Stage x = sublayer.before ? names.before : h,
+                  out = result_of(sublayer, results.size(), names.out);
+      const std::string_view operation =
+          std::visit([&](const auto& m) { return describe(t, m, x, out); }, branch.operation);
+      if (h == Stage::input) name += (name.empty() ? "" : " + ") + std::string(operation);
+      results.push_back(out);
+    }
+    if (results.size() > 1) t.channels(names.out, results, t.hidden);
+    if (sublayer.after) t.next(names.after, t.hidden);
+    t.last().role = Role::term;
+    t.last().label = names.label;
+    t.channels(names.sum, {h, t.last().id.stage}, t.hidden).role = Role::residual;
+    h = names.sum;
+  }
+  return name;
+}
+
+// Σ scale · operation(x)
+Matrix sum_of_branches(Pass& pass, const Sublayer& sublayer, const SublayerNames& names, const Matrix& x) {
+  const auto run = [&](size_t i, Site scaled) {
+    const Branch& branch = sublayer.branches[i];
+    const Stage out = result_of(sublayer, i, names.out);
+    const Matrix y = std::visit([&](const auto& m) { return forward(pass, m, x, out); }, branch.operation);
+    return branch.scale == 1 ? y : pass.value(scaled, branch.scale * y);
+  };
+  if (sublayer.branches.size() == 1) return run(0, {sublayer.after ? names.after : names.sum, names.scaled});
+
+  const auto term = [&](size_t i) { return run(i, {result_of(sublayer, i, names.out), "its scaled value"}); };
+  Matrix sum = term(0);
+  for (size_t i = 1; i < sublayer.branches.size(); ++i) {
+    const Site site = i + 1 < sublayer.branches.size() ? Site(names.out, "a partial sum") : Site(names.out);
+    sum = pass.add(site, sum, term(i), {"the earlier branch", "the later branch"});
+  }
+  return sum;
+}
+
+}  // namespace
+
+Schema schema_of(const Model& model) {
+  Tensors t(model.hidden);
+  std::vector<std::string> layers;
+  t.channels(Stage::embed, {}, model.hidden);
+  for (t.layer = 0; t.layer < std::ssize(model.layers); ++t.layer)
+    layers.push_back(describe_layer(t, model.layers[t.layer]));
+  t.layer = kNoLayer;
+  t.next(Stage::final_norm, model.hidden);
+  t.next(Stage::logits, model.vocab);
+  return {std::move(t.all), std::move(layers)};
+}
+
+std::vector<Convention> builtin_conventions() {
+  std::vector<Convention> all;
+  for (const Formula& formula : formulas()) all.push_back(formula.convention);
+  return all;
+}
+
+Builtin::Builtin(Model model)
+    : Reference({model.path, model.family, model.fingerprint, model.vocab, schema_of(model),
+                 builtin_conventions()}),
+      model_(std::move(model)) {}
+
+Matrix Builtin::embed(Pass& pass, std::span<const int32_t> tokens) const {
+  const Weights table{model_.embedding, pass.rounding().weight_type(Stage::embed)};
+  Matrix h(tokens.size(), model_.hidden);
+  for (Index t = 0; t < h.rows(); ++t) h.row(t) = table.rows(tokens[t], 1);
+  if (model_.embedding_scale != 1 || model_.embedding_norm)
+    h = pass.value({Stage::embed, "the table's row"}, h);
+  h *= model_.embedding_scale;
+  return model_.embedding_norm ? pass.norm(Stage::embed, *model_.embedding_norm, h)
+                               : pass.value(Stage::embed, h);
+}
+
+Matrix Builtin::layer(Pass& pass, int index, const Matrix& input) const {
+  const Layer& layer = model_.layers[index];
+  Matrix h = pass.value(Stage::input, input);
+  for (const Sublayer& sublayer : layer.sublayers) {
+    const SublayerNames names = names_of(layer, sublayer);
+    Matrix term = sum_of_branches(pass, sublayer, names,
+                                  sublayer.before ? pass.norm(names.before, *sublayer.before, h) : h);
+    if (sublayer.after) term = pass.norm(names.after, *sublayer.after, term);
+    h = pass.add(names.sum, std::move(h), std::move(term));
+  }
+  return h;
+}
+
+Matrix Builtin::final_norm(Pass& pass, const Matrix& h) const {
+  return pass.norm(Stage::final_norm, model_.final_norm, pass.inner({Stage::final_norm, "its input"}, h));
+}
+
+Matrix Builtin::head(Pass& pass, const Matrix& x) const {
+  if (model_.logit_scale == 1) return pass.linear(Stage::logits, model_.head, x);
+  return pass.value(Stage::logits,
+                    model_.logit_scale * pass.linear({Stage::logits, "the head's product"}, model_.head, x));
+}
+
+void Builtin::follow(size_t convention, Site site, Edits::Subject subject) const {
+  formulas().at(convention).apply(model_, site, subject);
+}
+
+std::vector<std::string> Builtin::assumed_for(std::string_view traced) const {
+  std::vector<std::string> names;
+  for (const Formula& formula : formulas()) {
+    if (is_first_half(traced) && formula.was_default && formula.was_default(model_))
+      names.push_back(formula.convention.name);
+  }
+  return names;
+}
+
+}  // namespace firstdiff::reference

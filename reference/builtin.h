@@ -1,0 +1,26 @@
+// The reference for the families that core/model/ loads.
+#pragma once
+
+#include "reference/reference.h"
+#include "reference/schema.h"
+
+namespace firstdiff::reference {
+
+class Builtin : public Reference {
+ public:
+  explicit Builtin(Model model);
+
+  const Model& model() const { return model_; }
+
+  Matrix embed(Pass& pass, std::span<const int32_t> tokens) const override;
+  Matrix layer(Pass& pass, int index, const Matrix& input) const override;
+  Matrix final_norm(Pass& pass, const Matrix& h) const override;
+  Matrix head(Pass& pass, const Matrix& x) const override;
+  void follow(size_t convention, Site site, Edits::Subject subject) const override;
+  std::vector<std::string> assumed_for(std::string_view traced) const override;
+
+ private:
+  Model model_;
+};
+
+}  // namespace firstdiff::reference

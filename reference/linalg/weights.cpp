@@ -1,0 +1,219 @@
+// Eigen packs both factors of each product, and with a few dozen tokens that takes as long as the arithmetic.
+// Here the tokens are packed once, and weights are multiplied where they were decoded.
+#include "reference/linalg/weights.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <memory>
+#include <stdexcept>
+
+#include "core/simd.h"
+#include "reference/linalg/gemm.h"
+#include "reference/linalg/parallel.h"
+
+namespace firstdiff::reference {
+namespace {
+
+template <class T>
+using Rows = Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+
+constexpr Index kDepth = 1024;  // channels at a time, which are whole blocks of any type
+constexpr Index kTileTokens = 96;
+constexpr Index kTileRows = 8 * kStripRows, kTileElements = Index{1} << 17;  // the least, and the usual
+
+// With the largest factor scaled to 1, a float32 sum above this has lost nothing that matters to underflow.
+constexpr float kLeastSoundSum = 1e-25F;
+
+Index round_up(Index count, Index unit) { return (count + unit - 1) / unit * unit; }
+
+template <class T>
+using Strip =
+    std::array<std::array<T, kDepth + kPanelWidth<T>>, kStripRows>;  // padded against cache conflicts
+
+class Decoder {
+ public:
+  explicit Decoder(const Weights& weights)
+      : stored_(weights.stored),
+        codec_(weights.codec),
+        row_bytes_(stored_.row_bytes()),
+        depth_bytes_(byte_size(stored_.dtype, kDepth)) {
+    const DType type = weights.rounded_to.value_or(DType::f64);
+    if (codec_ || (type != stored_.dtype && (type != DType::f32 || stored_.dtype == DType::f64)))
+      rounded_to_ = type;
+  }
+
+  // `channel` is a multiple of kDepth.
+  void decode_row(Index row, Index channel, std::span<double> values) const {
+    if (codec_) {
+      codec_->decode(row, channel, values);
+    } else {
+      decode(stored_.dtype, stored_.bytes.subspan(offset(row, channel)), values);
+    }
+    if (rounded_to_ != DType::f64) round_to(rounded_to_, values);
+  }
+
+  // The processor does not foresee pieces that are a whole row apart.
+  void prefetch(Index row, Index channel) const {
+    const Index first = offset(row, channel), end = std::min(first + depth_bytes_, std::ssize(stored_.bytes));
+    for (Index at = first; at < end; at += 64) __builtin_prefetch(&stored_.bytes[at], 0, 2);
+  }
+
+ private:
+  Index offset(Index row, Index channel) const { return row * row_bytes_ + channel / kDepth * depth_bytes_; }
+
+  const TensorView& stored_;
+  const Codec* codec_;
+  Index row_bytes_, depth_bytes_;
+  DType rounded_to_ = DType::f64;
+};
+
+// Some tokens as Gemm::Strip takes them, for each run of kDepth channels.
+template <class T>
+class Panels {
+ public:
+  static constexpr Index kWidth = kPanelWidth<T>;
+
+  // Each token is multiplied by its factor, if there are any.
+  explicit Panels(const Block& x, const double* factors = nullptr)
+      : tokens_(x.rows()),
+        lines_(std::make_unique_for_overwrite<Line[]>(round_up(tokens_, kWidth) / kWidth * x.cols())) {
+    Line* out = lines_.get();
+    for (Index channel = 0; channel < x.cols(); channel += kDepth) {
+      const Index depth = std::min(kDepth, x.cols() - channel);
+      for (Index first = 0; first < tokens_; first += kWidth, out += depth) {
+        if (first + kWidth > tokens_) std::fill_n(out, depth, Line{});
+        for (Index t = first; t < std::min(first + kWidth, tokens_); ++t) {
+          const double *in = x.row(t).data() + channel, factor = factors ? factors[t] : 1;
+          for (Index k = 0; k < depth; ++k) out[k][t - first] = static_cast<T>(factor * in[k]);
+        }
+      }
+    }
+  }
+
+  Rows<T> zero_sums(Index rows) const {
+    return Rows<T>::Zero(round_up(rows, kStripRows), round_up(tokens_, kWidth));
+  }
+
+  void add(Gemm::Strip<T> kernel, Rows<T>& sums, Index row, const Strip<T>& strip, Index channel,
+           Index depth) const {
+    kernel({&sums(row, 0), kStripRows, tokens_, sums.cols()},
+           {strip[0].data(), kStripRows, depth, std::ssize(strip[0])},
+           lines_[channel * sums.cols() / kWidth].data());
+  }
+
+ private:
+  struct alignas(64) Line : std::array<T, kWidth> {};  // no load straddles two lines of the cache
+
+  Index tokens_ = 0;
+  std::unique_ptr<Line[]> lines_;
+};
+
+FIRSTDIFF_ALSO_AVX512 void square(const Strip<double>& strip, Index depth, Strip<float>& squares) {
+  for (Index row = 0; row < kStripRows; ++row) {
+#pragma omp simd
+    for (Index i = 0; i < depth; ++i) squares[row][i] = static_cast<float>(strip[row][i] * strip[row][i]);
+  }
+}
+
+// Calls use(the strip's first row in the tile, the strip, its first channel, its depth).
+template <class Use>
+void for_each_strip(const Weights& weights, Index first, Index rows, Use use) {
+  const Decoder decoder(weights);
+  const Index channels = weights.stored.row_elements();
+  alignas(64) Strip<double> strip;
+  for (Index channel = 0; channel < channels; channel += kDepth) {
+    const Index depth = std::min(kDepth, channels - channel);
+    for (Index row = 0; row < rows; row += kStripRows) {
+      const bool last = row + kStripRows >= rows;
+      for (Index i = 0; i < kStripRows; ++i) {
+        const auto values = std::span(strip[i]).first(depth);
+        decoder.prefetch(first + i + (last ? 0 : row + kStripRows), last ? channel + kDepth : channel);
+        if (row + i < rows) {
+          decoder.decode_row(first + row + i, channel, values);
+        } else {
+          std::ranges::fill(values, 0);
+        }
+      }
+      use(row, strip, channel, depth);
+    }
+  }
+}
+
+// Calls use(first row, rows). Threads share out the tiles. Each sum is taken in the same order whatever their
+// number, so no result depends on it.
+template <class Use>
+void for_each_tile(const TensorView& stored, Use use) {
+  const Index step = kTileRows * std::max<Index>(1, kTileElements / kTileRows / stored.row_elements());
+  parallel_for((stored.rows() + step - 1) / step,
+               [&](Index i) { use(i * step, std::min(step, stored.rows() - i * step)); });
+}
+
+// Calls use(first token, tokens).
+template <class Use>
+void for_each_group(const Matrix& x, const TensorView& stored, Use use) {
+  if (x.rows() > 0 && x.cols() != stored.row_elements())
+    throw std::invalid_argument("a product's factors do not fit");
+  for (Index first = 0; first < x.rows(); first += kTileTokens)
+    use(first, std::min(kTileTokens, x.rows() - first));
+}
+
+}  // namespace
+
+Matrix Weights::rows(Index first, Index count) const {
+  if (first < 0 || count > stored.rows() - first) throw std::out_of_range("no such row of a weight matrix");
+  Matrix tile(count, stored.row_elements());
+  const Decoder decoder(*this);
+  for (Index row = 0; row < count; ++row) decoder.decode_row(first + row, 0, elements(tile.row(row)));
+  return tile;
+}
+
+Matrix Weights::apply(const Matrix& x) const {
+  Matrix y(x.rows(), stored.rows());
+  for_each_group(x, stored, [&](Index token, Index tokens) {
+    const Panels<double> panels(x.middleRows(token, tokens));
+    for_each_tile(stored, [&](Index first, Index count) {
+      Matrix sums = panels.zero_sums(count);
+      for_each_strip(*this, first, count,
+                     [&](Index row, const Strip<double>& strip, Index channel, Index depth) {
+                       panels.add(gemm().strip, sums, row, strip, channel, depth);
+                     });
+      y.block(token, first, tokens, count) = sums.topLeftCorner(count, tokens).transpose();
+    });
+  });
+  return y;
+}
+
+Matrix Weights::apply(const Matrix& x, Matrix& squares) const {
+  Matrix y(x.rows(), stored.rows()), y_squares(x.rows(), stored.rows());
+  for_each_group(x, stored, [&](Index token, Index tokens) {
+    const Panels<double> panels(x.middleRows(token, tokens));
+    // A variance needs few digits, so its product is in float32 wherever that range will do.
+    const auto own = squares.middleRows(token, tokens);
+    const Eigen::VectorXd scale = own.rowwise().maxCoeff().cwiseMax(std::numeric_limits<double>::min());
+    const Panels<float> scaled(own, Eigen::VectorXd(scale.cwiseInverse()).data());
+    for_each_tile(stored, [&](Index first, Index count) {
+      Matrix sums = panels.zero_sums(count);
+      Rows<float> rough_sums = scaled.zero_sums(count);
+      alignas(64) Strip<float> squared;
+      for_each_strip(*this, first, count,
+                     [&](Index row, const Strip<double>& strip, Index channel, Index depth) {
+                       square(strip, depth, squared);
+                       panels.add(gemm().strip, sums, row, strip, channel, depth);
+                       scaled.add(gemm().strip_f32, rough_sums, row, squared, channel, depth);
+                     });
+      y.block(token, first, tokens, count) = sums.topLeftCorner(count, tokens).transpose();
+      const auto rough = rough_sums.topLeftCorner(count, tokens);
+      auto result = y_squares.block(token, first, tokens, count);
+      if (std::isfinite(rough.sum()) && rough.minCoeff() > kLeastSoundSum) {
+        result = scale.asDiagonal() * rough.transpose().cast<double>();
+      } else {
+        result = times_transposed(own, rows(first, count).cwiseAbs2());
+      }
+    });
+  });
+  squares = std::move(y_squares);
+  return y;
+}
+
+}  // namespace firstdiff::reference

@@ -1,0 +1,22 @@
+// A weight matrix as an engine holds it. It is decoded a few rows at a time, never whole.
+#pragma once
+
+#include <optional>
+
+#include "core/model/operations.h"
+#include "reference/linalg/matrix.h"
+
+namespace firstdiff::reference {
+
+struct Weights {
+  const TensorView& stored;
+  std::optional<DType> rounded_to;
+  const Codec* codec = nullptr;  // with one, `stored` has only a shape
+
+  Matrix rows(Index first, Index count) const;
+  Matrix apply(const Matrix& x) const;  // x Wᵀ
+  // Also replaces `squares` by squares (W ⊙ W)ᵀ, while the weights are at hand.
+  Matrix apply(const Matrix& x, Matrix& squares) const;
+};
+
+}  // namespace firstdiff::reference

@@ -1,0 +1,27 @@
+// Steps that several mixers share.
+#pragma once
+
+#include "reference/ops/ops.h"
+
+namespace firstdiff::reference {
+
+// conv and conv_state, over `width` channels of `source`
+void describe_convolution(Tensors& t, Stage source, const Convolution& conv, int width);
+
+// scan, recurrent_state and scan_gated, with a state of [keys, values] for each of `count` heads
+void describe_scan(Tensors& t, const Tensors::From& from, Stage gate, int count, int keys, int values);
+
+// y_t[c] = Σ_j W[c, j] · u_{t-(K-1)+j}[c] + bias[c], on the way to `conv`. It keeps `conv_state`.
+Matrix convolve(Pass& pass, const Convolution& conv, const Matrix& u);
+
+// x_{t-1} - x_t, on the way to `feeds`. It keeps the last x in `state`.
+Matrix difference_from_previous(Pass& pass, Stage feeds, Stage state, const Matrix& x);
+
+// x + δ ⊙ mix, on the way to `feeds`
+Matrix shift(Pass& pass, Stage feeds, const Matrix& x, const Matrix& delta, const Matrix& mix);
+
+// Δ = softplus(a + dt_bias), and the log decay -exp(A_log) ⊙ Δ, both on the way to `scan`
+Matrix time_step(Pass& pass, const Matrix& a, const Parameters& dt_bias);
+Matrix log_decay_over(Pass& pass, const Matrix& step, const Parameters& a_log);
+
+}  // namespace firstdiff::reference

@@ -1,0 +1,125 @@
+// A sliding window, with its cache held in each of the ways that engines hold one.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include "tests/families/rig.h"
+#include "tests/support/on_model.h"
+#include "tests/support/support.h"
+
+namespace firstdiff::test {
+namespace {
+
+using testing::HasSubstr;
+
+constexpr int kWindow = 8;
+const std::set<Stage> kCachesAndOutputs{Stage::k_cache, Stage::v_cache, Stage::output, Stage::logits};
+
+// Layers 0 and 2 slide.
+Model sliding_model(int window = kWindow) {
+  Model model = open_model("tiny:qwen3");
+  model.layers.resize(3);
+  for (const int layer : {0, 2}) model.layers[layer].get<Attention>().window = window;
+  return model;
+}
+
+struct Holding {
+  const char* name;
+  int rows;
+  int64_t (*row_of)(int64_t position, int64_t length, int64_t rows);
+};
+
+int64_t in_order(int64_t position, int64_t length, int64_t rows) { return position - (length - rows); }
+int64_t in_ring(int64_t position, int64_t, int64_t rows) { return position % rows; }
+int64_t in_turned_ring(int64_t position, int64_t, int64_t rows) { return (position + 3) % rows; }
+
+constexpr Holding kHoldings[]{{"whole", INT32_MAX, in_order},      {"trimmed", kWindow - 1, in_order},
+                              {"roomy", kWindow + 4, in_order},    {"ring", kWindow, in_ring},
+                              {"wide_ring", kWindow + 5, in_ring}, {"turned_ring", kWindow, in_turned_ring}};
+
+MemoryTrace held(MemoryTrace trace, const Holding& how,
+                 const std::set<Stage>& caches = {Stage::k_cache, Stage::v_cache}) {
+  for (const auto& [key, shape] : std::map(trace.shapes())) {
+    if (!caches.contains(key.id.stage) || key.id.layer == 1 || shape[0] <= how.rows) continue;
+    const Tensor whole = trace.read(key);
+    Tensor kept = Tensor::copy_of(whole.view().slice_rows(0, how.rows));
+    for (int64_t p = shape[0] - how.rows; p < shape[0]; ++p) {
+      std::ranges::copy(whole.view().slice_rows(p, 1).bytes,
+                        kept.bytes.begin() + how.row_of(p, shape[0], how.rows) * kept.view().row_bytes());
+    }
+    trace.add(key, kept.view());
+  }
+  return trace;
+}
+
+class Sliding : public testing::TestWithParam<Holding> {};
+
+TEST_P(Sliding, ACorrectEnginePasses) {
+  const Model model = sliding_model();
+  std::vector<Simulated> runs{
+      {DType::bf16, "basic"}, {DType::f32, "speculate"}, {DType::f16, "save-restore"}};
+  for (const char* scenario :
+       {"split-prefill", "ragged-batch", "fork", "rollback", "long-decode", "random"}) {
+    if (full()) runs.push_back({DType::bf16, scenario});
+  }
+  for (const Simulated& run : runs) {
+    const MemoryTrace trace = held(simulate(model, run), GetParam());
+    EXPECT_EQ(outcome_of(check_with(model, trace)), "pass") << run.scenario;
+    EXPECT_EQ(outcome_of(check_with(model, trace, kCachesAndOutputs)), "pass") << run.scenario;
+  }
+}
+
+TEST_P(Sliding, AWindowOfAnotherLengthIsNamed) {
+  for (const int off : {-1, 1}) {
+    Holding how = GetParam();
+    if (how.rows != INT32_MAX) how.rows += off;
+    const MemoryTrace trace = held(simulate(sliding_model(kWindow + off)), how);
+    const ScenarioResult result = check_with(sliding_model(), trace);
+    ASSERT_EQ(outcome_of(result), "0 layers.0.attn mask");
+    EXPECT_THAT(result.first->message, HasSubstr(off > 0 ? "1 too long" : "1 too short"));
+  }
+}
+
+TEST_P(Sliding, ARowThatALaterTokenSeesIsJudged) {
+  const Model model = sliding_model();
+  MemoryTrace trace = simulate(model);
+  const TensorKey key{3, 0, {2, Stage::v_cache}};
+  const int64_t width = element_count(trace.shapes().at(key)) / trace.shapes().at(key)[0];
+  trace.change(key, [&](std::vector<double>& values) { values[values.size() - (kWindow - 1) * width] += 1; });
+  EXPECT_THAT(outcome_of(check_with(model, held(trace, GetParam()))),
+              testing::StartsWith("3 layers.2.v_cache"));
+}
+
+INSTANTIATE_TEST_SUITE_P(Held, Sliding, testing::ValuesIn(kHoldings),
+                         [](const auto& each) { return each.param.name; });
+
+TEST(SlidingCache, AWindowThatIsTooLongOnlyInDecodeIsNamedFromATrimmedCache) {
+  // The prompt is as long as the window, so the first token that can see too far is decoded.
+  const Model model = sliding_model(22);
+  const MemoryTrace trace = held(simulate(sliding_model(23)), {"trimmed", 22, in_order});
+  const ScenarioResult result = check_with(model, trace);
+  ASSERT_EQ(outcome_of(result), "2 layers.0.attn mask");
+  EXPECT_THAT(result.first->message, HasSubstr("1 too long"));
+}
+
+TEST(SlidingCache, AWindowThatIsIgnoredIsNamed) {
+  const ScenarioResult result = check_with(sliding_model(), simulate(sliding_model(0)));
+  ASSERT_EQ(outcome_of(result), "0 layers.0.attn mask");
+  EXPECT_THAT(result.first->message, HasSubstr("is ignored"));
+}
+
+TEST(SlidingCache, KeysAndValuesMustBeInOneOrder) {
+  const Model model = sliding_model();
+  const MemoryTrace keys = held(simulate(model), {"ring", kWindow, in_ring}, {Stage::k_cache});
+  const MemoryTrace both = held(keys, {"ring", kWindow, in_turned_ring}, {Stage::v_cache});
+  EXPECT_THAT(outcome_of(check_with(model, both)), testing::ContainsRegex("^0 layers.0.._cache"));
+}
+
+TEST(SlidingCache, RowsThatNoTokenSeesAnyMoreMayHoldAnything) {
+  const Model model = sliding_model();
+  MemoryTrace trace = simulate(model);
+  trace.change({3, 0, {0, Stage::k_cache}}, [](std::vector<double>& values) { values[0] = NAN; });
+  EXPECT_EQ(outcome_of(check_with(model, trace)), "pass");
+}
+
+}  // namespace
+}  // namespace firstdiff::test
