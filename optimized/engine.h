@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "core/engine.h"
+#include "core/model/model.h"
 #include "optimized/generate/loop.h"
 #include "optimized/plan/plan.h"
 

@@ -119,7 +119,7 @@ struct Counter {
 };
 
 template <class Params, class... Others>
-Work count_work(const Operation& operation, const Counter& counter) {
+Work count_work(const gpu::Operation& operation, const Counter& counter) {
   if (const auto* params = std::any_cast<Params>(&operation.params)) return counter(*params);
   if constexpr (sizeof...(Others) > 0) {
     return count_work<Others...>(operation, counter);
@@ -135,7 +135,7 @@ Work& Work::operator+=(const Work& other) {
                   flops + other.flops};
 }
 
-Work work_of(const Operation& operation, int position) {
+Work work_of(const gpu::Operation& operation, int position) {
   return count_work<MatMul, MatVec, GatedMatVec, ShiftedMatVec, BlendStep, Blend, Gather, RmsNorm, SwiGlu,
                     Argmax, Conv, StoreWindow, RopeAndCache, Attend, DeltaScan, Rwkv6Scan>(operation,
                                                                                            {1.0 * position});
@@ -143,7 +143,7 @@ Work work_of(const Operation& operation, int position) {
 
 Work work_of(const Plan& plan, int position) {
   Work sum;
-  for (const Operation& operation : plan.operations) sum += work_of(operation, position);
+  for (const gpu::Operation& operation : plan.operations) sum += work_of(operation, position);
   return sum;
 }
 

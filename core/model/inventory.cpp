@@ -86,6 +86,7 @@ struct Lister {
   void list(const Attention& m) const {
     heads(m.map);
     setting("scale", m.scale);
+    setting("window", m.window);
     linear(q_proj, "q", m.q, pair_order(m, m.q.outputs()));
     linear(k_proj, "k", m.k, pair_order(m, m.k.outputs()));
     linear(v_proj, "v", m.v);

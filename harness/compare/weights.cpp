@@ -99,15 +99,6 @@ WeightsReport compare_weights(const std::string& a, const std::string& b,
                               const std::function<void(const std::string&)>& progress) {
   WeightsReport report{a, b};
   const Model first = open(a), second = open(b);
-  // Where only one slides, they are the same model up to a length, and no weight shows that.
-  for (const Model* model : {&first, &second}) {
-    if (first.window != second.window && model->window) {
-      throw InputError(model->path / "config.json",
-                       fmt::format("sliding_window = {} is not supported, and the other model has not the "
-                                   "same; delete the key to compare the rest",
-                                   *model->window));
-    }
-  }
   WeightChecker(first, second, report).run(progress);
   return report;
 }

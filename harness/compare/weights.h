@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "core/model/model.h"
 #include "harness/report/terminal.h"
 
 namespace firstdiff {

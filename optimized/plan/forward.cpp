@@ -75,7 +75,7 @@ std::string_view lack_for(const Mamba2& m) {
 
 std::string_view lack_for(const Mlp& m) {
   return !m.gate                            ? "an MLP without a gate"
-         : m.activation != Activation::silu ? "an activation other than SiLU"
+         : m.activation != firstdiff::Activation::silu ? "an activation other than SiLU"
                                             : "";
 }
 

@@ -38,8 +38,8 @@ void narrow_values(GatedDeltaNet& m, int value_size) {
 void quantise(Experts& experts, std::list<std::vector<std::byte>>& storage) {
   std::minstd_rand random(storage.size() + 1);
   for (Mlp& expert : experts.routed) {
-    for (Linear* linear : {&expert.gate, &expert.up, &expert.down}) {
-      const DType type = linear == &expert.gate ? DType::q8_0 : DType::q4_0;
+    for (Linear* linear : {&*expert.gate, &expert.up, &expert.down}) {
+      const DType type = linear == &*expert.gate ? DType::q8_0 : DType::q4_0;
       auto& bytes = storage.emplace_back(byte_size(type, element_count(linear->weight.shape)));
       for (std::byte& byte : bytes) byte = static_cast<std::byte>(random() >> 8);
       for (size_t at = 1; at < bytes.size(); at += info(type).block_bytes) {  // d is near 2^-9 or 2^-5

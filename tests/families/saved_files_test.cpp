@@ -109,14 +109,9 @@ TEST(SavedFiles, ASettingThatChangesTheMathsIsRefusedByName) {
   EXPECT_THAT(copy_of("qwen2").set_null("/is_causal").error(), HasSubstr("is_causal = null"));
 }
 
-TEST(SavedFiles, ASlidingWindowIsRefusedOnlyWhereASequenceLeavesIt) {
-  const auto verdict_with = [](int window) {
-    Edit edit = copy_of("llama3_rope", "\"sliding_window\": " + std::to_string(window));
-    const Model model = load_model(edit.write());
-    return check_with(model, simulate(model)).verdict;  // 26 tokens
-  };
-  EXPECT_EQ(verdict_with(26), Verdict::pass);
-  EXPECT_THAT(input_error([&] { verdict_with(25); }), HasSubstr("config.json: sliding_window = 25 is not"));
+TEST(SavedFiles, LlamaHeedsASlidingWindow) {
+  Edit edit = copy_of("llama3_rope", R"("sliding_window": 25)");
+  EXPECT_EQ(attention_in(load_model(edit.write()), 1).window, 25);
 }
 
 TEST(SavedFiles, PythonsWordsForNumbersAreRead) {
