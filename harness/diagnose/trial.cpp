@@ -76,6 +76,18 @@ Trial::Trial(const Case& whole, TensorId id)
   weights_ = (target_.variance().array() + target_.variance().mean()).inverse();
 }
 
+std::vector<Matrix> Trial::elementwise_inputs() const {
+  std::vector<Matrix> inputs;
+  const StageInfo& stage = *target_.check.stage;
+  for (const TensorId id : stage.inputs) {
+    const auto input = first_.tapped.find(id.stage);
+    if (!stage.is_state() && id.layer == stage.id.layer && input != first_.tapped.end() &&
+        input->second.cols() == stage.width())
+      inputs.push_back(input->second);
+  }
+  return inputs;
+}
+
 Matrix Trial::predict(const Rival& rival, double factor) const {
   return under(
       first_, rival, factor, {.lanes = 0, .only = stage_, .score_variance = &base_.score_variance},

@@ -36,6 +36,7 @@ class Trial {
   Trial& operator=(const Trial&) = delete;
 
   const NodeRows& target() const { return target_; }
+  std::vector<Matrix> elementwise_inputs() const;  // those of the target that are tapped and have its shape
   std::vector<Explanation> explanations() const;
   // The tensor's variance, had every stage been declared otherwise. None if it would diverge all the same.
   std::optional<Matrix> variance_if(const std::function<void(Arithmetic&)>& declare) const;

@@ -36,18 +36,15 @@ bool fits_better(const NodeRows& part, const Matrix& variance) {
   });
 }
 
-// An approximation errs now up and now down. A smooth mistake, such as a softcap, errs the same way wherever
-// its input is alike. The input is not at hand, but the ratio of the approximation's noise to the value is a
-// function of it.
-bool is_smooth(const NodeRows& part, const Matrix& variance) {
+// Whether the error keeps its sign among elements whose `key` is alike.
+bool keeps_its_sign(const NodeRows& part, const Flags& among, const Matrix& key) {
   constexpr size_t kBins = 8;
-  const Flags wider = touched(part, variance);
   const Matrix engine = part.engine(), exact = part.exact(), outwards = (engine - exact).cwiseProduct(exact);
-  std::vector<std::pair<double, double>> signs;  // with their ratios
+  std::vector<std::pair<double, double>> signs;  // with their keys
   for (Index i = 0; i < exact.size(); ++i) {
     // A gate that has saturated gives exactly zero, which is always too little.
-    if (wider(i) && outwards(i) != 0 && engine(i) != 0)
-      signs.emplace_back(variance(i) / (exact(i) * exact(i)), std::copysign(1, outwards(i)));
+    if (among(i) && outwards(i) != 0 && engine(i) != 0)
+      signs.emplace_back(key(i), std::copysign(1, outwards(i)));
   }
   std::ranges::sort(signs);
   Eigen::ArrayXd sums = Eigen::ArrayXd::Zero(kBins);
@@ -57,12 +54,24 @@ bool is_smooth(const NodeRows& part, const Matrix& variance) {
   return sums.abs().sum() > count / 2 + std::sqrt(kBins * count);  // the root is what chance gives
 }
 
+// An approximation errs now up and now down. A smooth mistake, such as a softcap, errs the same way wherever
+// its input is alike. Where that is not tapped, the ratio of the approximation's noise to the value is a
+// function of it.
+bool is_smooth(const Trial& trial, const Matrix& variance) {
+  const NodeRows& part = trial.target();
+  std::vector<Matrix> keys = trial.elementwise_inputs();
+  keys.emplace_back(variance.cwiseQuotient(part.exact().cwiseAbs2()));
+  const Flags wider = touched(part, variance);
+  return std::ranges::any_of(keys, [&](const Matrix& key) { return keeps_its_sign(part, wider, key); });
+}
+
 // How well the error bears out a shortcut, given that it is within the shortcut's noise.
 enum class Mark { contrary, unclear, clear };
 
 // Further on, a product has mixed the elements, and a small bug looks the same.
-Mark of_approximation(const NodeRows& part, const Matrix& variance, bool inputs_tapped) {
-  if (is_smooth(part, variance)) return Mark::contrary;
+Mark of_approximation(const Trial& trial, const Matrix& variance, bool inputs_tapped) {
+  if (is_smooth(trial, variance)) return Mark::contrary;
+  const NodeRows& part = trial.target();
   const Matrix error = part.engine() - part.exact();
   const bool clear = inputs_tapped && likelihood(error, variance) > likelihood(error, part.variance()) &&
                      fits_better(part, variance);
@@ -71,7 +80,8 @@ Mark of_approximation(const NodeRows& part, const Matrix& variance, bool inputs_
 
 // Truncation errs towards zero, where rounding takes no side. So does a softcap, but by the cube of the
 // value.
-Mark of_truncation(const NodeRows& part, const Matrix& variance, bool /*inputs_tapped*/) {
+Mark of_truncation(const Trial& trial, const Matrix& variance, bool /*inputs_tapped*/) {
+  const NodeRows& part = trial.target();
   const Matrix along = (part.engine() - part.exact()).cwiseProduct(part.exact()).cwiseQuotient(variance);
   if (along.sum() >= -kAlarm * along.norm()) return Mark::unclear;
   const auto explained_by =
@@ -99,7 +109,7 @@ struct Shortcut {
   bool Arithmetic::*flag;
   const char* what;
   const char* line;
-  Mark (*mark)(const NodeRows&, const Matrix& variance, bool inputs_tapped);
+  Mark (*mark)(const Trial&, const Matrix& variance, bool inputs_tapped);
 };
 
 constexpr Shortcut kShortcuts[]{
@@ -148,7 +158,7 @@ std::optional<Diagnosis> undeclared_arithmetic(const Trial& trial, const Arithme
     const auto variance =
         trial.variance_if([&](Arithmetic& arithmetic) { arithmetic.*shortcut.flag = true; });
     if (!variance || !is_everywhere(target, *variance)) continue;
-    const Mark mark = shortcut.mark(target, *variance, inputs_tapped);
+    const Mark mark = shortcut.mark(trial, *variance, inputs_tapped);
     if (mark != Mark::contrary) possible.push_back(shortcut.line);
     if (mark == Mark::clear) marked.push_back(&shortcut);
   }
