@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -83,7 +84,8 @@ def test_a_python_engine_that_cannot_be_tested_gets_none(does, message):
 def test_one_worker_makes_and_frees_each_engine_and_ends_as_python_does():
     result = unruly("--scenario", "repeat")
     assert json.loads(result.stdout)["verdict"] == "pass"
-    said = [line for line in result.stderr.splitlines() if not line.startswith("firstdiff:")]
+    # The program's own note may come between the two writes of a line of the worker's.
+    said = re.sub(r"firstdiff: .*\n", "", result.stderr).splitlines()
     assert said == ["imported", "native chatter", "freed", "native chatter", "freed", "exited"]
 
 
