@@ -16,7 +16,7 @@ enum class Format { hugging_face, gguf };
 
 struct StoredTensor {
   TensorView view;
-  std::string unreadable_type;  // if not empty, the name of a type that has no DType, and `view` is unset
+  std::string unreadable_type;  // if not empty, the name of a type that has no DType, and `view` has no bytes
   size_t file = 0;              // index into Checkpoint::files
 };
 

@@ -168,7 +168,7 @@ Record read_record(Cursor& in) {
 StoredTensor locate(const Cursor& in, const Record& record, std::span<const std::byte> data,
                     uint64_t alignment) {
   const std::optional<DType> dtype = dtype_of(record.type);
-  if (!dtype) return {.unreadable_type = unreadable_name(record.type)};
+  if (!dtype) return {.view = {.shape = record.shape}, .unreadable_type = unreadable_name(record.type)};
   const std::string tensor = "tensor " + quote(record.name);
   const int64_t row = record.shape.empty() ? 1 : record.shape.back();
   if (row % info(*dtype).block_elements != 0) {

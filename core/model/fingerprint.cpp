@@ -2,14 +2,25 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
 #include "core/interrupt.h"
-#include "core/model/weights.h"
 
 namespace firstdiff::loader {
 namespace {
+
+constexpr std::string_view kLegacyFamilies[] = {
+    "qwen3_5", "qwen3_5_moe", "rwkv6qwen2", "rwkv7", "granitemoehybrid", "lfm2", "qwen3", "qwen2", "llama"};
+
+void add_text(Fingerprint& hash, std::string_view text) { hash.add_bytes(std::as_bytes(std::span(text))); }
+
+void add_setting(Fingerprint& hash, const Setting& setting) {
+  add_text(hash, setting.name);
+  hash.add_numbers(setting.value);
+}
 
 // All of a small tensor, and evenly spaced pieces of a large one.
 void add_sample(Fingerprint& hash, const TensorView& tensor) {
@@ -21,44 +32,64 @@ void add_sample(Fingerprint& hash, const TensorView& tensor) {
     hash.add_bytes(tensor.bytes.subspan((tensor.bytes.size() - kPiece) * i / (kPieces - 1), kPiece));
 }
 
-// This half is frozen. A new setting goes into the second.
-Fingerprint first_half(const Spec& spec, std::span<const TensorView> tensors) {
-  Fingerprint hash;
-  for (const TensorView& tensor : tensors) add_sample(hash, tensor);
-  hash.add_bytes(std::as_bytes(std::span(spec.family->name)));
-  hash.add_numbers(spec.eps, spec.norm_offset, spec.head_size, spec.delta_net.key_size,
-                   spec.delta_net.map.tiled, spec.first_half.rotary_width.value_or(spec.rope.width),
-                   spec.rope.theta, spec.rope.interleaved);
-  if (const auto& scaling = spec.rope.llama3) {
-    hash.add_numbers(scaling->factor, scaling->low_frequency_factor, scaling->high_frequency_factor,
-                     spec.first_half.original_context.value_or(scaling->original_context));
+void add_record(Fingerprint& hash, const Inventory& record) {
+  for (const Setting& setting : record.settings) add_setting(hash, setting);
+  for (const Weight& weight : record.weights) {
+    add_text(hash, weight.name);
+    hash.add_numbers(weight.offset, weight.row_order.size(), weight.column_order.size());
+    if (weight.kind != WeightKind::computed) continue;
+    // As floats, because the last bit of pow() differs between libraries.
+    for (const double value : weight.small) hash.add_numbers(static_cast<float>(value));
   }
-  if (spec.experts.used > 0) hash.add_numbers(spec.experts.used);
-  if (spec.mamba2.map.heads > 0) {
-    hash.add_numbers(spec.mamba2.map.sources,
-                     spec.first_half.attention_scale.value_or(spec.attention_scale.value_or(0)),
-                     spec.scales.embedding, spec.scales.residual, spec.scales.logits);
+}
+
+double residual_scale(const Model& model) { return model.layers[0].sublayers[0].branches[0].scale; }
+
+// This is frozen.
+void add_legacy_first_half(Fingerprint& hash, const Model& model, const LegacySettings& s) {
+  hash.add_numbers(model.final_norm.eps, model.final_norm.offset, s.head_size, s.delta_key_size, s.tiled,
+                   s.first_rotary_width.value_or(s.rotary_width), s.theta, s.interleaved);
+  if (!s.llama3.empty())
+    hash.add_numbers(s.llama3[0], s.llama3[1], s.llama3[2], s.first_original_context.value_or(s.llama3[3]));
+  if (const auto* experts = model.layers[0].find<Experts>()) hash.add_numbers(experts->used);
+  if (s.mamba_groups > 0) {
+    hash.add_numbers(s.mamba_groups, s.first_attention_scale.value_or(s.attention_scale),
+                     model.embedding_scale, residual_scale(model), model.logit_scale);
   }
-  return hash;
+}
+
+// Whatever these families have gained since then is an optional setting.
+void add_legacy_second_half(Fingerprint& hash, const Inventory& record, const LegacySettings& s) {
+  const Model& model = record.model;
+  hash.add_numbers(s.rotary_width, s.llama3.empty() ? 0 : s.llama3[3], s.attention_scale,
+                   model.embedding_scale, residual_scale(model), model.logit_scale);
+  for (const Setting& setting : record.settings) {
+    if (setting.optional && !(s.ignores_window && setting.name.ends_with(".window")))
+      add_setting(hash, setting);
+  }
 }
 
 }  // namespace
 
-std::string fingerprint_of(const Model& model, const Spec& spec, const Weights& weights) {
-  const std::span<const TensorView> tensors = weights.taken();
-  // The first half leaves out a head that is stored although config.json ties it. The head is taken last.
-  const bool untied =
-      spec.own_head == Presence::absent && model.head.weight.bytes.data() != model.embedding.bytes.data();
-  const Fingerprint first = first_half(spec, tensors.first(tensors.size() - (untied ? 1 : 0)));
+std::string fingerprint_of(const Inventory& record, const LegacySettings& legacy) {
+  const bool is_legacy = std::ranges::count(kLegacyFamilies, record.model.family) > 0;
+  // The head is taken last.
+  const size_t sampled = record.tensors.size() - (is_legacy && legacy.head_despite_tie ? 1 : 0);
+  Fingerprint first;
+  for (const NamedTensor& tensor : std::span(record.tensors).first(sampled)) add_sample(first, tensor.view);
+  add_text(first, record.model.family);
+  if (is_legacy) {
+    add_legacy_first_half(first, record.model, legacy);
+  } else {
+    add_record(first, record);
+  }
 
-  Fingerprint settings = first;
-  settings.add_numbers(spec.rope.width, spec.rope.llama3 ? spec.rope.llama3->original_context : 0,
-                       spec.attention_scale.value_or(0), spec.scales.embedding, spec.scales.residual,
-                       spec.scales.logits);
-  uint64_t second = settings.value();
-  for (const TensorView& tensor : tensors) {
+  Fingerprint seed = first;
+  if (is_legacy) add_legacy_second_half(seed, record, legacy);
+  uint64_t second = seed.value();
+  for (const NamedTensor& tensor : record.tensors) {
     poll_interrupt();
-    second = XXH3_64bits_withSeed(tensor.bytes.data(), tensor.bytes.size(), second);
+    second = XXH3_64bits_withSeed(tensor.view.bytes.data(), tensor.view.bytes.size(), second);
   }
   return fmt::format("{:016x}{:016x}", first.value(), second);
 }

@@ -3,15 +3,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
-#include "core/model/model.h"
+#include "core/model/inventory.h"
 
 namespace firstdiff::loader {
-
-struct Spec;
-class Weights;
 
 // 64-bit FNV-1a, for settings and other short inputs.
 class Fingerprint {
@@ -32,8 +31,27 @@ class Fingerprint {
   uint64_t state_ = 0xcbf29ce484222325;
 };
 
-// Of the tensors that have been taken, whatever their names, and of the settings that their shapes do not
-// give away. Traces store the result, so a change to what is hashed, or to its order, orphans them.
-std::string fingerprint_of(const Model& model, const Spec& spec, const Weights& weights);
+// The first nine families had fingerprints before the loader kept a record, and users' traces hold them. They
+// hash these settings, even those that no layer uses. A new family has nothing to do with this.
+struct LegacySettings {
+  int head_size = 0;
+  int rotary_width = 0;
+  double theta = 0;
+  bool interleaved = false;
+  std::vector<double> llama3;  // the factor, the low and high frequency factors, and the original context
+  int delta_key_size = 0;
+  bool tiled = false;
+  int mamba_groups = 0;
+  double attention_scale = 0;   // 0 for 1/√d
+  bool ignores_window = false;  // Llama's sliding_window was accepted, for short sequences, and not hashed
+
+  // Release 0.1.0 read these otherwise than transformers does. The first half hashes them as it read them.
+  std::optional<double> first_rotary_width, first_original_context, first_attention_scale;
+  bool head_despite_tie = false;  // the first half leaves that head out
+};
+
+// Of the tensors that were taken, whatever their names, and of the rest of the record. Traces store the
+// result, so a change to what is hashed, or to its order, orphans them.
+std::string fingerprint_of(const Inventory& record, const LegacySettings& legacy);
 
 }  // namespace firstdiff::loader

@@ -1,56 +1,179 @@
+// Finds a checkpoint's family, and has that load it.
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
 #include "core/error.h"
-#include "core/fingerprint.h"
-#include "core/formats/checkpoint.h"
-#include "core/model/bind.h"
-#include "core/model/fingerprint.h"
-#include "core/model/model.h"
+#include "core/formats/limits.h"
+#include "core/json.h"
+#include "core/model/loader.h"
+#include "core/text.h"
+
+// Every family, by the name of the function in families/ that describes it.
+// clang-format off
+#define FIRSTDIFF_FAMILIES(X) \
+  X(qwen3_5) \
+  X(qwen3_5_moe) \
+  X(rwkv6qwen2) \
+  X(rwkv7) \
+  X(granitemoehybrid) \
+  X(lfm2) \
+  X(gemma3) \
+  X(nemotron_h) \
+  X(qwen3) \
+  X(qwen2) \
+  X(llama)
+// clang-format on
 
 namespace firstdiff {
+namespace loader {
+
+#define FIRSTDIFF_DECLARE(name) Family name();
+FIRSTDIFF_FAMILIES(FIRSTDIFF_DECLARE)
+#undef FIRSTDIFF_DECLARE
+
 namespace {
 
-namespace fs = std::filesystem;
-
-Checkpoint read_checkpoint(const fs::path& path) {
-  std::error_code ignored;  // opening the path reports it
-  if (fs::is_directory(path, ignored)) {
-    const bool has_config = fs::exists(fs::symlink_status(path / "config.json", ignored));
-    return has_config ? read_hf_folder(path) : read_gguf(path);
-  }
-  if (fs::exists(path, ignored) && (path.extension() == ".safetensors" || path.extension() == ".json")) {
-    throw InputError(path, "this is one part of a Hugging Face model; give the path of its folder");
-  }
-  return read_gguf(path);
+const std::vector<Family>& families() {
+#define FIRSTDIFF_DESCRIBE(name) name(),
+  static const std::vector<Family> kFamilies{FIRSTDIFF_FAMILIES(FIRSTDIFF_DESCRIBE)};
+#undef FIRSTDIFF_DESCRIBE
+  return kFamilies;
 }
 
-Model load_checkpoint(const fs::path& path, bool with_fingerprint) {
-  Checkpoint checkpoint = read_checkpoint(path);
-  const loader::Settings settings(checkpoint.settings_file, checkpoint.settings);
-  const loader::Spec spec =
-      checkpoint.format == Format::gguf ? loader::gguf_spec(settings) : loader::hf_spec(settings);
-  loader::Weights weights(std::move(checkpoint));
-  Model model = loader::bind_model(spec, weights);
-  model.path = path;
-  if (with_fingerprint) model.fingerprint = loader::fingerprint_of(model, spec, weights);
-  return model;
+std::string_view family_key(Format format) {
+  return format == Format::gguf ? "general.architecture" : "model_type";
+}
+
+const Family* find_family(const std::string& wanted, Format format) {
+  const auto found = std::ranges::find_if(families(), [&](const Family& family) {
+    if (format == Format::gguf) return std::ranges::count(family.architectures, wanted) > 0;
+    return wanted == family.name || (!wanted.empty() && wanted == family.text_type);
+  });
+  return found == families().end() ? nullptr : &*found;
+}
+
+const Family& family_of(const Settings& root, Format format) {
+  const bool gguf = format == Format::gguf;
+  const std::string_view key = family_key(format);
+  const std::string wanted = root.text(key);
+  if (const Family* family = find_family(wanted, format)) {
+    if (gguf && family->formats == Family::folder_only)
+      root.refuse(key, "this family is read from Hugging Face folders only");
+    if (!gguf && family->formats == Family::gguf_only) root.refuse(key, "this family is read from GGUF only");
+    return *family;
+  }
+  std::vector<std::string_view> known;
+  for (const Family& family : families()) {
+    if (!gguf) known.push_back(family.name);
+    if (gguf && family.formats != Family::folder_only)
+      known.insert(known.end(), family.architectures.begin(), family.architectures.end());
+  }
+  root.unsupported(key, fmt::format("{} is an unknown family; the supported ones are {}", quote(wanted),
+                                    fmt::join(known, ", ")));
+}
+
+Format format_of(const std::filesystem::path& path) {
+  namespace fs = std::filesystem;
+  std::error_code ignored;  // opening the path reports it
+  if (fs::is_directory(path, ignored))
+    return fs::exists(fs::symlink_status(path / "config.json", ignored)) ? Format::hugging_face
+                                                                         : Format::gguf;
+  if (fs::exists(path, ignored) && (path.extension() == ".safetensors" || path.extension() == ".json"))
+    throw InputError(path, "this is one part of a Hugging Face model; give the path of its folder");
+  return Format::gguf;
+}
+
+Settings read_config(const std::filesystem::path& folder) {
+  const std::filesystem::path file = folder / "config.json";
+  return {file, std::make_shared<const nlohmann::json>(read_json_file(file))};
+}
+
+Checkpoint read_checkpoint(const std::filesystem::path& path) {
+  if (format_of(path) == Format::gguf) return read_gguf(path);
+  // An unknown family is refused as such, even if its weights are in a form that is never read.
+  if (const Settings config = read_config(path); config.has("model_type"))
+    family_of(config, Format::hugging_face);
+  return read_hf_folder(path);
+}
+
+struct Loaded {
+  Inventory record;
+  LegacySettings legacy;
+};
+
+Loaded run_family(Checkpoint checkpoint, const std::filesystem::path& path, bool invents = false) {
+  const Settings root(checkpoint.settings_file, checkpoint.settings);
+  const Family& family = family_of(root, checkpoint.format);
+  Loader loader(family, root, Weights(std::move(checkpoint), invents));
+  family.load(loader);
+  Loaded loaded{.legacy = loader.legacy};
+  loaded.record = std::move(loader).finish();
+  loaded.record.model.path = path;
+  return loaded;
+}
+
+// The rows of the embedding, or 0 if no tensor has one of its usual names.
+int stored_vocab(const Checkpoint& checkpoint) {
+  for (const auto& [name, tensor] : checkpoint.tensors) {
+    const Shape& shape = tensor.view.shape;
+    if ((name == "token_embd.weight" || name.ends_with("embed_tokens.weight")) && shape.size() == 2 &&
+        shape[0] <= limits::kSize)
+      return static_cast<int>(shape[0]);
+  }
+  return 0;
+}
+
+int vocab_or(const Settings& settings, int stored) {
+  return settings.size("vocab_size", stored > 0 ? std::optional(stored) : std::nullopt);
+}
+
+// The text model's settings may be nested, even twice. transformers leaves out of nested ones any value that
+// is its default.
+int folder_vocab(const std::filesystem::path& folder, Settings config, const Family* family) {
+  for (const char* part : {"thinker_config", "text_config", "llm_config", "language_config"}) {
+    const bool says_more =
+        config.has(part) && (!config.has("vocab_size") || config.object(part).has("vocab_size"));
+    if (says_more) config = config.object(part);
+  }
+  if (family) config = config.with_defaults(family->defaults);
+  const std::string_view key = config.either("vocab_size", config.either("padded_vocab_size", "n_vocab"));
+  return config.has(key) ? config.size(key) : vocab_or(config, stored_vocab(read_hf_folder(folder)));
 }
 
 }  // namespace
+}  // namespace loader
 
-Model load_model(const fs::path& path) { return load_checkpoint(path, true); }
-
-Outline read_outline(const fs::path& path) {
-  const Checkpoint checkpoint = read_checkpoint(path);
-  const loader::Settings settings(checkpoint.settings_file, checkpoint.settings);
-  if (checkpoint.format == Format::gguf) {
-    const std::string family = settings.text("general.architecture");
-    return {family, settings.size(family + ".vocab_size")};
-  }
-  return {settings.text("model_type"),
-          (settings.has("text_config") ? settings.object("text_config") : settings).size("vocab_size")};
+Inventory read_inventory(const std::filesystem::path& path) {
+  return loader::run_family(loader::read_checkpoint(path), path).record;
 }
 
-Model load_model_without_fingerprint(const fs::path& path) { return load_checkpoint(path, false); }
+Inventory invent_inventory(std::string_view config, const std::string& origin) {
+  const auto settings = std::make_shared<const nlohmann::json>(parse_json(config, origin));
+  return loader::run_family({Format::hugging_face, origin, settings, origin, {}, {origin}}, origin, true)
+      .record;
+}
+
+Model load_model(const std::filesystem::path& path) {
+  loader::Loaded loaded = loader::run_family(loader::read_checkpoint(path), path);
+  loaded.record.model.fingerprint = loader::fingerprint_of(loaded.record, loaded.legacy);
+  return std::move(loaded.record.model);
+}
+
+Model load_model_without_fingerprint(const std::filesystem::path& path) { return read_inventory(path).model; }
+
+Outline read_outline(const std::filesystem::path& path) {
+  const Format format = loader::format_of(path);
+  if (format == Format::hugging_face) {
+    const loader::Settings config = loader::read_config(path);
+    const std::string family = printable(config.text(loader::family_key(format)));
+    return {family, loader::folder_vocab(path, config, loader::find_family(family, format))};
+  }
+  const Checkpoint checkpoint = read_gguf(path);
+  const loader::Settings root(checkpoint.settings_file, checkpoint.settings);
+  const std::string family = root.text(loader::family_key(format));
+  return {family, loader::vocab_or(root.with_prefix(family + "."), loader::stored_vocab(checkpoint))};
+}
 
 }  // namespace firstdiff

@@ -41,10 +41,17 @@ Settings Settings::with_prefix(std::string_view prefix) const {
   return narrowed;
 }
 
+Settings Settings::with_defaults(std::string_view defaults) const {
+  Settings completed = *this;
+  completed.defaults_ = std::make_shared<const json>(json::parse(defaults));
+  return completed;
+}
+
 bool Settings::has(std::string_view key) const { return find(key) != nullptr; }
 
 bool Settings::is_null(std::string_view key) const {
-  return !has(key) && object_->contains(prefix_ + std::string(key));
+  const auto found = object_->find(prefix_ + std::string(key));
+  return found != object_->end() && found->is_null();
 }
 
 std::vector<std::string> Settings::unread_keys() const {
@@ -63,6 +70,12 @@ int Settings::integer(std::string_view key, int least, int most, std::optional<i
 
 int Settings::size(std::string_view key, std::optional<int> fallback) const {
   return integer(key, 1, limits::kSize, fallback);
+}
+
+int Settings::taps(std::string_view key, std::optional<int> fallback) const {
+  if (holds(key, "1"))
+    unsupported(key, fmt::format("must be a whole number from 2 to {}, not 1", limits::kSize));
+  return integer(key, 2, limits::kSize, fallback);
 }
 
 double Settings::positive(std::string_view key, std::optional<double> fallback) const {
@@ -106,6 +119,18 @@ std::vector<int> Settings::integers(std::string_view key, int least, int most) c
   return numbers;
 }
 
+std::vector<double> Settings::numbers(std::string_view key) const {
+  if (!at(key).is_array()) expected(key, "a list of numbers");
+  const json infinity =
+      json::parse(R"({"__float__": "Infinity"})");  // as transformers and parse_json write it
+  std::vector<double> numbers;
+  for (const json& item : at(key)) {
+    if (!item.is_number() && item != infinity) expected(key, "a list of numbers");
+    numbers.push_back(item.is_number() ? item.get<double>() : HUGE_VAL);
+  }
+  return numbers;
+}
+
 std::vector<int> Settings::per_layer(std::string_view key, size_t layers) const {
   std::vector<int> counts = at(key).is_array() ? integers(key, 0, limits::kSize)
                                                : std::vector(layers, integer(key, 0, limits::kSize));
@@ -145,17 +170,25 @@ void Settings::require_multiple(std::string_view key, int value, std::string_vie
 }
 
 void Settings::refuse(std::string_view key, std::string_view feature) const {
-  throw UnsupportedModel(file_, fmt::format("{}{}{} = {} is not supported ({})", parents_, prefix_,
-                                            printable(key), show(at(key)), feature));
+  unsupported(key, fmt::format("= {} is not supported ({})", show(at(key)), feature));
+}
+
+void Settings::unsupported(std::string_view key, std::string_view cause) const {
+  throw UnsupportedModel(file_, message(key, cause));
 }
 
 void Settings::fail(std::string_view key, std::string_view cause) const {
-  throw InputError(file_, fmt::format("{}{}{} {}", parents_, prefix_, printable(key), cause));
+  throw InputError(file_, message(key, cause));
+}
+
+std::string Settings::message(std::string_view key, std::string_view cause) const {
+  return fmt::format("{}{}{} {}", parents_, prefix_, printable(key), cause);
 }
 
 const json* Settings::find(std::string_view key) const {
-  const auto found = object_->find(*read_->insert(prefix_ + std::string(key)).first);
-  return found == object_->end() || found->is_null() ? nullptr : &*found;
+  const std::string& name = *read_->insert(prefix_ + std::string(key)).first;
+  if (const auto found = object_->find(name); found != object_->end() && !found->is_null()) return &*found;
+  return defaults_ && defaults_->contains(name) ? &defaults_->at(name) : nullptr;
 }
 
 const json& Settings::at(std::string_view key) const {

@@ -29,19 +29,27 @@ class Settings {
 
   Settings object(std::string_view key) const;          // a nested object; empty if absent
   Settings with_prefix(std::string_view prefix) const;  // the keys that start with it, without it
+  // The members of this JSON object stand in for keys that are absent.
+  Settings with_defaults(std::string_view defaults) const;
 
   bool has(std::string_view key) const;
   bool is_null(std::string_view key) const;  // spelt out as null
+  // For a setting with two spellings: the first if it is there, or else the second.
+  std::string_view either(std::string_view key, std::string_view other) const {
+    return has(key) ? key : other;
+  }
   std::vector<std::string> unread_keys() const;
 
   int integer(std::string_view key, int least, int most, std::optional<int> fallback = {}) const;
   int size(std::string_view key, std::optional<int> fallback = {}) const;  // from 1 to limits::kSize
+  int taps(std::string_view key, std::optional<int> fallback = {}) const;  // of a convolution; 1 is refused
   double positive(std::string_view key, std::optional<double> fallback = {}) const;
   bool flag(std::string_view key, bool fallback) const;
   bool holds(std::string_view key, std::string_view value) const;  // which is written as JSON
   std::string text(std::string_view key, std::optional<std::string_view> fallback = {}) const;
   std::vector<std::string> texts(std::string_view key) const;
   std::vector<int> integers(std::string_view key, int least, int most) const;
+  std::vector<double> numbers(std::string_view key) const;  // which may be Infinity
   // A list of one count for each layer, or one count for them all.
   std::vector<int> per_layer(std::string_view key, size_t layers) const;
   // The same for flags, which may be written as 0 and 1.
@@ -51,12 +59,15 @@ class Settings {
 
   void require(const Fixed& fixed) const;
   void require_multiple(std::string_view key, int value, std::string_view divisor_key, int divisor) const;
-  // "KEY = VALUE is not supported (FEATURE)"
+  // Throws UnsupportedModel: "KEY = VALUE is not supported (FEATURE)"
   [[noreturn]] void refuse(std::string_view key, std::string_view feature) const;
-  // "KEY CAUSE"
+  // Throws UnsupportedModel: "KEY CAUSE"
+  [[noreturn]] void unsupported(std::string_view key, std::string_view cause) const;
+  // For a malformed setting, throws a plain InputError: "KEY CAUSE"
   [[noreturn]] void fail(std::string_view key, std::string_view cause) const;
 
  private:
+  std::string message(std::string_view key, std::string_view cause) const;
   const nlohmann::json* find(std::string_view key) const;
   const nlohmann::json& at(std::string_view key) const;
   int to_integer(std::string_view key, const nlohmann::json& value, int least, int most) const;
@@ -64,8 +75,9 @@ class Settings {
 
   std::filesystem::path file_;
   std::shared_ptr<const nlohmann::json> object_;
-  std::string parents_;  // "text_config.", for messages
-  std::string prefix_;   // "llama.", part of every key
+  std::shared_ptr<const nlohmann::json> defaults_;  // may be null
+  std::string parents_;                             // "text_config.", for messages
+  std::string prefix_;                              // "llama.", part of every key
   std::shared_ptr<std::set<std::string>> read_;
 };
 

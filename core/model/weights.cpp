@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cstdlib>
+#include <new>
 
 #include "core/error.h"
 #include "core/formats/limits.h"
@@ -24,6 +26,7 @@ bool Weights::has_prefix(const std::string& prefix) const {
 }
 
 TensorView Weights::take(const std::string& name, const Shape& shape) {
+  if (invents_ && !has(name)) invent(name, shape);
   const TensorView& stored = find(name).view;
   const bool matches =
       format() == Format::gguf ? squeezed(stored.shape) == squeezed(shape) : stored.shape == shape;
@@ -36,8 +39,21 @@ TensorView Weights::take(const std::string& name, const Shape& shape) {
          fmt::format("has shape {}, with an axis over the limit of {}", to_string(shape), limits::kSize));
   }
   used_.insert(name);
-  taken_.push_back({stored.dtype, shape, stored.bytes});
-  return taken_.back();
+  return {stored.dtype, shape, stored.bytes};
+}
+
+// calloc maps a large block without touching it, so even a released model's shapes take no memory.
+void Weights::invent(const std::string& name, const Shape& shape) {
+  if (!limits::is_countable(shape))
+    throw InputError(checkpoint_.listing_file, "tensor " + quote(name) + " has too many elements");
+  const size_t size = byte_size(DType::bf16, element_count(shape));
+  if (size > zeros_.size()) {
+    const std::shared_ptr<void> block(std::calloc(size, 1), std::free);
+    if (!block) throw std::bad_alloc();
+    checkpoint_.storage.push_back(block);
+    zeros_ = {static_cast<const std::byte*>(block.get()), size};
+  }
+  checkpoint_.tensors[name].view = {DType::bf16, shape, zeros_.first(size)};
 }
 
 TensorView Weights::keep(Tensor tensor) {
@@ -71,56 +87,12 @@ const StoredTensor& Weights::find(const std::string& name) const {
   if (found == checkpoint_.tensors.end())
     throw InputError(checkpoint_.listing_file, "missing tensor " + quote(name));
   const StoredTensor& tensor = found->second;
-  if (!tensor.unreadable_type.empty())
-    fail(name, "has type " + tensor.unreadable_type + ", which is not supported");
+  if (!tensor.unreadable_type.empty()) {
+    throw UnsupportedModel(
+        checkpoint_.files[tensor.file],
+        fmt::format("tensor {} has type {}, which is not supported", quote(name), tensor.unreadable_type));
+  }
   return tensor;
-}
-
-Parameters Scope::bias_of(const Name& name, int64_t size, Presence bias) const {
-  const std::string bias_name = full(name) + ".bias";
-  if (bias == Presence::absent || (bias == Presence::as_stored && !weights.has(bias_name))) return {};
-  return weights.take(bias_name, {size}).values();
-}
-
-Linear Scope::linear(const Name& name, int64_t outputs, int64_t inputs, Presence bias) const {
-  return {weights.take(full(name) + ".weight", {outputs, inputs}), bias_of(name, outputs, bias)};
-}
-
-std::pair<Linear, Linear> Scope::linears(const Name& fused, const Name& first, int64_t first_outputs,
-                                         const Name& second, int64_t second_outputs, int64_t inputs) const {
-  if (!has_weight(fused))
-    return {linear(first, first_outputs, inputs), linear(second, second_outputs, inputs)};
-  const Linear both = linear(fused, first_outputs + second_outputs, inputs);
-  return {rows_of(both, 0, first_outputs), rows_of(both, first_outputs, second_outputs)};
-}
-
-Norm Scope::norm(const Name& name, int64_t size, double offset, double eps) const {
-  return {weights.take(full(name) + ".weight", {size}).values(), offset, eps};
-}
-
-Norm Scope::layer_norm(const Name& name, int64_t size, double eps) const {
-  Norm result = norm(name, size, 0, eps);
-  result.bias = bias_of(name, size, Presence::present);
-  result.centred = true;
-  return result;
-}
-
-Convolution Scope::convolution(const Name& name, int64_t channels, int taps, Presence bias) const {
-  return {taps, weights.take(full(name) + ".weight", {channels, 1, taps}).values(),
-          bias_of(name, channels, bias)};
-}
-
-TensorView entry(const TensorView& stack, int index) {
-  TensorView view = stack.slice_rows(index, 1);
-  view.shape.erase(view.shape.begin());
-  return view;
-}
-
-Linear rows_of(const Linear& linear, int64_t first, int64_t count) {
-  Linear part{linear.weight.slice_rows(first, count)};
-  if (!linear.bias.empty())
-    part.bias.assign(linear.bias.begin() + first, linear.bias.begin() + first + count);
-  return part;
 }
 
 }  // namespace firstdiff::loader

@@ -56,7 +56,7 @@ bool fits_as(const WrongPair& pair, double factor, double offset) {
 
 Found wrong_offset(const WrongPair& pair) {
   if (!is_norm_weight(pair.source)) return {};
-  const bool needs_one = pair.source_model.final_norm.offset != 0 && pair.source.stage != Stage::scan_gated;
+  const bool needs_one = pair.source.offset != 0;
   const bool larger = fits_as(pair, 1, 1);
   if (!larger && !fits_as(pair, 1, -1)) return {};
   const char* slip = larger ? needs_one ? "1 was added twice" : "1 was added, though this norm has no offset"
@@ -142,13 +142,14 @@ Permutation recognise(const WrongPair& pair, bool columns) {
 // The size of a head along this axis of a weight, counted from the axis' end; 0 if it has no heads.
 int64_t head_size(const WrongPair& pair, bool columns, int64_t length) {
   const Weight& w = pair.source;
-  const Stage rank = w.stage;
-  if (rank <= Stage::mixer_norm || rank > Stage::mixer_out || is_norm_weight(w) ||
-      columns != (w.stage == Stage::mixer_out))
+  if (w.layer == kNoLayer || is_norm_weight(w) || columns != (w.stage == Stage::mixer_out)) return 0;
+  const Schema schema = reference::schema_of(pair.source_weights.model);
+  const TensorId last{w.layer, Stage::mixer_out};
+  if (!schema.find(last) || w.stage == Stage::mixer_norm ||
+      schema.order({w.layer, w.stage}) > schema.order(last))
     return 0;
-  const Schema table = reference::schema_of(pair.source_model);
   for (const Stage stage : {Stage::attn, Stage::scan}) {
-    if (const StageInfo* heads = table.find({w.layer, stage}))
+    if (const StageInfo* heads = schema.find({w.layer, stage}))
       return length == heads->row[0] ? 1 : heads->head_width();
   }
   return 0;

@@ -13,7 +13,6 @@ struct Mistake {
 struct WrongPair {
   const Weight& source;     // of the Hugging Face folder, or else of A
   const Weight& converted;  // the other, of the same shape
-  const Model& source_model;
   const Inventory& source_weights;
   std::string source_label, converted_label;  // A and B, in either order
 };

@@ -3,9 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
+#include <map>
 
-#include "core/error.h"
-#include "harness/compare/stored_name.h"
 #include "harness/compare/weight_mistake.h"
 
 namespace firstdiff {
@@ -29,12 +29,14 @@ void pair_by_name(const std::vector<Item>& a, const std::vector<Item>& b, Visit 
 
 class WeightChecker {
  public:
-  WeightChecker(const Model& a, const Model& b, WeightsReport& report)
-      : a_(a), b_(b), of_a_(inventory_of(a)), of_b_(inventory_of(b)), report_(report) {}
+  WeightChecker(const Inventory& a, const Inventory& b, WeightsReport& report)
+      : of_a_(a), of_b_(b), report_(report) {}
 
   void run(const std::function<void(const std::string&)>& progress) {
-    setting("family", kNoLayer, a_.family, b_.family, a_.family == b_.family);
-    setting("layers", kNoLayer, a_.layers.size(), b_.layers.size(), a_.layers.size() == b_.layers.size());
+    const Model &first = of_a_.model, &second = of_b_.model;
+    setting("family", kNoLayer, first.family, second.family, first.family == second.family);
+    setting("layers", kNoLayer, first.layers.size(), second.layers.size(),
+            first.layers.size() == second.layers.size());
     pair_by_name(of_a_.settings, of_b_.settings, [&](const Setting* a, const Setting* b) {
       const auto text = [](const Setting* s) { return s ? fmt::format("{:.8g}", s->value) : "absent"; };
       setting((a ? a : b)->name, (a ? a : b)->layer, text(a), text(b),
@@ -65,9 +67,9 @@ class WeightChecker {
     Mistake mistake{"missing", a ? "B does not have it" : "A does not have it"};
     if (a && b && a->shape == b->shape) {
       // Mistakes are tried on the Hugging Face side, because conversions start from there.
-      const bool forward = is_hugging_face(a_) || !is_hugging_face(b_);
+      const bool forward = of_a_.format == Format::hugging_face || of_b_.format == Format::gguf;
       const WrongPair pair =
-          forward ? WrongPair{*a, *b, a_, of_a_, "A", "B"} : WrongPair{*b, *a, b_, of_b_, "B", "A"};
+          forward ? WrongPair{*a, *b, of_a_, "A", "B"} : WrongPair{*b, *a, of_b_, "B", "A"};
       const WeightGap gap = weight_gap(pair.converted, pair.source);
       if (gap.passes() && gap.score > report_.worst_score)
         std::tie(report_.worst_name, report_.worst_score) = std::pair(a->name, gap.score);
@@ -82,13 +84,12 @@ class WeightChecker {
     }
     wrong.cause = mistake.cause;
     wrong.message = mistake.message;
-    if (a) wrong.in_a = stored_name(a_, *a);
-    if (b) wrong.in_b = stored_name(b_, *b);
+    if (a) wrong.in_a = a->stored_name;
+    if (b) wrong.in_b = b->stored_name;
     report_.wrong.push_back(std::move(wrong));
   }
 
-  const Model &a_, &b_;
-  const Inventory of_a_, of_b_;
+  const Inventory &of_a_, &of_b_;
   WeightsReport& report_;
 };
 
@@ -98,8 +99,8 @@ WeightsReport compare_weights(const std::string& a, const std::string& b,
                               const std::function<Model(const std::string&)>& open,
                               const std::function<void(const std::string&)>& progress) {
   WeightsReport report{a, b};
-  const Model first = open(a), second = open(b);
-  WeightChecker(first, second, report).run(progress);
+  const Model first = open(a), second = open(b);  // these keep a preset's files on the disk
+  WeightChecker(read_inventory(first.path), read_inventory(second.path), report).run(progress);
   return report;
 }
 

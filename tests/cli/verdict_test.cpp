@@ -26,9 +26,15 @@ Words listed(const std::string& what) {
   return names;
 }
 
+// Those of the families that the engine implements.
 Words tiny_models() {
+  const Words families{
+      "tiny:qwen3_5", "tiny:qwen3_5_moe", "tiny:rwkv6qwen2", "tiny:rwkv7", "tiny:granitemoehybrid",
+      "tiny:lfm2",    "tiny:qwen3",       "tiny:qwen2",      "tiny:llama"};
   Words names = listed("models");
-  std::erase_if(names, [](const std::string& name) { return !name.starts_with("tiny:"); });
+  std::erase_if(names, [&](const std::string& name) {
+    return std::ranges::count(families, name.substr(0, name.find(':', name.find(':') + 1))) == 0;
+  });
   return names;
 }
 

@@ -52,6 +52,14 @@ TEST(Weights, AFaithfulConversionWithSeveralMambaGroupsPasses) {
   EXPECT_EQ(report.verdict(), Verdict::pass) << to_terminal_text(report);
 }
 
+TEST(Weights, AWindowIsASetting) {
+  const WeightsReport report = weights(Edit("llama3_rope").set(R"({"sliding_window": 4})").write(),
+                                       fixtures_dir() / "oracles/llama3_rope_gguf");
+  EXPECT_EQ(report.diverged, 2);
+  EXPECT_EQ(report.wrong.at(0).name + ": " + report.wrong[0].message,
+            "layers.0.attention.window: it is 4 in A, but absent in B");
+}
+
 // A GGUF file of a llama with 3 heads of 16 channels, and a hidden size of 48.
 class WrongConversion : public testing::Test {
  protected:

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "core/model/spec.h"
+#include "core/model/inventory.h"
 #include "tests/core/edit.h"
 #include "tests/support/oracle.h"
 #include "tests/support/support.h"
@@ -13,6 +13,7 @@ namespace {
 
 using testing::DoubleNear;
 using testing::Each;
+using testing::HasSubstr;
 using testing::Pointwise;
 
 const Attention& attention(const Model& model, int layer = 0) { return model.layers[layer].get<Attention>(); }
@@ -53,20 +54,23 @@ TEST(Load, EveryOracleHasTheSizesOfItsExpectedOutputs) {
 }
 
 TEST(Load, TheReleasedQwen35ConfigGivesThePublishedSizes) {
-  const TempDir dir;
-  write_file(dir.path() / "config.json", read_file(fixtures_dir() / "oracles/Qwen3.5-4B.config.json"));
-  write_file(dir.path() / "model.safetensors", bytes_of(uint64_t{2}) + "{}");
-  const Checkpoint checkpoint = read_hf_folder(dir.path());
-  const loader::Spec spec = loader::hf_spec({checkpoint.settings_file, checkpoint.settings});
-  EXPECT_EQ(spec.layers, loader::layer_pattern(32, loader::MixerKind::delta_net, 4));
-  EXPECT_EQ(std::ranges::count(spec.layers, loader::MixerKind::attention), 8);
-  EXPECT_EQ(std::tuple(spec.hidden, spec.feed_forward, spec.vocab), std::tuple(2560, 9216, 248320));
-  EXPECT_EQ(std::tuple(spec.map.heads, spec.map.sources, spec.head_size), std::tuple(16, 4, 256));
-  EXPECT_EQ(std::tuple(spec.rope.width, spec.rope.theta, spec.eps), std::tuple(64, 1e7, 1e-6));
-  const loader::ScanSpec& net = spec.delta_net;
-  EXPECT_EQ(std::tuple(net.map.sources, net.map.heads, net.key_size, net.value_size, net.conv_taps),
+  const Inventory inventory =
+      invent_inventory(read_file(fixtures_dir() / "oracles/Qwen3.5-4B.config.json"), "config");
+  const Model& model = inventory.model;
+  ASSERT_EQ(model.layers.size(), 32U);
+  for (int i = 0; i < 32; ++i) EXPECT_EQ(model.layers[i].find<Attention>() != nullptr, i % 4 == 3) << i;
+  EXPECT_EQ(std::tuple(model.hidden, model.layers[0].get<Mlp>().up.outputs(), model.vocab),
+            std::tuple(2560, 9216, 248320));
+  const Attention& a = attention(model, 3);
+  EXPECT_EQ(std::tuple(a.map.heads, a.map.sources, a.head_size), std::tuple(16, 4, 256));
+  EXPECT_EQ(std::tuple(a.rope.frequencies.size(), a.rope.theta, model.final_norm.eps),
+            std::tuple(32U, 1e7, 1e-6));
+  const auto& net = model.layers[0].get<GatedDeltaNet>();
+  EXPECT_EQ(std::tuple(net.map.sources, net.map.heads, net.key_size, net.value_size, net.conv.taps),
             std::tuple(16, 32, 128, 128, 4));
-  EXPECT_EQ(spec.own_head, loader::Presence::absent);
+  int64_t parameters = 0;
+  for (const NamedTensor& tensor : inventory.tensors) parameters += element_count(tensor.view.shape);
+  EXPECT_EQ(parameters, 4'205'751'296);  // with a tied head
 }
 
 TEST(Load, Qwen35ConventionsFollowTheFormat) {
@@ -160,6 +164,34 @@ TEST(Load, GgufBiasesAndHalfTypesAreTakenAsStored) {
   EXPECT_TRUE(attention(model).k.bias.empty());
   EXPECT_EQ(model.layers[0].get<Mlp>().up.weight.dtype, DType::f16);
   EXPECT_THAT(model.layers[0].get<Mlp>().up.weight.values(), Each(0.25));
+}
+
+TEST(Outline, NeedsNeitherAKnownFamilyNorWeights) {
+  const auto outline_of = [](const std::string& config) {
+    const TempDir dir;
+    write_file(dir.path() / "config.json", config);
+    const Outline outline = read_outline(dir.path());
+    return outline.family + " " + std::to_string(outline.vocab);
+  };
+  EXPECT_EQ(outline_of(R"({"model_type": "gpt2", "vocab_size": 50257})"), "gpt2 50257");
+  EXPECT_EQ(outline_of(R"({"model_type": "llava", "vocab_size": 5, "text_config": {"vocab_size": 7}})"),
+            "llava 7");
+  EXPECT_EQ(outline_of(R"({"model_type": "llava", "vocab_size": 5, "text_config": {}})"), "llava 5");
+  EXPECT_EQ(outline_of(R"({"model_type": "gemma3", "text_config": {"hidden_size": 2560}})"), "gemma3 262208");
+  EXPECT_THAT(input_error([&] { outline_of(R"({"vocab_size": 5})"); }),
+              HasSubstr("config.json: model_type is missing"));
+  EXPECT_THAT(input_error([&] { outline_of(R"({"model_type": "gpt2", "vocab_size": 0})"); }),
+              HasSubstr("vocab_size must be a whole number"));
+}
+
+TEST(Outline, TakesTheVocabularyFromTheEmbeddingIfNoKeyHasIt) {
+  EXPECT_EQ(read_outline(Edit("qwen2").set(R"({"model_type": "new", "vocab_size": null})").write()).vocab,
+            263);
+  Edit gguf("qwen3_gguf");  // GGUF's F64 is a type that is not read
+  gguf.set(R"({"general.architecture": "new"})").put("token_embd.weight", {11, 64}, 1, DType::f64);
+  const Outline outline = read_outline(gguf.write());
+  EXPECT_EQ(std::pair(outline.family, outline.vocab), std::pair(std::string("new"), 11));
+  EXPECT_EQ(read_outline(gguf.set(R"({"new.vocab_size": 9})").write()).vocab, 9);
 }
 
 }  // namespace

@@ -1,7 +1,9 @@
 // Well-formed files whose settings or tensors cannot be run as they are.
 #include <gmock/gmock.h>
 
+#include "core/error.h"
 #include "tests/core/edit.h"
+#include "tests/support/support.h"
 
 namespace firstdiff::test {
 namespace {
@@ -75,7 +77,9 @@ TEST(Refuse, HfSettingsThatAreNotImplemented) {
                               "groupnorm_att = true", "gate_rank_type = 2", "head_dim = 10"}));
   expect_refused(
       "qwen2",
-      {{R"("layer_types": ["full_attention", "sliding_attention"])", "layer_types has 'sliding_attention'"},
+      {{R"("layer_types": ["full_attention", "chunked_attention"])", "layer_types has 'chunked_attention'"},
+       {R"("layer_types": ["attention", "sliding_attention", "attention"])",
+        "layer_types has 'sliding_attention', but use_sliding_window"},
        {R"("layer_types": ["linear_attention"])", "layer_types has 'linear_attention'"},
        {R"("rope_scaling": {"type": "yarn", "factor": 4})", R"(rope_scaling.type = "yarn" is not supported)"},
        {R"("rope_parameters": {"rope_type": "linear"})", R"(rope_parameters.rope_type = "linear" is not)"},
@@ -212,6 +216,35 @@ TEST(Refuse, GgufTensorsOfAnotherTypeOrMeaning) {
   EXPECT_THAT(Edit("qwen3_5_mtp_gguf").put("blk.1.ssm_a", {6}, 0.5).error(), HasSubstr("must be negative"));
   EXPECT_THAT(Edit("llama3_rope_gguf").put("rope_freqs.weight", {8}, 0).error(),
               HasSubstr("must be positive"));
+}
+
+// A caller may fall back on another reference for a sound file, but not for a broken one.
+TEST(Refuse, ASoundFileAsUnsupportedAndABrokenOneAsBadInput) {
+  const auto kind_of = [](const std::filesystem::path& path) -> std::string {
+    try {
+      load_model(path);
+    } catch (const UnsupportedModel&) {
+      return "unsupported";
+    } catch (const InputError&) {
+      return "bad";
+    }
+    return "loaded";
+  };
+  for (const char* patch :
+       {R"({"model_type": "gpt2"})", R"({"model_type": "rwkv7"})", R"({"hidden_act": "gelu"})",
+        R"({"layer_types": ["chunked_attention"]})", R"({"quantization_config": {}})"})
+    EXPECT_EQ(kind_of(Edit("qwen2").set(patch).write()), "unsupported") << patch;
+  for (const char* patch : {R"({"general.architecture": "mamba"})", R"({"general.architecture": "gemma3"})",
+                            R"({"qwen3.new": 1})"})
+    EXPECT_EQ(kind_of(Edit("qwen3_gguf").set(patch).write()), "unsupported") << patch;
+  EXPECT_EQ(kind_of(Edit("qwen3_gguf").put("output_norm.weight", {64}, 1, DType::f64).write()),
+            "unsupported");
+  for (const char* patch : {R"({"model_type": null})", R"({"hidden_size": 0})", R"({"vocab_size": 5})"})
+    EXPECT_EQ(kind_of(Edit("qwen2").set(patch).write()), "bad") << patch;
+
+  const TempDir without_weights;
+  write_file(without_weights.path() / "config.json", R"({"model_type": "gpt2"})");
+  EXPECT_EQ(kind_of(without_weights.path()), "unsupported");
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
+#include <set>
 
 #include "core/temp_dir.h"
 #include "fixtures/models/plan.h"
@@ -17,7 +18,7 @@ namespace {
 
 // `tolerance` is a share of each weight's largest value.
 void expect_twins(const Model& a, const Model& b, double tolerance) {
-  const Inventory first = inventory_of(a), second = inventory_of(b);
+  const Inventory first = read_inventory(a.path), second = read_inventory(b.path);
   ASSERT_EQ(first.weights.size(), second.weights.size());
   for (size_t i = 0; i < first.weights.size(); ++i) {
     const Weight &x = first.weights[i], &y = second.weights[i];
@@ -55,6 +56,24 @@ TEST(Inventory, PresetsInGgufAreTwinsOfTheirFolders) {
   }
 }
 
+TEST(Inventory, KnowsWhatTheFileCallsEachWeight) {
+  const auto stored_name = [](const std::string& preset, const std::string& name) {
+    const Model model = open_model(preset);
+    const Inventory inventory = read_inventory(model.path);
+    const auto found = std::ranges::find(inventory.weights, name, &Weight::name);
+    return found == inventory.weights.end() ? "none" : found->stored_name;
+  };
+  EXPECT_EQ(stored_name("tiny:gemma3", "layers.1.mixer_post_norm.weight"),
+            "model.layers.1.post_attention_layernorm.weight");
+  EXPECT_EQ(stored_name("tiny:gemma3", "head.weight"), "model.embed_tokens.weight");
+  EXPECT_EQ(stored_name("tiny:gemma3", "layers.0.attention.rope.frequencies"), "");
+  EXPECT_EQ(stored_name("tiny:nemotron_h", "layers.0.mamba2.dt.weight"),
+            "backbone.layers.0.mixer.in_proj.weight");
+  EXPECT_EQ(stored_name("tiny:rwkv6qwen2", "layers.2.rwkv6.mix_k.up.weight"),
+            "model.layers.2.self_attn.time_maa_w2");
+  EXPECT_EQ(stored_name("tiny:qwen3_5_moe:gguf", "layers.1.experts.3.up.weight"), "blk.1.ffn_up_exps.weight");
+}
+
 TEST(StageFacts, AgreeWithEveryTable) {
   std::set<Stage> seen;
   for (const models::Preset& preset : models::presets()) {
@@ -70,10 +89,15 @@ TEST(StageFacts, AgreeWithEveryTable) {
       for (const TensorId input : stage.inputs) EXPECT_TRUE(table.find(input)) << name_of(stage.id);
       last = &stage;
     }
-    for (const Weight& weight : inventory_of(model).weights)
-      EXPECT_TRUE(table.find({weight.layer, weight.stage})) << weight.name;
+    int order = 0;
+    const Inventory inventory = read_inventory(model.path);
+    for (const Weight& weight : inventory.weights) {
+      ASSERT_TRUE(table.find({weight.layer, weight.stage})) << weight.name;
+      EXPECT_GE(table.order({weight.layer, weight.stage}), order) << weight.name;
+      order = table.order({weight.layer, weight.stage});
+    }
   }
-  EXPECT_GE(seen.size(), 47U);
+  EXPECT_EQ(seen.size(), common_stages().size());
 }
 
 }  // namespace

@@ -1,6 +1,9 @@
-// The settings and layouts of Granite 4, LFM2, RWKV-7 and Qwen3.5's experts that no oracle has.
+// The settings and layouts of each family that no oracle has.
 #include <gmock/gmock.h>
 
+#include <cmath>
+
+#include "core/model/inventory.h"
 #include "fixtures/models/presets.h"
 #include "tests/core/edit.h"
 
@@ -54,16 +57,51 @@ TEST(Loader, RefusesWhatItDoesNotImplement) {
   expect_errors("qwen3_5_moe", {{R"("norm_topk_prob": false)", "(expert weights that do not sum to 1)"},
                                 {R"("mlp_only_layers": [1])", "(layers without experts)"},
                                 {R"("num_experts_per_tok": 9)", "(9) is more than num_experts (8)"}});
+  expect_errors("gemma3",
+                {{R"("attn_logit_softcapping": 50)", "(logit softcapping)"},
+                 {R"("final_logit_softcapping": 30)", "(logit softcapping)"},
+                 {R"("use_bidirectional_attention": true)", "(attention to later tokens)"},
+                 {R"("hidden_activation": "relu2")", "(a squared activation in an MLP with a gate)"},
+                 {R"("rope_scaling": {"rope_type": "yarn"})", "(rotary scaling other than linear or llama3)"},
+                 {R"("rope_scaling": {"rope_type": null, "type": "linear"})", "call it rope_type"},
+                 {R"("rope_parameters": {"rope_theta": 5})", "rope_parameters.rope_theta = 5 is not"},
+                 {R"("rope_parameters": {"full_attention": {}})", "delete one of the two"}});
+  expect_errors("nemotron_h",
+                {{R"("n_group": 2)", "(experts that are chosen by groups)"},
+                 {R"("moe_latent_size": 32)", "(experts in a latent space)"},
+                 {R"("n_shared_experts": 2)", "n_shared_experts = 2 is not"},
+                 {R"("attention_bias": true)", "attention_bias = true is not"},
+                 {R"("mamba_hidden_act": "gelu")", "(an activation other than SiLU)"},
+                 {R"("mlp_hidden_act": "mish")", "mlp_hidden_act = \"mish\" is not"},
+                 {R"("time_step_limit": [0, 100])", "(a ceiling on the time step)"},
+                 {R"("time_step_limit": [0])", "time_step_limit must be the least"},
+                 {R"("hybrid_override_pattern": "MG")", "hybrid_override_pattern has 'G', which is not"},
+                 {R"("hybrid_override_pattern": "")", "must have 1 to 1024 layers, not 0"},
+                 {R"("layers_block_type": ["conv"])", "layers_block_type has 'conv', which is not"}});
+  expect_errors("rwkv7",
+                {{R"("general.architecture": "nemotron_h_moe")", "read from Hugging Face folders only"}});
 }
 
 TEST(Loader, ASettingThatNoShapeShowsChangesTheFingerprint) {
-  for (const auto& [name, patch] : {std::pair("granitemoehybrid", R"({"embedding_multiplier": 2})"),
-                                    {"granitemoehybrid", R"({"residual_multiplier": 2})"},
-                                    {"granitemoehybrid", R"({"attention_multiplier": 2})"},
-                                    {"granitemoehybrid", R"({"logits_scaling": 2})"},
-                                    {"granitemoehybrid", R"({"position_embedding_type": "rope"})"},
-                                    {"lfm2", R"({"norm_eps": 1e-3})"},
-                                    {"qwen3_5_moe", R"({"num_experts_per_tok": 3})"}}) {
+  for (const auto& [name, patch] :
+       {std::pair("granitemoehybrid", R"({"embedding_multiplier": 2})"),
+        {"granitemoehybrid", R"({"residual_multiplier": 2})"},
+        {"granitemoehybrid", R"({"attention_multiplier": 2})"},
+        {"granitemoehybrid", R"({"logits_scaling": 2})"},
+        {"granitemoehybrid", R"({"position_embedding_type": "rope"})"},
+        {"lfm2", R"({"norm_eps": 1e-3})"},
+        {"gemma3", R"({"sliding_window": 9})"},
+        {"gemma3", R"({"query_pre_attn_scalar": 32})"},
+        {"gemma3", R"({"rope_local_base_freq": 101})"},
+        {"gemma3", R"({"rope_scaling": null})"},
+        {"gemma3", R"({"hidden_activation": "gelu"})"},
+        {"nemotron_h", R"({"layer_norm_epsilon": 1e-5})"},
+        {"nemotron_h", R"({"mlp_hidden_act": "relu"})"},
+        {"nemotron_h", R"({"num_experts_per_tok": 3})"},
+        {"nemotron_h", R"({"norm_topk_prob": false})"},
+        {"nemotron_h", R"({"routed_scaling_factor": 2})"},
+        {"nemotron_h", R"({"time_step_limit": [0.1, {"__float__": "Infinity"}]})"},
+        {"qwen3_5_moe", R"({"num_experts_per_tok": 3})"}}) {
     const Checkpoint checkpoint = tiny(name);
     EXPECT_NE(Edit(checkpoint).set(patch).load().fingerprint, Edit(checkpoint).load().fingerprint) << patch;
   }
@@ -93,6 +131,55 @@ TEST(Loader, ReadsExpertsThatAreStoredOneByOne) {
   EXPECT_THAT(expert.gate->weight.values(), Each(5));
   EXPECT_THAT(expert.up.weight.values(), Each(15));
   EXPECT_THAT(expert.down.weight.values(), Each(25));
+}
+
+int64_t parameters_in(const Inventory& inventory) {
+  int64_t count = 0;
+  for (const NamedTensor& tensor : inventory.tensors) count += element_count(tensor.view.shape);
+  return count;
+}
+
+// The release of 4B leaves everything else to transformers' defaults. The count is that of transformers'
+// model.
+TEST(Loader, Gemma3TakesTheDefaultsOfTransformers) {
+  const Inventory inventory = invent_inventory(R"({"model_type": "gemma3", "text_config": {
+      "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024,
+      "rope_scaling": {"factor": 8.0, "rope_type": "linear"}}})",
+                                               "config");
+  EXPECT_EQ(parameters_in(inventory), 3'880'263'168);
+  const Model& model = inventory.model;
+  EXPECT_EQ(model.embedding_scale, std::sqrt(2560.0));
+  const auto &sliding = model.layers[4].get<Attention>(), &global = model.layers[5].get<Attention>();
+  EXPECT_EQ(std::tuple(sliding.window, sliding.scale, sliding.rope.frequencies[0]),
+            std::tuple(1024, 1 / 16.0, 1.0));
+  EXPECT_EQ(std::tuple(global.window, global.scale, global.rope.frequencies[0]),
+            std::tuple(0, 1 / 16.0, 1 / 8.0));
+  EXPECT_DOUBLE_EQ(sliding.rope.frequencies[64], 1 / 100.0);
+  EXPECT_DOUBLE_EQ(global.rope.frequencies[64], 1 / 8000.0);
+  EXPECT_EQ(model.layers[0].get<Mlp>().activation, Activation::gelu_tanh);
+  for (const Sublayer& sublayer : model.layers[0].sublayers) {
+    for (const auto& norm : {sublayer.before, sublayer.after, sliding.q_norm})
+      EXPECT_TRUE(norm && norm->offset == 1);
+  }
+}
+
+TEST(Loader, NemotronHHasOneSublayerInEachLayer) {
+  const Model model =
+      Edit(tiny("nemotron_h")).set(R"({"mamba_dt_limit": [0.25, {"__float__": "Infinity"}]})").load();
+  std::string kinds;
+  for (const Layer& layer : model.layers) {
+    for (const Sublayer& sublayer : layer.sublayers) kinds += sublayer.kind == Sublayer::mixer ? "x" : "f";
+  }
+  EXPECT_EQ(kinds, "xfxfxf");
+  const auto& mamba = model.layers[0].get<Mamba2>();
+  EXPECT_EQ(std::tuple(mamba.norm.group, mamba.least_step), std::tuple(64, 0.25));
+  EXPECT_FALSE(model.layers[2].get<Attention>().rotates());
+  const auto& experts = model.layers[3].get<Experts>();
+  EXPECT_EQ(std::tuple(experts.used, experts.rule.scores, experts.rule.bias.size(), experts.rule.scale),
+            std::tuple(2, RoutingRule::sigmoid, 8U, 2.5));
+  EXPECT_FALSE(experts.shared_gate);
+  for (const Mlp& mlp : {model.layers[1].get<Mlp>(), experts.routed.at(7), experts.shared.value()})
+    EXPECT_TRUE(!mlp.gate && mlp.activation == Activation::relu && mlp.squared);
 }
 
 }  // namespace

@@ -9,7 +9,6 @@
 #include "core/model/inventory.h"
 #include "fixtures/models/presets.h"
 #include "tests/core/edit.h"
-#include "tests/families/rig.h"
 #include "tests/support/support.h"
 
 namespace firstdiff::test {
@@ -41,9 +40,9 @@ std::string fingerprint(const std::string& name, const std::string& members = ""
 }
 
 // Every weight and setting, however the file groups them.
-std::map<std::string, std::vector<double>> content_of(const Model& model) {
+std::map<std::string, std::vector<double>> content_of(const std::filesystem::path& path) {
   std::map<std::string, std::vector<double>> content;
-  const Inventory inventory = inventory_of(model);
+  const Inventory inventory = read_inventory(path);
   for (const Weight& weight : inventory.weights) content[weight.name] = weight.values(0, weight.rows());
   for (const Setting& setting : inventory.settings) content[setting.name] = {setting.value};
   return content;
@@ -72,6 +71,16 @@ TEST(SavedFiles, ASettingThatChangesNothingIsAccepted) {
       {"qwen2", R"("rope_scaling": {"rope_type": "default", "factor": 4})"},
       {"qwen2", R"("use_sliding_window": true, "sliding_window": 4, "max_window_layers": 3)"},
       {"qwen2", R"("use_sliding_window": true, "max_window_layers": 0)"},  // the window is the whole context
+      {"tiny:gemma3",
+       R"("rope_theta": null, "rope_local_base_freq": null, "rope_scaling": null, "rope_parameters": {
+          "full_attention": {"rope_type": "linear", "factor": 2, "rope_theta": 1000},
+          "sliding_attention": {"rope_type": "default", "rope_theta": 100}})"},
+      {"tiny:gemma3",
+       R"("layer_types": null, "sliding_window_pattern": 3, "hidden_activation": null, "hidden_act": "gelu")"},
+      {"tiny:nemotron_h", R"("hybrid_override_pattern": "M", "num_hidden_layers": 1,
+          "layers_block_type": ["mamba", "mlp", "attention", "moe", "linear_attention", "moe"])"},
+      {"tiny:nemotron_h", R"("n_groups": 4, "mamba_n_groups": 2, "conv_kernel": 9, "mamba_d_conv": 4,
+          "time_step_min": 0.5, "time_step_limit": [0.0, {"__float__": "Infinity"}])"},
       {"tiny:lfm2", R"("use_sliding_window": true, "sliding_window": 4)"},
       {"tiny:granitemoehybrid",
        R"("layer_types": null, "layers_block_type": ["mamba", "mamba", "attention", "mamba"])"},
@@ -93,8 +102,6 @@ TEST(SavedFiles, ASettingThatChangesNothingIsAccepted) {
 
 TEST(SavedFiles, ASettingThatChangesTheMathsIsRefusedByName) {
   const Patched cases[] = {
-      {"qwen2", R"("use_sliding_window": true, "sliding_window": 4, "max_window_layers": 2)",
-       "use_sliding_window = true is not"},
       {"qwen2", R"("rope_scaling": {"type": "linear", "factor": 2})", "rope_scaling.type"},
       {"qwen2", R"("per_layer_config": {"1": {"rms_norm_eps": 0.1}})", "per_layer_config"},
       {"tiny:qwen3_5", R"("output_gate_type": "sigmoid")", "output_gate_type"},
@@ -109,9 +116,91 @@ TEST(SavedFiles, ASettingThatChangesTheMathsIsRefusedByName) {
   EXPECT_THAT(copy_of("qwen2").set_null("/is_causal").error(), HasSubstr("is_causal = null"));
 }
 
-TEST(SavedFiles, LlamaHeedsASlidingWindow) {
-  Edit edit = copy_of("llama3_rope", R"("sliding_window": 25)");
-  EXPECT_EQ(attention_in(load_model(edit.write()), 1).window, 25);
+TEST(SavedFiles, TheLayersSlideThatTransformersSlides) {
+  const auto windows = [](const std::string& name, const std::string& members) {
+    std::string text;
+    for (const Layer& layer : copy_of(name, members).load().layers)
+      text += std::to_string(layer.get<Attention>().window);
+    return text;
+  };
+  const std::string on = R"("use_sliding_window": true, "sliding_window": 4, )";
+  const std::string second =
+      R"("layer_types": ["full_attention", "sliding_attention", "attention", "attention"])";
+  for (const char* qwen : {"tiny:qwen2", "tiny:qwen3"}) {
+    EXPECT_EQ(windows(qwen, on + R"("max_window_layers": 2)"), "0044");
+    EXPECT_EQ(windows(qwen, on + second), "0400");
+    EXPECT_EQ(windows(qwen, R"("sliding_window": 4, "max_window_layers": 2)"), "0000");
+    EXPECT_NE(fingerprint(qwen, on + second), fingerprint(qwen));
+  }
+  EXPECT_EQ(windows("tiny:llama", R"("sliding_window": 4)"), "4444");
+  EXPECT_EQ(windows("tiny:llama", R"("sliding_window": 4, )" + second), "0400");
+  EXPECT_EQ(windows("tiny:gemma3", ""), "8808");
+  EXPECT_EQ(windows("tiny:gemma3", R"("layer_types": null, "sliding_window_pattern": 2)"), "8080");
+  EXPECT_EQ(windows("tiny:gemma3", R"("layer_types": null)"), "8888");
+  EXPECT_THAT(copy_of("tiny:gemma3").set_null("/sliding_window").error(),
+              HasSubstr("sliding_window is null, but layer 0 slides"));
+}
+
+// Users' traces hold these. All but the last two are from before the loader kept a record.
+TEST(SavedFiles, FingerprintsNeverChange) {
+  const std::pair<const char*, const char*> pinned[] = {
+      {"llama3_rope", "cff5e125595797880cb94350302436c4"},
+      {"llama3_rope_gguf", "1724c1ed448d61c6a3d184aa77bb9c99"},
+      {"rwkv6qwen2_fast_decay_gguf", "ab6ec2d0da3228af1379b3bdf0919e62"},
+      {"tiny:granitemoehybrid", "d99565812427978070fe73383dc702be"},
+      {"tiny:granitemoehybrid:gguf", "e3abde24f1c5c8ec23772dd04a7c25ad"},
+      {"tiny:lfm2", "6310d56425e4c52284e1fd00111ee474"},
+      {"tiny:lfm2:gguf", "4cdd9a429fe0adc9706668d40341fb88"},
+      {"tiny:llama", "19c03e6a304dee4bed11afb35ae2db76"},
+      {"tiny:qwen2", "faf9f1fb41d6bb2826276b11b17ac6c4"},
+      {"tiny:qwen3", "807825dd10851eb9e89ca2c516ef3905"},
+      {"tiny:qwen3_5", "d81d683e4d52041af50bdca1c9e0f75a"},
+      {"qwen3_5_mtp_gguf", "f315e3c6e3afc202f10d37e173363a29"},
+      {"tiny:qwen3_5_moe", "d73c93bbdee7fd849ae619f00d612af1"},
+      {"tiny:qwen3_5_moe:gguf", "4d22bc6de26ec49b53c14e8d34aab4f5"},
+      {"tiny:rwkv6qwen2", "3aefbb73ed581afa3f1185f221d15d8d"},
+      {"tiny:rwkv7", "af27f30d00b60a255ee201b643ee90cf"},
+      {"tiny:gemma3", "a66b3b6dee09e55b389774e0148d63c7"},
+      {"tiny:nemotron_h", "d1964c0093d0b6bdfc810b9202a6368b"}};
+  for (const auto& [name, value] : pinned) EXPECT_EQ(fingerprint(name), value) << name;
+  EXPECT_EQ(fingerprint("tiny:llama", R"("sliding_window": 4)"), fingerprint("tiny:llama"));
+}
+
+TEST(SavedFiles, Gemma3LoadsAsThePartOfAModelWithVision) {
+  const TempDir dir;
+  models::write_preset("tiny:gemma3", dir.path());
+  Checkpoint file = read_hf_folder(dir.path());
+  file.settings = std::make_shared<nlohmann::json>(
+      nlohmann::json{{"model_type", "gemma3"}, {"text_config", *file.settings}});
+  for (const auto& [body, head, vision] :
+       {std::tuple("language_model.model.", "language_model.lm_head.weight", "vision_tower.x"),
+        {"model.language_model.", "lm_head.weight", "model.multi_modal_projector.x"}}) {
+    Edit edit(file);
+    edit.rename("model.", body).put(vision, {3});
+    EXPECT_EQ(edit.load().fingerprint, fingerprint("tiny:gemma3")) << body;
+    EXPECT_THAT(edit.put(head, {256, 64}, 0.5).load().head.weight.values(), Each(0.5)) << head;
+  }
+}
+
+TEST(SavedFiles, NemotronHLoadsWithItsExpertsInStacks) {
+  Edit edit = copy_of("tiny:nemotron_h");
+  const auto apart = content_of(edit.write());
+  const Model model = edit.load();
+  for (const int layer : {3, 5}) {
+    for (const auto& [name, matrix] : {std::pair("up_proj", &Mlp::up), {"down_proj", &Mlp::down}}) {
+      const std::string prefix = "backbone.layers." + std::to_string(layer) + ".mixer.experts.";
+      Tensor stack;
+      for (int e = 0; e < 8; ++e) {
+        const TensorView& one = (model.layers[layer].get<Experts>().routed[e].*matrix).weight;
+        stack.shape = {8, one.shape[0], one.shape[1]};
+        stack.bytes.insert(stack.bytes.end(), one.bytes.begin(), one.bytes.end());
+        edit.remove(prefix + std::to_string(e) + "." + name + ".weight");
+      }
+      edit.put(prefix + name, stack);
+    }
+  }
+  EXPECT_TRUE(content_of(edit.rename("backbone.", "model.").put("mtp.layers.0.enorm.weight", {64}).write()) ==
+              apart);
 }
 
 TEST(SavedFiles, PythonsWordsForNumbersAreRead) {
@@ -186,21 +275,21 @@ TEST(SavedFiles, FusedProjectionsAreTakenApart) {
   qwen.fuse("blk.0.attn_qkv_gate.weight", {"blk.0.attn_qkv.weight", "blk.0.attn_gate.weight"})
       .fuse("blk.1.ssm_beta_alpha.weight", {"blk.1.ssm_beta.weight", "blk.1.ssm_alpha.weight"})
       .fuse("blk.3.attn_qkv.weight", {"blk.3.attn_q.weight", "blk.3.attn_k.weight", "blk.3.attn_v.weight"});
-  EXPECT_TRUE(content_of(qwen.load()) == content_of(copy_of("qwen3_5_mtp_gguf").load()));
+  EXPECT_TRUE(content_of(qwen.write()) == content_of(copy_of("qwen3_5_mtp_gguf").write()));
 
   Edit llama = copy_of("llama3_rope_gguf");
   llama.put("blk.0.attn_q.bias", {48}, 1).put("blk.0.attn_k.bias", {16}, 2).put("blk.0.attn_v.bias", {16}, 3);
-  const auto apart = content_of(llama.load());
+  const auto apart = content_of(llama.write());
   for (const std::string kind : {"weight", "bias"}) {
     llama.fuse("blk.0.attn_qkv." + kind,
                {"blk.0.attn_q." + kind, "blk.0.attn_k." + kind, "blk.0.attn_v." + kind});
-    EXPECT_TRUE(content_of(llama.load()) == apart) << kind;
+    EXPECT_TRUE(content_of(llama.write()) == apart) << kind;
   }
 }
 
 // Layer 2 of the preset, alone, under either architecture's name.
 TEST(SavedFiles, AGraniteWithoutMambaHasAnArchitectureOfItsOwn) {
-  const auto load = [](const std::string& architecture) {
+  const auto content_as = [](const std::string& architecture) {
     const TempDir dir;
     models::write_preset("tiny:granitemoehybrid:gguf", dir.path());
     Checkpoint file = read_gguf(dir.path());
@@ -215,11 +304,11 @@ TEST(SavedFiles, AGraniteWithoutMambaHasAnArchitectureOfItsOwn) {
     keys[architecture + ".block_count"] = 1;
     keys[architecture + ".attention.head_count_kv"] = std::vector{2};
     file.settings = std::make_shared<nlohmann::json>(keys);
-    return Edit(file).rename("blk.2.", "blk.0.").load();
+    Edit edit(file);
+    EXPECT_EQ(edit.rename("blk.2.", "blk.0.").load().family, "granitemoehybrid");
+    return content_of(edit.write());
   };
-  const Model granite = load("granite");
-  EXPECT_EQ(granite.family, "granitemoehybrid");
-  EXPECT_TRUE(content_of(granite) == content_of(load("granitehybrid")));
+  EXPECT_TRUE(content_as("granite") == content_as("granitehybrid"));
 }
 
 TEST(SavedFiles, OneChangedWeightChangesTheFingerprint) {

@@ -29,10 +29,15 @@ using testing::Ne;
 using testing::Not;
 using testing::ThrowsMessage;
 
-constexpr const char* kFamilies[] = {"qwen3_5",          "rwkv6qwen2", "qwen3", "qwen2",      "llama",
-                                     "granitemoehybrid", "lfm2",       "rwkv7", "qwen3_5_moe"};
-constexpr const char* kPatterns[] = {"DADDAD", "RRRR", "AAAA", "AAAA", "AAAA",
-                                     "MMAM",   "CCAC", "7777", "DDAD"};
+// The preset of each family, without the variants.
+std::vector<std::string> family_presets() {
+  std::vector<std::string> names;
+  for (const Preset& preset : presets()) {
+    if (preset.name.starts_with("tiny:") && std::ranges::count(preset.name, ':') == 1)
+      names.push_back(preset.name);
+  }
+  return names;
+}
 
 // The mapping outlives the folder.
 Model load(const std::string& preset, uint64_t seed = 0) {
@@ -81,18 +86,19 @@ void expect_slow_decays(const Operation& mixer) {
 
 struct ExpectTelling {
   void operator()(const Mlp&) const {}
-  void operator()(const Experts&) const {}
+  void operator()(const Experts& m) const {
+    EXPECT_THAT(m.rule.bias, Each(AllOf(Not(DoubleNear(0, 0.03)), DoubleNear(0, 0.15))));
+  }
   void operator()(const ChannelMix&) const {}
   void operator()(const Attention& m) const {
     expect_grouped(m.map);
-    if (!m.rotates()) {
-      EXPECT_THAT(m.scale * std::sqrt(m.head_size), Not(DoubleNear(1, 0.2)));
-      return;
-    }
+    EXPECT_LT(m.window, 16);  // the scenarios are short
+    if (m.q_norm) expect_not_neutral(*m.q_norm);
+    EXPECT_THAT(m.k.bias, Each(Ne(0)));
+    if (!m.rotates()) return;
     EXPECT_EQ(std::ssize(m.rope.frequencies), m.head_size / (m.gated ? 8 : 2));
-    EXPECT_GT(30 * m.rope.frequencies.back(), 0.3);
-    if (m.q_norm) return expect_not_neutral(*m.q_norm);
-    EXPECT_THAT(m.k.bias, AllOf(testing::SizeIs(64), Each(Ne(0))));
+    // Beside sliding layers, the global ones have a slower RoPE on purpose.
+    EXPECT_GT(30 * m.rope.frequencies.back(), m.rope.theta > 100 ? 0.02 : 0.3);
   }
   void operator()(const GatedDeltaNet& m) const {
     expect_grouped(m.map);
@@ -122,28 +128,61 @@ struct ExpectTelling {
   }
 };
 
-TEST(Presets, TinyModelsMakeStateMatter) {
-  for (size_t i = 0; i < std::size(kFamilies); ++i) {
-    const std::string family = kFamilies[i];
-    SCOPED_TRACE(family);
-    const Model model = load("tiny:" + family);
-    EXPECT_EQ(model.family, family);
-    std::string pattern;
-    for (const Layer& layer : model.layers) {
-      pattern += "ADRMC7"[layer.sublayers[0].branches[0].operation.index()];
-      expect_not_neutral(*layer.sublayers[0].before);
-      expect_not_neutral(*layer.sublayers[1].before);
-      std::visit(ExpectTelling(), layer.sublayers[0].branches[0].operation);
+void expect_telling(const Model& model) {
+  for (const Layer& layer : model.layers) {
+    for (const Sublayer& sublayer : layer.sublayers) {
+      for (const auto& norm : {sublayer.before, sublayer.after}) {
+        if (norm) expect_not_neutral(*norm);
+      }
+      for (const Branch& branch : sublayer.branches) std::visit(ExpectTelling(), branch.operation);
     }
-    EXPECT_EQ(pattern, kPatterns[i]);
-    expect_not_neutral(model.final_norm);
+  }
+  expect_not_neutral(model.final_norm);
 
-    const std::vector<double> head = model.head.weight.values();
-    EXPECT_THAT(rms(head) * std::sqrt(model.hidden) * model.logit_scale,
-                between(2, 3));  // the deviation of a logit
-    std::vector<double> narrowed = head;
-    round_to(DType::bf16, narrowed);
-    EXPECT_TRUE(narrowed != head);
+  const std::vector<double> head = model.head.weight.values();
+  const double logit_deviation = rms(head) * std::sqrt(model.hidden) * model.logit_scale;
+  EXPECT_THAT(logit_deviation, between(2, 3));
+  std::vector<double> narrowed = head;
+  round_to(DType::bf16, narrowed);
+  EXPECT_TRUE(narrowed != head);
+}
+
+TEST(Presets, TinyModelsMakeStateMatter) {
+  ASSERT_GE(family_presets().size(), 11U);
+  for (const std::string& preset : family_presets()) {
+    SCOPED_TRACE(preset);
+    const Model model = load(preset);
+    EXPECT_EQ("tiny:" + model.family, preset);
+    expect_telling(model);
+  }
+  const Model granite = load("tiny:granitemoehybrid");
+  EXPECT_THAT(granite.layers[2].get<Attention>().scale * 4, Not(DoubleNear(1, 0.2)));
+  for (const char* biased : {"tiny:llama", "tiny:qwen2"})
+    EXPECT_EQ(load(biased).layers[0].get<Attention>().k.bias.size(), 64U);
+}
+
+TEST(Presets, HaveTheLayersThatTheirSummariesSay) {
+  const std::pair<std::string, std::string> patterns[] = {
+      {"qwen3_5", "DADDAD"},   {"rwkv6qwen2", "RRRR"},       {"qwen3", "AAAA"}, {"qwen2", "AAAA"},
+      {"llama", "AAAA"},       {"granitemoehybrid", "MMAM"}, {"lfm2", "CCAC"},  {"rwkv7", "7777"},
+      {"qwen3_5_moe", "DDAD"}, {"nemotron_h", "MFAEME"}};
+  for (const auto& [family, expected] : patterns) {
+    std::string pattern;
+    for (const Layer& layer : load("tiny:" + family).layers)
+      pattern += "ADRMC7FE"[layer.sublayers[0].branches[0].operation.index()];
+    EXPECT_EQ(pattern, expected) << family;
+  }
+}
+
+// These have recipes, so no preset shows that their operations tell the inventor enough.
+TEST(Presets, AConfigAloneGivesTellingWeightsInEveryFamily) {
+  for (const char* preset :
+       {"tiny:qwen3_5_moe", "tiny:rwkv6qwen2", "tiny:granitemoehybrid", "tiny:lfm2", "tiny:llama"}) {
+    SCOPED_TRACE(preset);
+    const std::string config = config_json(recipe_of(preset));
+    const TempDir dir;
+    write_folder(config, invent_tensors(config, preset, 0), 0, dir.path());
+    expect_telling(load_model(dir.path()));
   }
 }
 
@@ -175,11 +214,21 @@ TEST(Presets, OutliersAreFewAndFitF16) {
   }
 }
 
+bool has_recipe(const std::string& preset) {
+  try {
+    recipe_of(preset);
+    return true;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
 // Pinned, so that a compiler or processor that gives other bytes fails here.
+// SavedFiles.FingerprintsNeverChange does the same for presets that are made from a config.
 TEST(Presets, TheSameSeedGivesTheSameBytesEverywhere) {
   loader::Fingerprint hash;
   for (const Preset& preset : presets()) {
-    if (!preset.name.starts_with("tiny:")) continue;
+    if (!preset.name.starts_with("tiny:") || !has_recipe(preset.name)) continue;
     const TempDir dir;
     write_preset(preset.name, dir.path());
     EXPECT_EQ(load_model(dir.path()).vocab, 256);
@@ -190,7 +239,8 @@ TEST(Presets, TheSameSeedGivesTheSameBytesEverywhere) {
     }
   }
   EXPECT_EQ(hash.value(), 0xe1f4cd77ee141c98U);
-  EXPECT_NE(load("tiny:llama", 1).fingerprint, load("tiny:llama", 2).fingerprint);
+  for (const char* preset : {"tiny:llama", "tiny:gemma3"})
+    EXPECT_NE(load(preset, 1).fingerprint, load(preset, 2).fingerprint);
 }
 
 TEST(Presets, RealShapesHaveTheReleasedParameterCounts) {

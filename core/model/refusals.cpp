@@ -1,15 +1,48 @@
-// Reads the keys of a GGUF file. Those under the architecture's name exist to change the model, so one
-// that is unknown here is refused.
-#include <fmt/core.h>
-
+// The settings that change a model's maths, and that a family must claim in Family::own_keys to be given.
+// Other unknown keys of config.json are ignored, as transformers ignores them. In a GGUF file, the keys under
+// the architecture's name exist to change the model, so an unknown one is refused.
 #include <algorithm>
 #include <climits>
+#include <span>
 
 #include "core/formats/limits.h"
-#include "core/model/spec.h"
+#include "core/model/loader.h"
 
 namespace firstdiff::loader {
 namespace {
+
+constexpr Fixed kFixedInConfig[] = {
+    {"quantization_config", "null", "quantised safetensors"},
+    {"quantization", "null", "quantised safetensors"},
+    {"compression_config", "null", "quantised safetensors"},
+    {"per_layer_config", "{}", "settings that differ between layers"},
+    {"kv_sharing_modes", "null", "a cache that layers share"},
+    {"attention_chunk_size", "null", "chunked attention"},
+    {"is_causal", "true", "attention to later tokens"},
+    {"use_bidirectional_attention", "false", "attention to later tokens"},
+    {"dual_chunk_attention_config", "null", "dual chunk attention"},
+    {"rope_interleaved", "false", "interleaved rotary pairs"},
+    {"rope_traditional", "false", "interleaved rotary pairs"},
+    {"no_rope_layers", "null", "layers without rotation"},
+    {"alibi", "false", "ALiBi"},
+    {"num_experts", "0", "mixture of experts"},
+    {"num_local_experts", "0", "mixture of experts"},
+    {"n_routed_experts", "0", "mixture of experts"},
+    {"num_experts_per_tok", "0", "mixture of experts"},
+    {"moe_intermediate_size", "0", "mixture of experts"},
+    {"attn_logit_softcapping", "null", "logit softcapping"},
+    {"final_logit_softcapping", "null", "logit softcapping"},
+    {"query_pre_attn_scalar", "null", "another attention scale"},
+    {"attention_multiplier", "null", "another attention scale"},
+    {"attention_scale", "null", "another attention scale"},
+    {"clip_qkv", "null", "clipped projections"},
+    {"embedding_multiplier", "1", "a scaled embedding"},
+    {"scale_emb", "1", "a scaled embedding"},
+    {"residual_multiplier", "1", "a scaled residual"},
+    {"scale_depth", "null", "a scaled residual"},
+    {"logits_scaling", "1", "scaled logits"},
+    {"logit_scale", "1", "scaled logits"},
+};
 
 // To llama.cpp, a factor of 0 is one that is not set.
 constexpr Fixed kFixedInGguf[] = {
@@ -66,14 +99,6 @@ void refuse_outer_keys(const Settings& root) {
   }
 }
 
-void refuse_unread(const Settings& keys) {
-  for (const std::string& key : keys.unread_keys()) {
-    if (std::ranges::none_of(kInert, [&](std::string_view inert) { return key.starts_with(inert); })) {
-      keys.refuse(key, "an unknown setting");
-    }
-  }
-}
-
 // The type "none" switches the factor off, and a factor of 1 any type.
 void refuse_rotary_scaling(const Settings& keys) {
   constexpr std::string_view kType = "rope.scaling.type", kFeature = "rotary scaling other than rope_freqs";
@@ -92,64 +117,52 @@ void refuse_gguf_window(const Settings& keys) {
     keys.refuse("attention.sliding_window", "sliding-window attention");
 }
 
-// The last blocks may be a draft head, which predicts further tokens and is not run.
-void read_layers(const Settings& keys, Spec& spec) {
-  const Family& family = *spec.family;
-  const int blocks = keys.integer("block_count", 1, limits::kLayers);
-  const int count = blocks - keys.integer("nextn_predict_layers", 0, blocks - 1, 0);
-  const int interval = family.attention_interval;
-  spec.layers =
-      layer_pattern(count, family.mixer, interval > 0 ? keys.size("full_attention_interval", interval) : 0);
-  if (family.gguf_marks_layers) {
-    std::ranges::transform(keys.per_layer(kGgufKvHeads, count), spec.layers.begin(),
-                           [&](int heads) { return heads > 0 ? MixerKind::attention : family.mixer; });
-  }
-  // The list wins over the interval. A family that has no interval goes by its other keys, so it must agree.
-  if (constexpr std::string_view kRecurrent = "attention.recurrent_layers"; keys.has(kRecurrent)) {
-    const std::vector<bool> recurrent = keys.flags_per_layer(kRecurrent, blocks);
-    for (int i = 0; i < count; ++i) {
-      if (interval > 0) spec.layers[i] = recurrent[i] ? family.mixer : MixerKind::attention;
-      if (recurrent[i] == (spec.layers[i] == MixerKind::attention))
-        keys.refuse(kRecurrent, fmt::format("the other settings give layer {} another mixer", i));
-    }
-  }
-  if (constexpr std::string_view kRotates = "attention.rope_pattern"; keys.has(kRotates)) {
-    if (keys.flags_per_layer(kRotates, blocks) != std::vector(blocks, true))
-      keys.refuse(kRotates, "layers without rotation");
-  }
-  for (int i = count; i < blocks; ++i)
-    spec.skipped.push_back(fmt::format("{}.{}.", family.names.layer.gguf, i));
+bool is_own(const Family& family, std::string_view key) {
+  return std::ranges::count(family.own_keys, key) > 0;
 }
 
-Presence bias_of(const BiasRule& rule) {
-  return rule.key.empty() ? presence(rule.usual) : Presence::as_stored;
+void require_fixed(const Settings& settings, const Family& family, std::span<const Fixed> all) {
+  for (const Fixed& fixed : all) {
+    if (!is_own(family, fixed.key)) settings.require(fixed);
+  }
 }
 
 }  // namespace
 
-Spec gguf_spec(const Settings& root) {
-  const Family& family = gguf_family(root);
-  const Settings keys = root.with_prefix(fmt::format("{}.", family.architecture));
-  require_fixed(keys, family, kFixedInGguf, family.gguf_fixed);
+void refuse_in_config(const Settings& config, const Family& family) {
+  require_fixed(config, family, kFixedInConfig);
+  if (config.is_null("is_causal")) {
+    config.unsupported(
+        "is_causal", "= null is not supported (transformers takes it for false: attention to later tokens)");
+  }
+  for (const char* key : {"hidden_act", "hidden_activation", "output_gate_type"}) {
+    if (is_own(family, key)) continue;
+    const std::string activation = config.text(key, "silu");
+    if (activation != "silu" && activation != "swish") config.refuse(key, "an activation other than SiLU");
+  }
+}
+
+void refuse_in_gguf(const Settings& root, const Settings& keys, const Family& family) {
+  require_fixed(keys, family, kFixedInGguf);
   refuse_outer_keys(root);
   refuse_rotary_scaling(keys);
   refuse_gguf_window(keys);
-
-  Spec spec{.family = &family,
-            .hidden = keys.size("embedding_length"),
-            .eps = keys.positive(family.layer_norm ? "attention.layer_norm_epsilon"
-                                                   : "attention.layer_norm_rms_epsilon"),
-            .qkv_bias = bias_of(family.qkv_bias),
-            .out_bias = bias_of(family.out_bias),
-            .mlp_bias = bias_of(family.mlp_bias),
-            .skipped = {"v.", "mm.", "mtp."}};
-  if (keys.has("vocab_size")) spec.vocab = keys.size("vocab_size");
-  if (keys.size("embedding_length_out", spec.hidden) != spec.hidden)
+  const int hidden = keys.size("embedding_length");
+  if (keys.size("embedding_length_out", hidden) != hidden)
     keys.refuse("embedding_length_out", "a projection of the output");
-  read_layers(keys, spec);
-  for (const Reader read : family.gguf_readers) read(keys, spec);
-  refuse_unread(keys);
-  return spec;
+  if (constexpr std::string_view kRotates = "attention.rope_pattern"; keys.has(kRotates)) {
+    const int blocks = keys.integer("block_count", 1, limits::kLayers);
+    if (keys.flags_per_layer(kRotates, blocks) != std::vector(blocks, true))
+      keys.refuse(kRotates, "layers without rotation");
+  }
+}
+
+void refuse_unread_keys(const Settings& keys) {
+  for (const std::string& key : keys.unread_keys()) {
+    if (std::ranges::none_of(kInert, [&](std::string_view inert) { return key.starts_with(inert); })) {
+      keys.refuse(key, "an unknown setting");
+    }
+  }
 }
 
 }  // namespace firstdiff::loader

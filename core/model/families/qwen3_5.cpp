@@ -1,0 +1,111 @@
+// Qwen3.5: a gated delta net in most layers and gated attention in the rest, each followed by an MLP or, in
+// qwen3_5_moe, by experts.
+#include "core/model/parts.h"
+
+namespace firstdiff::loader {
+namespace {
+
+std::vector<bool> read_qwen3_5_attention_layers(Loader& m) {
+  constexpr std::string_view kRecurrent = "attention.recurrent_layers";
+  const Settings& config = m.config;
+  std::vector<bool> attends(m.layer_count());
+  const std::vector<std::string> types = m.layer_types({"linear_attention"});
+  const int interval = types.empty() ? config.size("full_attention_interval", 4) : 1;
+  if (m.is_gguf() && config.has(kRecurrent)) {  // the list wins over the interval
+    attends = config.flags_per_layer(kRecurrent, config.size("block_count"));
+    attends.flip();
+    return attends;
+  }
+  for (int i = 0; i < std::ssize(attends); ++i)
+    attends[i] = types.empty() ? (i + 1) % interval == 0 : types[i] == "full_attention";
+  return attends;
+}
+
+ScanSizes read_delta_net(const Loader& m) {
+  const Settings& config = m.config;
+  if (m.is_gguf()) {
+    ScanSizes sizes = read_gguf_scan(config);
+    sizes.map.tiled = true;  // the converter reorders the value heads, so that j reads key head j mod Hk
+    return sizes;
+  }
+  const HeadMap map{config.size("linear_num_value_heads", 32), config.size("linear_num_key_heads", 16)};
+  config.require_multiple("linear_num_value_heads", map.heads, "linear_num_key_heads", map.sources);
+  return {map, config.size("linear_key_head_dim", 128), config.size("linear_value_head_dim", 128),
+          config.taps("linear_conv_kernel_dim", 4)};
+}
+
+void load_qwen3_5_with(Loader& m, const std::function<Operation(const Scope&)>& bind_feed_forward) {
+  if (!m.is_gguf()) m.require({{"attn_output_gate", "true", "attention without its gate"}});
+  const std::vector<bool> attends = read_qwen3_5_attention_layers(m);
+  AttentionSettings attention = read_heads(m);
+  attention.rope = read_rope(m, attention.head_size, {.fraction = 0.25});
+  attention.qkv_bias = attention.out_bias = m.bias("attention_bias");
+  attention.qk_norm = attention.gated = true;
+  const ScanSizes delta_net = read_delta_net(m);
+  m.legacy.delta_key_size = delta_net.key_size;
+  m.legacy.tiled = delta_net.map.tiled;
+
+  const Frame frame{.norm_offset = m.is_gguf() ? 0.0 : 1.0,  // the converter adds it in
+                    .skipped = {"visual.", "model.visual.", "model.language_model.visual.", "mtp.",
+                                "model.mtp.", "model.language_model.mtp."}};
+  m.bind(frame, [&](LayerBuilder& layer) {
+    layer.begin_mixer();
+    if (attends[layer.index()]) {
+      layer.add(bind_attention(layer, attention));
+    } else {
+      layer.add(bind_delta_net(layer, delta_net));
+    }
+    layer.begin_mlp({"post_attention_layernorm", "post_attention_norm"});
+    layer.add(bind_feed_forward(layer));
+  });
+}
+
+void load_qwen3_5(Loader& m) {
+  const MlpSettings mlp{.width = read_mlp_width(m)};
+  load_qwen3_5_with(m, [&](const Scope& layer) { return bind_mlp(layer, mlp); });
+}
+
+void load_qwen3_5_moe(Loader& m) {
+  m.require(
+      {{m.key({"norm_topk_prob", "expert_weights_norm"}), "true", "expert weights that do not sum to 1"}});
+  if (m.is_gguf()) {
+    m.config.has("feed_forward_length");  // of a dense MLP, which no layer has
+  } else {
+    m.require({{"mlp_only_layers", "[]", "layers without experts"},
+               {"decoder_sparse_step", "1", "layers without experts"}});
+  }
+  ExpertsSettings experts = read_expert_counts(m, "num_experts");
+  experts.routed.width = m.config.size(m.key({"moe_intermediate_size", "expert_feed_forward_length"}));
+  experts.shared = MlpSettings{
+      .width = m.config.size(m.key({"shared_expert_intermediate_size", "expert_shared_feed_forward_length"})),
+      .module = "shared_expert.",
+      .gate = {"gate_proj", "ffn_gate_shexp"},
+      .up = {"up_proj", "ffn_up_shexp"},
+      .down = {"down_proj", "ffn_down_shexp"}};
+  experts.shared_gate = {"shared_expert_gate", "ffn_gate_inp_shexp"};
+  load_qwen3_5_with(m, [&](const Scope& layer) { return bind_experts(layer, experts); });
+}
+
+}  // namespace
+
+Family qwen3_5() {
+  return {.name = "qwen3_5",
+          .text_type = "qwen3_5_text",
+          .architectures = {"qwen35"},
+          .defaults = R"({"num_key_value_heads": 4, "head_dim": 256})",
+          .load = load_qwen3_5};
+}
+
+Family qwen3_5_moe() {
+  return {
+      .name = "qwen3_5_moe",
+      .text_type = "qwen3_5_moe_text",
+      .architectures = {"qwen35moe"},
+      .defaults = R"({"num_key_value_heads": 2, "head_dim": 256, "num_experts": 256, "num_experts_per_tok": 8,
+                          "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512})",
+      .own_keys = {"num_experts", "num_experts_per_tok", "moe_intermediate_size", "expert_count",
+                   "expert_used_count"},
+      .load = load_qwen3_5_moe};
+}
+
+}  // namespace firstdiff::loader

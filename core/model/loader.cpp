@@ -1,0 +1,340 @@
+#include "core/model/loader.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/formats/limits.h"
+#include "core/text.h"
+
+namespace firstdiff::loader {
+namespace {
+
+constexpr Name kHead{"lm_head", "output"};
+constexpr Name kLayers{"layers.", "blk."};
+constexpr std::string_view kRecurrentLayers = "attention.recurrent_layers";
+
+// Where a class with vision held a whole text model, with its head, as one of its parts.
+constexpr std::string_view kWrappedBody = "language_model.model.", kWrappedTop = "language_model.";
+
+bool is_nested(const Family& family, const Settings& root) {
+  return !family.text_type.empty() && root.has("text_config");
+}
+
+Settings checked_text_settings(const Family& family, const Settings& root, Format format) {
+  if (format == Format::gguf) {
+    Settings keys = root.with_prefix(root.text("general.architecture") + ".");
+    refuse_in_gguf(root, keys, family);
+    return keys;
+  }
+  refuse_in_config(root, family);
+  if (!is_nested(family, root)) return root;
+  Settings config = root.object("text_config").with_defaults(family.defaults);
+  if (config.text("model_type", family.text_type) != family.text_type)
+    config.refuse("model_type", fmt::format("a text model other than {}", family.text_type));
+  refuse_in_config(config, family);
+  return config;
+}
+
+int block_count(const Settings& keys) { return keys.integer("block_count", 1, limits::kLayers); }
+
+bool is_copy(const TensorView& a, const TensorView& b) {
+  return a.dtype == b.dtype && a.shape == b.shape &&
+         std::memcmp(a.bytes.data(), b.bytes.data(), a.bytes.size()) == 0;
+}
+
+Norm residual_norm(const Scope& scope, Stage stage, const Name& name) {
+  return scope.norm({stage, std::string(name_of(stage))}, name, {scope.hidden()},
+                    scope.loader().norm_style());
+}
+
+}  // namespace
+
+Scope Scope::in(std::string_view name, const Name& stored) const {
+  return {loader_, layer_, fmt::format("{}{}.", prefix_, name), full(stored)};
+}
+
+int64_t Scope::hidden() const { return loader_.hidden; }
+
+bool Scope::is_gguf() const { return loader_.is_gguf(); }
+
+std::string Scope::full(const Name& name) const { return stored_prefix_ + std::string(loader_.key(name)); }
+
+bool Scope::has(const Name& name, std::string_view suffix) const {
+  return knows(name) && loader_.weights.has(full(name).append(suffix));
+}
+
+Linear Scope::linear(const Use& use, const Name& name, int64_t outputs, int64_t inputs, Presence bias) const {
+  return rows(use, take_linear(name, outputs, inputs, bias), 0, outputs);
+}
+
+Parameters Scope::bias(const Use& use, const Name& name, int64_t size, Presence presence) const {
+  if (presence == Presence::absent || (presence == Presence::as_stored && !has(name, ".bias"))) return {};
+  const NamedTensor tensor = take(name, {size}, ".bias");
+  return small({use.stage, use.name + ".bias", WeightKind::bias, use.rows}, tensor.name,
+               tensor.view.values());
+}
+
+Parameters Scope::parameters(const Use& use, const Name& name, const Shape& shape) const {
+  const NamedTensor tensor = take(name, shape);
+  return small(use, tensor.name, tensor.view.values());
+}
+
+// The group is no setting: it follows from the heads.
+Norm Scope::norm(const Use& use, const Name& name, const Shape& shape, const NormStyle& style) const {
+  const NamedTensor tensor = take(name, shape, ".weight");
+  Norm result{
+      .weight = tensor.view.values(), .offset = style.offset, .eps = style.eps, .centred = style.centred};
+  Weight& weight = record(use, ".weight", tensor.name, {element_count(shape)});
+  weight.kind = WeightKind::factor;
+  weight.offset = style.offset;
+  weight.small = result.weight;
+  for (double& value : weight.small) value += style.offset;
+  if (style.centred) result.bias = bias(use, name, element_count(shape), Presence::present);
+  setting(use.name + ".eps", style.eps);
+  return result;
+}
+
+Convolution Scope::convolution(const Name& name, int64_t channels, int taps, Presence bias,
+                               const Order& order) const {
+  const Use use{Stage::conv, "conv", WeightKind::taps, order};
+  const NamedTensor tensor = take(name, {channels, 1, taps}, ".weight");
+  Convolution result{taps, tensor.view.values()};
+  record(use, ".weight", tensor.name, {channels, taps}).small = result.kernel;
+  result.bias = this->bias(use, name, channels, bias);
+  return result;
+}
+
+NamedTensor Scope::take(const Name& name, const Shape& shape, std::string_view suffix) const {
+  const std::string stored_name = full(name).append(suffix);
+  return loader_.record_.tensors.emplace_back(
+      NamedTensor{stored_name, loader_.weights.take(stored_name, shape)});
+}
+
+StoredLinear Scope::take_linear(const Name& name, int64_t outputs, int64_t inputs, Presence bias) const {
+  StoredLinear all{take(name, {outputs, inputs}, ".weight")};
+  if (bias == Presence::present || (bias == Presence::as_stored && has(name, ".bias")))
+    all.bias = take(name, {outputs}, ".bias");
+  return all;
+}
+
+Linear Scope::rows(const Use& use, const StoredLinear& all, int64_t first, int64_t count) const {
+  Linear part = matrix(use, {all.weight.name, all.weight.view.slice_rows(first, count)});
+  loader_.record_.weights.back().first_row = first;
+  if (all.bias) {
+    const Parameters values = all.bias->view.values();
+    part.bias = small({use.stage, use.name + ".bias", WeightKind::bias, use.rows}, all.bias->name,
+                      Parameters(values.begin() + first, values.begin() + first + count));
+  }
+  return part;
+}
+
+Linear Scope::matrix(const Use& use, const NamedTensor& tensor) const {
+  Weight& weight = record(use, ".weight", tensor.name, tensor.view.shape);
+  weight.stored = tensor.view.dtype;
+  weight.matrix = tensor.view;
+  return {tensor.view};
+}
+
+Parameters Scope::small(const Use& use, const std::string& stored_name, Parameters values) const {
+  if (!values.empty()) record(use, "", stored_name, {std::ssize(values)}).small = values;
+  return values;
+}
+
+void Scope::setting(std::string_view name, double value) const {
+  loader_.record_.settings.push_back({layer_, prefix_ + std::string(name), value});
+}
+
+void Scope::optional_setting(std::string_view name, double value, double neutral) const {
+  if (value != neutral)
+    loader_.record_.settings.push_back({layer_, prefix_ + std::string(name), value, true});
+}
+
+void Scope::heads(const HeadMap& map) const {
+  setting("heads", map.heads);
+  setting("shared_heads", map.sources);
+}
+
+Weight& Scope::record(const Use& use, std::string_view suffix, const std::string& stored_name,
+                      Shape shape) const {
+  return loader_.record_.weights.emplace_back(Weight{.layer = layer_,
+                                                     .stage = use.stage,
+                                                     .name = (prefix_ + use.name).append(suffix),
+                                                     .kind = use.kind,
+                                                     .shape = std::move(shape),
+                                                     .stored_name = stored_name,
+                                                     .row_order = use.rows,
+                                                     .column_order = use.columns});
+}
+
+NamedTensor entry(const NamedTensor& stack, int index) {
+  TensorView view = stack.view.slice_rows(index, 1);
+  view.shape.erase(view.shape.begin());
+  return {stack.name, std::move(view)};
+}
+
+void LayerBuilder::begin_mixer(const Name& norm) { begin(Sublayer::mixer, Stage::mixer_norm, norm); }
+
+void LayerBuilder::begin_mlp(const Name& norm) { begin(Sublayer::mlp, Stage::mlp_norm, norm); }
+
+void LayerBuilder::begin(Sublayer::Kind kind, Stage stage, const Name& norm) {
+  Sublayer& sublayer = built_.sublayers.emplace_back();
+  sublayer.kind = kind;
+  if (knows(norm)) sublayer.before = residual_norm(*this, stage, norm);
+}
+
+// The scale of a layer's first branch is on record for all of them, unless they differ.
+void LayerBuilder::add(Operation operation, double scale) {
+  const size_t last = built_.sublayers.size() - 1;
+  std::vector<Branch>& branches = built_.sublayers.at(last).branches;
+  if (last == 0 && branches.empty()) {
+    setting("residual_scale", scale);
+  } else {
+    optional_setting(fmt::format("residual_scale.{}.{}", last, branches.size()), scale,
+                     built_.sublayers[0].branches.at(0).scale);
+  }
+  branches.push_back({std::move(operation), scale});
+}
+
+void LayerBuilder::norm_after(const Name& norm) {
+  Sublayer& sublayer = built_.sublayers.at(built_.sublayers.size() - 1);
+  const Stage stage = sublayer.kind == Sublayer::mixer ? Stage::mixer_post_norm : Stage::mlp_post_norm;
+  sublayer.after = residual_norm(*this, stage, norm);
+}
+
+Loader::Loader(const Family& family, const Settings& settings, Weights weights)
+    : family(family),
+      root(settings.with_defaults(family.defaults)),
+      config(checked_text_settings(family, root, weights.format())),
+      weights(std::move(weights)),
+      hidden(config.size(key({"hidden_size", "embedding_length"}))) {}
+
+void Loader::require(std::initializer_list<Fixed> settings) const {
+  for (const Fixed& fixed : settings) {
+    if (!is_gguf()) root.require(fixed);
+    config.require(fixed);
+  }
+}
+
+// Python takes a null for false, whatever the default.
+Presence Loader::bias(std::string_view key) const {
+  if (is_gguf()) return Presence::as_stored;
+  return !config.is_null(key) && config.flag(key, false) ? Presence::present : Presence::absent;
+}
+
+// The last blocks of a GGUF file may be a draft head, which predicts further tokens and is not run.
+int Loader::layer_count() const {
+  if (!is_gguf()) return config.integer("num_hidden_layers", 1, limits::kLayers);
+  const int blocks = block_count(config);
+  return blocks - config.integer("nextn_predict_layers", 0, blocks - 1, 0);
+}
+
+std::vector<std::string> Loader::layer_types(std::initializer_list<std::string_view> others,
+                                             std::string_view key) {
+  knows_layer_types_ = true;
+  if (is_gguf() || !config.has(key)) return {};
+  std::vector<std::string> types = config.texts(key);
+  for (std::string& type : types) {
+    if (type == "attention") type = "full_attention";  // the older spelling
+    if (type != "full_attention" && std::ranges::count(others, type) == 0)
+      config.unsupported(key, fmt::format("has {}, which is not supported in {}", quote(type), family.name));
+  }
+  if (std::ssize(types) != layer_count())
+    config.fail(key, fmt::format("has {} entries, but num_hidden_layers is {}", types.size(), layer_count()));
+  return types;
+}
+
+std::string Loader::body_prefix(const Frame& frame) const {
+  if (is_gguf()) return "";
+  std::vector<std::string> prefixes = frame.prefixes;
+  if (!family.text_type.empty()) {
+    prefixes.insert(prefixes.begin() + (is_nested(family, root) ? 0 : 1), "model.language_model.");
+    prefixes.insert(prefixes.end() - 1, {std::string(kWrappedBody), "language_model."});
+  }
+  const auto found = std::ranges::find_if(prefixes, [&](const std::string& prefix) {
+    return weights.has_prefix(prefix + std::string(kLayers.hf));
+  });
+  return found == prefixes.end() ? prefixes.front() : *found;
+}
+
+// A tied model may store its one matrix under either name. GGUF may leave the vocabulary's size to its shape.
+NamedTensor Loader::take_embedding(const Frame& frame, const Scope& body, const Scope& top, bool tied) {
+  const bool as_head = tied && !body.has(frame.embedding, ".weight") && top.has(kHead, ".weight");
+  const Scope& scope = as_head ? top : body;
+  const Name& name = as_head ? kHead : frame.embedding;
+  if (!is_gguf() || config.has("vocab_size"))
+    return scope.take(name, {config.size("vocab_size"), hidden}, ".weight");
+  const Shape& stored = weights.stored(scope.full(name) + ".weight").shape;
+  return scope.take(name, {stored.empty() ? 1 : std::max<int64_t>(stored[0], 1), hidden}, ".weight");
+}
+
+// A stored head is the head even if config.json ties it, as in transformers and llama.cpp. Merging a LoRA
+// leaves such files.
+Linear Loader::bind_head(const Scope& top, const NamedTensor& embedding, bool tied) {
+  const Use use{Stage::logits, "head"};
+  if ((tied || is_gguf()) && !top.has(kHead, ".weight")) return top.matrix(use, embedding);
+  const std::string name = top.full(kHead) + ".weight";
+  if (tied && is_copy(weights.stored(name), embedding.view)) {
+    weights.skip(name);
+    return top.matrix(use, {name, embedding.view});
+  }
+  legacy.head_despite_tie = tied;
+  return top.linear(use, kHead, embedding.view.rows(), hidden);
+}
+
+void Loader::bind(const Frame& frame, const std::function<void(LayerBuilder&)>& build_layer) {
+  const int layers = frame.layers ? *frame.layers : layer_count();
+  if (!knows_layer_types_ && !frame.layers) layer_types({});
+  const std::optional<double> usual_eps = is_gguf() ? std::nullopt : std::optional(1e-6);
+  norm_style_ = {config.positive(key(frame.eps_key), usual_eps), frame.norm_offset, frame.centred_norms};
+  // transformers' class with vision reads the outer flag, and the one for text the inner.
+  const bool tied = !is_gguf() && frame.tied.value_or(root.flag("tie_word_embeddings", false) ||
+                                                      config.flag("tie_word_embeddings", false));
+  std::vector<std::string> skipped = frame.skipped;
+  std::vector<bool> recurrent;
+  if (is_gguf()) {
+    skipped = {"v.", "mm.", "mtp."};
+    for (int i = layers; i < block_count(config); ++i)
+      skipped.push_back(fmt::format("{}{}.", kLayers.gguf, i));
+    if (config.has(kRecurrentLayers))
+      recurrent = config.flags_per_layer(kRecurrentLayers, block_count(config));
+    config.size("vocab_size", 1);  // it is needed below, so it must not count as unknown
+    refuse_unread_keys(config);
+  }
+
+  const std::string prefix = body_prefix(frame);
+  const Scope body(*this, kNoLayer, "", prefix);
+  const Scope top(*this, kNoLayer, "", std::string(prefix == kWrappedBody ? kWrappedTop : ""));
+  Model& model = record_.model;
+  model.family = family.name;
+  model.hidden = hidden;
+  const NamedTensor embedding = take_embedding(frame, body, top, tied);
+  model.embedding = body.matrix({Stage::embed, "embedding"}, embedding).weight;
+  model.vocab = static_cast<int>(model.embedding.rows());
+  model.embedding_scale = frame.embedding_scale;
+  body.setting("embedding_scale", model.embedding_scale);
+  if (body.knows(frame.embedding_norm))
+    model.embedding_norm =
+        body.norm({Stage::embed, "embedding_norm"}, frame.embedding_norm, {hidden}, norm_style_);
+
+  for (int i = 0; i < layers; ++i) {
+    const auto first = std::ssize(record_.weights);
+    LayerBuilder layer(*this, i, fmt::format("layers.{}.", i), fmt::format("{}{}.", body.full(kLayers), i));
+    build_layer(layer);
+    model.layers.push_back(std::move(layer).finish());
+    std::ranges::stable_sort(std::span(record_.weights).subspan(first), {}, &Weight::stage);
+    if (!recurrent.empty() && recurrent[i] == (model.layers[i].find<Attention>() != nullptr))
+      config.refuse(kRecurrentLayers, fmt::format("the other settings give layer {} another mixer", i));
+  }
+
+  model.final_norm = residual_norm(body, Stage::final_norm, frame.final_norm);
+  model.head = bind_head(top, embedding, tied);
+  model.logit_scale = frame.logit_scale;
+  top.setting("logit_scale", model.logit_scale);
+  weights.refuse_unused(skipped);
+  model.storage = weights.storage();
+  record_.format = weights.format();
+}
+
+}  // namespace firstdiff::loader
