@@ -158,9 +158,8 @@ Diagnosis find_cause(const Trial& trial, const Case& c, const Comparison& first)
     });
   }
   const auto varies = [](const Explanation& e) { return e.factor && e.factor->kind == Factor::varies; };
-  const auto constant_first = std::ranges::stable_partition(found, std::not_fn(varies));
-  if (constant_first.begin() != found.begin()) {
-    found.erase(constant_first.begin(), found.end());
+  if (!std::ranges::all_of(found, varies)) {
+    std::erase_if(found, varies);
     narrow_down(found, first.id.stage);
     return diagnosis_of(found);
   }
