@@ -21,6 +21,7 @@ endforeach()
 
 Python_add_library(python_module MODULE WITH_SOABI
   native/host.cpp native/job.cpp native/module.cpp native/stdio_copies.c)
+firstdiff_optimise_lightly(python_module)
 target_compile_definitions(python_module PRIVATE FIRSTDIFF_VERSION="${PROJECT_VERSION}")
 target_link_libraries(python_module PRIVATE cli pybind11::module fmt::fmt nlohmann_json::nlohmann_json)
 target_link_options(python_module PRIVATE LINKER:--exclude-libs,ALL,--wrap=stdout,--wrap=stderr)

@@ -11,6 +11,7 @@ target_compile_options(test_settings INTERFACE -fPIC -fno-math-errno -fno-plt -f
 # With no checkout's path in the messages of failures, ccache can serve one checkout from another.
 target_compile_options(test_settings INTERFACE -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
 target_link_libraries(test_settings INTERFACE GTest::gmock OpenMP::OpenMP_CXX fmt::fmt nlohmann_json::nlohmann_json)
+set(CMAKE_CUDA_FLAGS_RELEASE -DNDEBUG) # nvcc optimises device code all the same
 
 file(CONFIGURE OUTPUT no_code.cpp CONTENT "")
 add_library(test_headers OBJECT ${CMAKE_CURRENT_BINARY_DIR}/no_code.cpp)
