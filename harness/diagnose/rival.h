@@ -60,7 +60,7 @@ class Rivals {
 
   // `edit` takes a T&, and may take the LaneView as well.
   template <class T, class Edit>
-  Rival& add(Cause cause, std::optional<Site> site, std::string message, Edit edit) {
+  Rival& add(Cause cause, std::optional<Site> site, std::string message, const Edit& edit) {
     return all.emplace_back(
         Rival{cause, site, std::move(message), [edit](Rival::Subject subject, const LaneView& lane, double) {
                 if (T** found = std::get_if<T*>(&subject)) {

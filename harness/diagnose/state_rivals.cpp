@@ -45,7 +45,7 @@ void for_each_other(const Rivals& rivals, const StageInfo& stage, Use use) {
 
 template <class Access>
 void propose_layouts(Rivals& rivals, Site site, const StageInfo& stage, const char* verb) {
-  const auto add = [&](const char* what, auto change) {
+  const auto add = [&](const char* what, const auto& change) {
     rivals.add<Access>(Cause::layout, site, fmt::format("{} is {} {}", describe(site), verb, what),
                        [change](Access& access) { change(access.value); });
   };

@@ -51,6 +51,7 @@ std::string tap_list(const std::vector<TensorId>& taps) {
   if (taps.size() > 2 && taps.front().stage == taps.back().stage)
     return name_of(taps.front()) + " to " + name_of(taps.back());
   std::vector<std::string> names;
+  names.reserve(taps.size());
   for (size_t i = 0; i < taps.size(); ++i) {
     names.push_back(i > 0 && taps[i].layer == taps[i - 1].layer ? std::string(name_of(taps[i].stage))
                                                                 : name_of(taps[i]));

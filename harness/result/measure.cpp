@@ -186,6 +186,7 @@ void DetailKeeper::offer(const Measured& tensor, const std::function<Detail()>& 
 
 std::vector<Detail> DetailKeeper::take() && {
   std::vector<Detail> all;
+  all.reserve(earliest_.size());
   for (auto& [id, kept] : earliest_) all.push_back(std::move(kept.detail));
   std::ranges::stable_sort(all, {}, &Detail::moment);
   for (auto& [place, kept] : repeats_) all.push_back(std::move(kept.detail));

@@ -83,6 +83,7 @@ json Worker::load(MessageKind kind, const json& text, const std::string& data) {
 
 EngineInfo Worker::create(const EngineConfig& config, const StateSchedule& states) {
   std::vector<std::string> options;
+  options.reserve(config.options.size());
   for (const auto& [key, value] : config.options) options.push_back(fmt::format("{}={}", key, value));
   const json settings{{"precision", static_cast<int>(config.precision)},
                       {"sequences", config.sequences},

@@ -190,6 +190,7 @@ TensorId Mapping::tensor(const std::string& name) const {
 
 void Mapping::refuse_unknown(const std::string& name) const {
   std::vector<std::string> known;
+  known.reserve(exact_.size());
   for (const auto& [own, id] : exact_) known.push_back(own);
   for (const StageInfo& info : table_ ? std::span(table_->all()) : std::span<const StageInfo>()) {
     known.push_back(name_of(info.id));

@@ -47,7 +47,7 @@ class Commands : public testing::Test {
 TEST_F(Commands, RunKeepsBothTracesAndItsReport) {
   const Outcome run = firstdiff({"run", "--model", "tiny:qwen3_5", "--engine", "cuda-sim", "--fault",
                                  "dropped-mlp-residual:1", "--out", at("out"), "--json"});
-  const json report = run.json();
+  const json& report = run.json();
   EXPECT_EQ(run.status, 1);
   EXPECT_EQ(report, json::parse(read_file(at("out/report.json"))));
   EXPECT_EQ(report["schema"], "firstdiff-report/1");

@@ -176,7 +176,7 @@ TEST(Capabilities, WhatAnEngineCannotRunIsSkippedAndNeverPassed) {
   const Outcome all = firstdiff(toy("little", {"--scenario", "all", "--decode", "2"}));
   EXPECT_EQ(all.status, 0);
   std::map<std::string, nlohmann::json> by_name;
-  const nlohmann::json report = all.json();
+  const nlohmann::json& report = all.json();
   for (const auto& scenario : report["scenarios"]) by_name[scenario["name"]] = scenario;
   EXPECT_EQ(by_name["speculate"]["verdict"], "pass");
   EXPECT_EQ(by_name["fork"]["reason"], "the engine does not support several sequences, fork");
