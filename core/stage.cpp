@@ -37,8 +37,8 @@ OtherStages& other_stages() {
 bool is_well_formed(std::string_view name) {
   const auto is_letter = [](char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_'; };
   return !name.empty() && name.size() <= kLongestStage && is_letter(name[0]) &&
-         std::ranges::all_of(name,
-                             [&](char c) { return is_letter(c) || (c >= '0' && c <= '9') || c == '.' || c == '-'; });
+         std::ranges::all_of(
+             name, [&](char c) { return is_letter(c) || (c >= '0' && c <= '9') || c == '.' || c == '-'; });
 }
 
 bool is_outside_layers(Stage stage) { return stage == Stage::embed || stage > Stage::output; }
@@ -55,7 +55,9 @@ StageKind common_kind(Stage stage) {
   return is_common(stage) ? kCommon[static_cast<size_t>(stage)].kind : StageKind::opaque;
 }
 
-Role common_role(Stage stage) { return is_common(stage) ? kCommon[static_cast<size_t>(stage)].role : Role::none; }
+Role common_role(Stage stage) {
+  return is_common(stage) ? kCommon[static_cast<size_t>(stage)].role : Role::none;
+}
 
 std::string_view name_of(Stage stage) {
   if (is_common(stage)) return kCommon[static_cast<size_t>(stage)].name;
@@ -95,7 +97,8 @@ std::optional<TensorId> parse_tensor_name(std::string_view name) {
     rest = {dot + 1, end};
   }
   const auto stage = parse_stage(rest);
-  if (!stage || (is_common(*stage) && is_outside_layers(*stage) != (id.layer == kNoLayer))) return std::nullopt;
+  if (!stage || (is_common(*stage) && is_outside_layers(*stage) != (id.layer == kNoLayer)))
+    return std::nullopt;
   id.stage = *stage;
   if (name_of(id) != name) return std::nullopt;  // one spelling only: not layers.03.attn
   return id;

@@ -56,8 +56,8 @@ enum class Role {
   X(output, activation, residual) X(final_norm, activation, none) X(logits, activation, none)
 // clang-format on
 
-// Only the names are ever stored or exchanged. The value of any other name is a hash of it, so stages have the
-// same order in every process.
+// Only the names are ever stored or exchanged. The value of any other name is a hash of it, so stages have
+// the same order in every process.
 enum class Stage : uint64_t {
 #define FIRSTDIFF_ENUMERATOR(name, kind, role) name,
   FIRSTDIFF_COMMON_STAGES(FIRSTDIFF_ENUMERATOR)
@@ -71,11 +71,12 @@ Role common_role(Stage stage);
 
 std::string_view name_of(Stage stage);  // the text is followed by a NUL
 
-// Nothing unless the name has 1 to 128 letters, digits, dots, hyphens and underscores, and starts with a letter
-// or an underscore.
+// Nothing unless the name has 1 to 128 letters, digits, dots, hyphens and underscores, and starts with a
+// letter or an underscore.
 std::optional<Stage> parse_stage(std::string_view name);
 
-// For a name in the source, such as an operation's own. Throws std::invalid_argument if it is not well formed.
+// For a name in the source, such as an operation's own. Throws std::invalid_argument if it is not well
+// formed.
 Stage own_stage(std::string_view name);
 
 constexpr int kNoLayer = -1;

@@ -12,7 +12,6 @@
 #include "reference/builtin.h"
 
 namespace firstdiff {
-#include "reference/builtin.h"
 
 namespace {
 constexpr std::array kPrecisions{DType::bf16, DType::f16, DType::f32};

@@ -74,9 +74,9 @@ std::string_view lack_for(const Mamba2& m) {
 }
 
 std::string_view lack_for(const Mlp& m) {
-  return !m.gate                            ? "an MLP without a gate"
+  return !m.gate                                       ? "an MLP without a gate"
          : m.activation != firstdiff::Activation::silu ? "an activation other than SiLU"
-                                            : "";
+                                                       : "";
 }
 
 std::string_view lack_for(const Experts& m) {

@@ -17,7 +17,6 @@ struct Probed {
 };
 
 // Throws AdapterError for a graph or a saved form that the plugin would misread.
-Probed probe(const LoadedModel& loaded, const Model& model, const Schema& table,
-             const Settings& settings);
+Probed probe(const LoadedModel& loaded, const Model& model, const Schema& table, const Settings& settings);
 
 }  // namespace firstdiff::llama
