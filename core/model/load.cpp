@@ -23,6 +23,7 @@
   X(nemotron_h) \
   X(qwen3) \
   X(qwen2) \
+  X(mistral) \
   X(llama)
 // clang-format on
 
