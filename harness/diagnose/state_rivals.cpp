@@ -53,7 +53,7 @@ void propose_layouts(Rivals& rivals, Site site, const StageInfo& stage, const ch
     const auto transpose = [back](std::span<double> values, Index a, Index b) {
       transpose_in_place(values, back ? b : a, back ? a : b);
     };
-    if (stage.kind == StageKind::accumulated) {
+    if (stage.kind == StageKind::accumulated && stage.row.size() == 2) {
       add("transposed, as [value, key]", [transpose, row = stage.row](Matrix& state) {
         for (auto head : state.rowwise()) transpose(elements(head), row[0], row[1]);
       });

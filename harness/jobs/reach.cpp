@@ -46,7 +46,8 @@ std::string unseen_end(const Evidence& evidence, const Judgement& judgement) {
     const Node& node = evidence.history()[n];
     if (taps.empty())
       return fmt::format("the trace is partial: step {} has no tensors for sequence {}", node.step, node.seq);
-    const TensorId needed{last_layer, early.contains(n) ? Stage::input : Stage::output};
+    const auto stages = evidence.schema.layer(last_layer);
+    const TensorId needed = early.contains(n) ? stages.front().id : stages.back().id;
     if (evidence.schema.order(taps.back()) < evidence.schema.order(needed)) {
       return fmt::format(
           "step {} has nothing after {}, so any later error would pass; tap layers.{}.output, final_norm or "
