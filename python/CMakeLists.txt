@@ -20,7 +20,7 @@ foreach(filter sz aec z)
 endforeach()
 
 Python_add_library(python_module MODULE WITH_SOABI
-  native/host.cpp native/job.cpp native/module.cpp native/stdio_copies.c)
+  native/host.cpp native/job.cpp native/module.cpp native/reference.cpp native/stdio_copies.c)
 firstdiff_optimise_lightly(python_module)
 target_compile_definitions(python_module PRIVATE FIRSTDIFF_VERSION="${PROJECT_VERSION}")
 target_link_libraries(python_module PRIVATE cli pybind11::module fmt::fmt nlohmann_json::nlohmann_json)

@@ -1,5 +1,5 @@
-harness_library(cli SOURCES arguments command_line command_text commands console jobs list options process_setup prompt
-  PUBLIC compare jobs PRIVATE models CLI11::CLI11)
+harness_library(cli SOURCES arguments command_line commands console list process_setup
+  PUBLIC jobs PRIVATE models CLI11::CLI11)
 target_compile_definitions(cli PRIVATE FIRSTDIFF_VERSION="${PROJECT_VERSION}")
 
 add_executable(firstdiff main.cpp)

@@ -1,8 +1,11 @@
 #include "harness/cli/arguments.h"
 
+#include <fmt/format.h>
+
 #include <CLI/CLI.hpp>
 #include <algorithm>
-#include <cmath>
+#include <charconv>
+#include <sstream>
 
 #include "core/error.h"
 #include "core/suggest.h"
@@ -11,27 +14,35 @@
 namespace firstdiff::cli {
 namespace {
 
-constexpr int kMaxDecode = 1 << 20;
 constexpr int kMostWords = 1 << 20;
 
-void add_model(CLI::App& command, Arguments& a) {
+// Some options are kept as text until CLI11 is done, so that its own complaints come first.
+struct Typed : Arguments {
+  std::string precision, which_scenario = "basic", waivers;
+  std::vector<std::string> engine_options;
+  std::optional<std::string> token_list, stop_list, tokenizer, layers, stages;
+};
+
+void add_model(CLI::App& command, Typed& a) {
   command
-      .add_option("--model", a.model, "A Hugging Face folder, a GGUF file, or a preset such as tiny:qwen3_5")
+      .add_option("--model", a.model.name,
+                  "A Hugging Face folder, a GGUF file, or a preset such as tiny:qwen3_5")
       ->required()
       ->type_name("M");
 }
 
-void add_engine(CLI::App& command, Arguments& a) {
+void add_engine(CLI::App& command, Typed& a) {
   std::string engines = "auto (the default), cuda, cuda-sim, reference, llama.cpp, ";
   for (const EngineListing& engine : a.host->engines) engines += engine.name + ", ";
-  command.add_option("--engine", a.engine, engines + "or PLUGIN.so")->type_name("E");
+  command.add_option("--engine", a.engine.name, engines + "or PLUGIN.so")->type_name("E");
   command.add_option("--precision", a.precision, "The engine's activations: bf16, f16 or f32")
       ->type_name("P");
   command.add_option("--engine-option", a.engine_options, "A setting for the engine; may be repeated")
       ->type_name("KEY=VALUE")
       ->allow_extra_args(false);
-  command.add_option("--fault", a.fault, "Plant a fault; see `list faults`")->type_name("NAME[:LAYER]");
-  command.add_option("--timeout", a.timeout, "The time that one step may take")->type_name("SECONDS");
+  command.add_option("--fault", a.engine.fault, "Plant a fault; see `list faults`")
+      ->type_name("NAME[:LAYER]");
+  command.add_option("--timeout", a.engine.timeout, "The time that one step may take")->type_name("SECONDS");
 }
 
 // An unquoted list such as [1, 2, 3] comes as several words.
@@ -48,55 +59,56 @@ void add_list(CLI::App& command, const char* name, std::optional<std::string>& l
       ->allow_extra_args(false);  // or CLI11 would take [] for no word, and go on to the next option
 }
 
-void add_prompt(CLI::App& command, Arguments& a, const char* decode) {
-  add_list(command, "--tokens", a.tokens, "The prompt", "1,2,3");
+void add_prompt(CLI::App& command, Typed& a, const char* decode) {
+  add_list(command, "--tokens", a.token_list, "The prompt", "1,2,3");
   const std::string group =
       a.host->encode ? command.option_defaults()->get_group() : "";  // an empty group is hidden
-  command.add_option("--prompt", a.prompt, "The prompt, as text")->type_name("TEXT")->group(group);
+  command.add_option("--prompt", a.scenario.prompt.text, "The prompt, as text")
+      ->type_name("TEXT")
+      ->group(group);
   command.add_option("--tokenizer", a.tokenizer, "A tokenizer.json or its folder; by default the model's")
       ->type_name("PATH")
       ->group(group);
-  command.add_option("--decode", a.decode, decode)->type_name("N");
+  command.add_option("--decode", a.scenario.prompt.decode, decode)->type_name("N");
 }
 
-void add_seed(CLI::App& command, Arguments& a, const char* what) {
+void add_seed(CLI::App& command, Typed& a, const char* what) {
   const auto unsigned_number = [](const std::string& text) {
     return text.starts_with('-') ? "must not be negative" : "";
   };
-  command.add_option("--seed", a.seed, what)->type_name("N")->check(unsigned_number);
+  command.add_option("--seed", a.scenario.seed, what)->type_name("N")->check(unsigned_number);
 }
 
-void add_json(CLI::App& command, Arguments& a) {
-  command.add_flag("--json", a.json, "Print one JSON object");
-}
+void add_json(CLI::App& command, Typed& a) { command.add_flag("--json", a.json, "Print one JSON object"); }
 
-void add_allowances(CLI::App& command, Arguments& a) {
+void add_allowances(CLI::App& command, Typed& a) {
   command
-      .add_option("--convention", a.conventions,
+      .add_option("--convention", a.allowances.conventions,
                   "A formula that the engine changes on purpose; see `list conventions`")
       ->type_name("NAME")
       ->allow_extra_args(false);
-  command.add_flag("--no-conventions", a.no_conventions, "Ignore the conventions that the engine declares");
+  command.add_flag("--no-conventions", a.allowances.no_conventions,
+                   "Ignore the conventions that the engine declares");
   command.add_option("--waivers", a.waivers, "Divergences to let pass, each with its reason")
       ->type_name("FILE");
 }
 
-void add_max_kl(CLI::App& command, Arguments& a) {
+void add_max_kl(CLI::App& command, Typed& a) {
   command.add_option("--max-kl", a.max_kl, "Also diverge if the logits' KL from the reference is over this")
       ->type_name("NATS");
 }
 
-void add_capture(CLI::App& command, Arguments& a) {
+void add_capture(CLI::App& command, Typed& a) {
   add_list(command, "--layers", a.layers, "Trace only these layers", "0,3-5");
   add_list(command, "--stages", a.stages, "Trace only these stages", "output,logits");
   command
-      .add_option("--states-every", a.states_every,
+      .add_option("--states-every", a.capture.states_every,
                   "Trace states at every Nth step and the last; 0 for never")
       ->type_name("N");
 }
 
-CLI::App& add_pair_command(CLI::App& app, Arguments& a, const char* name, const char* summary,
-                           const char* first, const char* second) {
+CLI::App& add_pair_command(CLI::App& app, Typed& a, const char* name, const char* summary, const char* first,
+                           const char* second) {
   CLI::App& command = *app.add_subcommand(name, summary);
   command.add_option("A", a.subject, first)->required()->type_name("PATH");
   command.add_option("B", a.other, second)->required()->type_name("PATH");
@@ -104,25 +116,25 @@ CLI::App& add_pair_command(CLI::App& app, Arguments& a, const char* name, const 
   return command;
 }
 
-void add_comparisons(CLI::App& app, Arguments& a) {
+void add_comparisons(CLI::App& app, Typed& a) {
   CLI::App& diff =
       add_pair_command(app, a, "diff", "Find the first tensor in which two traces differ",
                        "The baseline: a trace file or a dump folder", "The trace to compare with it");
   diff.add_option("--atol", a.atol, "Let elements differ by this much; by default they must be equal")
       ->type_name("X");
   diff.add_option("--rtol", a.rtol, "And by this share of A's value")->type_name("X");
-  diff.add_option("--model", a.model, "Only needed to put the axes of a dump in order")->type_name("M");
+  diff.add_option("--model", a.model.name, "Only needed to put the axes of a dump in order")->type_name("M");
   diff.add_option("--out", a.out, "Keep the reports here")->type_name("DIR");
 
   add_pair_command(app, a, "weights", "Find the first weight or setting in which two checkpoints differ",
                    "A Hugging Face folder or a GGUF file", "Its conversion");
 }
 
-CLI::App& add_scenario_command(CLI::App& app, Arguments& a, const char* name, const char* summary) {
+CLI::App& add_scenario_command(CLI::App& app, Typed& a, const char* name, const char* summary) {
   CLI::App& command = *app.add_subcommand(name, summary);
   add_model(command, a);
   add_engine(command, a);
-  command.add_option("--scenario", a.scenario, "basic by default; see `list scenarios`")
+  command.add_option("--scenario", a.which_scenario, "basic by default; see `list scenarios`")
       ->type_name("NAME|FILE|all");
   add_prompt(command, a, "Decode steps after the prompt");
   add_seed(command, a, "Draws the tokens that are not given");
@@ -130,7 +142,7 @@ CLI::App& add_scenario_command(CLI::App& app, Arguments& a, const char* name, co
   return command;
 }
 
-void add_commands(CLI::App& app, Arguments& a) {
+void add_commands(CLI::App& app, Typed& a) {
   CLI::App& run = add_scenario_command(app, a, "run", "Run an engine beside the reference, and judge it");
   run.add_option("--out", a.out, "Keep both traces and the reports here")->type_name("DIR");
   run.add_flag("--require-all", a.require_all, "A skipped scenario makes the run inconclusive");
@@ -162,7 +174,7 @@ void add_commands(CLI::App& app, Arguments& a) {
   add_model(generate, a);
   add_engine(generate, a);
   add_prompt(generate, a, "Tokens to generate; 16 by default");
-  add_list(generate, "--stop", a.stop, "Tokens that end the output", "1,2,3");
+  add_list(generate, "--stop", a.stop_list, "Tokens that end the output", "1,2,3");
   add_json(generate, a);
 
   CLI::App& selftest = *app.add_subcommand("selftest", "Plant every catalogued fault and score the harness");
@@ -178,9 +190,9 @@ void add_commands(CLI::App& app, Arguments& a) {
   CLI::App& list =
       *app.add_subcommand("list", "List engines, models, scenarios, faults, conventions or stages");
   list.add_option("what", a.subject, "engines, models, scenarios, faults, conventions or stages")->required();
-  list.add_option("--model", a.model, "For stages: list this model's tensors and their shapes")
+  list.add_option("--model", a.model.name, "For stages: list this model's tensors and their shapes")
       ->type_name("M");
-  list.add_option("--engine", a.engine, "For faults: list those of this plugin")->type_name("E");
+  list.add_option("--engine", a.engine.name, "For faults: list those of this plugin")->type_name("E");
   add_json(list, a);
 }
 
@@ -193,19 +205,34 @@ void refuse_empty_values(const CLI::App& command) {
   }
 }
 
-void check_values(const Arguments& a) {
-  if (a.decode && (*a.decode < 0 || *a.decode > kMaxDecode))
-    throw InputError("--decode must be from 0 to " + std::to_string(kMaxDecode));
-  if (a.timeout && !(*a.timeout > 0)) throw InputError("--timeout must be more than 0");
-  if (a.max_kl && !(*a.max_kl >= 0)) throw InputError("--max-kl must be 0 or more");
-  if (!(a.atol >= 0 && a.rtol >= 0 && std::isfinite(a.atol + a.rtol)))
-    throw InputError("--atol and --rtol must be finite, and 0 or more");
-  if ((a.prompt || a.tokenizer) && !a.host->encode) {
-    throw InputError(
-        "--prompt needs a tokenizer, which only the Python package's firstdiff command has; give token "
-        "numbers with --tokens");
+// "1,2,3", "1 2 3" or "[1, 2, 3]"
+TokenNumbers parse_tokens(const std::string& option, std::string text) {
+  std::ranges::replace_if(
+      text, [](char c) { return std::string_view(",;[](){}").find(c) != std::string::npos; }, ' ');
+  std::istringstream words(text);
+  TokenNumbers tokens;
+  for (std::string word; words >> word;) {
+    const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), tokens.emplace_back());
+    if (error != std::errc() || end != word.data() + word.size())
+      throw InputError(fmt::format("{}: '{}' is not a token number", option, word));
   }
-  if (a.prompt && a.tokens) throw InputError("give --prompt or --tokens, not both");
+  return tokens;
+}
+
+void read_texts(Typed& a) {
+  if (!a.precision.empty()) a.engine.precision = parse_precision(a.precision);
+  a.capture = parse_capture(a.layers, a.stages, a.capture.states_every);
+  for (const std::string& option : a.engine_options) {
+    const size_t equals = option.find('=');
+    if (equals == std::string::npos)
+      throw InputError(fmt::format("--engine-option {}: expected KEY=VALUE", option));
+    a.engine.options[option.substr(0, equals)] = option.substr(equals + 1);
+  }
+  a.scenario.which = a.which_scenario;
+  a.scenario.prompt.tokenizer = a.tokenizer;
+  if (a.token_list) a.scenario.prompt.tokens = parse_tokens("--tokens", *a.token_list);
+  if (a.stop_list) a.stop = parse_tokens("--stop", *a.stop_list);
+  if (!a.waivers.empty()) a.allowances.waivers = std::filesystem::path(a.waivers);
 }
 
 [[noreturn]] void refuse_usage(const CLI::App& app, const CLI::ParseError& error, const char* first_word) {
@@ -225,15 +252,17 @@ void check_values(const Arguments& a) {
 void withdraw_after_refusal(const CLI::App& app) {
   for (const CLI::App* command : app.get_subcommands()) {
     const CLI::Option* out = command->get_option_no_throw("--out");
-    if (out && out->count() == 1 && !out->results()[0].empty() && keeps_reports(command->get_name()))
-      withdraw_reports(out->results()[0]);
+    const std::string& name = command->get_name();
+    const bool keeps_reports = name == "run" || name == "check" || name == "diff";
+    if (keeps_reports && out->count() == 1 && !out->results()[0].empty()) withdraw_reports(out->results()[0]);
   }
 }
 
 }  // namespace
 
 std::optional<Arguments> parse_arguments(int argc, const char* const* argv, const Host& host) {
-  Arguments a{argv[0], &host};
+  Typed a;
+  a.host = &host;
   CLI::App app(
       "Runs an inference engine beside a float64 reference, and names the first tensor that is wrong.",
       "firstdiff");
@@ -252,12 +281,12 @@ std::optional<Arguments> parse_arguments(int argc, const char* const* argv, cons
     }
     a.command = app.get_subcommands()[0]->get_name();
     refuse_empty_values(*app.get_subcommands()[0]);
-    check_values(a);
+    read_texts(a);
   } catch (const InputError&) {
     withdraw_after_refusal(app);
     throw;
   }
-  return a;
+  return static_cast<Arguments&&>(a);
 }
 
 }  // namespace firstdiff::cli

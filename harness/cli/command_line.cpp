@@ -11,12 +11,16 @@
 
 namespace firstdiff::cli {
 
-int run_command_line(int argc, const char* const* argv, const Host& host) {
+int run_command_line(int argc, const char* const* argv, Host host) {
   const std::map<std::string, int (*)(const Arguments&)> commands{
       {"run", run_command},           {"record", record_command},     {"check", check_command},
       {"diff", diff_command},         {"weights", weights_command},   {"shrink", shrink_command},
       {"generate", generate_command}, {"selftest", selftest_command}, {"make-model", make_model_command},
       {"list", list_command}};
+  host.program = argv[0];
+  host.progress = show_progress;
+  host.note = note;
+  host.is_stopping = StopDeadline::is_running;
   fill_closed_streams();
   const StopDeadline deadline;
   const NoVerdictOnExit guard;

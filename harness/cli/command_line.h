@@ -1,10 +1,10 @@
 #pragma once
 
-#include "harness/cli/host.h"
+#include "harness/jobs/requests.h"
 
 namespace firstdiff::cli {
 
 // Returns the exit status. A std::exception becomes a message and status 2; anything else passes through.
-int run_command_line(int argc, const char* const* argv, const Host& host);
+int run_command_line(int argc, const char* const* argv, Host host);
 
 }  // namespace firstdiff::cli

@@ -6,14 +6,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "core/error.h"
 #include "fixtures/models/presets.h"
-#include "harness/cli/command_text.h"
 #include "harness/cli/console.h"
-#include "harness/cli/jobs.h"
-#include "harness/cli/options.h"
-#include "harness/cli/prompt.h"
-#include "harness/jobs/model_source.h"
+#include "harness/jobs/command_text.h"
 #include "harness/jobs/selftest.h"
 #include "harness/jobs/shrink.h"
 #include "harness/report/json.h"
@@ -35,12 +30,12 @@ void print(const std::string& text) {
 
 // A narrower type than --precision has been refused by then.
 void note_wider_type(const Arguments& a, const EngineFacts& engine) {
-  if (a.precision.empty() || engine.precision.empty()) return;
+  if (!a.engine.precision || engine.precision.empty()) return;
   const DType declared = working_type(Precision::parse(nlohmann::json::parse(engine.precision), "precision"));
-  if (declared == parse_float_type(a.precision)) return;
+  if (declared == a.engine.precision) return;
   note(fmt::format(
       "--precision {0} was asked for, but engine {2} declares {1} activations, and is held to {1}",
-      a.precision, info(declared).name, engine.name));
+      info(*a.engine.precision).name, info(declared).name, engine.name));
 }
 
 int print_report(const Arguments& a, const Report& report) {
@@ -57,7 +52,7 @@ int finish_unjudged(const Arguments& a, const Recorded& recorded, Json json, con
     note("skipped: " + recording.skipped);
     return exit_status(Verdict::skipped);
   }
-  const EngineFacts engine = engine_facts(recording.header, a.fault);
+  const EngineFacts engine = engine_facts(recording.header, a.engine.fault);
   json["engine"] = to_json(engine);
   json["failure"] = failure ? to_json(recording.header.scenario, *failure) : Json();
   note_wider_type(a, engine);
@@ -67,34 +62,32 @@ int finish_unjudged(const Arguments& a, const Recorded& recorded, Json json, con
   return exit_status(failure ? Verdict::diverged : Verdict::pass);
 }
 
-std::string replay_command(Arguments a, const std::string& engine, const fs::path& scenario) {
-  a.command = "run";
-  a.engine = engine;
-  a.precision = info(engine_options(a).precision).name;
-  a.scenario = scenario;
-  a.tokens = a.prompt = a.tokenizer = std::nullopt;
-  a.decode.reset();
-  a.seed = 0;
-  return command_text(a);
-}
-
 }  // namespace
 
-int run_command(const Arguments& a) { return print_report(a, run_report(a, show_progress, note)); }
+int run_command(const Arguments& a) {
+  const RunRequest request{a.model,   a.engine, a.scenario,    a.allowances,
+                           a.capture, a.max_kl, a.require_all, a.out};
+  return print_report(a, run_job(request, *a.host));
+}
 
 int record_command(const Arguments& a) {
-  const Recorded recorded = record_trace(a, note);
+  const Recorded recorded = record_job({a.model, a.engine, a.scenario, a.capture, a.out}, *a.host);
   const std::string file = recorded.file;
   return finish_unjudged(a, recorded, {{"schema", "firstdiff-record/1"}, {"trace", file}},
                          one_line("wrote " + file) + "\n");
 }
 
-int check_command(const Arguments& a) { return print_report(a, check_report(a)); }
+int check_command(const Arguments& a) {
+  return print_report(a, check_job({a.model, a.subject, a.allowances, a.max_kl, a.out}, *a.host));
+}
 
-int diff_command(const Arguments& a) { return print_report(a, diff_report(a)); }
+int diff_command(const Arguments& a) {
+  const auto model = a.model.name.empty() ? std::nullopt : std::optional(a.model);
+  return print_report(a, diff_job({a.subject, a.other, a.atol, a.rtol, model, a.out}, *a.host));
+}
 
 int weights_command(const Arguments& a) {
-  const WeightsReport report = weights_report(a, show_progress);
+  const WeightsReport report = weights_job({a.subject, a.other}, *a.host);
   print(a.json ? to_json_text(report) : to_terminal_text(report, stdout_colour()));
   return exit_status(report.verdict());
 }
@@ -103,14 +96,16 @@ int shrink_command(const Arguments& a) {
   const fs::path file =
       fs::path(a.out).extension() == ".json" ? fs::path(a.out) : fs::path(a.out) / "shrunk.json";
   require_replaceable(folder_of(file), {file.filename()}, is_shrunk_file);
-  const auto [report, small, original, engine] = shrink_first_failure(a, file.stem(), show_progress);
+  const auto [report, small, original, engine] =
+      shrink_job({a.model, a.engine, a.scenario, a.allowances, file.stem()}, *a.host);
   if (!small) {
     note("nothing diverged, so there is nothing to shrink");
     return print_report(a, report);
   }
   write_whole_file(file, to_json_text(*small), is_shrunk_file);
   note_wider_type(a, report.engine);
-  const std::string command = replay_command(a, engine, file);
+  const RunRequest replay{a.model, engine, {file.string()}, a.allowances};
+  const std::string command = reproduction(replay, *a.host).command;
   if (a.json) {
     Json json = Json::parse(to_json_text(report, kPrintedTensors));
     json["shrunk"] = {{"file", file.string()},
@@ -127,13 +122,7 @@ int shrink_command(const Arguments& a) {
 }
 
 int generate_command(const Arguments& a) {
-  if (!a.tokens && !a.prompt) throw InputError("generate needs a prompt: --tokens 1,2,3");
-  if (a.decode == 0) throw InputError("--decode must be 1 or more to generate");
-  const auto model = open_any_model(a.model).facts;
-  const Recorded recorded = record_generation(a, *model);
-  const std::vector<Event>& events = recorded.recording.header.events;
-  const Tokens tokens = events.empty() ? Tokens() : events.back().generated;
-  const std::optional<std::string> text = text_of(a, *model, tokens);
+  const auto [recorded, tokens, text] = generate_job({a.model, a.engine, a.scenario.prompt, a.stop}, *a.host);
   Json json{{"schema", "firstdiff-generate/1"}, {"tokens", tokens}};
   if (text) json["text"] = *text;
   return finish_unjudged(
@@ -142,19 +131,19 @@ int generate_command(const Arguments& a) {
 }
 
 int selftest_command(const Arguments& a) {
-  EngineOptions engine = engine_options(a);
+  EngineOptions engine = engine_options(a.engine, *a.host);
   std::vector<Scorecard> cards;
-  for (const DType precision : a.precision.empty() ? std::vector{DType::f32, DType::f16, DType::bf16}
-                                                   : std::vector{engine.precision}) {
+  for (const DType precision : a.engine.precision ? std::vector{engine.precision}
+                                                  : std::vector{DType::f32, DType::f16, DType::bf16}) {
     engine.precision = precision;
-    cards.push_back(selftest(engine, a.seed, show_progress));
+    cards.push_back(selftest(engine, a.scenario.seed, show_progress));
   }
   print(a.json ? to_json_text(cards) : to_terminal_text(cards));
   return std::ranges::all_of(cards, &Scorecard::sound) ? 0 : 1;
 }
 
 int make_model_command(const Arguments& a) {
-  models::write_preset(a.subject, a.out, a.seed);
+  models::write_preset(a.subject, a.out, a.scenario.seed);
   print(one_line("wrote " + a.out) + "\n");
   return 0;
 }

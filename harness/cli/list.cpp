@@ -8,10 +8,10 @@
 #include "core/suggest.h"
 #include "fixtures/models/presets.h"
 #include "harness/cli/commands.h"
-#include "harness/cli/options.h"
 #include "harness/jobs/model_source.h"
 #include "harness/report/json.h"
 #include "harness/report/terminal.h"
+#include "harness/scenario/builtin.h"
 #include "reference/schema.h"
 
 namespace firstdiff::cli {
@@ -59,7 +59,7 @@ std::vector<Item> all_stages() {
 }
 
 std::vector<Item> items_for(const Arguments& a) {
-  EngineOptions engine = engine_options(a);
+  EngineOptions engine = engine_options(a.engine, *a.host);
   if (a.subject == "engines") {
     std::vector<EngineListing> engines = list_engines(engine.home);
     engines.insert(engines.end(), a.host->engines.begin(), a.host->engines.end());
@@ -69,7 +69,7 @@ std::vector<Item> items_for(const Arguments& a) {
   if (a.subject == "scenarios") return items_of(builtin_scenarios());
   if (a.subject == "conventions") return items_of(reference::builtin_conventions());
   if (a.subject == "stages")
-    return a.model.empty() ? all_stages() : tensors_of(open_reference(a.model)->schema);
+    return a.model.name.empty() ? all_stages() : tensors_of(open_reference(a.model.name)->schema);
   if (a.subject == "faults") {
     if (engine.engine == "auto") engine.engine = "cuda-sim";
     return items_of(Launcher(engine).faults());

@@ -1,2 +1,3 @@
-harness_library(jobs SOURCES check model_source model_watch reach record repeat result_folder run selftest shrink waiving
-  PUBLIC reference report runner PRIVATE diagnose models)
+harness_library(jobs SOURCES check command_text model_source model_watch reach record repeat requests result_folder
+  run selftest shrink waiving
+  PUBLIC compare reference report runner PRIVATE diagnose models)

@@ -168,13 +168,16 @@ std::vector<BuiltinScenario> builtin_scenarios() {
   return all;
 }
 
-std::vector<Scenario> select_scenarios(const std::string& choice, int vocab, const ScenarioOptions& options) {
+void require_options_apply(const std::string& choice, const ScenarioOptions& options) {
   const bool with_basic = choice == "basic" || choice == "all";
   if (!options.prompt.empty() && !with_basic) throw InputError("--tokens applies only to the scenario basic");
   if (options.decode && !with_basic && choice != "long-decode") {
     throw InputError("--decode applies only to the scenarios basic and long-decode");
   }
+}
 
+std::vector<Scenario> select_scenarios(const std::string& choice, int vocab, const ScenarioOptions& options) {
+  require_options_apply(choice, options);
   std::vector<Scenario> chosen;
   std::vector<std::string> names{"all"};
   for (const Recipe& recipe : recipes()) {

@@ -23,6 +23,9 @@ struct BuiltinScenario {
 
 std::vector<BuiltinScenario> builtin_scenarios();
 
+// Throws InputError if the scenario `choice` would ignore the prompt or the number of decode steps.
+void require_options_apply(const std::string& choice, const ScenarioOptions& options);
+
 // `choice` is a built-in name, `all` or a file. Throws InputError.
 std::vector<Scenario> select_scenarios(const std::string& choice, int vocab, const ScenarioOptions& options);
 

@@ -99,25 +99,33 @@ std::string unmet(const Needs& needs, const EngineInfo& engine) {
   return {};
 }
 
-Scenario read_scenario(const std::filesystem::path& path, int vocab) {
-  const nlohmann::json file = read_json_file(path);
-  require_keys(file, {"steps", "repeat"}, path);
+void require_possible(const Scenario& scenario, int vocab, const std::string& origin) {
+  try {
+    needs_of(scenario, vocab);
+  } catch (const InputError& error) {
+    throw InputError(origin, error.what());
+  }
+}
+
+Scenario parse_scenario(const nlohmann::json& json, const std::filesystem::path& path) {
+  require_keys(json, {"steps", "repeat"}, path);
   Scenario scenario{path.stem()};
-  for (const auto& step : steps_at(file, path)) {
+  for (const auto& step : steps_at(json, path)) {
     scenario.steps.push_back(
         op_from_json(step, fmt::format("{}: step {}", path.string(), scenario.steps.size())));
   }
-  if (file.contains("repeat")) {
-    const std::string repeat = text_at(file, "repeat", path);
+  if (json.contains("repeat")) {
+    const std::string repeat = text_at(json, "repeat", path);
     if (repeat != "bitwise" && repeat != "taps-off")
       throw InputError(path, R"("repeat" must be "bitwise" or "taps-off")");
     scenario.repeat = repeat == "bitwise" ? Scenario::Repeat::bitwise : Scenario::Repeat::taps_off;
   }
-  try {
-    needs_of(scenario, vocab);
-  } catch (const InputError& error) {
-    throw InputError(path, error.what());
-  }
+  return scenario;
+}
+
+Scenario read_scenario(const std::filesystem::path& path, int vocab) {
+  Scenario scenario = parse_scenario(read_json_file(path), path);
+  require_possible(scenario, vocab, path);
   return scenario;
 }
 

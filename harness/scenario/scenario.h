@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <vector>
 
@@ -27,10 +28,14 @@ struct Needs {
 
 // Throws InputError, naming only the step and the cause, if the scenario is impossible.
 Needs needs_of(const Scenario& scenario, int vocab);
+void require_possible(const Scenario& scenario, int vocab,
+                      const std::string& origin);  // starts with `origin`
 
 // Why an engine cannot run such a scenario; empty if it can.
 std::string unmet(const Needs& needs, const EngineInfo& engine);
 
+// From what a file at `path` would hold, which gives the scenario its name. It may yet be impossible.
+Scenario parse_scenario(const nlohmann::json& json, const std::filesystem::path& path);
 Scenario read_scenario(const std::filesystem::path& path, int vocab);
 std::string to_json_text(const Scenario& scenario);  // one step a line
 

@@ -1,4 +1,4 @@
-"""What Python adds to the C++ command line: its engines, and a tokenizer."""
+"""What Python brings to a job: its engines, and a tokenizer."""
 
 import errno
 import importlib

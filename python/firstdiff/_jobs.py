@@ -1,24 +1,19 @@
 """The commands, as functions. Each keyword is the option of the same name."""
 
-import dataclasses
-import inspect
 import json
 import os
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
 
 from . import _native
+from ._call import calling
 from ._engine import EngineFactory, Precision
-from ._errors import EngineError, InputError
-from ._host import Host, is_python_engine
+from ._errors import EngineError
 from ._report import Report, Waiver, WeightsReport
 from ._scenario import Scenario
 from ._trace import Trace
 
 StrPath = str | os.PathLike[str]
-_Result = TypeVar("_Result")
 
 
 def run(
@@ -48,9 +43,19 @@ def run(
     `model` is a Hugging Face folder, a GGUF file or a preset. `engine` is anything that `--engine` takes, or
     a class or function that makes an Engine from an EngineConfig. `out` keeps the traces and the reports.
     """
-    options = dict(locals())
-    texts, exception = _call(_native.judge, "run", options)
-    return Report(*texts, exception)
+    with calling(run, dict(locals()), out) as call:
+        texts = _native.run(
+            call.host,
+            call.model(),
+            call.engine(),
+            call.scenario(),
+            call.allowances(),
+            call.capture(),
+            call.real("max_kl"),
+            bool(require_all),
+            call.optional_text("out"),
+        )
+    return Report(*texts, call.host.exception)
 
 
 def record(
@@ -75,10 +80,12 @@ def record(
     If a step fails, the file holds the steps before it, and EngineError is raised. Such a trace does not
     replace a whole one, but goes beside it as NAME.failed.h5.
     """
-    options = dict(locals())
-    failure, exception = _call(_native.record, "record", options)
+    with calling(record, dict(locals())) as call:
+        failure = _native.record(
+            call.host, call.model(), call.engine(), call.scenario(), call.capture(), call.text("out")
+        )
     if failure:
-        raise EngineError(failure) from exception
+        raise EngineError(failure) from call.host.exception
     return Trace(out)
 
 
@@ -93,8 +100,15 @@ def check(
     out: StrPath | None = None,
 ) -> Report:
     """Judges a trace file or a dump folder."""
-    options = dict(locals())
-    texts, _ = _call(_native.judge, "check", options, ["trace"])
+    with calling(check, dict(locals()), out) as call:
+        texts = _native.check(
+            call.host,
+            call.model(),
+            call.path("trace"),
+            call.allowances(),
+            call.real("max_kl"),
+            call.optional_text("out"),
+        )
     return Report(*texts, None)
 
 
@@ -108,14 +122,23 @@ def diff(
     out: StrPath | None = None,
 ) -> Report:
     """Finds the first tensor of the trace `b` that is further than atol + rtol × |a| from that of `a`."""
-    options = dict(locals())
-    texts, _ = _call(_native.judge, "diff", options, ["a", "b"])
+    with calling(diff, dict(locals()), out) as call:
+        texts = _native.diff(
+            call.host,
+            call.path("a"),
+            call.path("b"),
+            call.real("atol") or 0,
+            call.real("rtol") or 0,
+            None if model is None else call.model(),
+            call.optional_text("out"),
+        )
     return Report(*texts, None)
 
 
 def weights(a: StrPath, b: StrPath) -> WeightsReport:
     """Compares two checkpoints of one model, such as a Hugging Face folder and its GGUF conversion."""
-    texts, _ = _call(_native.weights, "weights", {"a": a, "b": b}, ["a", "b"])
+    with calling(weights, dict(locals())) as call:
+        texts = _native.weights(call.host, call.path("a"), call.path("b"))
     return WeightsReport(*texts, None)
 
 
@@ -136,19 +159,15 @@ def shrink(
     waivers: StrPath | Iterable[Waiver] = (),
 ) -> Scenario | None:
     """A minimal scenario that diverges at the same tensor and with the same cause. None if the run passes."""
-    options = dict(locals())
-    text, _ = _call(_native.shrink, "shrink", options)
+    with calling(shrink, dict(locals())) as call:
+        text = _native.shrink(call.host, call.model(), call.engine(), call.scenario(), call.allowances())
     return None if text is None else Scenario("shrunk", **json.loads(text))
 
 
 def make_model(preset: str, folder: StrPath, *, seed: int = 0) -> Path:
     """Writes a random checkpoint into a new or empty folder, and returns the folder."""
-    _call(
-        _native.make_model,
-        "make-model",
-        {"preset": preset, "folder": folder, "seed": seed},
-        ["preset", "folder"],
-    )
+    with calling(make_model, dict(locals())) as call:
+        _native.make_model(call.path("preset"), call.path("folder"), call.seed())
     return Path(folder)
 
 
@@ -160,103 +179,3 @@ def models() -> list[str]:
 def scenarios() -> list[str]:
     """The names of the built-in scenarios."""
     return _native.scenarios()
-
-
-def _call(
-    job: Callable[[list[bytes], Host], _Result],
-    command: str,
-    options: dict[str, Any],
-    positional: Iterable[str] = (),
-) -> tuple[_Result, BaseException | None]:
-    """Returns the job's result, and the first exception of a Python engine."""
-    try:
-        return _start(job, command, options, positional)
-    except (InputError, TypeError):
-        # The job withdraws an earlier verdict when it fails, but here it may not have begun.
-        if (
-            command in ("run", "check", "diff")
-            and isinstance(out := options.get("out"), str | os.PathLike)
-            and out
-        ):
-            _native.withdraw_reports(os.fsencode(out))
-        raise
-
-
-def _start(
-    job: Callable[[list[bytes], Host], _Result],
-    command: str,
-    options: dict[str, Any],
-    positional: Iterable[str],
-) -> tuple[_Result, BaseException | None]:
-    engine = options.get("engine", "")
-    options = {name: list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
-    host = Host(engine if callable(engine) else None, _as_python(command, options))
-    paths = [os.fspath(options.pop(name)) for name in positional]
-    if callable(engine):
-        options["engine"] = getattr(engine, "__qualname__", "a Python engine")
-    elif not isinstance(engine, str | os.PathLike):
-        raise TypeError(
-            f"engine must be a name, a path, or a class or function that makes one, not {engine!r}"
-        )
-    if options.get("timeout") is not None and (callable(engine) or is_python_engine(os.fspath(engine))):
-        raise InputError(
-            "timeout cannot stop a Python engine, which runs in this process; leave it out, or use the "
-            "command `firstdiff run --engine module:Class --timeout SECONDS`"
-        )
-    with tempfile.TemporaryDirectory() as scratch:
-        words = ["firstdiff", command]
-        for name, value in options.items():
-            words += _spell(name, value, Path(scratch))
-        if paths:
-            words += ["--", *paths]
-        if any("\0" in word for word in words):
-            raise InputError("an argument has a NUL character")
-        try:
-            return job([os.fsencode(word) for word in words], host), host.exception
-        except InputError as error:
-            error.args = (str(error).replace(scratch + os.sep, ""),)
-            raise
-        except EngineError as error:
-            raise error from host.exception
-
-
-def _as_python(command: str, options: dict[str, Any]) -> str:
-    """The call that reproduces a job, since a command line cannot name an engine that is an object."""
-
-    def source(value: Any) -> str:
-        if isinstance(value, os.PathLike):
-            return repr(os.fspath(value))
-        return getattr(value, "__qualname__", None) or repr(
-            value.tolist() if hasattr(value, "tolist") else value
-        )
-
-    function = globals()[command.replace("-", "_")]
-    defaults = {name: source(each.default) for name, each in inspect.signature(function).parameters.items()}
-    given = [f"{k}={text}" for k, v in options.items() if k != "out" and (text := source(v)) != defaults[k]]
-    return f"firstdiff.{function.__name__}({', '.join(given)})"
-
-
-def _spell(name: str, value: Any, scratch: Path) -> list[str]:
-    """One keyword, as the command line has it."""
-    option = "--" + name.replace("_", "-")
-    if value is None or value is False:
-        return []
-    if value is True:
-        return [option]
-    if name == "engine_options":
-        return [f"--engine-option={key}={setting}" for key, setting in value.items()]
-    if name == "conventions":
-        return [f"--convention={each}" for each in ([value] if isinstance(value, str) else value)]
-    if name == "tokens" or (name in ("layers", "stages") and not isinstance(value, str)):
-        value = f"[{','.join(map(str, value.tolist() if hasattr(value, 'tolist') else value))}]"
-    elif isinstance(value, Scenario):
-        value.write(file := scratch / f"{value.name}.json")
-        value = file
-    elif name == "waivers" and not isinstance(value, str | os.PathLike):
-        items = [{k: v for k, v in dataclasses.asdict(each).items() if v is not None} for each in value]
-        value = scratch / "waivers"
-        value.write_text(json.dumps({"waivers": items}))
-    text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
-    if not text:
-        raise InputError(f"{name} is empty")
-    return [f"{option}={text}"]

@@ -67,9 +67,13 @@ class Scenario:
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Writes a file that `--scenario` takes."""
-        repeat = {"repeat": self.repeat} if self.repeat else {}
-        Path(path).write_text(json.dumps({**repeat, "steps": self.steps}) + "\n")
+        Path(path).write_text(as_json_text(self) + "\n")
 
     def _add(self, op: str, seq: int, fields: dict[str, Any]) -> "Scenario":
         self.steps.append({"op": op, "seq": operator.index(seq), **fields})
         return self
+
+
+def as_json_text(scenario: Scenario) -> str:
+    repeat = {"repeat": scenario.repeat} if scenario.repeat else {}
+    return json.dumps({**repeat, "steps": scenario.steps})

@@ -142,11 +142,11 @@ void serve_engine(py::handle host) {
 
 }  // namespace
 
-cli::Host adapt_host(py::handle host) {
-  cli::Host adapted{.home = host.attr("home").cast<std::string>(),
-                    .call = host.attr("call").cast<std::string>(),
-                    .engines = {{"transformers", "Hugging Face transformers, on the CPU or a GPU"},
-                                {"module:Class", "your own engine, in Python"}}};
+Host adapt_host(py::handle host) {
+  Host adapted{.home = host.attr("home").cast<std::string>(),
+               .call = host.attr("call").cast<std::string>(),
+               .engines = {{"transformers", "Hugging Face transformers, on the CPU or a GPU"},
+                           {"module:Class", "your own engine, in Python"}}};
   adapted.find_engine = [host](const std::string& name) -> EngineMaker {
     if (!with_python([&] { return host.attr("find_engine")(text(name)).cast<bool>(); })) return nullptr;
     return [host](const EngineConfig& config) { return std::make_unique<PythonEngine>(host, config); };

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <mutex>
+#include <stdexcept>
 #include <vector>
 
 namespace firstdiff::python {
@@ -15,6 +16,7 @@ constexpr std::chrono::milliseconds kPollPeriod(50);
 std::recursive_timed_mutex hdf5_mutex;
 std::mutex retired_mutex;
 std::vector<std::shared_ptr<void>> retired;
+thread_local int job_bans = 0;
 
 void check_signals() {
   thread_local Clock::time_point last;
@@ -36,10 +38,15 @@ void unlock_hdf5() {
 }  // namespace
 
 Job::Job() : interruptible_(check_signals) {
+  if (job_bans > 0) throw std::runtime_error("a reference's block cannot start a job or read a trace");
   while (!hdf5_mutex.try_lock_for(kPollPeriod)) check_signals();
 }
 
 Job::~Job() { unlock_hdf5(); }
+
+NoJobs::NoJobs() { ++job_bans; }
+
+NoJobs::~NoJobs() { --job_bans; }
 
 void retire(std::shared_ptr<void> object) {
   {

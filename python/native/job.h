@@ -30,6 +30,16 @@ class Job {
   InterruptScope interruptible_;
 };
 
+// While it lives, a Job on this thread throws. It is for code that the judge's threads call, where a Job
+// would wait for ever for the one that is running.
+class NoJobs {
+ public:
+  NoJobs();
+  NoJobs(const NoJobs&) = delete;
+  NoJobs& operator=(const NoJobs&) = delete;
+  ~NoJobs();
+};
+
 // Destroys an object that uses HDF5 once no job is running, without waiting for that.
 void retire(std::shared_ptr<void> object);
 

@@ -1,14 +1,15 @@
-// firstdiff._native. Jobs take the words of a command line, so that Python's options mean the same as the
-// command's, and are checked by the same code.
+// firstdiff._native. Jobs take the same requests as the command line makes, so that Python's options mean the
+// same as the command's, and are checked by the same code.
 #include <pybind11/stl.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/json.h"
 #include "fixtures/models/presets.h"
 #include "harness/cli/command_line.h"
-#include "harness/cli/jobs.h"
+#include "harness/jobs/requests.h"
 #include "harness/jobs/result_folder.h"
 #include "harness/report/json.h"
 #include "harness/report/terminal.h"
@@ -16,62 +17,122 @@
 #include "harness/scenario/op_json.h"
 #include "harness/trace/hdf5_trace.h"
 #include "python/native/host.h"
+#include "python/native/reference.h"
 
 namespace firstdiff::python {
 namespace {
 
-using Words = std::vector<std::string>;
+using namespace pybind11::literals;
 
-std::vector<const char*> argv_of(const Words& words) {
-  std::vector<const char*> argv(words.size());
-  std::ranges::transform(words, argv.begin(), &std::string::c_str);
-  return argv;
-}
+using Words = std::vector<std::string>;
+using MaybeText = std::optional<std::string>;
 
 int command_line(const Words& words, py::handle python_host) {
-  const cli::Host host = adapt_host(python_host);
+  std::vector<const char*> argv(words.size());
+  std::ranges::transform(words, argv.begin(), &std::string::c_str);
+  const Host host = adapt_host(python_host);
   const Job job;
-  return cli::run_command_line(static_cast<int>(words.size()), argv_of(words).data(), host);
+  return cli::run_command_line(static_cast<int>(argv.size()), argv.data(), host);
 }
 
-template <class Work>
-auto run_job(const Words& words, py::handle python_host, Work work) {
-  const cli::Host host = adapt_host(python_host);
-  const Job job;
-  return work(cli::parse_arguments(static_cast<int>(words.size()), argv_of(words).data(), host).value());
+ModelChoice python_model(py::object blocks, const std::string& path, const std::string& family,
+                         const std::string& fingerprint, const std::string& schema,
+                         const std::map<std::string, std::string>& conventions) {
+  ModelFacts facts{.path = path,
+                   .family = family,
+                   .fingerprint = fingerprint,
+                   .schema = parse_schema(schema, "the reference's schema")};
+  for (const auto& [name, summary] : conventions) facts.conventions.push_back({name, summary});
+  return {path, adapt_reference(std::move(blocks), std::move(facts))};
 }
 
-py::tuple judge(const Words& words, py::handle host) {
-  const Report report = run_job(words, host, [](const cli::Arguments& a) {
-    if (a.command == "diff") return cli::diff_report(a);
-    return a.command == "check" ? cli::check_report(a) : cli::run_report(a);
-  });
+EngineChoice engine_choice(const std::string& name, const MaybeText& precision,
+                           const std::map<std::string, std::string>& options, const std::string& fault,
+                           std::optional<double> timeout) {
+  return {name, precision ? std::optional(parse_precision(*precision)) : std::nullopt, options, fault,
+          timeout};
+}
+
+ScenarioChoice scenario_choice(const std::string& name, const MaybeText& json,
+                               const std::optional<TokenNumbers>& tokens, std::optional<int> decode,
+                               uint64_t seed) {
+  ScenarioChoice choice{name, {.tokens = tokens, .decode = decode}, seed};
+  if (json) choice.which = parse_scenario(parse_json(*json, name + ".json"), name + ".json");
+  return choice;
+}
+
+Allowances allowances_of(const Words& conventions, bool no_conventions, const MaybeText& waivers_file,
+                         const std::string& waivers_json) {
+  if (waivers_file) return {conventions, no_conventions, std::filesystem::path(*waivers_file)};
+  return {conventions, no_conventions, parse_waivers(parse_json(waivers_json, "waivers"), "waivers")};
+}
+
+void bind_request_parts(py::module_& module) {
+  py::class_<ModelChoice>(module, "ModelChoice")
+      .def(py::init([](const std::string& name) { return ModelChoice{name}; }))
+      .def(py::init(&python_model), "blocks"_a, py::kw_only(), "path"_a, "family"_a, "fingerprint"_a,
+           "schema"_a, "conventions"_a);
+  py::class_<EngineChoice>(module, "EngineChoice")
+      .def(py::init(&engine_choice), py::kw_only(), "name"_a, "precision"_a, "options"_a, "fault"_a,
+           "timeout"_a);
+  py::class_<ScenarioChoice>(module, "ScenarioChoice")
+      .def(py::init(&scenario_choice), py::kw_only(), "name"_a, "json"_a, "tokens"_a, "decode"_a, "seed"_a);
+  py::class_<Allowances>(module, "Allowances")
+      .def(py::init(&allowances_of), py::kw_only(), "conventions"_a, "no_conventions"_a, "waivers_file"_a,
+           "waivers_json"_a);
+  py::class_<Capture>(module, "Capture")
+      .def(py::init(&parse_capture), py::kw_only(), "layers"_a, "stages"_a, "states_every"_a);
+}
+
+template <class Request, class Result>
+Result perform(Result (*work)(const Request&, const Host&), const Request& request, py::handle python_host) {
+  const Host host = adapt_host(python_host);
+  const Job job;
+  return work(request, host);
+}
+
+// As JSON, and as the command prints it.
+template <class AnyReport>
+py::tuple texts_of(const AnyReport& report) {
   return py::make_tuple(to_json_text(report), text(to_terminal_text(report)));
 }
 
-py::tuple weights(const Words& words, py::handle host) {
-  const WeightsReport report =
-      run_job(words, host, [](const cli::Arguments& a) { return cli::weights_report(a); });
-  return py::make_tuple(to_json_text(report), text(to_terminal_text(report)));
+py::tuple run_request(py::handle host, const ModelChoice& model, const EngineChoice& engine,
+                      const ScenarioChoice& scenario, const Allowances& allowances, const Capture& capture,
+                      std::optional<double> max_kl, bool require_all, const MaybeText& out) {
+  return texts_of(perform(
+      run_job, {model, engine, scenario, allowances, capture, max_kl, require_all, out.value_or("")}, host));
+}
+
+py::tuple check_request(py::handle host, const ModelChoice& model, const std::string& trace,
+                        const Allowances& allowances, std::optional<double> max_kl, const MaybeText& out) {
+  return texts_of(perform(check_job, {model, trace, allowances, max_kl, out.value_or("")}, host));
+}
+
+py::tuple diff_request(py::handle host, const std::string& a, const std::string& b, double atol, double rtol,
+                       const std::optional<ModelChoice>& model, const MaybeText& out) {
+  return texts_of(perform(diff_job, {a, b, atol, rtol, model, out.value_or("")}, host));
+}
+
+py::tuple weights_request(py::handle host, const std::string& a, const std::string& b) {
+  return texts_of(perform(weights_job, {a, b}, host));
 }
 
 // Why the trace is not whole; empty if it is.
-py::str record_trace(const Words& words, py::handle host) {
-  return text(run_job(words, host, [](const cli::Arguments& a) -> std::string {
-    const cli::Recorded recorded = cli::record_trace(a);
-    if (!recorded.recording.skipped.empty()) throw InputError(recorded.recording.skipped);
-    return recorded.describe_failure();
-  }));
+py::str record_request(py::handle host, const ModelChoice& model, const EngineChoice& engine,
+                       const ScenarioChoice& scenario, const Capture& capture, const std::string& out) {
+  const Recorded recorded = perform(record_job, {model, engine, scenario, capture, out}, host);
+  if (!recorded.recording.skipped.empty()) throw InputError(recorded.recording.skipped);
+  return text(recorded.describe_failure());
 }
 
-std::optional<std::string> shrink_scenario(const Words& words, py::handle host) {
-  return run_job(words, host, [](const cli::Arguments& a) -> std::optional<std::string> {
-    const cli::Shrunk shrunk = cli::shrink_first_failure(a, "shrunk", {});
-    if (shrunk.small) return to_json_text(*shrunk.small);
-    if (shrunk.report.verdict() != Verdict::pass)
-      throw InputError("the run is inconclusive, so it cannot be shrunk: " + shrunk.report.reason());
-    return std::nullopt;
-  });
+MaybeText shrink_request(py::handle host, const ModelChoice& model, const EngineChoice& engine,
+                         const ScenarioChoice& scenario, const Allowances& allowances) {
+  const Shrunk shrunk = perform(shrink_job, {model, engine, scenario, allowances}, host);
+  if (shrunk.small) return to_json_text(*shrunk.small);
+  if (shrunk.report.verdict() != Verdict::pass)
+    throw InputError("the run is inconclusive, so it cannot be shrunk: " + shrunk.report.reason());
+  return std::nullopt;
 }
 
 class TraceFile {
@@ -140,14 +201,19 @@ void translate(std::exception_ptr thrown) {
 PYBIND11_MODULE(_native, module) {
   py::register_local_exception_translator(translate);
   bind_engines(module);
+  bind_pass(module);
+  bind_request_parts(module);
   module.attr("version") = FIRSTDIFF_VERSION;
   module.def("main", command_line);
-  module.def("judge", judge);
-  module.def("weights", weights);
-  module.def("record", record_trace);
-  module.def("shrink", shrink_scenario);
-  module.def("make_model", [](const Words& words, py::handle host) {
-    run_job(words, host, [](const cli::Arguments& a) { models::write_preset(a.subject, a.out, a.seed); });
+  module.def("run", run_request);
+  module.def("check", check_request);
+  module.def("diff", diff_request);
+  module.def("weights", weights_request);
+  module.def("record", record_request);
+  module.def("shrink", shrink_request);
+  module.def("make_model", [](const std::string& preset, const std::string& folder, uint64_t seed) {
+    const Job job;
+    models::write_preset(preset, folder, seed);
   });
   module.def("withdraw_reports", [](const std::string& folder) { withdraw_reports(folder); });
   module.def("models", [] { return names_of(models::presets()); });

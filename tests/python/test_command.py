@@ -30,6 +30,15 @@ def test_exit_statuses():
     assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (2, "", 1)
 
 
+def test_a_report_has_the_command_with_every_option_that_bears_on_the_verdict():
+    line = (
+        "run --model tiny:qwen2 --engine cuda-sim --precision f32 --tokens 5,9 --decode 1 --seed 3 "
+        "--fault bad-cache-offset:2 --convention l2-norm-floor --no-conventions --timeout 99.5 --max-kl 0.5 "
+        "--require-all --layers 0,2-3 --stages output,logits --states-every 2"
+    )
+    assert json.loads(command(*line.split(), "--json").stdout)["command"] == f"firstdiff {line}"
+
+
 def test_version_and_engines():
     assert command("--version").stdout == f"firstdiff {firstdiff.__version__}\n"
     names = {item["name"] for item in json.loads(command("list", "engines", "--json").stdout)["engines"]}

@@ -1,4 +1,5 @@
 import json
+import tempfile
 
 import numpy as np
 import pytest
@@ -84,6 +85,14 @@ def test_a_scenario_built_in_code_has_every_operation(tmp_path):
     assert {**again.data, "command": None} == {**report.data, "command": None}
 
 
+def test_values_reach_the_harness_as_they_are_and_through_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    report = firstdiff.run(MODEL, "cuda-sim", tokens=np.array([[5, 9]]), decode=np.int64(1), seed=None)
+    assert report.data["timeline"][0]["tokens"] == [5, 9]
+    waivers = [Waiver(layer=1, cause="term_dropped", reason="planted")]
+    assert firstdiff.run(MODEL, "cuda-sim", fault=FAULT, scenario=Scenario().eval([1]), waivers=waivers)
+
+
 def test_shrink_gives_a_smaller_scenario_that_fails_alike():
     small = firstdiff.shrink(MODEL, "cuda-sim", fault=FAULT)
     assert len(small.steps) == 1
@@ -116,6 +125,15 @@ def test_record_raises_if_the_engine_fails(tmp_path):
         ({"precision": "f8"}, "expected bf16"),
         ({"tokens": []}, "no tokens"),
         ({"tokens": [256]}, "outside the vocabulary"),
+        ({"tokens": [2**40]}, "token 1099511627776 of --tokens is outside"),
+        ({"tokens": [1.5]}, "'1.5' is not a token number"),
+        ({"decode": 2.5}, "--decode: 2.5 is not a whole number"),
+        ({"decode": -1}, "--decode must be from 0"),
+        ({"seed": -1}, "must not be negative"),
+        ({"max_kl": "small"}, "--max-kl: 'small' is not a number"),
+        ({"layers": []}, "the list is empty"),
+        ({"engine_options": {"": "x"}}, "expected KEY=VALUE"),
+        ({"scenario": Scenario("basic").eval([1]), "tokens": [1]}, "only to the scenario basic"),
         ({"timeout": 0}, "more than 0"),
         ({"conventions": ["l2-norm-flor"]}, "did you mean"),
         ({"waivers": [Waiver(reason="all")]}, "needs a layer"),

@@ -1,0 +1,357 @@
+#include "harness/jobs/requests.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <cstdlib>
+#include <mutex>
+#include <utility>
+
+#include "core/error.h"
+#include "core/fingerprint.h"
+#include "harness/compare/diff.h"
+#include "harness/jobs/command_text.h"
+#include "harness/jobs/model_source.h"
+#include "harness/jobs/model_watch.h"
+#include "harness/jobs/repeat.h"
+#include "harness/jobs/run.h"
+#include "harness/jobs/shrink.h"
+#include "harness/scenario/builtin.h"
+
+namespace firstdiff {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kMaxDecode = 1 << 20;
+constexpr int kDefaultGenerated = 16;
+
+// From the parts of a request to what the harness takes.
+
+std::shared_ptr<const Reference> reference_for(const ModelChoice& model) {
+  return model.reference ? model.reference : open_reference(model.name);
+}
+
+AnyModel any_model_for(const ModelChoice& model) {
+  return model.reference ? AnyModel{model.reference, model.reference.get()} : open_any_model(model.name);
+}
+
+// The file or folder that must not change while a job runs.
+std::string watched(const ModelChoice& model) {
+  return model.reference ? model.reference->path.string() : model.name;
+}
+
+CheckOptions check_options(const Allowances& allowances, std::optional<double> max_kl = {}) {
+  if (max_kl && !(*max_kl >= 0)) throw InputError("--max-kl must be 0 or more");
+  const auto* file = std::get_if<fs::path>(&allowances.waivers);
+  return {.max_kl = max_kl,
+          .no_conventions = allowances.no_conventions,
+          .conventions = allowances.conventions,
+          .waivers = file ? read_waivers(*file) : std::get<std::vector<Waiver>>(allowances.waivers)};
+}
+
+Launcher launcher_for(const EngineChoice& engine, const Host& host, const Capture& capture = {}) {
+  EngineOptions options = engine_options(engine, host);
+  options.capture = capture;
+  return Launcher(std::move(options));
+}
+
+// This needs no model, so it can come before the wait for one.
+void require_sound(const Prompt& prompt, const Host& host) {
+  if (prompt.decode && (*prompt.decode < 0 || *prompt.decode > kMaxDecode))
+    throw InputError(fmt::format("--decode must be from 0 to {}", kMaxDecode));
+  if ((prompt.text || prompt.tokenizer) && !host.encode) {
+    throw InputError(
+        "--prompt needs a tokenizer, which only the Python package's firstdiff command has; give token "
+        "numbers with --tokens");
+  }
+  if (prompt.text && prompt.tokens) throw InputError("give --prompt or --tokens, not both");
+}
+
+Tokens tokens_in(const ModelFacts& model, const std::string& option, const TokenNumbers& numbers) {
+  if (numbers.empty()) throw InputError(option + " has no tokens");
+  for (const int64_t token : numbers) {
+    if (token < 0 || token >= model.vocab) {
+      throw InputError(model.path, fmt::format("token {} of {} is outside the vocabulary of {} tokens", token,
+                                               option, model.vocab));
+    }
+  }
+  return {numbers.begin(), numbers.end()};
+}
+
+// `name` is the model as the user gave it.
+fs::path tokenizer_file(const Prompt& prompt, const std::string& name, const ModelFacts& model) {
+  std::error_code ignored;
+  fs::path file = prompt.tokenizer.value_or(model.path);
+  if (!prompt.tokenizer || fs::is_directory(file, ignored)) file /= "tokenizer.json";
+  if (fs::is_regular_file(file, ignored)) return file;
+  if (prompt.tokenizer) throw InputError(file, "no such file");
+  throw InputError(name, "has no tokenizer.json for --prompt; name one with --tokenizer");
+}
+
+// Empty if the prompt has neither tokens nor a text.
+Tokens tokens_of(const Prompt& prompt, const std::string& name, const ModelFacts& model, const Host& host) {
+  if (prompt.tokens) return tokens_in(model, "--tokens", *prompt.tokens);
+  if (!prompt.text) return {};
+  const Tokens encoded = host.encode(tokenizer_file(prompt, name, model), *prompt.text);
+  return tokens_in(model, "--prompt", {encoded.begin(), encoded.end()});
+}
+
+// `reference` is the model's, if it has one.
+std::vector<Scenario> scenarios_of(const ScenarioChoice& choice, const std::string& name,
+                                   const ModelFacts& model, const Reference* reference, const Host& host) {
+  const ScenarioOptions options{choice.seed, tokens_of(choice.prompt, name, model, host),
+                                choice.prompt.decode, greedy_of(reference)};
+  const auto* given = std::get_if<Scenario>(&choice.which);
+  if (!given) return select_scenarios(std::get<std::string>(choice.which), model.vocab, options);
+  const std::string as_file = given->name + ".json";  // so that it is not taken for a built-in one
+  require_options_apply(as_file, options);
+  require_possible(*given, model.vocab, as_file);
+  return {*given};
+}
+
+// What surrounds a job.
+
+// A model that changes under a job explains whatever else came of the job, so that error replaces it.
+template <class Job>
+auto watching(const std::vector<std::string>& models, Job job) {
+  const ModelWatch watch(models);
+  try {
+    auto result = job([&] { watch.confirm(); });
+    watch.confirm();
+    return result;
+  } catch (const std::exception&) {
+    watch.confirm();
+    throw;
+  }
+}
+
+// The folder of the job that is running, which must not show an earlier verdict if this job ends with none.
+struct AwaitedVerdict {
+  fs::path out;
+  std::function<bool()> is_stopping;
+};
+AwaitedVerdict awaited;
+
+void withdraw_awaited() {
+  if (!awaited.out.empty() && !(awaited.is_stopping && awaited.is_stopping())) withdraw_reports(awaited.out);
+}
+
+// For the jobs whose `out` gets reports. Such a job may also end in a library's call of exit().
+Report reporting(const std::string& model, const fs::path& out, const Host& host,
+                 const std::function<Report(std::function<void()> confirm)>& job) {
+  static std::once_flag registered;
+  std::call_once(registered, [] { std::atexit(withdraw_awaited); });
+  const AwaitedVerdict outer = std::exchange(awaited, {out, host.is_stopping});
+  try {
+    Report report = watching({model}, job);
+    awaited = outer;
+    return report;
+  } catch (...) {
+    withdraw_awaited();
+    awaited = outer;
+    throw;
+  }
+}
+
+// The same, for those that read traces and write none.
+template <class Request>
+Report comparing(const Request& request, const Host& host, const std::string& model,
+                 const std::vector<fs::path>& traces, Report (*compare)(const Request&)) {
+  return reporting(model, request.out, host, [&](std::function<void()> confirm) {
+    if (!request.out.empty()) require_result_names(request.out, {});
+    Report report = compare(request);
+    const Reproduction again = reproduction(request, host);
+    report.command = again.command;
+    if (!request.out.empty())
+      save_report(report, request.out, {again.private_texts, traces, std::move(confirm)});
+    return report;
+  });
+}
+
+// The work itself.
+
+Report judge_trace(const CheckRequest& request) {
+  const CheckOptions options = check_options(request.allowances, request.max_kl);
+  const auto reference = reference_for(request.model);
+  const Reference& model = *reference;
+  const auto trace = open_trace(request.trace, model.schema);
+  Report report = start_report(request.model.name, model, options);
+  report.engine = engine_facts(model, trace->header(), trace->file(), options);
+  weigh_second_run(model, trace->header(),
+                   report.scenarios.emplace_back(check_trace(model, *trace, options)));
+  return report;
+}
+
+void require_trace_of(const ModelFacts& model, const std::string& name, const Trace& trace) {
+  if (same_model(trace.header().fingerprint, model.fingerprint)) return;
+  throw InputError(trace.file(),
+                   fmt::format("it was recorded on another model than {}; give the model that it "
+                               "was recorded on, or leave out --model",
+                               name));
+}
+
+Report compare_traces(const DiffRequest& request) {
+  const auto& [a, b, atol, rtol, choice, out] = request;
+  if (!(atol >= 0 && rtol >= 0 && std::isfinite(atol + rtol)))
+    throw InputError("--atol and --rtol must be finite, and 0 or more");
+  const auto model = choice ? any_model_for(*choice).facts : nullptr;
+  const Schema* schema = model && model->is_known() ? &model->schema : nullptr;
+  const auto [first, second] = open_both(a, b, schema);
+  if (model) {
+    require_trace_of(*model, choice->name, *first);
+    require_trace_of(*model, choice->name, *second);
+  }
+  Report report = diff_traces(*first, *second, {{atol, rtol}, !out.empty(), schema});
+  report.engine = engine_facts(second->header());
+  report.baseline = {a, b, engine_facts(first->header()), atol, rtol};
+  if (model) {
+    const Report known = start_report(choice->name, *model, {});
+    std::tie(report.model, report.family, report.fingerprint, report.mixers) =
+        std::tie(known.model, known.family, known.fingerprint, known.mixers);
+  }
+  return report;
+}
+
+Shrunk find_and_shrink(const ShrinkRequest& request, const Host& host) {
+  const std::string& name = request.model.name;
+  require_sound(request.scenario.prompt, host);
+  const CheckOptions options = check_options(request.allowances);
+  Launcher launcher = launcher_for(request.engine, host);
+  const auto reference = reference_for(request.model);
+  const Reference& model = *reference;
+  const auto attempt = [&](const Scenario& scenario) {
+    if (host.progress)
+      host.progress(fmt::format("trying {} steps, {} tokens", scenario.steps.size(), token_count(scenario)));
+    return try_scenario(launcher, model, scenario, options).scenarios[0].first;
+  };
+  Report all = start_report(name, model, options);
+  for (const Scenario& scenario : scenarios_of(request.scenario, name, model, &model, host)) {
+    const Report report = try_scenario(launcher, model, scenario, options);
+    all.engine = report.engine;
+    all.scenarios.push_back(report.scenarios[0]);
+    if (!report.first_diverged()) continue;
+
+    Scenario small = shrink(scenario, *report.scenarios[0].first, model.vocab, attempt);
+    small.name = request.name;
+    EngineChoice settled = request.engine;
+    settled.name = launcher.name();
+    settled.precision = launcher.options().precision;
+    return {run_scenarios(launcher, name, model, {small}, {options}), small, scenario, settled};
+  }
+  return {all};
+}
+
+Generated generate_tokens(const GenerateRequest& request, const Host& host) {
+  const Prompt& prompt = request.prompt;
+  const std::string& name = request.model.name;
+  require_sound(prompt, host);
+  if (!prompt.tokens && !prompt.text) throw InputError("generate needs a prompt: --tokens 1,2,3");
+  if (prompt.decode == 0) throw InputError("--decode must be 1 or more to generate");
+  const auto facts = any_model_for(request.model).facts;
+  const ModelFacts& model = *facts;
+  Launcher launcher = launcher_for(request.engine, host);
+  const Op op{OpKind::generate,
+              0,
+              0,
+              prompt.decode.value_or(kDefaultGenerated),
+              {{0, tokens_of(prompt, name, model, host)}},
+              request.stop ? tokens_in(model, "--stop", *request.stop) : Tokens()};
+  struct Nowhere : TraceSink {
+    void add(const TensorKey&, const TensorView&) override {}
+    void finish(const TraceHeader&) override {}
+  };
+  const auto nowhere = [](const Schema&) { return std::make_shared<Nowhere>(); };
+  const auto loaded = [&](const EngineInfo& info, const Precision& precision) {
+    require_precision(launcher, info.name, precision);
+  };
+  Generated generated{{record(launcher, model, {"generate", {op}}, nowhere, false, loaded), model}};
+  const std::vector<Event>& events = generated.recorded.recording.header.events;
+  if (!events.empty()) generated.tokens = events.back().generated;
+  if (prompt.text || prompt.tokenizer)
+    generated.text = host.decode(tokenizer_file(prompt, name, model), generated.tokens);
+  return generated;
+}
+
+}  // namespace
+
+DType parse_precision(const std::string& text) {
+  const auto type = parse_float_type(text);
+  if (!type || type == DType::f64)
+    throw InputError(fmt::format("--precision {}: expected bf16, f16 or f32", text));
+  return *type;
+}
+
+EngineOptions engine_options(const EngineChoice& engine, const Host& host) {
+  if (engine.timeout && !(*engine.timeout > 0)) throw InputError("--timeout must be more than 0");
+  for (const auto& [key, value] : engine.options) {
+    if (key.empty() || key.find('=') != std::string::npos)
+      throw InputError(fmt::format("--engine-option {}={}: expected KEY=VALUE", key, value));
+  }
+  EngineOptions options{
+      .home = host.home, .engine = engine.name, .fault = engine.fault, .options = engine.options};
+  options.precision = engine.precision.value_or(options.precision);
+  options.timeout = engine.timeout.value_or(options.timeout);
+  if (host.find_engine) options.make = host.find_engine(engine.name);
+  if (host.find_worker) options.worker = host.find_worker(engine.name);
+  return options;
+}
+
+Report run_job(const RunRequest& request, const Host& host) {
+  const std::string& name = request.model.name;
+  return reporting(watched(request.model), request.out, host, [&](std::function<void()> confirm) {
+    require_sound(request.scenario.prompt, host);
+    const Reproduction again = reproduction(request, host);
+    const RunOptions options{.check = check_options(request.allowances, request.max_kl),
+                             .out = request.out,
+                             .require_all = request.require_all,
+                             .progress = host.progress,
+                             .command = again.command,
+                             .prompt = request.scenario.prompt.text.value_or(""),
+                             .note = host.note,
+                             .keeping = {again.private_texts, {}, std::move(confirm)}};
+    Launcher launcher = launcher_for(request.engine, host, request.capture);
+    const auto reference = reference_for(request.model);
+    const Reference& model = *reference;
+    return run_scenarios(launcher, name, model, scenarios_of(request.scenario, name, model, &model, host),
+                         options);
+  });
+}
+
+Report check_job(const CheckRequest& request, const Host& host) {
+  return comparing(request, host, watched(request.model), {request.trace}, judge_trace);
+}
+
+Report diff_job(const DiffRequest& request, const Host& host) {
+  return comparing(request, host, request.model ? watched(*request.model) : "", {request.a, request.b},
+                   compare_traces);
+}
+
+WeightsReport weights_job(const WeightsRequest& request, const Host& host) {
+  return watching({request.a, request.b}, [&](const auto&) {
+    return compare_weights(request.a, request.b, open_model, host.progress);
+  });
+}
+
+Recorded record_job(const RecordRequest& request, const Host& host) {
+  const std::string& name = request.model.name;
+  require_sound(request.scenario.prompt, host);
+  if (const auto* which = std::get_if<std::string>(&request.scenario.which); which && *which == "all")
+    throw InputError("record writes one trace, so it takes one scenario; `run --out DIR` keeps them all");
+  return watching({watched(request.model)}, [&](const std::function<void()>& confirm) {
+    Launcher launcher = launcher_for(request.engine, host, request.capture);
+    const auto [model, reference] = any_model_for(request.model);
+    const Scenario scenario = scenarios_of(request.scenario, name, *model, reference, host).at(0);
+    return record_to_file(launcher, *model, scenario, request.out, host.note, confirm);
+  });
+}
+
+Generated generate_job(const GenerateRequest& request, const Host& host) {
+  return watching({watched(request.model)}, [&](const auto&) { return generate_tokens(request, host); });
+}
+
+Shrunk shrink_job(const ShrinkRequest& request, const Host& host) {
+  return watching({watched(request.model)}, [&](const auto&) { return find_and_shrink(request, host); });
+}
+
+}  // namespace firstdiff

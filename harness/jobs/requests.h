@@ -1,0 +1,158 @@
+// The jobs that users can ask for. The command line and Python each fill in a request, and show the result.
+//
+// A job checks its request, and throws InputError for a wrong value. Messages call a value by its option,
+// such as --max-kl, whichever front end it came from. Nothing is printed.
+#pragma once
+
+#include <variant>
+
+#include "harness/compare/weights.h"
+#include "harness/jobs/record.h"
+#include "reference/reference.h"
+
+namespace firstdiff {
+
+// What the program that runs a job brings to it. Every member but `home` may be empty.
+struct Host {
+  std::filesystem::path home;         // holds the worker and our own plugins
+  std::string program = "firstdiff";  // as it was called
+  std::string call;                   // what reproduces the job, where that is not a command line
+
+  // The host's own engines. `find_engine` makes one in this process, and `find_worker` gives the command of a
+  // worker that holds one. Both return nothing for any other name.
+  std::vector<EngineListing> engines;
+  std::function<EngineMaker(const std::string& name)> find_engine;
+  std::function<std::vector<std::string>(const std::string& name)> find_worker;
+
+  // `tokenizer` is a tokenizer.json that exists.
+  std::function<Tokens(const std::filesystem::path& tokenizer, const std::string& text)> encode;
+  std::function<std::string(const std::filesystem::path& tokenizer, const Tokens& tokens)> decode;
+
+  Progress progress;  // hears what the job is doing now
+  Progress note;      // gets lines that are meant to stay, such as the size of the traces
+  // Whether a signal is ending the program. The job then leaves its folder as a kill would.
+  std::function<bool()> is_stopping;
+};
+
+// The parts that requests share.
+
+struct ModelChoice {
+  std::string name;  // a Hugging Face folder, a GGUF file or a preset
+  // If set, it is the model, and `name` is only what reports call it.
+  std::shared_ptr<const Reference> reference;
+};
+
+struct EngineChoice {
+  std::string name = "auto";
+  std::optional<DType> precision;              // bf16 if there is none
+  std::map<std::string, std::string> options;  // for the engine itself
+  std::string fault;                           // NAME or NAME:LAYER
+  std::optional<double> timeout;               // of one step, in seconds
+};
+
+// Token numbers that have not been checked against a vocabulary yet.
+using TokenNumbers = std::vector<int64_t>;
+
+struct Prompt {
+  std::optional<TokenNumbers> tokens;
+  std::optional<std::string> text;                 // in place of `tokens`, for a host that can encode it
+  std::optional<std::filesystem::path> tokenizer;  // a tokenizer.json or its folder; by default the model's
+  std::optional<int> decode;                       // the number of steps after the prompt
+};
+
+struct ScenarioChoice {
+  std::variant<std::string, Scenario> which = "basic";  // a text is a built-in name, `all` or a file
+  Prompt prompt;
+  uint64_t seed = 0;
+};
+
+// What the engine may do differently from the reference.
+struct Allowances {
+  std::vector<std::string> conventions;
+  bool no_conventions = false;  // ignore those that the engine declares
+  std::variant<std::vector<Waiver>, std::filesystem::path> waivers;
+};
+
+// From any usual spelling of bf16, f16 or f32.
+DType parse_precision(const std::string& text);
+
+// For the commands that start an engine outside these jobs.
+EngineOptions engine_options(const EngineChoice& engine, const Host& host);
+
+// These three judge, and keep their reports in `out` unless that is empty. If one throws, it leaves no
+// earlier report there.
+
+struct RunRequest {
+  ModelChoice model;
+  EngineChoice engine;
+  ScenarioChoice scenario;
+  Allowances allowances;
+  Capture capture;
+  std::optional<double> max_kl;
+  bool require_all = false;  // a skipped scenario makes the run inconclusive
+  std::filesystem::path out;
+};
+Report run_job(const RunRequest& request, const Host& host);
+
+struct CheckRequest {
+  ModelChoice model;
+  std::filesystem::path trace;  // a trace file or a dump folder
+  Allowances allowances;
+  std::optional<double> max_kl;
+  std::filesystem::path out;
+};
+Report check_job(const CheckRequest& request, const Host& host);
+
+struct DiffRequest {
+  std::filesystem::path a, b;  // the baseline, and the trace to compare with it
+  double atol = 0, rtol = 0;
+  std::optional<ModelChoice> model;
+  std::filesystem::path out;
+};
+Report diff_job(const DiffRequest& request, const Host& host);
+
+// Compares two checkpoints, which the built-in loader must know.
+struct WeightsRequest {
+  std::string a, b;
+};
+WeightsReport weights_job(const WeightsRequest& request, const Host& host);
+
+struct RecordRequest {
+  ModelChoice model;
+  EngineChoice engine;
+  ScenarioChoice scenario;
+  Capture capture;
+  std::filesystem::path out;  // the trace's file
+};
+Recorded record_job(const RecordRequest& request, const Host& host);
+
+struct GenerateRequest {
+  ModelChoice model;
+  EngineChoice engine;
+  Prompt prompt;
+  std::optional<TokenNumbers> stop;
+};
+struct Generated {
+  Recorded recorded;
+  Tokens tokens;
+  std::optional<std::string> text;  // if the prompt has a text or a tokenizer
+};
+Generated generate_job(const GenerateRequest& request, const Host& host);
+
+// Shrinks the first scenario that diverges.
+struct ShrinkRequest {
+  ModelChoice model;
+  EngineChoice engine;
+  ScenarioChoice scenario;
+  Allowances allowances;
+  std::string name = "shrunk";  // of the result
+};
+struct Shrunk {
+  Report report;  // of `small`; or, if nothing diverged, of every scenario
+  std::optional<Scenario> small;
+  Scenario original;
+  EngineChoice engine;  // with `auto` and the precision settled
+};
+Shrunk shrink_job(const ShrinkRequest& request, const Host& host);
+
+}  // namespace firstdiff
