@@ -42,4 +42,25 @@ std::vector<double> read_dataset(const fs::path& file, const std::string& name) 
   return values;
 }
 
+std::map<std::string, Dataset> read_group(const fs::path& file, const std::string& group) {
+  std::map<std::string, Dataset> found;
+  const auto visit = [](hid_t parent, const char* name, const H5L_info_t*, void* into) -> herr_t {
+    const hid_t object = H5Oopen(parent, name, H5P_DEFAULT);
+    if (H5Iget_type(object) == H5I_DATASET) {
+      const hid_t type = H5Dget_type(object);
+      (*static_cast<decltype(found)*>(into))[name].is_float64 = H5Tequal(type, H5T_IEEE_F64LE) > 0;
+      H5Tclose(type);
+    }
+    return H5Oclose(object);
+  };
+  const hid_t h5 = H5Fopen(file.c_str(), H5F_ACC_RDONLY, H5P_DEFAULT);
+  const herr_t status =
+      H5Lvisit_by_name(h5, group.c_str(), H5_INDEX_NAME, H5_ITER_INC, visit, &found, H5P_DEFAULT);
+  H5Fclose(h5);
+  if (status < 0)
+    throw std::runtime_error(file.string() + " has no group " + group + "; see fixtures/README.md");
+  for (auto& [name, dataset] : found) dataset.values = read_dataset(file, fs::path(group) / name);
+  return found;
+}
+
 }  // namespace firstdiff::test

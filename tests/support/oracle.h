@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -18,5 +19,13 @@ Oracle oracle(const std::string& name);
 
 // A whole dataset, flattened.
 std::vector<double> read_dataset(const std::filesystem::path& file, const std::string& name);
+
+struct Dataset {
+  std::vector<double> values;
+  bool is_float64 = false;
+};
+
+// Every dataset under a group, by its path within that group.
+std::map<std::string, Dataset> read_group(const std::filesystem::path& file, const std::string& group);
 
 }  // namespace firstdiff::test
