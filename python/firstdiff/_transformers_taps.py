@@ -1,9 +1,13 @@
-"""Where each stage is found in transformers' models."""
+"""Where each stage is found in transformers' models.
+
+No family is known by name. A part of a layer, such as attention or an MLP, is known by the modules in it.
+"""
 
 import contextlib
+import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,77 +16,136 @@ import transformers
 from ._engine import Tap
 from .torch import tap_modules
 
-# No model has all of these.
-_ENDS = {
-    "model.layers.0:input": "embed",  # after Granite's multiplier
-    "model.norm": "final_norm",
-    "model.embedding_norm": "final_norm",
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Part:
+    """A kind of child of a layer."""
+
+    sublayer: str  # "mixer" or "mlp"
+    marks: tuple[str, ...]  # a module is of this kind if it has an attribute with one of these names
+    stages: Mapping[str, str]  # by the name within the part, as `tap_modules` takes it; none has them all
+
+
+_MLP_STAGES = {
+    "gate_proj": "mlp_gate",
+    "up_proj": "mlp_up",
+    "down_proj:input": "mlp_act",
+    "w1": "mlp_gate",
+    "w3": "mlp_up",
+    "w2:input": "mlp_act",
+    "output_linear:input": "mlp_act",
 }
+_SHARED = ("shared_expert", "shared_experts")
 
-# By the name within a layer. No layer has all of these.
-_MODULES = {
-    "input_layernorm:input": "input",
-    "input_layernorm": "mixer_norm",
-    "operator_norm:input": "input",
-    "operator_norm": "mixer_norm",
-    "self_attn.q_proj": "q_proj",
-    "self_attn.k_proj": "k_proj",
-    "self_attn.v_proj": "v_proj",
-    "self_attn.q_norm": "q_norm",
-    "self_attn.k_norm": "k_norm",
-    "self_attn.q_layernorm": "q_norm",
-    "self_attn.k_layernorm": "k_norm",
-    "self_attn.out_proj:input": "attn",
-    "self_attn": "mixer_out",
-    "linear_attn.in_proj_qkv": "qkv_proj",
-    "linear_attn.in_proj_z": "z_proj",
-    "linear_attn.in_proj_b": "b_proj",
-    "linear_attn.in_proj_a": "a_proj",
-    "linear_attn.norm:input": "scan",
-    "linear_attn.norm": "scan_gated",
-    "linear_attn": "mixer_out",
-    "mamba.norm:input": "scan",
-    "mamba.out_proj:input": "scan_gated",
-    "mamba": "mixer_out",
-    "conv.in_proj": "in_proj",
-    "conv.out_proj:input": "conv_gated",
-    "conv": "mixer_out",
-    "post_attention_layernorm:input": "mixer_residual",
-    "post_attention_layernorm": "mlp_norm",
-    "ffn_norm:input": "mixer_residual",
-    "ffn_norm": "mlp_norm",
-    "mlp.gate_proj": "mlp_gate",
-    "mlp.up_proj": "mlp_up",
-    "mlp.down_proj:input": "mlp_act",
-    "mlp.gate": "router",
-    "mlp.experts": "experts_out",
-    "mlp.shared_expert.gate_proj": "mlp_gate",
-    "mlp.shared_expert.up_proj": "mlp_up",
-    "mlp.shared_expert.down_proj:input": "mlp_act",
-    "mlp.shared_expert": "shared_out",
-    "mlp": "mlp_out",
-    "shared_mlp.output_linear:input": "mlp_act",
-    "shared_mlp": "mlp_out",
-    "feed_forward.w1": "mlp_gate",
-    "feed_forward.w3": "mlp_up",
-    "feed_forward.w2:input": "mlp_act",
-    "feed_forward": "mlp_out",
-}
+ATTENTION = Part(
+    "mixer",
+    ("q_proj",),
+    {
+        "q_proj": "q_proj",
+        "k_proj": "k_proj",
+        "v_proj": "v_proj",
+        "o_proj:input": "attn",
+        "out_proj:input": "attn",
+    },
+)
+DELTA_NET = Part(
+    "mixer",
+    ("in_proj_qkv",),
+    {
+        "in_proj_qkv": "qkv_proj",
+        "in_proj_z": "z_proj",
+        "in_proj_b": "b_proj",
+        "in_proj_a": "a_proj",
+        "norm:input": "scan",
+        "norm": "scan_gated",
+    },
+)
+MAMBA = Part("mixer", ("n_groups",), {"norm:input": "scan", "out_proj:input": "scan_gated"})
+SHORT_CONV = Part("mixer", ("conv",), {"in_proj": "in_proj", "out_proj:input": "conv_gated"})
+EXPERTS = Part(
+    "mlp",
+    ("experts",),
+    {
+        "gate": "router",
+        "experts": "experts_out",
+        **dict.fromkeys(_SHARED, "shared_out"),
+        **{f"{shared}.{key}": stage for shared in _SHARED for key, stage in _MLP_STAGES.items()},
+    },
+)
+MLP = Part("mlp", ("down_proj", "w2", "output_linear"), _MLP_STAGES)
+
+# These have no row for each token until their axes are put in order, so `tap_modules` cannot send them.
+_HEAD_NORMS = {"q_norm": "q_norm", "k_norm": "k_norm", "q_layernorm": "q_norm", "k_layernorm": "k_norm"}
+_FINAL_NORMS = {"norm": "final_norm", "norm_f": "final_norm", "embedding_norm": "final_norm"}
 
 
-def _module_stages(model: Any, gated: bool) -> dict[str, str]:
-    def among(names: set[str], stages: dict[str, str]) -> dict[str, str]:
-        return {key: stage for key, stage in stages.items() if key.removesuffix(":input") in names}
+def parts_of(layer: Any) -> Iterator[tuple[Part, str, Any]]:
+    """Yields the kind, the name and the module of each child that is of a known kind."""
+    for name, child in layer.named_children():
+        for part in (ATTENTION, DELTA_NET, MAMBA, SHORT_CONV, EXPERTS, MLP):
+            if any(hasattr(child, mark) for mark in part.marks):
+                yield part, name, child
+                break
 
-    within = among(
-        {name for layer in model.model.layers for name, _ in layer.named_modules()},
-        {**_MODULES, "self_attn.o_proj:input": "attn_gated" if gated else "attn"},
-    )
-    return {
-        **among({name for name, _ in model.named_modules()}, _ENDS),
-        **{f"model.layers.*.{key}": f"layers.*.{stage}" for key, stage in within.items()},
-        "model.layers.*": "layers.*.output",
+
+def all_parts(model: Any) -> dict[Part, Any]:
+    """A module of each kind that the model has."""
+    return {part: module for layer in model.get_decoder().layers for part, _, module in parts_of(layer)}
+
+
+def rope_frequencies(model: Any) -> list[Any]:
+    return [buffer for name, buffer in model.get_decoder().named_buffers() if name.endswith("inv_freq")]
+
+
+def _is_gated(attention: Any) -> bool:
+    """Whether q_proj gives a gate beside each query."""
+    return hasattr(attention, "o_proj") and attention.q_proj.out_features == 2 * attention.o_proj.in_features
+
+
+def _present(root: Any, stages: Mapping[str, str]) -> dict[str, str]:
+    names = {name for name, _ in root.named_modules()}
+    return {key: stage for key, stage in stages.items() if key.removesuffix(":input") in names}
+
+
+def _norm_stages(layer: Any, sublayers: list[str]) -> dict[str, str]:
+    if len(sublayers) == 1 and hasattr(layer, "norm"):
+        return {"norm": f"{sublayers[0]}_norm"}
+    stages = {"input_layernorm": "mixer_norm", "operator_norm": "mixer_norm"}
+    before_mlp = ["ffn_norm", "pre_feedforward_layernorm"]
+    # post_attention_layernorm is the norm before the MLP, except in a layer with a norm after each sublayer.
+    if hasattr(layer, "post_feedforward_layernorm"):
+        stages |= {
+            "post_attention_layernorm": "mixer_post_norm",
+            "post_feedforward_layernorm": "mlp_post_norm",
+        }
+    else:
+        before_mlp.append("post_attention_layernorm")
+    for name in before_mlp:
+        stages |= {f"{name}:input": "mixer_residual", name: "mlp_norm"}
+    return stages
+
+
+def _layer_stages(layer: Any) -> dict[str, str]:
+    parts = list(parts_of(layer))
+    stages = _norm_stages(layer, [part.sublayer for part, _, _ in parts])
+    for part, name, module in parts:
+        stages[name] = f"{part.sublayer}_out"
+        stages |= {f"{name}.{key}": stage for key, stage in part.stages.items()}
+        if part is ATTENTION and _is_gated(module):
+            stages[f"{name}.o_proj:input"] = "attn_gated"
+    return _present(layer, stages)
+
+
+def _module_stages(decoder: Any) -> dict[str, str]:
+    stages = {
+        "layers.0:input": "embed",  # after any multiplier
+        "layers.*:input": "layers.*.input",
+        "layers.*": "layers.*.output",
+        **_present(decoder, _FINAL_NORMS),
     }
+    for i, layer in enumerate(decoder.layers):
+        stages |= {f"layers.{i}.{key}": f"layers.{i}.{stage}" for key, stage in _layer_stages(layer).items()}
+    return stages
 
 
 def call_engine(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -125,6 +188,27 @@ class _ObservedAttention:
         return _observed(self._table[name], self._observe)
 
 
+class _ObservedSum(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Within its block, observes the first sum that has `term` in it."""
+
+    def __init__(self, term: Any, observe: Callable[[Any], None]) -> None:
+        super().__init__()
+        self._term, self._observe, self._seen = term, observe, False
+
+    def __torch_function__(
+        self, function: Callable[..., Any], _types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = call_engine(function, *args, **(kwargs or {}))
+        if (
+            not self._seen
+            and function in (torch.add, torch.Tensor.add)
+            and any(x is self._term for x in args)
+        ):
+            self._seen = True
+            self._observe(result)
+        return result
+
+
 class _LayerTaps:
     """The stages that are not one module's whole input or output, in the layer that is running."""
 
@@ -141,6 +225,12 @@ class _LayerTaps:
 
     def rope(self, rotated: Any) -> None:  # [1, head, token, size] each
         self._send(q_rope=rotated[0].transpose(1, 2), k_rope=rotated[1].transpose(1, 2))
+
+    def head_norm(self, stage: str, _norm: object, args: tuple[Any, ...], output: Any) -> None:
+        """Some models put heads before tokens first. If there are as many of each, the strides show it."""
+        x = args[0]
+        heads_first = x.dim() == 4 and (x.shape[1] != self._tokens or x.stride(1) < x.stride(2))
+        self._send(**{stage: output.transpose(1, 2) if heads_first else output})
 
     def attention(self, result: Any) -> None:
         self._send(attn=result[0])
@@ -166,16 +256,37 @@ class _LayerTaps:
         dense = weights.new_zeros(len(weights), experts.num_experts)
         self._send(expert_weights=dense.scatter_add(1, chosen, weights))
 
+    def router_scores(self, scores: Any) -> None:
+        self._send(router_scores=scores)
+
+    def _hook_selection_bias(self, router: Any) -> Iterator[Any]:
+        """The scores that choose experts never leave the router, so they are caught as they are made."""
+        running = contextlib.ExitStack()
+
+        def begin(*_: object) -> None:
+            running.enter_context(_ObservedSum(router.e_score_correction_bias, self.router_scores))
+
+        yield running
+        yield router.register_forward_pre_hook(begin)
+        yield router.register_forward_hook(lambda *_: running.close(), prepend=True)
+
     def hook(self, index: int, layer: Any) -> Iterator[Any]:
-        """Yields the handle of each hook that it adds."""
+        """Yields a context manager that undoes each hook that it adds."""
         yield layer.register_forward_pre_hook(functools.partial(self.enter, index))
-        modules = dict(layer.named_modules())
-        if mamba := modules.get("mamba"):
-            yield mamba.in_proj.register_forward_hook(functools.partial(self.mamba_in, mamba))
-        if fused := modules.get("shared_mlp.input_linear"):
-            yield fused.register_forward_hook(self.gate_and_up)
-        if experts := modules.get("mlp.experts"):
-            yield experts.register_forward_pre_hook(self.routing, with_kwargs=True)
+        for part, _, module in parts_of(layer):
+            if part is ATTENTION:
+                for name, stage in _present(module, _HEAD_NORMS).items():
+                    yield getattr(module, name).register_forward_hook(
+                        functools.partial(self.head_norm, stage)
+                    )
+            elif part is MAMBA:
+                yield module.in_proj.register_forward_hook(functools.partial(self.mamba_in, module))
+            elif part is MLP and hasattr(module, "input_linear"):
+                yield module.input_linear.register_forward_hook(self.gate_and_up)
+            elif part is EXPERTS:
+                yield module.experts.register_forward_pre_hook(self.routing, with_kwargs=True)
+                if hasattr(module.gate, "e_score_correction_bias"):
+                    yield from self._hook_selection_bias(module.gate)
 
 
 @contextlib.contextmanager
@@ -186,10 +297,11 @@ def tap_logits(model: Any, tap: Tap) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def tap_activations(model: Any, family: str, tap: Tap) -> Iterator[None]:
+def tap_activations(model: Any, tap: Tap) -> Iterator[None]:
     """Wraps whatever is in place on entry, a user's patches included, and puts it back on exit."""
-    source = sys.modules[f"transformers.models.{family}.modeling_{family}"]
-    gated = family.startswith("qwen3_5")
+    decoder, parts = model.get_decoder(), all_parts(model)
+    homes = (kind.__module__ for kind in type(decoder).__mro__)  # a user's subclass lives elsewhere
+    source = sys.modules[next(home for home in homes if home.startswith("transformers.models."))]
     taps = _LayerTaps(tap)
 
     with contextlib.ExitStack() as undo:
@@ -198,33 +310,36 @@ def tap_activations(model: Any, family: str, tap: Tap) -> Iterator[None]:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, wrapper(getattr(owner, name), observe))
 
-        undo.enter_context(tap_modules(model, _module_stages(model, gated), tap))
+        undo.enter_context(tap_modules(decoder, _module_stages(decoder), tap))
         undo.enter_context(tap_logits(model, tap))
-        for index, layer in enumerate(model.model.layers):
+        for index, layer in enumerate(decoder.layers):
             for handle in taps.hook(index, layer):
                 undo.enter_context(handle)
 
         # RoPE, attention and the convolution are free functions, which hooks miss.
-        wrap(source, "apply_rotary_pos_emb", _observed, taps.rope)
-        if gated:
+        if rope_frequencies(model):
+            wrap(source, "apply_rotary_pos_emb", _observed, taps.rope)
+        if ATTENTION in parts and _is_gated(parts[ATTENTION]):
             wrap(source, "ALL_ATTENTION_FUNCTIONS", _ObservedAttention, taps.attention)
         for name in ("causal_conv1d_fn", "causal_conv1d_update"):
             if hasattr(source, name):
                 wrap(source, name, _observed, taps.conv)
-        if family == "lfm2":  # b * u goes to one of these: in decode, and in prefill
+        if SHORT_CONV in parts:  # b * u goes to one of these: in decode, and in prefill
             wrap(source, "causal_conv1d_update", _input_observed, taps.conv_in)
             wrap(transformers.Cache, "update_conv_state", _input_observed, taps.conv_in)
         yield
 
 
-def tap_states(cache: Any, family: str, tap: Tap) -> None:
+def tap_states(cache: Any, model: Any, tap: Tap) -> None:
+    mamba = MAMBA in all_parts(model)
     for index, layer in enumerate(cache.layers):
         if hasattr(layer, "conv_states"):
             if layer.conv_states[0] is not None:  # [1, channel, K]; the oldest column is never read again
                 tap(f"layers.{index}.conv_state", layer.conv_states[0][0, :, 1:].T)
             if layer.recurrent_states[0] is not None:
                 state = layer.recurrent_states[0][0]  # Mamba's is [head, value, key]
-                tap(f"layers.{index}.recurrent_state", state.mT if family == "granitemoehybrid" else state)
-        elif layer.get_seq_length() > 0:  # [1, head, position, size]
+                tap(f"layers.{index}.recurrent_state", state.mT if mamba else state)
+        # [1, head, position, size]. A sliding cache has only the positions that the next token will see.
+        if isinstance(layer, transformers.CacheLayerMixin) and layer.get_seq_length() > 0:
             tap(f"layers.{index}.k_cache", layer.keys[0].transpose(0, 1))
             tap(f"layers.{index}.v_cache", layer.values[0].transpose(0, 1))

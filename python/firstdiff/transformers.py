@@ -15,16 +15,27 @@ from packaging.version import Version
 
 from ._engine import EngineConfig, EngineInfo, Generation, Tap
 from ._errors import AdapterError, InputError, describe
-from ._transformers_taps import call_engine, tap_activations, tap_logits, tap_states
+from ._transformers_taps import (
+    DELTA_NET,
+    MAMBA,
+    SHORT_CONV,
+    Part,
+    all_parts,
+    call_engine,
+    parts_of,
+    rope_frequencies,
+    tap_activations,
+    tap_logits,
+    tap_states,
+)
 
 __all__ = ["TransformersEngine"]
 
 _OLDEST = (5, 17)
-# The first release that normalises each Mamba group alone. The version decides, rather than a trial of the
-# norm, so that a later release that lost the groups again would not be excused.
+# The first release that normalises each of Granite's Mamba groups alone. The version decides, rather than a
+# trial of the norm, so that a later release that lost the groups again would not be excused.
 _MAMBA_GROUPS_SINCE = (5, 23)
 
-_FAMILIES = ("qwen3_5", "qwen3", "qwen2", "llama", "qwen3_5_moe", "granitemoehybrid", "lfm2")
 _DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _OPTIONS = {"device": "cpu", "attention": "sdpa", "experts": "grouped_mm"}
@@ -50,11 +61,12 @@ def _own_failures() -> Iterator[None]:
         ) from error
 
 
-def _family(model_type: str) -> str:
-    family = model_type.removesuffix("_text")
-    if family not in _FAMILIES:
-        raise InputError(f"the transformers engine runs {', '.join(_FAMILIES)}, not {model_type}")
-    return family
+def _require_known_layers(model: Any) -> None:
+    """Each layer must have at most one mixer and one MLP, since their tensors are named for that."""
+    layers = getattr(model.get_decoder(), "layers", [])
+    found = [[part.sublayer for part, _, _ in parts_of(layer)] for layer in layers]
+    if not found or any(not names or len(set(names)) < len(names) for names in found):
+        raise InputError(f"the transformers engine does not know the layers of {model.config.model_type}")
 
 
 def _device(name: str) -> torch.device:
@@ -81,9 +93,11 @@ def _no_progress_bars() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _experts(config: EngineConfig) -> str:
+def _experts(config: EngineConfig) -> str | None:
     """torch's grouped_mm takes only rows that are multiples of 16 bytes."""
     sizes = transformers.AutoConfig.from_pretrained(config.model).get_text_config()
+    if not getattr(sizes, "moe_intermediate_size", None):
+        return None
     widths = sizes.hidden_size, sizes.moe_intermediate_size
     aligned = all(width * _DTYPES[config.precision].itemsize % 16 == 0 for width in widths)
     chosen = config.options.get("experts", "grouped_mm" if aligned else "eager")
@@ -98,9 +112,12 @@ def _experts(config: EngineConfig) -> str:
 def _load(config: EngineConfig) -> Any:
     if not config.model.is_dir():
         raise InputError(f"{config.model}: the transformers engine takes a Hugging Face folder, not a file")
-    family = _family(
-        json.loads((config.model / "config.json").read_text()).get("model_type", "an unnamed type")
-    )
+    family = json.loads((config.model / "config.json").read_text()).get("model_type", "an unnamed type")
+    if family not in transformers.CONFIG_MAPPING:
+        raise InputError(
+            f"the transformers engine runs the families that transformers {transformers.__version__} ships, "
+            f"not {family}"
+        )
     for key in config.options:
         if key not in _OPTIONS:
             raise InputError(f"the transformers engine has no option {key}; it has {', '.join(_OPTIONS)}")
@@ -114,8 +131,9 @@ def _load(config: EngineConfig) -> Any:
             config.model,
             dtype=_DTYPES[config.precision],
             attn_implementation=options["attention"],
-            experts_implementation=_experts(config) if family == "qwen3_5_moe" else None,
+            experts_implementation=_experts(config),
             output_loading_info=True,
+            trust_remote_code=False,
         )
     if missing := sorted(loading["missing_keys"]):  # it has filled them with random numbers
         raise InputError(
@@ -125,16 +143,24 @@ def _load(config: EngineConfig) -> Any:
     return model.to(device)
 
 
-def _scans_in_tf32(parts: Container[str]) -> bool:
+def _scans_in_tf32(parts: Container[Part]) -> bool:
     """On a GPU, transformers leaves a chunked scan to these packages if it could import them.
 
     Their kernels are in Triton, which multiplies f32 matrices in TF32 whatever torch is told.
     """
-    packages = {"linear_attn": "fla", "mamba": "mamba_ssm"}
+    packages = {DELTA_NET: "fla", MAMBA: "mamba_ssm"}
     return any(part in parts and package in sys.modules for part, package in packages.items())
 
 
-def _describe(model: Any) -> EngineInfo:
+def _can_roll_back(model: Any, context: int) -> bool:
+    """A recurrent or conv state cannot be cropped, and nor can a sliding cache once it is full."""
+    if not all_parts(model).keys().isdisjoint({DELTA_NET, MAMBA, SHORT_CONV}):
+        return False
+    layers = transformers.DynamicCache(config=model.config).layers
+    return all(context < layer.sliding_window for layer in layers if hasattr(layer, "sliding_window"))
+
+
+def _describe(model: Any, context: int) -> EngineInfo:
     if model.dtype not in _NAMES:
         raise InputError(f"the transformers engine runs in {', '.join(_DTYPES)}, not {model.dtype}")
     dtype, on_gpu = _NAMES[model.dtype], model.device.type == "cuda"
@@ -147,23 +173,22 @@ def _describe(model: Any) -> EngineInfo:
     if on_gpu and dtype == "f32" and torch.backends.cuda.matmul.allow_tf32:
         precision["matmul_input"] = "tf32"
     # from_pretrained leaves the RoPE frequencies in f32, but a later .to(dtype) rounds them.
-    rope = model.model.rotary_emb
-    frequencies = "f32" if rope is None else _NAMES.get(rope.inv_freq.dtype, "f32")
-    conventions = [] if frequencies == "f32" else [f"rope-frequencies-{frequencies}"]
-    parts = {name: part for layer in model.model.layers for name, part in layer.named_children()}
-    if "mamba" in parts:
-        precision["chunk"] = parts["mamba"].chunk_size
-        if _release() < _MAMBA_GROUPS_SINCE and parts["mamba"].n_groups > 1:
+    frequencies = {_NAMES.get(buffer.dtype, "f32") for buffer in rope_frequencies(model)}
+    conventions = [f"rope-frequencies-{name}" for name in sorted(frequencies - {"f32"})]
+    parts = all_parts(model)
+    if mamba := parts.get(MAMBA):
+        precision["chunk"] = mamba.chunk_size
+        granite = model.config.model_type == "granitemoehybrid"
+        if granite and _release() < _MAMBA_GROUPS_SINCE and mamba.n_groups > 1:
             conventions.append("mamba-norm-whole")
     if on_gpu and dtype == "f32" and _scans_in_tf32(parts):
         precision["prefill"] = {"stages": {"scan": {"matmul_input": "tf32"}}}
-    recurrent = not parts.keys().isdisjoint({"linear_attn", "mamba", "conv"})
     return EngineInfo(
         name=f"transformers {transformers.__version__}",
         gpu=torch.cuda.get_device_name(model.device) if on_gpu else None,
         precision=precision,
         conventions=conventions,
-        max_rollback=0 if recurrent else None,  # a recurrent or conv state cannot be cropped
+        max_rollback=None if _can_roll_back(model, context) else 0,
         adapter=True,
     )
 
@@ -182,11 +207,11 @@ class TransformersEngine:
                 f"{transformers.__version__} is installed; run `pip install --upgrade transformers`"
             )
         self.model: Any = _load(config) if model is None else model
-        self._family = _family(self.model.config.model_type)
+        _require_known_layers(self.model)
         # transformers is renaming this argument, and ignores one that it does not know.
         parameters = inspect.signature(type(self.model).forward).parameters
         self._cache_argument = "cache" if "cache" in parameters else "past_key_values"
-        self.info = _describe(self.model)
+        self.info = _describe(self.model, config.context)
         self._taps = config.taps
         self._caches: dict[int, Any] = {}
         self._snapshots: dict[int, Any] = {}
@@ -202,7 +227,7 @@ class TransformersEngine:
 
     @_own_failures()
     def states(self, seq: int, tap: Tap) -> None:
-        tap_states(self._cache(seq), self._family, tap)
+        tap_states(self._cache(seq), self.model, tap)
 
     def reset(self, seq: int) -> None:
         self._caches.pop(seq, None)
@@ -261,5 +286,5 @@ class TransformersEngine:
 
     def _tapped(self, tap: Tap) -> contextlib.AbstractContextManager[None]:
         if self._taps:
-            return tap_activations(self.model, self._family, tap)
+            return tap_activations(self.model, tap)
         return tap_logits(self.model, tap)

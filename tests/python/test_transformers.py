@@ -14,6 +14,7 @@ transformers = pytest.importorskip("transformers", reason="transformers is not i
 from transformers.models.granitemoehybrid import modeling_granitemoehybrid as granite  # noqa: E402
 from transformers.models.lfm2 import modeling_lfm2  # noqa: E402
 from transformers.models.llama import modeling_llama  # noqa: E402
+from transformers.models.nemotron_h import modeling_nemotron_h as nemotron  # noqa: E402
 from transformers.models.qwen3_5 import modeling_qwen3_5  # noqa: E402
 from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe  # noqa: E402
 
@@ -23,6 +24,7 @@ from firstdiff.torch import tap_modules  # noqa: E402
 from firstdiff.transformers import TransformersEngine  # noqa: E402
 
 FAMILIES = ["qwen3_5", "qwen3", "qwen2", "llama", "qwen3_5_moe", "granitemoehybrid", "lfm2"]
+FAMILIES += ["gemma3", "nemotron_h", "mistral"]
 PRECISIONS = ["f32", "bf16", "f16"]
 ORACLES = {
     name: folder
@@ -30,11 +32,11 @@ ORACLES = {
     if (folder / "config.json").exists()
     and json.loads((folder / "config.json").read_text())["model_type"] in FAMILIES
 }
-# The families and extremes that have no stored oracle.
+# The families and extremes that have no stored checkpoint.
 PRESETS = [
     name
     for name in firstdiff.models()
-    if name.startswith(("tiny:qwen3_5_moe", "tiny:granite", "tiny:lfm2")) and "gguf" not in name
+    if name.startswith(tuple(f"tiny:{family}" for family in FAMILIES[4:])) and "gguf" not in name
 ]
 MATRIX = [
     (name, scenario, precision)
@@ -109,12 +111,12 @@ def test_tf32_is_declared_for_a_scan_that_triton_would_run(tmp_path, monkeypatch
     folder = firstdiff.make_model(f"tiny:{family}", tmp_path / "model")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     monkeypatch.setitem(sys.modules, package, object())
-    assert "prefill" not in adapter._describe(model).precision
+    assert "prefill" not in adapter._describe(model, 1).precision
     monkeypatch.setattr(type(model), "device", torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "get_device_name", str)
-    assert adapter._describe(model).precision["prefill"] == {"stages": {"scan": {"matmul_input": "tf32"}}}
+    assert adapter._describe(model, 1).precision["prefill"] == {"stages": {"scan": {"matmul_input": "tf32"}}}
     monkeypatch.delitem(sys.modules, package)
-    assert "prefill" not in adapter._describe(model).precision
+    assert "prefill" not in adapter._describe(model, 1).precision
 
 
 @pytest.mark.parametrize("version", ["4.57.6", "5.6.2", "5.16.1"])
@@ -236,6 +238,19 @@ def use_the_next_expert(experts):
     return lambda self, x, chosen, weights: experts(self, x, (chosen + 1) % self.num_experts, weights)
 
 
+def leave_the_relu_unsquared(_mlp):
+    return lambda self, x: self.down_proj(self.up_proj(x).relu())
+
+
+def weigh_by_the_biased_scores(route):
+    def forward(self, x):
+        logits, _, chosen = route(self, x)
+        weights = (logits.sigmoid() + self.e_score_correction_bias).gather(1, chosen)
+        return logits, weights / weights.sum(-1, keepdim=True) * self.routed_scaling_factor, chosen
+
+    return forward
+
+
 # fmt: off
 BUGS = [
     ("qwen3_5", modeling_qwen3_5, "causal_conv1d_update", forget_in_decode,
@@ -252,6 +267,10 @@ BUGS = [
      (0, 0, "expert_weights", "scale")),
     ("qwen3_5_moe", modeling_qwen3_5_moe.Qwen3_5MoeExperts, "forward", use_the_next_expert,
      (0, 0, "experts_out", "head_mapping")),
+    ("nemotron_h", nemotron.NemotronHMLP, "forward", leave_the_relu_unsquared,
+     (0, 1, "mlp_act", "activation")),
+    ("nemotron_h", nemotron.NemotronHTopkRouter, "forward", weigh_by_the_biased_scores,
+     (0, 3, "expert_weights", "activation")),
 ]
 # fmt: on
 
@@ -264,6 +283,74 @@ def test_a_wrapped_function_is_placed(monkeypatch, family, owner, name, bug, exp
     monkeypatch.setattr(owner, name, patch)
     assert place(firstdiff.run(f"tiny:{family}", "transformers")) == expected
     assert getattr(owner, name) is patch
+
+
+def load_gemma(tmp_path, dtype, window_change=0):
+    folder = firstdiff.make_model("tiny:gemma3", tmp_path / "model")
+    config = transformers.AutoConfig.from_pretrained(folder)
+    config.sliding_window += window_change
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=dtype)
+    return model, functools.partial(firstdiff.run, folder, lambda c: TransformersEngine(c, model))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("change", "words"), [(1, "1 too long"), (-1, "1 too short")])
+def test_a_window_that_is_off_by_one_is_named(tmp_path, dtype, change, words):
+    _, run = load_gemma(tmp_path, dtype, change)
+    report = run(decode=1)
+    assert place(report) == (0, 0, "attn", "mask")
+    assert words in report.first.message
+
+
+@pytest.mark.parametrize(
+    ("norm", "stage"),
+    [("post_attention_layernorm", "mixer_post_norm"), ("post_feedforward_layernorm", "mlp_post_norm")],
+)
+def test_a_missing_norm_after_a_sublayer_is_named(tmp_path, norm, stage):
+    model, run = load_gemma(tmp_path, torch.bfloat16)
+    setattr(model.model.layers[1], norm, torch.nn.Identity())
+    assert place(run(decode=1)) == (0, 1, stage, "term_dropped")
+
+
+def test_heads_are_told_from_as_many_tokens():
+    firstdiff.run("tiny:gemma3", "transformers", tokens=[1, 2, 3, 4], decode=1).assert_passed()
+
+
+SIZES = {"vocab_size": 256, "hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+def save_random(config, folder):
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def test_the_text_model_is_found_beside_a_vision_tower(tmp_path):
+    text = {**SIZES, "intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 16, "sliding_window": 4}
+    vision = {**SIZES, "intermediate_size": 8, "image_size": 28, "patch_size": 14}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    report = firstdiff.run(save_random(config, tmp_path), "transformers", decode=1)
+    report.assert_passed()
+    assert report.data["coverage"]["tensors_tapped"] == report.data["coverage"]["tensors"]
+
+
+def test_a_family_that_has_no_reference_is_recorded_if_its_layers_are_known(tmp_path):
+    options = {"engine_options": {"attention": "eager"}, "decode": 1, "out": tmp_path / "trace.h5"}
+    record = functools.partial(firstdiff.record, engine="transformers", **options)
+    config = transformers.Gemma2Config(**SIZES, intermediate_size=32, num_key_value_heads=1, head_dim=16)
+    names = {name for name, _, _ in record(save_random(config, tmp_path / "gemma2")).keys()}  # noqa: SIM118
+    assert names >= {"layers.1.mixer_post_norm", "layers.1.k_cache", "logits"}
+    with pytest.raises(firstdiff.InputError, match="does not know the layers of gpt2"):
+        record(save_random(transformers.GPT2Config(**SIZES), tmp_path / "gpt2"))
+
+
+def test_a_sliding_cache_is_rolled_back_only_until_it_is_full():
+    def undo(tokens):
+        scenario = firstdiff.Scenario("undo").eval(list(range(tokens))).rollback(2).eval([7])
+        return firstdiff.run("tiny:mistral", "transformers", scenario=scenario)
+
+    undo(4).assert_passed()
+    assert undo(40).scenarios[0].verdict == "skipped"
 
 
 def test_a_loaded_model_is_left_as_it_was_even_after_an_exception(tmp_path, monkeypatch):
