@@ -15,13 +15,26 @@ import pytest
 
 import firstdiff
 
+# A fixed list, so that a release with a new family does not fail an engine that lacks it.
+_DEFAULT_FAMILIES = (
+    "qwen3_5",
+    "rwkv6qwen2",
+    "qwen3",
+    "qwen2",
+    "llama",
+    "granitemoehybrid",
+    "lfm2",
+    "rwkv7",
+    "qwen3_5_moe",
+)
+
 _FOLDER = pytest.StashKey[Path]()
 _FAILED = pytest.StashKey[bool]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("firstdiff")
-    for what, default in (("model", "one tiny preset of each family"), ("scenario", "every built-in one")):
+    for what, default in (("model", "a fixed list of nine tiny presets"), ("scenario", "every built-in one")):
         about = f"for the fixture firstdiff_{what}; by default, {default}"
         group.addoption(
             f"--firstdiff-{what}", action="append", metavar=what.upper(), help=f"a {what} {about}"
@@ -63,7 +76,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def _defaults(what: str) -> list[str]:
     if what == "scenario":
         return firstdiff.scenarios()
-    return [name for name in firstdiff.models() if re.fullmatch(r"tiny:\w+", name)]
+    return [f"tiny:{family}" for family in _DEFAULT_FAMILIES]
 
 
 def _name(value: object) -> str:

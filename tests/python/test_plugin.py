@@ -54,7 +54,9 @@ def test_the_command_line_overrides_the_ini_file_which_overrides_the_defaults(py
         return [line.partition("[")[2].rstrip("]") for line in lines if "::" in line]
 
     pytester.makepyfile("def test_it(firstdiff_model, firstdiff_scenario): pass")
-    assert {"tiny:llama-basic", "tiny:qwen3_5-fork", "tiny:rwkv6qwen2-random"} <= set(collected())
+    defaults = set(collected())
+    assert {"tiny:llama-basic", "tiny:qwen3_5-fork", "tiny:rwkv6qwen2-random"} <= defaults
+    assert len([case for case in defaults if case.endswith("-basic")]) == 9
     pytester.makeini("[pytest]\nfirstdiff_models = a b\nfirstdiff_scenarios = x")
     assert collected() == ["a-x", "b-x"]
     assert collected("--firstdiff-scenario=y") == ["a-y", "b-y"]
