@@ -12,7 +12,7 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
-# The program finds its worker and plugins in ../lib/firstdiff.
+# The program finds its worker, its guard and plugins in ../lib/firstdiff.
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(FIRSTDIFF_PLUGIN_DIR ${PROJECT_BINARY_DIR}/lib/firstdiff)
 

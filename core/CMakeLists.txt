@@ -3,8 +3,9 @@ find_package(ZLIB REQUIRED)
 firstdiff_library(core
   SOURCES
     decode.cpp dtype.cpp encode.cpp interrupt.cpp json.cpp number_format.cpp plugin.cpp stage.cpp schema.cpp suggest.cpp temp_dir.cpp tensor.cpp text.cpp
-  PUBLIC fmt::fmt nlohmann_json::nlohmann_json
+  PUBLIC platform fmt::fmt nlohmann_json::nlohmann_json
   PRIVATE ZLIB::ZLIB)
+add_subdirectory(platform)
 add_subdirectory(formats)
 add_subdirectory(model)
 

@@ -8,7 +8,7 @@
 
 #include "core/error.h"
 #include "core/formats/limits.h"
-#include "core/formats/mapped_file.h"
+#include "core/platform/mapped_file.h"
 #include "core/suggest.h"
 #include "core/text.h"
 

@@ -1,15 +1,9 @@
 // .firstdiff-KIND-XXXXXX holds `files`, and `lock`, which the owner keeps locked for as long as it lives.
 #include "core/temp_dir.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include <cerrno>
-#include <cstdlib>
 #include <mutex>
 #include <system_error>
+#include <utility>
 #include <vector>
 
 #include "core/error.h"
@@ -22,30 +16,23 @@ namespace fs = std::filesystem;
 std::string name_pattern(const std::string& kind) { return ".firstdiff-" + kind + "-XXXXXX"; }
 
 // The lock goes last, so that a removal which is cut short is taken up again.
-void remove_root(const fs::path& root, int lock) {
+void remove_root(const fs::path& root, platform::LockFile lock) {
   std::error_code error;
   fs::remove_all(root / "files", error);
-  if (!error) unlink((root / "lock").c_str());
-  close(lock);
-  rmdir(root.c_str());
+  if (!error) fs::remove(root / "lock", error);
+  lock = {};  // NFS keeps a removed file in its folder for as long as it is open.
+  platform::remove_empty_folder(root);
 }
 
 void sweep_root(const fs::path& root, const TempDir::Rescue& rescue) {
-  struct stat about {};
-  if (lstat(root.c_str(), &about) != 0 || !S_ISDIR(about.st_mode) || about.st_uid != geteuid()) return;
-  const int lock = open((root / "lock").c_str(), O_RDWR | O_CLOEXEC | O_NOFOLLOW);
-  if (lock < 0) {
-    rmdir(root.c_str());  // only if it is empty
-    return;
-  }
+  if (!platform::is_own_folder(root)) return;
+  platform::LockFile lock = platform::LockFile::try_lock(root / "lock");
+  if (!lock) return platform::remove_empty_folder(root);
   try {
-    if (flock(lock, LOCK_EX | LOCK_NB) == 0) {
-      if (rescue) rescue(root / "files");
-      return remove_root(root, lock);
-    }
-  } catch (const fs::filesystem_error&) {  // what cannot be rescued stays
+    if (rescue) rescue(root / "files");
+    remove_root(root, std::move(lock));
+  } catch (const fs::filesystem_error&) {  // What cannot be rescued stays.
   }
-  close(lock);
 }
 
 void sweep(const fs::path& parent, const std::string& kind, const TempDir::Rescue& rescue) {
@@ -74,30 +61,20 @@ TempDir::TempDir(const fs::path& parent, const std::string& kind, const Rescue& 
 }
 
 void TempDir::create(const fs::path& parent, const std::string& kind) {
-  int code = ENOENT;
+  std::error_code error = make_error_code(std::errc::no_such_file_or_directory);
   // Until it is locked, another process may sweep it away.
-  for (int attempt = 0; attempt < 8 && code == ENOENT; ++attempt) {
-    std::string root = parent / name_pattern(kind);
-    if (!mkdtemp(root.data())) {
-      code = errno;
-      break;
-    }
-    path_ = fs::path(root) / "files";
-    lock_ = open((root + "/lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-    if (lock_ >= 0) flock(lock_, LOCK_EX);  // where there are no locks, nothing is swept either
-    if (lock_ >= 0 && access((root + "/lock").c_str(), F_OK) == 0 && mkdir(path_.c_str(), 0777) == 0) return;
-    code = errno;
-    remove_root(root, lock_);
+  for (int attempt = 0; attempt < 8 && error == std::errc::no_such_file_or_directory; ++attempt) {
+    const fs::path root = platform::make_private_folder(parent / name_pattern(kind), error);
+    if (error) break;
+    path_ = root / "files";
+    lock_ = platform::LockFile::lock(root / "lock", error);
+    if (!error) fs::create_directory(path_, error);
+    if (!error) return;
+    remove_root(root, std::move(lock_));
   }
-  throw InputError(parent, "cannot make a folder here: " + std::generic_category().message(code));
+  throw InputError(parent, "cannot make a folder here: " + error.message());
 }
 
-TempDir::~TempDir() {
-  if (path_.empty()) {
-    close(lock_);
-  } else {
-    remove_root(path_.parent_path(), lock_);
-  }
-}
+TempDir::~TempDir() { remove_root(path_.parent_path(), std::move(lock_)); }
 
 }  // namespace firstdiff

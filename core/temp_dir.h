@@ -4,6 +4,8 @@
 #include <functional>
 #include <string>
 
+#include "core/platform/files.h"
+
 namespace firstdiff {
 
 // A new, private folder, which is removed with its content. If its process is killed, it is removed by the
@@ -22,14 +24,12 @@ class TempDir {
   ~TempDir();
 
   const std::filesystem::path& path() const { return path_; }
-  // Leaves it to the next process, as a kill would.
-  void abandon() { path_.clear(); }
 
  private:
   void create(const std::filesystem::path& parent, const std::string& kind);
 
   std::filesystem::path path_;
-  int lock_ = -1;
+  platform::LockFile lock_;
 };
 
 }  // namespace firstdiff

@@ -14,8 +14,8 @@ add_compile_definitions(_GLIBCXX_ASSERTIONS FIRSTDIFF_SOURCE_DIR="${root}" FIRST
 include_directories(${root})
 link_libraries(fmt::fmt nlohmann_json::nlohmann_json ZLIB::ZLIB)
 
-file(GLOB core CONFIGURE_DEPENDS ${root}/core/*.cpp ${root}/core/formats/*.cpp)
-list(FILTER core EXCLUDE REGEX "/(mapped_file|plugin|safetensors_writer)[.]cpp$")
+file(GLOB core CONFIGURE_DEPENDS ${root}/core/*.cpp ${root}/core/formats/*.cpp ${root}/core/platform/files.cpp)
+list(FILTER core EXCLUDE REGEX "/(plugin|safetensors_writer)[.]cpp$")
 file(GLOB loader CONFIGURE_DEPENDS ${root}/core/model/*.cpp)
 set(texts report/waiver scenario/history scenario/op_json scenario/scenario trace/cause trace/conventions
   trace/dump_files trace/dump_folder trace/dump_layout trace/dump_mapping trace/precision trace/run_json trace/trace)

@@ -7,7 +7,7 @@
 #include <cstdlib>
 
 #include "core/error.h"
-#include "core/formats/mapped_file.h"
+#include "core/platform/mapped_file.h"
 #include "core/temp_dir.h"
 #include "fuzz/targets.h"
 #include "tests/support/support.h"

@@ -1,6 +1,5 @@
 find_package(HDF5 REQUIRED COMPONENTS C)
 find_package(CLI11 REQUIRED)
-find_package(Threads REQUIRED)
 
 # A library for one subfolder. Sources are named without their suffix.
 function(harness_library name)

@@ -4,23 +4,12 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 2.12 CONFIG REQUIRED)
 
 # HDF5 is linked in and hidden, so that the module needs none on the system and cannot clash with h5py's.
-find_package(HDF5 REQUIRED COMPONENTS C)
-list(GET HDF5_C_LIBRARIES 0 shared_hdf5)
-cmake_path(GET shared_hdf5 PARENT_PATH hdf5_dir)
-find_library(FIRSTDIFF_STATIC_HDF5 libhdf5.a HINTS ${hdf5_dir} REQUIRED)
-add_library(static_hdf5 INTERFACE)
-target_link_libraries(static_hdf5 INTERFACE ${FIRSTDIFF_STATIC_HDF5})
-foreach(filter sz aec z)
-  find_library(FIRSTDIFF_STATIC_${filter} lib${filter}.a HINTS ${hdf5_dir})
-  if(FIRSTDIFF_STATIC_${filter})
-    target_link_libraries(static_hdf5 INTERFACE ${FIRSTDIFF_STATIC_${filter}})
-  elseif(HDF5_C_LIBRARIES MATCHES "/lib${filter}[.]so")
-    message(FATAL_ERROR "HDF5 uses lib${filter}, and there is no lib${filter}.a")
-  endif()
-endforeach()
+if(NOT TARGET static_hdf5)
+  message(FATAL_ERROR "The Python package needs libhdf5.a, and the archives of its filters: libsz.a, libaec.a and libz.a")
+endif()
 
 Python_add_library(python_module MODULE WITH_SOABI
-  native/host.cpp native/job.cpp native/module.cpp native/reference.cpp native/stdio_copies.c)
+  native/host.cpp native/job.cpp native/module.cpp native/reference.cpp ../core/platform/stdio_copies.c)
 firstdiff_optimise_lightly(python_module)
 target_compile_definitions(python_module PRIVATE FIRSTDIFF_VERSION="${PROJECT_VERSION}")
 target_link_libraries(python_module PRIVATE cli pybind11::module fmt::fmt nlohmann_json::nlohmann_json)
@@ -28,7 +17,7 @@ target_link_options(python_module PRIVATE LINKER:--exclude-libs,ALL,--wrap=stdou
 set_target_properties(python_module PROPERTIES
   OUTPUT_NAME _native HDF5_TARGET static_hdf5 INSTALL_RPATH $ORIGIN/lib)
 
-set(programs firstdiff-worker)
+set(programs firstdiff-guard firstdiff-worker)
 foreach(plugin reference cuda-sim cuda-sim-mutant cuda cuda-mutant llama.cpp)
   if(TARGET plugin_${plugin})
     list(APPEND programs plugin_${plugin})

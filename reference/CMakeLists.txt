@@ -1,11 +1,12 @@
 find_package(Eigen3 3.4 REQUIRED NO_MODULE)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 file(GLOB operations CONFIGURE_DEPENDS ops/*.cpp)
 firstdiff_library(reference
   SOURCES builtin.cpp engine.cpp formulas.cpp pass.cpp ${operations}
     linalg/gemm.cpp linalg/matrix.cpp linalg/parallel.cpp linalg/weights.cpp
-  PUBLIC core Eigen3::Eigen OpenMP::OpenMP_CXX)
+  PUBLIC core Eigen3::Eigen)
+# `#pragma omp simd` lets a loop sum in vectors. It needs no runtime library.
+target_compile_options(reference PUBLIC -fopenmp-simd)
 # Threads share out weight tiles and noisy lanes; Eigen's own would make results depend on their number.
 target_compile_definitions(reference PUBLIC EIGEN_DONT_PARALLELIZE)
 

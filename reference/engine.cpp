@@ -4,6 +4,7 @@
 #include <map>
 
 #include "reference/builtin.h"
+#include "reference/linalg/parallel.h"
 
 namespace firstdiff::reference {
 namespace {
@@ -93,13 +94,13 @@ class ReferenceEngine : public Engine {
     SequenceTaps taps(table_, sequence, piece.seq, sink, taps_);
     Rounding exact;
     Pass pass({&segment, 1}, taps, rounding_ ? *rounding_ : exact, edits_);
-    Matrix h = model_->embed(pass, piece.tokens);
-    for (taps.layer = 0; taps.layer < table_.layers(); ++taps.layer) {
-      h = model_->layer(pass, taps.layer, h);
-    }
-    taps.layer = kNoLayer;
     Index best = 0;
-    model_->head(pass, model_->final_norm(pass, h.bottomRows(1))).row(0).maxCoeff(&best);
+    with_threads([&] {
+      Matrix h = model_->embed(pass, piece.tokens);
+      for (taps.layer = 0; taps.layer < table_.layers(); ++taps.layer) h = model_->layer(pass, taps.layer, h);
+      taps.layer = kNoLayer;
+      model_->head(pass, model_->final_norm(pass, h.bottomRows(1))).row(0).maxCoeff(&best);
+    });
     sequence.tokens.insert(sequence.tokens.end(), piece.tokens.begin(), piece.tokens.end());
     return static_cast<int32_t>(best);
   }

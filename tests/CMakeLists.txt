@@ -1,16 +1,16 @@
 find_package(HDF5 REQUIRED COMPONENTS C)
+find_package(Threads REQUIRED)
 
 firstdiff_library(test_support SOURCES support/support.cpp support/oracle.cpp PRIVATE HDF5::HDF5)
 target_compile_definitions(test_support PRIVATE
   FIRSTDIFF_SOURCE_DIR="${PROJECT_SOURCE_DIR}" FIRSTDIFF_BINARY_DIR="${PROJECT_BINARY_DIR}")
 
 # A precompiled header serves only code with its own flags, so every test gets those that any library passes on.
-find_package(OpenMP REQUIRED COMPONENTS CXX)
 add_library(test_settings INTERFACE)
-target_compile_options(test_settings INTERFACE -fPIC -fno-math-errno -fno-plt -fno-strict-aliasing)
+target_compile_options(test_settings INTERFACE -fPIC -fno-math-errno -fno-plt -fno-strict-aliasing -fopenmp-simd)
 # With no checkout's path in the messages of failures, ccache can serve one checkout from another.
 target_compile_options(test_settings INTERFACE -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
-target_link_libraries(test_settings INTERFACE GTest::gmock OpenMP::OpenMP_CXX fmt::fmt nlohmann_json::nlohmann_json)
+target_link_libraries(test_settings INTERFACE GTest::gmock Threads::Threads fmt::fmt nlohmann_json::nlohmann_json)
 set(CMAKE_CUDA_FLAGS_RELEASE -DNDEBUG) # nvcc optimises device code all the same
 
 file(CONFIGURE OUTPUT no_code.cpp CONTENT "")

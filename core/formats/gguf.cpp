@@ -9,8 +9,8 @@
 #include "core/error.h"
 #include "core/formats/checkpoint.h"
 #include "core/formats/limits.h"
-#include "core/formats/mapped_file.h"
 #include "core/formats/overlap.h"
+#include "core/platform/mapped_file.h"
 #include "core/text.h"
 
 namespace firstdiff {

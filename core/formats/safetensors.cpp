@@ -8,10 +8,10 @@
 
 #include "core/error.h"
 #include "core/formats/limits.h"
-#include "core/formats/mapped_file.h"
 #include "core/formats/overlap.h"
 #include "core/formats/stored_array.h"
 #include "core/json.h"
+#include "core/platform/mapped_file.h"
 #include "core/text.h"
 
 namespace firstdiff {

@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "core/error.h"
-#include "core/formats/mapped_file.h"
+#include "core/platform/mapped_file.h"
 #include "core/text.h"
 
 namespace firstdiff {

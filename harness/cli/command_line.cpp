@@ -4,10 +4,10 @@
 #include <map>
 
 #include "core/error.h"
+#include "core/platform/signals.h"
+#include "core/platform/terminal.h"
 #include "harness/cli/commands.h"
 #include "harness/cli/console.h"
-#include "harness/cli/process_setup.h"
-#include "harness/runner/process.h"
 
 namespace firstdiff::cli {
 
@@ -20,10 +20,8 @@ int run_command_line(int argc, const char* const* argv, Host host) {
   host.program = argv[0];
   host.progress = show_progress;
   host.note = note;
-  host.is_stopping = StopDeadline::is_running;
-  fill_closed_streams();
-  const StopDeadline deadline;
-  const NoVerdictOnExit guard;
+  platform::fill_closed_streams();
+  const platform::StopDeadline deadline;
   try {
     const auto arguments = parse_arguments(argc, argv, host);
     const int status = arguments ? commands.at(arguments->command)(*arguments) : 0;

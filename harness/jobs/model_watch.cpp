@@ -1,32 +1,11 @@
 #include "harness/jobs/model_watch.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
-#include <atomic>
-
 #include "core/error.h"
 
 namespace firstdiff {
 namespace {
 
 namespace fs = std::filesystem;
-
-std::atomic<int> lost_pages = 0;
-const uintptr_t kPageBytes = sysconf(_SC_PAGESIZE);
-
-// No exception can leave a signal handler, so the read is allowed to go on, and its result is thrown away.
-void supply_zeros(int signal, siginfo_t* fault, void*) {
-  char* address = static_cast<char*>(fault->si_addr);
-  char* page = address - reinterpret_cast<uintptr_t>(address) % kPageBytes;
-  if (fault->si_code == BUS_ADRERR &&
-      mmap(page, kPageBytes, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED) {
-    ++lost_pages;
-    return;
-  }
-  std::signal(signal, SIG_DFL);
-  std::raise(signal);
-}
 
 }  // namespace
 
@@ -36,8 +15,8 @@ ModelWatch::Stamp ModelWatch::stamp_of(const fs::path& file) {
 }
 
 ModelWatch::ModelWatch(const std::vector<std::string>& models)
-    : faults_before_(lost_pages), polled_([this] {
-        if (lost_pages != faults_before_) confirm();
+    : polled_([this] {
+        if (lost_pages_.any_was_read()) confirm();
       }) {
   for (const std::string& model : models) {
     std::error_code error;
@@ -49,13 +28,7 @@ ModelWatch::ModelWatch(const std::vector<std::string>& models)
         stamps_[file] = stamp_of(file);
     }
   }
-  struct sigaction action {};
-  action.sa_sigaction = supply_zeros;
-  action.sa_flags = SA_SIGINFO;
-  sigaction(SIGBUS, &action, &outer_);
 }
-
-ModelWatch::~ModelWatch() { sigaction(SIGBUS, &outer_, nullptr); }
 
 void ModelWatch::confirm() const {
   constexpr const char* kAdvice =
@@ -63,7 +36,7 @@ void ModelWatch::confirm() const {
   for (const auto& [file, stamp] : stamps_) {
     if (stamp_of(file) != stamp) throw InputError(file, std::string("it changed") + kAdvice);
   }
-  if (lost_pages != faults_before_)
+  if (lost_pages_.any_was_read())
     throw InputError(std::string("a file of the model or the dump was cut short or became unreadable") +
                      kAdvice);
 }

@@ -2,13 +2,13 @@
 // other values, and if it is cut short, reading it raises SIGBUS.
 #pragma once
 
-#include <csignal>
 #include <filesystem>
 #include <map>
 #include <string>
 #include <vector>
 
 #include "core/interrupt.h"
+#include "core/platform/signals.h"
 
 namespace firstdiff {
 
@@ -19,7 +19,6 @@ class ModelWatch {
       const std::vector<std::string>& models);  // names that are no file or folder are skipped
   ModelWatch(const ModelWatch&) = delete;
   ModelWatch& operator=(const ModelWatch&) = delete;
-  ~ModelWatch();
 
   // Throws InputError if a model's file has changed, or any mapped file was cut short.
   void confirm() const;
@@ -29,8 +28,7 @@ class ModelWatch {
   static Stamp stamp_of(const std::filesystem::path& file);
 
   std::map<std::filesystem::path, Stamp> stamps_;
-  int faults_before_;
-  struct sigaction outer_ {};
+  platform::LostPages lost_pages_;
   InterruptScope polled_;
 };
 

@@ -3,12 +3,11 @@
 #include <fmt/format.h>
 
 #include <cmath>
-#include <cstdlib>
-#include <mutex>
 #include <utility>
 
 #include "core/error.h"
 #include "core/fingerprint.h"
+#include "core/platform/signals.h"
 #include "harness/compare/diff.h"
 #include "harness/jobs/command_text.h"
 #include "harness/jobs/model_source.h"
@@ -126,30 +125,14 @@ auto watching(const std::vector<std::string>& models, Job job) {
   }
 }
 
-// The folder of the job that is running, which must not show an earlier verdict if this job ends with none.
-struct AwaitedVerdict {
-  fs::path out;
-  std::function<bool()> is_stopping;
-};
-AwaitedVerdict awaited;
-
-void withdraw_awaited() {
-  if (!awaited.out.empty() && !(awaited.is_stopping && awaited.is_stopping())) withdraw_reports(awaited.out);
-}
-
-// For the jobs whose `out` gets reports. Such a job may also end in a library's call of exit().
-Report reporting(const std::string& model, const fs::path& out, const Host& host,
+// For the jobs whose `out` gets reports. It must not show an earlier verdict if this job ends with none.
+Report reporting(const std::string& model, const fs::path& out,
                  const std::function<Report(std::function<void()> confirm)>& job) {
-  static std::once_flag registered;
-  std::call_once(registered, [] { std::atexit(withdraw_awaited); });
-  const AwaitedVerdict outer = std::exchange(awaited, {out, host.is_stopping});
   try {
-    Report report = watching({model}, job);
-    awaited = outer;
-    return report;
+    return watching({model}, job);
   } catch (...) {
-    withdraw_awaited();
-    awaited = outer;
+    // A job that is stopped by a signal leaves the folder as a kill would.
+    if (!out.empty() && !platform::StopDeadline::is_running()) withdraw_reports(out);
     throw;
   }
 }
@@ -158,7 +141,7 @@ Report reporting(const std::string& model, const fs::path& out, const Host& host
 template <class Request>
 Report comparing(const Request& request, const Host& host, const std::string& model,
                  const std::vector<fs::path>& traces, Report (*compare)(const Request&)) {
-  return reporting(model, request.out, host, [&](std::function<void()> confirm) {
+  return reporting(model, request.out, [&](std::function<void()> confirm) {
     if (!request.out.empty()) require_result_names(request.out, {});
     Report report = compare(request);
     const Reproduction again = reproduction(request, host);
@@ -299,7 +282,7 @@ EngineOptions engine_options(const EngineChoice& engine, const Host& host) {
 
 Report run_job(const RunRequest& request, const Host& host) {
   const std::string& name = request.model.name;
-  return reporting(watched(request.model), request.out, host, [&](std::function<void()> confirm) {
+  return reporting(watched(request.model), request.out, [&](std::function<void()> confirm) {
     require_sound(request.scenario.prompt, host);
     const Reproduction again = reproduction(request, host);
     const RunOptions options{.check = check_options(request.allowances, request.max_kl),

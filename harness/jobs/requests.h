@@ -30,8 +30,6 @@ struct Host {
 
   Progress progress;  // hears what the job is doing now
   Progress note;      // gets lines that are meant to stay, such as the size of the traces
-  // Whether a signal is ending the program. The job then leaves its folder as a kill would.
-  std::function<bool()> is_stopping;
 };
 
 // The parts that requests share.

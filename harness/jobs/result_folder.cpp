@@ -3,9 +3,12 @@
 #include "harness/jobs/result_folder.h"
 
 #include <algorithm>
+#include <cerrno>
 #include <fstream>
+#include <map>
 #include <nlohmann/json.hpp>
 
+#include "core/platform/files.h"
 #include "harness/trace/hdf5_trace.h"
 
 namespace firstdiff {
@@ -13,8 +16,49 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Names a run's traces, one a line, for as long as they outlive the reports that vouched for them.
-constexpr const char* kTraceList = ".firstdiff-traces";
+// A hidden list vouches for a result's files, one a line, while no report.json does: for traces that outlive
+// their reports, and for whatever a kill leaves of a result that is coming or going.
+constexpr const char* kFileList = ".firstdiff-traces";
+
+void put_file_list(const fs::path& folder, const FileNames& names) {
+  const fs::path list = folder / kFileList, fresh = list.string() + ".new";
+  fs::remove(fresh);
+  if (names.empty()) {
+    fs::remove(list);
+    return;
+  }
+  std::ofstream out(fresh);
+  for (const fs::path& name : names) out << name.string() << '\n';
+  out.close();
+  if (!out) {
+    const std::error_code error(errno, std::generic_category());
+    fs::remove(fresh);
+    throw fs::filesystem_error("cannot write", list, error);
+  }
+  fs::rename(fresh, list);
+}
+
+FileNames united(FileNames names, const FileNames& more) {
+  names.insert(more.begin(), more.end());
+  return names;
+}
+
+// A report.json says that all around and below it is there, so it comes after those files. Traces come before
+// any report.
+std::vector<fs::path> in_order_of_arrival(const FileNames& names) {
+  std::vector<fs::path> ordered(names.begin(), names.end());
+  std::ranges::stable_sort(ordered, {}, [](const fs::path& name) {
+    if (name.filename() == kReportFiles[0]) return name.has_parent_path() ? 2 : 3;
+    return name.extension() == ".h5" ? 0 : 1;
+  });
+  return ordered;
+}
+
+std::vector<fs::path> in_order_of_removal(const FileNames& names) {
+  std::vector<fs::path> ordered = in_order_of_arrival(names);
+  std::ranges::reverse(ordered);
+  return ordered;
+}
 
 bool is_plain_file(const fs::path& path) {
   std::error_code ignored;
@@ -24,7 +68,7 @@ bool is_plain_file(const fs::path& path) {
 bool is_result_file(const fs::path& file) {
   const fs::path name = file.filename();
   if (name == kCandidate || name == kReference) return is_own_trace(file);
-  return name == kTraceList || is_report_file(file);
+  return is_report_file(file);
 }
 
 // What the report.json of a run of one scenario says of that run.
@@ -62,59 +106,66 @@ std::optional<ReportedRun> reported_run(const fs::path& folder) {
 class EarlierResult {
  public:
   explicit EarlierResult(fs::path folder) : folder_(std::move(folder)) {
-    std::ifstream list(folder_ / kTraceList);
+    std::ifstream list(folder_ / kFileList);
     for (std::string line; std::getline(list, line);) listed_.insert(line);
-    add({}, reported_run(folder_));
+    parts_[{}] = reported_run(folder_);
     std::error_code error;
     for (fs::directory_iterator at(folder_, error), end; !error && at != end; at.increment(error)) {
       std::error_code ignored;
       if (!fs::is_directory(at->symlink_status(ignored))) continue;
-      // Any other subfolder is the user's, even if it was the --out of another job.
+      // Any other subfolder with a report.json is the user's, even if it was the --out of another job.
       const fs::path part = at->path().filename();
       const auto run = reported_run(at->path());
-      if (run && run->among_all && run->scenario == part) {
-        add(part, run);
-      } else {
-        add_traces(part, std::nullopt);
+      if ((run && run->among_all && run->scenario == part) || !is_report_file(at->path() / kReportFiles[0]))
+        parts_[part] = run;
+    }
+  }
+
+  FileNames reports() const {
+    FileNames names;
+    for (const auto& [part, run] : parts_) {
+      for (const char* name : kReportFiles) {
+        if ((part.empty() || run || listed_.contains(part / name)) && is_report_file(folder_ / part / name))
+          names.insert(part / name);
       }
     }
+    return names;
   }
 
-  std::string trace_list() const {
-    std::string text;
-    for (const fs::path& name : traces) text += name.string() + "\n";
-    return text;
+  FileNames traces() const {
+    FileNames names;
+    for (const auto& [part, run] : parts_) {
+      for (const fs::path& name : {part / kCandidate, part / kReference}) {
+        if (!(run || listed_.contains(name)) || !is_plain_file(folder_ / name)) continue;
+        const auto header = own_trace_header(folder_ / name);
+        if (header && (!run || run->wrote(name, *header))) names.insert(name);
+      }
+    }
+    return names;
   }
 
-  bool has_one_of(const std::vector<fs::path>& files) const {
-    return std::ranges::any_of(files, [&](const fs::path& file) {
-      std::error_code ignored;
-      return std::ranges::any_of(
-          traces, [&](const fs::path& name) { return fs::equivalent(file, folder_ / name, ignored); });
-    });
+  void remove_empty_parts() const {
+    FileNames listed_parts;
+    for (const fs::path& name : listed_) listed_parts.insert(name.parent_path());
+    for (const auto& [part, run] : parts_) {
+      if (!part.empty() && (run || listed_parts.contains(part)))
+        platform::remove_empty_folder(folder_ / part);
+    }
   }
-
-  FileNames reports, traces;
 
  private:
-  void add(const fs::path& part, const std::optional<ReportedRun>& run) {
-    for (const char* name : kReportFiles) {
-      if (is_report_file(folder_ / part / name)) reports.insert(part / name);
-    }
-    add_traces(part, run);
-  }
-
-  void add_traces(const fs::path& part, const std::optional<ReportedRun>& run) {
-    for (const fs::path& name : {part / kCandidate, part / kReference}) {
-      if (!(run || listed_.contains(name)) || !is_plain_file(folder_ / name)) continue;
-      const auto header = own_trace_header(folder_ / name);
-      if (header && (!run || run->wrote(name, *header))) traces.insert(name);
-    }
-  }
-
   fs::path folder_;
   FileNames listed_;
+  std::map<fs::path, std::optional<ReportedRun>> parts_;  // The folder itself has the empty name.
 };
+
+bool holds_one_of(const fs::path& folder, const FileNames& names, const std::vector<fs::path>& files) {
+  return std::ranges::any_of(files, [&](const fs::path& file) {
+    std::error_code ignored;
+    return std::ranges::any_of(
+        names, [&](const fs::path& name) { return fs::equivalent(file, folder / name, ignored); });
+  });
+}
 
 }  // namespace
 
@@ -132,16 +183,16 @@ void replace_result(const fs::path& folder, const Keeping& keeping,
   replace_files(folder, is_result_file, [&](StagedFolder& staged) {
     fill(staged.path());
     if (keeping.confirm) keeping.confirm();
-    staged.commit([&] {
-      EarlierResult earlier(folder);
-      FileNames stale = earlier.reports;
-      if (earlier.has_one_of(keeping.inputs)) {
-        write_whole_file(staged.path() / kTraceList, earlier.trace_list());
-      } else {
-        stale.merge(earlier.traces);
-        if (is_plain_file(folder / kTraceList)) stale.insert(kTraceList);
-      }
-      return stale;
+    staged.commit([&](const FileNames& fresh) {
+      const EarlierResult earlier(folder);
+      const FileNames traces = earlier.traces(), replaced = united(earlier.reports(), fresh);
+      const bool keeps_traces = holds_one_of(folder, traces, keeping.inputs);
+      put_file_list(folder, united(replaced, traces));
+      for (const fs::path& name : in_order_of_removal(keeps_traces ? replaced : united(replaced, traces)))
+        fs::remove(folder / name);
+      for (const fs::path& name : in_order_of_arrival(fresh)) staged.publish(name);
+      earlier.remove_empty_parts();
+      put_file_list(folder, keeps_traces ? traces : FileNames());
     });
   });
 }
@@ -152,15 +203,25 @@ void save_report(Report& report, const fs::path& folder, const Keeping& keeping)
                  [&](const fs::path& staged) { write_report_files(report, keeping.private_texts, staged); });
 }
 
-// It stages nothing, since a full disk may be why the job failed.
+// A full disk or a missing guard may be why the job failed, and the reports must go all the same.
 void withdraw_reports(const fs::path& folder) {
+  const auto attempt = [](const auto& step) {
+    try {
+      step();
+    } catch (const std::runtime_error&) {  // The job's own error is the one to show.
+    }
+  };
   with_folder_locked(folder, [&] {
     const EarlierResult earlier(folder);
-    if (earlier.reports.empty()) return;
-    std::error_code ignored;
-    for (const fs::path& name : earlier.reports) fs::remove(folder / name, ignored);
-    fs::remove(folder / kTraceList, ignored);
-    if (!earlier.traces.empty()) std::ofstream(folder / kTraceList) << earlier.trace_list();
+    const FileNames reports = earlier.reports();
+    if (reports.empty()) return;
+    std::optional<FileNames> traces;
+    attempt([&] {
+      traces = earlier.traces();
+      put_file_list(folder, united(reports, *traces));
+    });
+    for (const fs::path& name : in_order_of_removal(reports)) attempt([&] { fs::remove(folder / name); });
+    if (traces) attempt([&] { put_file_list(folder, *traces); });
   });
 }
 

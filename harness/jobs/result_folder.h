@@ -19,8 +19,9 @@ struct Keeping {
 // subfolders that get traces and reports, with an empty name for the folder itself.
 void require_result_names(const std::filesystem::path& folder, const FileNames& parts);
 
-// `fill` writes a result into the staging folder that it is given. That then replaces every file of the
-// earlier result at once.
+// `fill` writes a result into the staging folder that it is given. Then the earlier result goes, its
+// report.json first, and the new one comes, its report.json last. So whenever the process is killed, the
+// folder shows files of one result only, and all of them if it shows a report.json.
 void replace_result(const std::filesystem::path& folder, const Keeping& keeping,
                     const std::function<void(const std::filesystem::path&)>& fill);
 

@@ -1,9 +1,6 @@
 #include "harness/judge/heap.h"
 
-#include <malloc.h>
-#include <unistd.h>
-
-#include <fstream>
+#include "core/platform/machine.h"
 
 namespace firstdiff {
 namespace {
@@ -11,25 +8,16 @@ namespace {
 constexpr int kUsualWindows = 2;  // prefill and decode
 constexpr int64_t kSlackBytes = 16 << 20;
 
-// Without mapped files; 0 where the system does not say.
-int64_t resident_bytes() {
-  int64_t size = 0, resident = 0, shared = 0;
-  std::ifstream("/proc/self/statm") >> size >> resident >> shared;
-  return (resident - shared) * sysconf(_SC_PAGESIZE);
-}
-
 }  // namespace
 
 void HeapTrimmer::after_window() {
-  const int64_t bytes = resident_bytes();
+  const int64_t bytes = platform::resident_bytes();
   if (++windows_ <= kUsualWindows) usual_bytes_ = bytes;
   if (bytes > usual_bytes_ + kSlackBytes) trim();
 }
 
 void HeapTrimmer::trim() {
-#ifdef __GLIBC__
-  malloc_trim(0);
-#endif
+  platform::return_freed_pages();
   windows_ = 0;
 }
 

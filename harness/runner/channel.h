@@ -11,8 +11,6 @@
 
 namespace firstdiff {
 
-constexpr int kWorkerSocket = 3;  // the worker's file descriptor
-
 enum class MessageKind : uint64_t {
   // to the worker
   create,  // the fields of fd_config, and when to send states; the data is the model's path

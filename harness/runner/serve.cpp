@@ -1,16 +1,14 @@
 #include "harness/runner/serve.h"
 
-#include <fcntl.h>
-#include <poll.h>
-#include <unistd.h>
-
 #include <cerrno>
-#include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <exception>
 #include <nlohmann/json.hpp>
 #include <thread>
 
+#include "core/platform/process.h"
+#include "core/platform/signals.h"
 #include "core/plugin.h"
 #include "harness/runner/channel.h"
 #include "harness/runner/driver.h"
@@ -25,11 +23,11 @@ constexpr int kMaxRank = 8;
 
 void reply(MessageKind kind, const json& text, std::span<const std::byte> data = {}) {
   const std::string header = text.dump(-1, ' ', false, json::error_handler_t::replace);
-  if (send_message(kWorkerSocket, kind, header, data)) return;
+  if (send_message(platform::kParentSocket, kind, header, data)) return;
   // Had the worker read those bytes itself, it would have crashed, and so it does.
   if (errno == EFAULT) {
     std::fputs("firstdiff: a tensor's data is not in readable host memory\n", stderr);
-    std::raise(SIGSEGV);
+    platform::raise_memory_fault();
   }
   end_worker();
 }
@@ -138,11 +136,9 @@ class Server {
       on_did,          [](void*, int32_t token) { reply(MessageKind::token, token); }};
 };
 
-// However the harness ends, its side of the socket closes.
 void die_with_harness() {
   std::thread([] {
-    pollfd closed{kWorkerSocket, POLLRDHUP, 0};
-    while (poll(&closed, 1, -1) <= 0) continue;
+    platform::await_parents_end();
     end_worker();
   }).detach();
 }
@@ -165,9 +161,9 @@ void die_of_bad_alloc() {
 }  // namespace
 
 void start_worker() {
-  if (fcntl(kWorkerSocket, F_SETFD, FD_CLOEXEC) != 0) {
+  if (!platform::adopt_parent_socket()) {
     std::fputs("firstdiff starts this program itself\n", stderr);
-    _exit(2);
+    std::_Exit(2);
   }
   die_of_bad_alloc();
   die_with_harness();
@@ -176,7 +172,7 @@ void start_worker() {
 void serve(const fd_plugin& plugin) noexcept {
   Server server(plugin);
   for (;;) {
-    const auto request = receive_message(kWorkerSocket, [](bool) { return true; });
+    const auto request = receive_message(platform::kParentSocket, [](bool) { return true; });
     if (!request || request->kind == MessageKind::quit) return;
     const json result = server.handle(*request);
     std::fflush(nullptr);
@@ -190,11 +186,9 @@ void fail_request(int status, const std::string& message) {
   end_worker();
 }
 
-// The harness made this process the leader of a group.
 void end_worker() {
   std::fflush(nullptr);
-  if (getpgrp() == getpid()) kill(0, SIGKILL);
-  _exit(1);
+  platform::end_own_group();
 }
 
 }  // namespace firstdiff

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <csignal>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
@@ -13,16 +12,11 @@ namespace firstdiff {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+using Killer = platform::Process::Killer;
 using nlohmann::json;
 
 constexpr double kLoadingFactor = 10;
 constexpr std::chrono::seconds kTimeToQuit(5);
-
-// No mistake of an engine's raises these. They come from a user, a limit or the lack of memory.
-bool comes_from_outside(int signal) {
-  return signal == SIGKILL || signal == SIGTERM || signal == SIGINT || signal == SIGHUP ||
-         signal == SIGXCPU || signal == SIGXFSZ;
-}
 
 [[noreturn]] void throw_status(const json& failed) {
   const int status = failed.at("status");
@@ -63,11 +57,11 @@ Message Worker::next() {
     return true;
   });
   if (message) return *std::move(message);
-  const auto [how, signal] = process_.stop();
+  const auto [how, killer] = process_.stop();
   if (late) throw EngineFailure(Cause::hang, fmt::format("the engine did not finish within {} s", allowed_));
-  if (comes_from_outside(signal)) {
+  if (killer != Killer::none) {
     throw Unavailable("its process " + how +
-                      (signal == SIGKILL ? ", as happens when memory runs out" : ", from outside"));
+                      (killer == Killer::forced ? ", as happens when memory runs out" : ", from outside"));
   }
   throw EngineFailure(Cause::crash, "the engine " + how);
 }

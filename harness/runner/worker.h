@@ -4,9 +4,9 @@
 #include <chrono>
 #include <nlohmann/json_fwd.hpp>
 
+#include "core/platform/process.h"
 #include "harness/runner/channel.h"
 #include "harness/runner/driver.h"
-#include "harness/runner/process.h"
 
 namespace firstdiff {
 
@@ -31,7 +31,7 @@ class Worker : public Driver {
   Message next();
   nlohmann::json load(MessageKind kind, const nlohmann::json& text, const std::string& data = {});
 
-  Process process_;
+  platform::Process process_;
   double timeout_;
   double allowed_ = 0;
   bool destroyed_ = false;  // the last request was a destroy that returned

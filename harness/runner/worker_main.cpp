@@ -1,18 +1,21 @@
 // firstdiff-worker PLUGIN: holds one engine, so that a crash or a hang costs the harness nothing.
-#include <dlfcn.h>
-
 #include <cstddef>
 #include <cstdio>
+#include <stdexcept>
 
+#include "core/platform/process.h"
 #include "harness/runner/serve.h"
 
 namespace firstdiff {
 namespace {
 
 const fd_plugin& load_plugin(const std::string& path) {
-  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (!library) fail_request(FD_UNAVAILABLE, dlerror());
-  const auto entry = reinterpret_cast<decltype(&firstdiff_plugin)>(dlsym(library, "firstdiff_plugin"));
+  decltype(&firstdiff_plugin) entry = nullptr;
+  try {
+    entry = reinterpret_cast<decltype(entry)>(platform::load_symbol(path, "firstdiff_plugin"));
+  } catch (const std::runtime_error& error) {
+    fail_request(FD_UNAVAILABLE, error.what());
+  }
   const fd_plugin* plugin = entry ? entry() : nullptr;
   if (!plugin)
     fail_request(FD_BAD_INPUT, path + ": not an engine plugin: it does not export firstdiff_plugin");

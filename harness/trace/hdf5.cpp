@@ -11,6 +11,8 @@
 namespace firstdiff::hdf5 {
 namespace {
 
+std::recursive_mutex library_mutex;
+
 Id text_type() {
   Id type(H5Tcopy(H5T_C_S1));
   check(H5Tset_size(type, H5T_VARIABLE));
@@ -30,10 +32,12 @@ std::string values_name(DType dtype, DType first) {
   return dtype == first ? "values" : "values_" + std::string(info(dtype).name);
 }
 
-void quieten() {
+std::unique_lock<std::recursive_mutex> lock_library() {
+  std::unique_lock lock(library_mutex);
   H5dont_atexit();  // its clean-up crashes on a file that could not be closed, as on a full disk
   H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
   H5PLset_loading_state(0);
+  return lock;
 }
 
 int64_t check(int64_t result) {
@@ -52,6 +56,28 @@ int64_t check(int64_t result) {
   }
   std::ranges::replace(reason, '\n', ' ');
   throw Error(reason);
+}
+
+Id::~Id() {
+  if (id_ < 0) return;
+  const std::lock_guard lock(library_mutex);
+  H5Idec_ref(id_);
+}
+
+Id open_for_reading(const platform::InputFile& file) {
+  const Id access(H5Pcreate(H5P_FILE_ACCESS));
+  check(H5Pset_fapl_sec2(access));  // whatever HDF5_DRIVER says
+  // A lock would keep h5py from editing a trace that is open here, and some file systems have none.
+  check(H5Pset_file_locking(access, false, true));
+  Id opened(H5Fopen(file.alias().c_str(), H5F_ACC_RDONLY, access));
+  keep_from_children(opened);
+  return opened;
+}
+
+void keep_from_children(hid_t file) {
+  void* descriptor = nullptr;
+  check(H5Fget_vfd_handle(file, H5P_DEFAULT, &descriptor));
+  platform::keep_from_children(*static_cast<int*>(descriptor));
 }
 
 Id float_type(DType dtype) {

@@ -3,11 +3,13 @@
 
 #include <hdf5.h>
 
+#include <mutex>
 #include <stdexcept>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "core/platform/files.h"
 #include "harness/trace/trace.h"
 
 namespace firstdiff::hdf5 {
@@ -30,8 +32,9 @@ class Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Stops HDF5 from printing its errors, and from loading any plugin that a file asks for.
-void quieten();
+// Most builds of HDF5 are for one thread at a time, so whoever calls it holds this lock, which may be nested.
+// It also stops HDF5 from printing its errors, and from loading any plugin that a file asks for.
+[[nodiscard]] std::unique_lock<std::recursive_mutex> lock_library();
 
 // Throws Error, with HDF5's own reason, if the result of a call is negative.
 int64_t check(int64_t result);
@@ -40,15 +43,18 @@ class Id {
  public:
   explicit Id(hid_t id) : id_(check(id)) {}
   Id(Id&& other) noexcept : id_(std::exchange(other.id_, H5I_INVALID_HID)) {}
-  ~Id() {
-    if (id_ >= 0) H5Idec_ref(id_);
-  }
+  ~Id();  // It takes the lock itself.
   operator hid_t() const { return id_; }
   hid_t release() { return std::exchange(id_, H5I_INVALID_HID); }
 
  private:
   hid_t id_;
 };
+
+Id open_for_reading(const platform::InputFile& file);
+// A worker that starts later must not inherit the file, or it would hold HDF5's lock on it for as long as it
+// lives.
+void keep_from_children(hid_t file);
 
 Id float_type(DType dtype);
 Id space(const std::vector<hsize_t>& extent, const hsize_t* limit = nullptr);

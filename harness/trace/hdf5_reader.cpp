@@ -1,7 +1,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <mutex>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -14,7 +13,6 @@ namespace {
 namespace fs = std::filesystem;
 using hdf5::RowReader;
 using hdf5::Run;
-using hdf5::Source;
 
 // The runs of one tensor name and one sequence, in the order of their events.
 struct Series {
@@ -46,38 +44,15 @@ struct StoredName {
   std::map<int, Series> series;  // by sequence
 };
 
-// Most builds of HDF5 are for one thread at a time.
-std::mutex library_mutex;
-
-// The datasets that only HDF5 can read, as after h5repack.
-class Repacked {
- public:
-  explicit Repacked(const Source& source) : source_(source) {}
-
-  void read(TensorId id, const std::string& name, DType dtype, int64_t first, int64_t count,
-            std::byte* into) {
-    const std::lock_guard lock(library_mutex);
-    hdf5::quieten();
-    if (!file_) file_.emplace(source_.open());
-    if (std::exchange(layer_, id.layer) != id.layer) open_.clear();
-    auto found = open_.find({id, dtype});
-    if (found == open_.end())
-      found = open_.try_emplace({id, dtype}, hdf5::Group(*file_, name_of(id)), name, hdf5::float_type(dtype))
-                  .first;
-    found->second.read(first, count, into);
-  }
-
- private:
-  const Source& source_;
-  std::optional<hdf5::Id> file_;
-  int layer_ = kNoLayer;
-  std::map<std::pair<TensorId, DType>, hdf5::Dataset> open_;  // each has a cache of chunks
+struct Source {
+  platform::InputFile file;
+  std::optional<hdf5::Id> library;  // The same file in HDF5, if only that can find some dataset's chunks.
 };
 
 class Hdf5Reader : public Trace::Reader {
  public:
-  Hdf5Reader(const Source& source, const std::map<TensorId, StoredName>& names, Repacked& repacked)
-      : source_(source), names_(names), repacked_(repacked) {}
+  Hdf5Reader(const Source& source, const std::map<TensorId, StoredName>& names)
+      : source_(source), names_(names) {}
 
   Tensor read(const TensorKey& key) override {
     const auto [series, own] = enter(key);
@@ -140,9 +115,11 @@ class Hdf5Reader : public Trace::Reader {
     if (const auto found = rows_.find({id, dtype}); found != rows_.end()) return found->second;
     const StoredName& stored = names_.at(id);
     const std::string name = hdf5::values_name(dtype, stored.first_dtype.value_or(dtype));
+    const auto open = [this, id, name, dtype] {
+      return hdf5::Dataset(hdf5::Group(source_.library.value(), name_of(id)), name, hdf5::float_type(dtype));
+    };
     return rows_
-        .try_emplace({id, dtype}, source_, stored.values.at(dtype), name_of(id) + "/" + name,
-                     std::bind_front(&Repacked::read, &repacked_, id, name, dtype))
+        .try_emplace({id, dtype}, source_.file, stored.values.at(dtype), name_of(id) + "/" + name, open)
         .first->second;
   }
 
@@ -152,30 +129,40 @@ class Hdf5Reader : public Trace::Reader {
       return rows_of(id, static_cast<DType>(runs[0].dtype))
           .read(runs[0].offset, runs.back().offset + runs.back().count - runs[0].offset);
     } catch (const hdf5::Error& error) {
-      throw InputError(source_.path(), fmt::format("{} cannot be read: {}", name_of(id), error.what()));
+      throw InputError(source_.file.path(), fmt::format("{} cannot be read: {}", name_of(id), error.what()));
     }
   }
 
   const Source& source_;
   const std::map<TensorId, StoredName>& names_;
-  Repacked& repacked_;
   int layer_ = kNoLayer;
   std::map<std::pair<TensorId, int>, Cursor> cursors_;
   std::map<std::pair<TensorId, DType>, RowReader> rows_;
 };
 
-// It is whole once it has received a survey of its source, and `list_shapes` has run.
-class Hdf5Trace : public Trace, public hdf5::SurveyListener {
- public:
-  explicit Hdf5Trace(std::shared_ptr<const Source> source)
-      : source_(std::move(source)), repacked_(*source_), reader_(*source_, names_, repacked_) {}
+// Has the file surveyed, here or by a guard, and passes on the messages.
+using Survey = std::function<void(const platform::InputFile&, const Send&)>;
 
-  fs::path file(std::optional<int>) const override { return source_->path(); }
-  Tensor read(const TensorKey& key) const override { return reader_.read(key); }
-  std::unique_ptr<Reader> reader() const override {
-    return std::make_unique<Hdf5Reader>(*source_, names_, repacked_);
+class Hdf5Trace : public Trace, private hdf5::SurveyListener {
+ public:
+  Hdf5Trace(platform::InputFile file, const Survey& survey) : source_{std::move(file)} {
+    try {
+      survey(source_.file, [this](std::string_view message) { receive(message); });
+      if (needs_library_) {
+        const auto lock = hdf5::lock_library();
+        source_.library.emplace(hdf5::open_for_reading(source_.file));
+      }
+    } catch (const hdf5::Error& error) {
+      throw hdf5::not_a_trace(source_.file.path(), error);
+    }
+    list_shapes();
   }
 
+  fs::path file(std::optional<int>) const override { return source_.file.path(); }
+  Tensor read(const TensorKey& key) const override { return reader_.read(key); }
+  std::unique_ptr<Reader> reader() const override { return std::make_unique<Hdf5Reader>(source_, names_); }
+
+ private:
   // A map fills several times as fast in the order of its keys.
   void list_shapes() {
     struct Listed {
@@ -197,14 +184,19 @@ class Hdf5Trace : public Trace, public hdf5::SurveyListener {
     }
   }
 
- private:
   void attributes(hdf5::Attributes all) override {
-    header_ = hdf5::parse_header(std::move(all), source_->path());
+    header_ = hdf5::parse_header(std::move(all), source_.file.path());
   }
-  void name(TensorId id) override { current_ = names_.try_emplace(id).first; }
+  void name(const std::string& name) override {
+    const auto id = parse_tensor_name(name);
+    if (!id || name_of(*id) != name)
+      throw InputError(source_.file.path(), "unknown tensor name " + quote(name));
+    current_ = names_.try_emplace(*id).first;
+  }
   void values(DType dtype, hdf5::StoredLayout layout) override {
     StoredName& stored = current_->second;
     if (!stored.first_dtype) stored.first_dtype = dtype;
+    needs_library_ |= layout.chunks.empty();
     stored.values[dtype] = std::move(layout);
   }
 
@@ -214,86 +206,80 @@ class Hdf5Trace : public Trace, public hdf5::SurveyListener {
     if (std::min({run.event, run.seq, run.first, run.count, run.offset}) < 0 ||
         run.seq >= History::kMaxSequences || run.rows > values.rows || run.first > run.rows ||
         run.count > run.rows - run.first || run.offset > values.rows - run.count)
-      throw hdf5::damaged_index(id);
+      throw hdf5::damaged_index(name_of(id));
     if (run.event >= std::ssize(header_.events)) return;  // part of a step that did not end
 
     Series& series = stored.series[static_cast<int>(run.seq)];
     if (series.runs.empty()) series.row = values.row;
-    if (!series.admits(run) || series.row != values.row) throw hdf5::damaged_index(id);
+    if (!series.admits(run) || series.row != values.row) throw hdf5::damaged_index(name_of(id));
     series.runs.push_back(run);
   }
 
-  std::shared_ptr<const Source> source_;
+  Source source_;
+  bool needs_library_ = false;
   std::map<TensorId, StoredName> names_;
   std::map<TensorId, StoredName>::iterator current_;  // in the survey
-  mutable Repacked repacked_;
-  mutable Hdf5Reader reader_;
+  mutable Hdf5Reader reader_{source_, names_};
 };
 
-template <class Work>
-void blame_file(const Source& source, Work work) {
-  try {
-    work();
-  } catch (const hdf5::Error& error) {
-    throw InputError(source.path(), "not a whole firstdiff trace: " + printable(error.what()));
-  }
+struct HeaderListener : hdf5::SurveyListener {
+  void attributes(hdf5::Attributes all) override { texts = std::move(all); }
+  void name(const std::string&) override {}
+  void values(DType, hdf5::StoredLayout) override {}
+  void run(const Run&) override {}
+
+  hdf5::Attributes texts;
+};
+
+fs::path& guard_folder() {
+  static fs::path folder = platform::own_program().parent_path().parent_path() / "lib" / "firstdiff";
+  return folder;
 }
 
-std::unique_ptr<Trace> build_trace(const std::shared_ptr<const Source>& source, const Guarded::Work& survey) {
-  auto trace = std::make_unique<Hdf5Trace>(source);
-  blame_file(*source, [&] { survey([&](std::string_view message) { trace->receive(message); }); });
-  trace->list_shapes();
-  return trace;
-}
-
-Guarded::Work survey_of(const Source& source) {
-  return [&source](const Send& send) {
-    const std::lock_guard lock(library_mutex);
-    hdf5::quieten();
-    blame_file(source, [&] { hdf5::survey(source, send); });
-  };
+std::vector<std::string> guard_command(const char* scope, const fs::path& trace) {
+  return {guard_folder() / "firstdiff-guard", scope, trace};
 }
 
 }  // namespace
 
+void set_guard_folder(const fs::path& folder) { guard_folder() = folder; }
+
 Opening start_opening_hdf5_trace(const fs::path& path) {
-  constexpr double kSeconds = 0.6;
-  constexpr double kSecondsPerByte = 1e-9;  // one call goes through a repacked dataset's list of chunks
-  constexpr size_t kBytes = 160 << 20;
-  const auto source = std::make_shared<const Source>(path);
-  const auto child =
-      std::make_shared<Guarded>(kSeconds + kSecondsPerByte * source->size(), kBytes, survey_of(*source));
-  return [source, child] {
-    return build_trace(source, [&](const Send& receive) {
-      const auto mishap = child->listen(receive);
-      if (mishap && mishap->thrown) throw InputError(*mishap->thrown);
-      if (mishap) throw hdf5::Error("it is so damaged that HDF5 cannot read it");
-    });
+  const auto file = std::make_shared<platform::InputFile>(path);
+  const auto guard = std::make_shared<Guard>(guard_command("all", path), *file);
+  return [file, guard] {
+    return std::make_unique<Hdf5Trace>(std::move(*file),
+                                       [&](const platform::InputFile&, const Send& receive) {
+                                         const auto mishap = guard->listen(receive);
+                                         if (mishap && mishap->thrown) throw InputError(*mishap->thrown);
+                                         if (mishap)
+                                           throw hdf5::Error("it is so damaged that HDF5 cannot read it");
+                                       });
   };
 }
 
 std::unique_ptr<Trace> open_hdf5_trace(const fs::path& path, bool trusted) {
   if (!trusted) return start_opening_hdf5_trace(path)();
-  const auto source = std::make_shared<const Source>(path);
-  return build_trace(source, survey_of(*source));
+  return std::make_unique<Hdf5Trace>(platform::InputFile(path),
+                                     [&](const platform::InputFile& file, const Send& receive) {
+                                       hdf5::survey(file, path, hdf5::Scope::all, receive);
+                                     });
 }
 
-std::optional<TraceHeader> own_trace_header(const std::filesystem::path& path) {
-  constexpr double kSeconds = 2;
-  constexpr size_t kBytes = 160 << 20;
+std::optional<TraceHeader> own_trace_header(const fs::path& path) {
+  std::optional<platform::InputFile> file;
   try {
-    const Source source(path);
-    Guarded child(kSeconds, kBytes, [&](const Send& send) {
-      hdf5::quieten();
-      for (const auto& [name, text] : hdf5::read_attributes(source.open(), path)) send(name + '=' + text);
-    });
-    hdf5::Attributes texts;
-    const auto mishap = child.listen([&](std::string_view message) {
-      const size_t equals = message.find('=');
-      texts.emplace(message.substr(0, equals), message.substr(equals + 1));
-    });
-    if (mishap || !texts.contains("checksum")) return std::nullopt;
-    return hdf5::parse_header(std::move(texts), path);
+    file.emplace(path);
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+  HeaderListener header;
+  const auto mishap = Guard(guard_command("header", path), *file).listen([&](std::string_view news) {
+    header.receive(news);
+  });
+  if (mishap || !header.texts.contains("checksum")) return std::nullopt;
+  try {
+    return hdf5::parse_header(std::move(header.texts), path);
   } catch (const std::runtime_error&) {
     return std::nullopt;
   }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <system_error>
 
 #include "core/formats/limits.h"
 #include "core/simd.h"
@@ -75,7 +76,54 @@ std::vector<H5Z_filter_t> filters_of(hid_t properties) {
   return filters;
 }
 
+// Some releases count a chunk's address from the end of the user block, and others from the file's start.
+bool has_user_block(hid_t dataset) {
+  hsize_t bytes = 0;
+  check(H5Pget_userblock(Id(H5Fget_create_plist(Id(H5Iget_file_id(dataset)))), &bytes));
+  return bytes > 0;
+}
+
+// The address of each block's chunk. Nothing if that would take too long, or if any chunk is not in its
+// place.
+std::vector<int64_t> chunk_addresses(hid_t dataset, const StoredLayout& layout) {
+  std::vector<int64_t> addresses;
+  const int64_t blocks = (layout.rows + layout.block_rows - 1) / layout.block_rows;
+  auto add = [&](hsize_t first, haddr_t address, hsize_t size) {
+    const bool is_next = first == addresses.size() * layout.block_rows && size == layout.chunk_bytes();
+    if (is_next) addresses.push_back(static_cast<int64_t>(address));
+    return is_next;
+  };
+#if H5_VERSION_GE(1, 14, 0)
+  addresses.reserve(blocks);  // No exception may pass through HDF5.
+  auto visit = [&](hsize_t first, haddr_t address, hsize_t size) {
+    return add(first, address, size) && std::ssize(addresses) < blocks ? H5_ITER_CONT : H5_ITER_STOP;
+  };
+  const H5D_chunk_iter_op_t forward = [](const hsize_t* start, unsigned, haddr_t address, hsize_t size,
+                                         void* visitor) {
+    return (*static_cast<decltype(visit)*>(visitor))(start[0], address, size);
+  };
+  check(H5Dchunk_iter(dataset, H5P_DEFAULT, forward, &visit));
+#else
+  // Each call goes through all the chunks before the one that it is asked for. With more chunks than this, it
+  // is quicker to have HDF5 fetch each when it is read.
+  constexpr int64_t kMostChunks = 128;
+  if (blocks > kMostChunks) return {};
+  for (int64_t first = 0; first < layout.rows; first += layout.block_rows) {
+    unsigned skipped_filters = 0;
+    haddr_t address = 0;
+    hsize_t size = 0;
+    check(H5Dget_chunk_info_by_coord(dataset, start_of_row(first, layout.row).data(), &skipped_filters,
+                                     &address, &size));
+    if (!add(first, address, size)) break;
+  }
+#endif
+  if (std::ssize(addresses) != blocks) addresses.clear();
+  return addresses;
+}
+
 }  // namespace
+
+size_t StoredLayout::chunk_bytes() const { return block_rows * row_bytes + kChecksumBytes; }
 
 RowWriter::RowWriter(hid_t file, std::string name, Id type, Shape row, std::function<void(hid_t)> describe)
     : file_(file),
@@ -169,10 +217,11 @@ Dataset::Dataset(const Group& group, const std::string& name, Id type)
 
   std::vector<hsize_t> chunk(extent.size());
   if (layout == H5D_CHUNKED) check(H5Pget_chunk(properties, static_cast<int>(chunk.size()), chunk.data()));
-  direct_ = filters == std::vector{H5Z_FILTER_FLETCHER32} && chunk == with_rows(chunk[0], layout_.row) &&
-            chunk[0] > 0 && chunk[0] <= static_cast<hsize_t>(layout_.block_rows) &&
-            check(H5Tequal(stored_type, type_)) > 0;
-  if (direct_) layout_.block_rows = static_cast<int64_t>(chunk[0]);
+  layout_.direct = filters == std::vector{H5Z_FILTER_FLETCHER32} &&
+                   chunk == with_rows(chunk[0], layout_.row) && chunk[0] > 0 &&
+                   chunk[0] <= static_cast<hsize_t>(layout_.block_rows) &&
+                   check(H5Tequal(stored_type, type_)) > 0;
+  if (layout_.direct) layout_.block_rows = static_cast<int64_t>(chunk[0]);
 }
 
 void Dataset::require_stored(uint64_t stored, uint64_t file_bytes) const {
@@ -183,22 +232,33 @@ void Dataset::require_stored(uint64_t stored, uint64_t file_bytes) const {
 }
 
 void Dataset::locate_rows(uint64_t file_bytes, const std::function<void()>& progressed) {
-  constexpr size_t kChunksAtOnce = 1 << 10;
-  require_stored(direct_ ? file_bytes : H5Dget_storage_size(dataset_), file_bytes);
-  if (!direct_ || layout_.rows == 0) return;
-  const size_t size = layout_.block_rows * layout_.row_bytes + kChecksumBytes;
-  const auto room = std::make_unique_for_overwrite<std::byte[]>(size);
-  std::vector<hsize_t> start = start_of_row(0, layout_.row);
-  for (int64_t first = 0; first < layout_.rows; first += layout_.block_rows) {
-    start[0] = first;
-    hsize_t stored = 0;
-    check(H5Dget_chunk_storage_size(dataset_, start.data(), &stored));
-    if (stored != size) throw wrong_checksum(path_, first);
-    const auto address = locate_chunk(dataset_, start.data(), {room.get(), size});
-    if (!address) return layout_.chunks.clear();
-    layout_.chunks.push_back(static_cast<int64_t>(*address));
-    if (layout_.chunks.size() % kChunksAtOnce == 0) progressed();
+  constexpr int64_t kChunksAtOnce = 1 << 10;
+  require_stored(layout_.direct ? file_bytes : H5Dget_storage_size(dataset_), file_bytes);
+  if (!layout_.direct || layout_.rows == 0) return;
+  if (!has_user_block(dataset_)) layout_.chunks = chunk_addresses(dataset_, layout_);
+  if (!layout_.chunks.empty()) return;
+  for (int64_t block = 0; block * layout_.block_rows < layout_.rows; ++block) {
+    require_chunk(block * layout_.block_rows, layout_.chunk_bytes());
+    if (block % kChunksAtOnce == 0) progressed();
   }
+}
+
+void Dataset::require_chunk(int64_t first, size_t bytes) const {
+  hsize_t stored = 0;
+  check(H5Dget_chunk_storage_size(dataset_, start_of_row(first, layout_.row).data(), &stored));
+  if (stored != bytes) throw wrong_checksum(path_, first);
+}
+
+void Dataset::read_chunk(int64_t first, std::span<std::byte> into) const {
+  require_chunk(first, into.size());
+  const std::vector<hsize_t> start = start_of_row(first, layout_.row);
+  uint32_t skipped_filters = 0;
+#if H5_VERSION_GE(2, 0, 0)
+  size_t size = into.size();
+  check(H5Dread_chunk2(dataset_, H5P_DEFAULT, start.data(), &skipped_filters, into.data(), &size));
+#else
+  check(H5Dread_chunk(dataset_, H5P_DEFAULT, start.data(), &skipped_filters, into.data()));
+#endif
 }
 
 void Dataset::read(int64_t first, int64_t count, std::byte* into) const {
@@ -221,8 +281,9 @@ std::span<const std::byte> RowReader::read(int64_t first, int64_t count) {
       buffer_ = std::make_unique_for_overwrite<std::byte[]>(needed);
       capacity_ = needed;
     }
-    if (layout_.chunks.empty()) {
-      library_(begin, std::min(end, layout_.rows) - begin, buffer_.get());
+    if (!layout_.direct) {
+      const auto lock = lock_library();
+      dataset().read(begin, std::min(end, layout_.rows) - begin, buffer_.get());
     } else {
       for (int64_t at = begin; at < end; at += block_rows) read_chunk(at, &buffer_[(at - begin) * row_bytes]);
     }
@@ -232,10 +293,28 @@ std::span<const std::byte> RowReader::read(int64_t first, int64_t count) {
   return {&buffer_[(first - begin_) * row_bytes], static_cast<size_t>(count * row_bytes)};
 }
 
+// The caller holds the library's lock.
+const Dataset& RowReader::dataset() {
+  if (!dataset_) dataset_.emplace(open_());
+  if (dataset_->layout().row != layout_.row) throw Error(path_ + " changed while it was being read");
+  return *dataset_;
+}
+
 // The checksum lands where the next chunk will.
-void RowReader::read_chunk(int64_t first, std::byte* into) const {
-  const size_t size = layout_.block_rows * layout_.row_bytes;
-  source_.read(layout_.chunks.at(first / layout_.block_rows), {into, size + kChecksumBytes});
+void RowReader::read_chunk(int64_t first, std::byte* into) {
+  const std::span chunk(into, layout_.chunk_bytes());
+  if (layout_.chunks.empty()) {
+    const auto lock = lock_library();
+    dataset().read_chunk(first, chunk);
+  } else {
+    try {
+      if (!file_.read(layout_.chunks.at(first / layout_.block_rows), chunk))
+        throw Error("the file ends too soon");
+    } catch (const std::system_error& error) {
+      throw Error(error.what());
+    }
+  }
+  const size_t size = chunk.size() - kChecksumBytes;
   uint32_t sum = 0;
   std::memcpy(&sum, into + size, kChecksumBytes);
   if (sum != fletcher32({into, size})) throw wrong_checksum(path_, first);

@@ -2,7 +2,7 @@
 // go to and from the file directly: the library's pipeline takes 20 µs a call, and copies and sums slowly.
 #pragma once
 
-#include "harness/trace/hdf5_source.h"
+#include "harness/trace/hdf5.h"
 
 namespace firstdiff::hdf5 {
 
@@ -35,8 +35,11 @@ class RowWriter {
 struct StoredLayout {
   int64_t rows = 0, row_bytes = 0;
   int64_t block_rows = 0;  // so many are read at once
+  bool direct = false;     // Each block is one chunk, as RowWriter makes them. After h5repack it may not be.
   Shape row;
-  std::vector<int64_t> chunks;  // where each block is in the file; empty if only HDF5 can read them
+  std::vector<int64_t> chunks;  // where each block is in the file; empty if only HDF5 can find them
+
+  size_t chunk_bytes() const;  // with the checksum
 };
 
 // The datasets of one tensor name.
@@ -53,38 +56,45 @@ class Dataset {
   Dataset(const Group& group, const std::string& name, Id type);
 
   const StoredLayout& layout() const { return layout_; }
-  // Finds the chunks, if they are as RowWriter makes them. Throws Error if the dataset claims more than it
-  // stores.
+  // Notes where the chunks are, if HDF5 can tell that quickly. Throws Error if the dataset claims more than
+  // it stores.
   void locate_rows(uint64_t file_bytes, const std::function<void()>& progressed);
-  void read(int64_t first, int64_t count, std::byte* into) const;  // through the library
+  // The chunk that starts at row `first`, with its checksum, which is not verified. The layout must be
+  // direct.
+  void read_chunk(int64_t first, std::span<std::byte> into) const;
+  void read(int64_t first, int64_t count, std::byte* into) const;  // through HDF5's filters
 
  private:
   void require_stored(uint64_t stored, uint64_t file_bytes) const;
+  void require_chunk(int64_t first, size_t bytes) const;
 
   std::string path_;
   Id dataset_, type_;
   StoredLayout layout_;
-  bool direct_ = false, deflated_ = false;
+  bool deflated_ = false;
 };
 
-// It calls HDF5 only through `library`, and only where the layout has no chunks.
+// Where the layout has the chunks' places, this never calls HDF5, so threads do not wait for each other.
+// Otherwise it opens the dataset when it first needs it.
 class RowReader {
  public:
-  using Library = std::function<void(int64_t first, int64_t count, std::byte* into)>;
+  using Open = std::function<Dataset()>;
 
-  RowReader(const Source& source, const StoredLayout& layout, std::string path, Library library)
-      : source_(source), layout_(layout), path_(std::move(path)), library_(std::move(library)) {}
+  RowReader(const platform::InputFile& file, const StoredLayout& layout, std::string path, Open open)
+      : file_(file), layout_(layout), path_(std::move(path)), open_(std::move(open)) {}
 
-  // Valid until the next call.
+  // Valid until the next call. Throws Error.
   std::span<const std::byte> read(int64_t first, int64_t count);
 
  private:
-  void read_chunk(int64_t first, std::byte* into) const;
+  const Dataset& dataset();
+  void read_chunk(int64_t first, std::byte* into);
 
-  const Source& source_;
+  const platform::InputFile& file_;
   const StoredLayout& layout_;
   std::string path_;
-  Library library_;
+  Open open_;
+  std::optional<Dataset> dataset_;
   int64_t begin_ = 0, end_ = 0;  // the rows in the buffer
   std::unique_ptr<std::byte[]> buffer_;
   int64_t capacity_ = 0;

@@ -12,14 +12,14 @@
 namespace firstdiff::hdf5 {
 namespace {
 
-// A message's first byte. What follows is text for an attribute, and else 64-bit numbers.
+// A message's first byte. What follows is text for an attribute or a name, and else 64-bit numbers.
 enum class News : char {
   progress,
   attribute,  // its name, a zero byte, its value
   no_more_attributes,
   name,
   chunks,  // some addresses of the next values
-  values,  // dtype, rows, bytes in a row, rows in a block, the row's shape
+  values,  // dtype, rows, bytes in a row, rows in a block, whether direct, the row's shape
   runs,
 };
 
@@ -52,12 +52,14 @@ std::vector<std::string> tensor_names(hid_t file) {
 
 class Surveyor {
  public:
-  Surveyor(const Source& source, const Send& send) : source_(source), send_(send), file_(source.open()) {}
+  Surveyor(const platform::InputFile& source, const Send& send)
+      : source_(source), send_(send), file_(open_for_reading(source)) {}
 
-  void run() const {
-    for (const auto& [name, text] : read_attributes(file_, source_.path()))
+  void run(const std::string& origin, Scope scope) const {
+    for (const auto& [name, text] : read_attributes(file_, origin))
       send_(message_of<char>(News::attribute, std::string(name).append(1, '\0').append(text)));
     tell(News::no_more_attributes);
+    if (scope == Scope::header) return;
     for (const std::string& name : tensor_names(file_)) tell_tensor(name);
   }
 
@@ -73,16 +75,14 @@ class Surveyor {
   }
 
   void tell_tensor(const std::string& name) const {
-    const auto id = parse_tensor_name(name);
-    if (!id || name_of(*id) != name) throw InputError(source_.path(), "unknown tensor name " + quote(name));
     send_(message_of<char>(News::name, name));
     const Group group(file_, name);
-    const Dataset index = open(group, "index", Id(H5Tcopy(H5T_NATIVE_INT64)));
-    const StoredLayout& layout = index.layout();
+    Dataset index = open(group, "index", Id(H5Tcopy(H5T_NATIVE_INT64)));
+    const StoredLayout layout = index.layout();
     if (layout.row != Shape{kRunColumns} || layout.rows > static_cast<int64_t>(source_.size()))
-      throw damaged_index(*id);
+      throw damaged_index(name);
 
-    RowReader reader(source_, layout, name + "/index", std::bind_front(&Dataset::read, &index));
+    RowReader reader(source_, layout, name + "/index", [&] { return std::move(index); });
     std::optional<DType> first_dtype;
     std::set<DType> told;
     for (int64_t first = 0; first < layout.rows; first += layout.block_rows) {
@@ -90,7 +90,7 @@ class Surveyor {
       for (size_t at = 0; at < block.size(); at += sizeof(Run)) {
         Run run{};
         std::memcpy(&run, &block[at], sizeof run);
-        if (run.dtype < 0 || run.dtype > static_cast<int64_t>(DType::f64)) throw damaged_index(*id);
+        if (run.dtype < 0 || run.dtype > static_cast<int64_t>(DType::f64)) throw damaged_index(name);
         const auto dtype = static_cast<DType>(run.dtype);
         if (!first_dtype) first_dtype = dtype;
         if (told.insert(dtype).second)
@@ -102,7 +102,7 @@ class Surveyor {
 
   void tell_values(DType dtype, const Dataset& values) const {
     const StoredLayout& layout = values.layout();
-    if (layout.chunks.empty()) {
+    if (!layout.direct) {
       std::vector<std::byte> block(layout.block_rows * layout.row_bytes);
       for (int64_t first = 0; first < layout.rows; first += layout.block_rows) {
         values.read(first, std::min(layout.block_rows, layout.rows - first), block.data());
@@ -115,19 +115,26 @@ class Surveyor {
       rest = rest.subspan(some.size());
     }
     std::vector<int64_t> numbers{static_cast<int64_t>(dtype), layout.rows, layout.row_bytes,
-                                 layout.block_rows};
+                                 layout.block_rows, layout.direct};
     numbers.insert(numbers.end(), layout.row.begin(), layout.row.end());
     tell(News::values, numbers);
   }
 
-  const Source& source_;
+  const platform::InputFile& source_;
   const Send& send_;
   Id file_;
 };
 
 }  // namespace
 
-void survey(const Source& source, const Send& send) { Surveyor(source, send).run(); }
+void survey(const platform::InputFile& file, const std::string& origin, Scope scope, const Send& send) {
+  const auto lock = lock_library();
+  try {
+    Surveyor(file, send).run(origin, scope);
+  } catch (const Error& error) {
+    throw not_a_trace(origin, error);
+  }
+}
 
 void SurveyListener::receive(std::string_view message) {
   const std::string_view body = message.substr(1);
@@ -141,7 +148,7 @@ void SurveyListener::receive(std::string_view message) {
       attributes(std::move(attributes_));
       break;
     case News::name:
-      name(parse_tensor_name(body).value());
+      name(std::string(body));
       break;
     case News::chunks:
       for (const int64_t address : items_in<int64_t>(body)) chunks_.push_back(address);
@@ -149,8 +156,8 @@ void SurveyListener::receive(std::string_view message) {
     case News::values: {
       const auto numbers = items_in<int64_t>(body);
       values(static_cast<DType>(numbers.at(0)),
-             {numbers.at(1), numbers.at(2), numbers.at(3), Shape(numbers.begin() + 4, numbers.end()),
-              std::exchange(chunks_, {})});
+             {numbers.at(1), numbers.at(2), numbers.at(3), numbers.at(4) != 0,
+              Shape(numbers.begin() + 5, numbers.end()), std::exchange(chunks_, {})});
       break;
     }
     case News::runs:
@@ -159,6 +166,12 @@ void SurveyListener::receive(std::string_view message) {
   }
 }
 
-Error damaged_index(TensorId id) { return Error{fmt::format("the index of {} is damaged", name_of(id))}; }
+Error damaged_index(const std::string& name) {
+  return Error{fmt::format("the index of {} is damaged", name)};
+}
+
+InputError not_a_trace(const std::string& origin, const Error& cause) {
+  return {origin, "not a whole firstdiff trace: " + printable(cause.what())};
+}
 
 }  // namespace firstdiff::hdf5

@@ -1,13 +1,17 @@
 // All that HDF5 has to say about a trace, as messages, so that a child process can do the asking.
 #pragma once
 
+#include "core/error.h"
 #include "harness/trace/guard.h"
 #include "harness/trace/hdf5_rows.h"
 
 namespace firstdiff::hdf5 {
 
-// Also tries every later call of HDF5 that the file could break. Throws Error or InputError.
-void survey(const Source& source, const Send& send);
+enum class Scope { header, all };
+
+// Also tries every later call of HDF5 that the file could break. Throws InputError, which starts with
+// `origin`.
+void survey(const platform::InputFile& file, const std::string& origin, Scope scope, const Send& send);
 
 // Takes the messages of a survey. For each tensor name, its values of a type come before any run of that
 // type.
@@ -18,7 +22,7 @@ class SurveyListener {
 
  protected:
   virtual void attributes(Attributes all) = 0;
-  virtual void name(TensorId id) = 0;
+  virtual void name(const std::string& name) = 0;
   virtual void values(DType dtype, StoredLayout layout) = 0;
   virtual void run(const Run& run) = 0;
 
@@ -27,6 +31,7 @@ class SurveyListener {
   std::vector<int64_t> chunks_;
 };
 
-Error damaged_index(TensorId id);
+Error damaged_index(const std::string& name);
+InputError not_a_trace(const std::string& origin, const Error& cause);
 
 }  // namespace firstdiff::hdf5

@@ -1,5 +1,3 @@
-#include <fcntl.h>
-
 #include <cstring>
 
 #include "core/error.h"
@@ -31,11 +29,7 @@ Id checksummed_access() {
 
 Id create_file(const std::filesystem::path& path) {
   Id file(H5Fcreate(path.c_str(), H5F_ACC_TRUNC, without_times(H5P_FILE_CREATE), checksummed_access()));
-  // A worker that starts meanwhile must not inherit the file, or it would hold HDF5's lock for as long as it
-  // lives.
-  void* descriptor = nullptr;
-  check(H5Fget_vfd_handle(file, H5P_DEFAULT, &descriptor));
-  fcntl(*static_cast<int*>(descriptor), F_SETFD, FD_CLOEXEC);
+  hdf5::keep_from_children(file);
   return file;
 }
 
@@ -138,6 +132,7 @@ class Hdf5Writer : public TraceSink {
  private:
   template <class Work>
   void writing(Work work) {
+    const auto lock = hdf5::lock_library();
     try {
       work();
     } catch (const hdf5::Error& error) {
@@ -163,7 +158,7 @@ int64_t hdf5_tensor_bytes(int64_t times, int64_t rows, int64_t row_bytes) {
 }
 
 std::unique_ptr<TraceSink> create_hdf5_trace(const std::filesystem::path& path, const Schema& table) {
-  hdf5::quieten();
+  const auto lock = hdf5::lock_library();
   try {
     return std::make_unique<Hdf5Writer>(path, table);
   } catch (const hdf5::Error& error) {
@@ -172,6 +167,7 @@ std::unique_ptr<TraceSink> create_hdf5_trace(const std::filesystem::path& path, 
 }
 
 void rewrite_hdf5_header(const std::filesystem::path& path, const TraceHeader& header) {
+  const auto lock = hdf5::lock_library();
   try {
     Id file(H5Fopen(path.c_str(), H5F_ACC_RDWR, checksummed_access()));
     for (const auto& [name, text] : hdf5::read_attributes(file, path)) check(H5Adelete(file, name.c_str()));

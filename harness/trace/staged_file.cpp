@@ -1,18 +1,11 @@
-// No system call replaces several files at once, but one replaces a link. So each name briefly becomes a link
-// to current/NAME, where `current` leads to `old`, which has the earlier files. Then `current` is turned to
-// `new`, and each link is replaced by the file that it leads to. No other step changes what a name holds.
 #include "harness/trace/staged_file.h"
-
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include <cerrno>
 #include <cstring>
 #include <fstream>
 
 #include "core/error.h"
+#include "core/platform/files.h"
 
 namespace firstdiff {
 namespace {
@@ -47,28 +40,19 @@ void check_replaceable(const fs::path& file, const IsOurs& is_ours) {
 class FolderLock {
  public:
   explicit FolderLock(const fs::path& folder) : file_(folder / ".firstdiff-lock") {
-    for (;; close(descriptor_)) {
-      descriptor_ = open(file_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
-      if (descriptor_ < 0) return;
-      while (flock(descriptor_, LOCK_EX) != 0 && errno == EINTR) continue;
-      // The last holder removes the file, and a lock on a removed file keeps nobody out.
-      struct stat held {
-      }, named{};
-      if (fstat(descriptor_, &held) != 0) return;
-      if (stat(file_.c_str(), &named) == 0 && named.st_ino == held.st_ino) return;
-    }
+    std::error_code ignored;
+    lock_ = platform::LockFile::lock(file_, ignored);
   }
   FolderLock(const FolderLock&) = delete;
   FolderLock& operator=(const FolderLock&) = delete;
   ~FolderLock() {
-    if (descriptor_ < 0) return;
-    unlink(file_.c_str());
-    close(descriptor_);
+    std::error_code ignored;
+    if (lock_) fs::remove(file_, ignored);
   }
 
  private:
   fs::path file_;
-  int descriptor_ = -1;
+  platform::LockFile lock_;
 };
 
 FileNames files_below(const fs::path& folder) {
@@ -80,25 +64,17 @@ FileNames files_below(const fs::path& folder) {
   return names;
 }
 
-fs::path target_of(const fs::path& work) { return work.parent_path().parent_path(); }
-
-fs::path way_to_current(const fs::path& work, const fs::path& name) {
-  return fs::relative(work, (target_of(work) / name).parent_path()) / "current" / name;
-}
-
-void put_link(const fs::path& work, const fs::path& to, const fs::path& link) {
-  fs::create_symlink(to, work / "link");
-  fs::rename(work / "link", link);
-}
-
-// Leaves plain files, whichever way `current` leads and however far a killed process had come.
-void settle(const fs::path& work) {
-  if (!is_there(work / "current")) return;
+// Earlier releases replaced a result through links to `current`, which leads to the folder `old` or `new`. If
+// one was killed then, its hidden folder has the only copy of the files, and they take the links' places.
+void rescue_linked_files(const fs::path& work) {
+  if (!fs::is_symlink(work / "current")) return;
   FileNames names = files_below(work / "old");
   names.merge(files_below(work / "new"));
   for (const fs::path& name : names) {
-    const fs::path link = target_of(work) / name, file = work / "current" / name;
-    if (!fs::is_symlink(link) || fs::read_symlink(link) != way_to_current(work, name)) continue;
+    const fs::path link = work.parent_path().parent_path() / name, file = work / "current" / name;
+    if (!fs::is_symlink(link) ||
+        fs::read_symlink(link) != fs::relative(work, link.parent_path()) / "current" / name)
+      continue;
     if (is_there(file)) {
       fs::rename(file, link);
     } else {
@@ -107,30 +83,12 @@ void settle(const fs::path& work) {
   }
 }
 
-// False if this file system has no links.
-bool keep_earlier(const fs::path& work, const FileNames& names) {
-  try {
-    for (const fs::path& name : names) {
-      made((work / "old" / name).parent_path());
-      if (is_there(target_of(work) / name)) fs::create_hard_link(target_of(work) / name, work / "old" / name);
-    }
-    fs::create_symlink("old", work / "current");
-    return true;
-  } catch (const fs::filesystem_error& error) {
-    using enum std::errc;
-    const std::error_code code = error.code();
-    if (code == operation_not_permitted || code == not_supported || code == function_not_supported)
-      return false;
-    throw;
-  }
-}
-
 }  // namespace
 
 void with_folder_locked(const fs::path& folder, const std::function<void()>& work) {
   const FolderLock lock(folder);
   try {
-    const TempDir sweeping(folder, "out", settle);
+    const TempDir sweeping(folder, "out", rescue_linked_files);
   } catch (const InputError&) {  // it has swept by then, and `work` may need no new folder
   }
   work();
@@ -150,54 +108,24 @@ void require_replaceable(const fs::path& folder, const FileNames& names, const I
 StagedFolder::StagedFolder(fs::path target, IsOurs is_ours)
     : target_(std::move(target)), is_ours_(std::move(is_ours)) {
   const FolderLock lock(made(target_));
-  fresh_ = made(work_.emplace(target_, "out", settle).path() / "new");
+  work_.emplace(target_, "out", rescue_linked_files);
 }
 
-void StagedFolder::commit(const Stale& stale) {
+void StagedFolder::commit(const std::function<void(const FileNames&)>& publish_all) {
   try {
-    with_folder_locked(target_, [&] { replace(stale ? stale() : FileNames()); });
+    with_folder_locked(target_, [&] {
+      const FileNames names = files_below(path());
+      for (const fs::path& name : names) check_replaceable(target_ / name, is_ours_);
+      for (const fs::path& name : names) made((target_ / name).parent_path());
+      if (publish_all) return publish_all(names);
+      for (const fs::path& name : names) publish(name);
+    });
   } catch (const fs::filesystem_error& error) {
     throw InputError(target_, "cannot be written: " + error.code().message());
   }
 }
 
-void StagedFolder::replace(const FileNames& dropped) {
-  FileNames names = files_below(fresh_);
-  for (const fs::path& name : names) check_replaceable(target_ / name, is_ours_);
-  for (const fs::path& name : names) made((target_ / name).parent_path());
-  names.insert(dropped.begin(), dropped.end());
-  if (names.size() > 1 && keep_earlier(work_->path(), names)) {
-    switch_over(names);
-  } else {
-    // Without links, the best that can be done is never to show old and new files side by side.
-    for (const fs::path& name : names.size() > 1 ? names : dropped) fs::remove(target_ / name);
-    for (const fs::path& name : files_below(fresh_)) fs::rename(fresh_ / name, target_ / name);
-  }
-  for (const fs::path& name : dropped) {
-    if (name.has_parent_path()) rmdir((target_ / name.parent_path()).c_str());  // only if it is empty
-  }
-}
-
-void StagedFolder::switch_over(const FileNames& names) {
-  const fs::path work = work_->path();
-  std::exception_ptr failure;
-  try {
-    // Whoever may read the folder must be able to follow the links.
-    fs::permissions(work.parent_path(), fs::perms::group_exec | fs::perms::others_exec,
-                    fs::perm_options::add);
-    for (const fs::path& name : names) put_link(work, way_to_current(work, name), target_ / name);
-    put_link(work, "new", work / "current");
-  } catch (...) {
-    failure = std::current_exception();
-  }
-  try {
-    settle(work);
-  } catch (...) {
-    work_->abandon();  // some links still lead there
-    throw;
-  }
-  if (failure) std::rethrow_exception(failure);
-}
+void StagedFolder::publish(const fs::path& name) const { fs::rename(path() / name, target_ / name); }
 
 void replace_files(const fs::path& folder, const IsOurs& is_ours,
                    const std::function<void(StagedFolder&)>& fill) {

@@ -16,34 +16,32 @@ using FileNames = std::set<std::filesystem::path>;  // relative to a folder
 // Tells from its content whether firstdiff wrote a plain file. If there is no such function, it wrote none.
 using IsOurs = std::function<bool(const std::filesystem::path& file)>;
 
-// Runs `work` while no other process is replacing files in the folder, after finishing what a killed one had
-// begun there. Calls for one folder must not nest.
+// Runs `work` while no other process is replacing files in the folder, after clearing away what a killed one
+// left there. Calls for one folder must not nest.
 void with_folder_locked(const std::filesystem::path& folder, const std::function<void()>& work);
 
 // Throws InputError unless each name is free, or is an empty file or one of ours. Every commit checks this,
 // but a job that takes long should also ask before it starts.
 void require_replaceable(const std::filesystem::path& folder, const FileNames& names, const IsOurs& is_ours);
 
-// Whenever the process is killed, the folder shows all of the earlier files or all of the new ones. Of two
-// processes, the one that commits last wins. Failures throw InputError.
+// Each file takes its place by a rename, so it is never seen in part. Of two processes, the one that commits
+// last wins. Failures throw InputError.
 class StagedFolder {
  public:
-  // Names the earlier files that are to go with no successor. It is called with the folder locked.
-  using Stale = std::function<FileNames()>;
-
   explicit StagedFolder(std::filesystem::path target, IsOurs is_ours = {});  // makes the folder
 
-  const std::filesystem::path& path() const { return fresh_; }  // for the new files, in subfolders too
-  void commit(const Stale& stale = {});
+  // For the new files, in subfolders too.
+  const std::filesystem::path& path() const { return work_->path(); }
+
+  // Locks the target, checks that every new file may take its place, and publishes each. A caller that needs
+  // them in some order passes `publish_all`, which is given their names.
+  void commit(const std::function<void(const FileNames&)>& publish_all = {});
+  void publish(const std::filesystem::path& name) const;
 
  private:
-  void replace(const FileNames& dropped);
-  void switch_over(const FileNames& names);
-
   std::filesystem::path target_;
   IsOurs is_ours_;
   std::optional<TempDir> work_;
-  std::filesystem::path fresh_;
 };
 
 // Stages, and calls `fill`, which writes and commits. Errors name each file by the place that it was meant

@@ -100,8 +100,8 @@ class TraceSink {
   virtual void finish(const TraceHeader& header) = 0;
 };
 
-// A trace that is being opened in the background. The call waits for it, on any thread, and throws
-// InputError.
+// A trace that is being opened in the background. It is called once, on any thread, waits for the
+// trace, and throws InputError.
 using Opening = std::function<std::unique_ptr<Trace>()>;
 
 // The table, which must outlive the result, may be null as below.

@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "core/platform/process.h"
 #include "fixtures/models/presets.h"
 #include "harness/cli/command_line.h"
 #include "harness/jobs/requests.h"
@@ -200,6 +201,8 @@ void translate(std::exception_ptr thrown) {
 
 PYBIND11_MODULE(_native, module) {
   py::register_local_exception_translator(translate);
+  set_guard_folder(platform::library_holding(reinterpret_cast<const void*>(&translate)).parent_path() /
+                   "lib");
   bind_engines(module);
   bind_pass(module);
   bind_request_parts(module);

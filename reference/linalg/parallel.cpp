@@ -1,18 +1,20 @@
-// OpenMP only lends the threads. With its tasks, a thread that waits for one cannot help with the loops
-// inside it.
+// A thread that waits for the end of its loop helps with the loops inside it, so nested loops leave none
+// idle.
 #include "reference/linalg/parallel.h"
-
-#include <omp.h>
 
 #include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <cstdlib>
 #include <exception>
 #include <mutex>
 #include <thread>
+#include <tuple>
 #include <utility>
 #include <vector>
+
+#include "core/platform/machine.h"
 
 namespace firstdiff::reference {
 namespace {
@@ -32,26 +34,44 @@ thread_local int own_depth = 0;
 
 class Team {
  public:
-  void run(Loop& loop) {
-    std::unique_lock lock(mutex_);
-    open_.push_back(&loop);
-    announce();
-    while (loop.begun < loop.count) run_item(loop, lock);
-    help(loop.depth, lock, [&] { return loop.ended == loop.count; });
-  }
-
-  void serve() {
-    std::unique_lock lock(mutex_);
-    help(0, lock, [&] { return dismissed_; });
-  }
-
-  void dismiss() {
+  explicit Team(int threads) : most_helpers_(threads - 1) { own_team = this; }
+  Team(const Team&) = delete;
+  Team& operator=(const Team&) = delete;
+  ~Team() {
+    own_team = nullptr;
     const std::lock_guard lock(mutex_);
     dismissed_ = true;
     announce();
   }
 
+  void run(Loop& loop) {
+    std::unique_lock lock(mutex_);
+    open_.push_back(&loop);
+    hire();
+    announce();
+    while (loop.begun < loop.count) run_item(loop, lock);
+    help(loop.depth, lock, [&] { return loop.ended == loop.count; });
+  }
+
  private:
+  // Threads start only when there are items for them, so that a small job on a large machine stays cheap.
+  void hire() {
+    int64_t waiting = -1;  // The caller takes one item itself.
+    for (const Loop* loop : open_) waiting += loop->count - loop->begun;
+    try {
+      while (std::ssize(helpers_) < most_helpers_ && std::ssize(helpers_) - busy_helpers_ < waiting)
+        helpers_.emplace_back([this] { serve(); });
+    } catch (const std::exception&) {
+      most_helpers_ = std::ssize(helpers_);
+    }
+  }
+
+  void serve() {
+    own_team = this;
+    std::unique_lock lock(mutex_);
+    help(0, lock, [&] { return dismissed_; });
+  }
+
   void announce() {
     ++news_;
     changed_.notify_all();
@@ -81,7 +101,10 @@ class Team {
     while (!done()) {
       const auto found = std::ranges::find_if(open_, [&](const Loop* loop) { return loop->depth > depth; });
       if (found != open_.end()) {
+        const int is_idle_helper = depth == 0 ? 1 : 0;
+        busy_helpers_ += is_idle_helper;
         run_item(**found, lock);
+        busy_helpers_ -= is_idle_helper;
       } else {
         wait_for_news(lock);
       }
@@ -103,6 +126,8 @@ class Team {
   std::atomic<uint64_t> news_ = 0;
   std::vector<Loop*> open_;  // those with items that no thread has begun, the oldest first
   bool dismissed_ = false;
+  int64_t most_helpers_, busy_helpers_ = 0;
+  std::vector<std::jthread> helpers_;  // They come last, to be joined before the rest is destroyed.
 };
 
 }  // namespace
@@ -111,30 +136,24 @@ void parallel_for(int64_t count, const std::function<void(int64_t)>& body) {
   if (count == 1) body(0);
   if (count <= 1) return;
   Loop loop{body, count, own_depth + 1};
-  with_threads([&] { own_team->run(loop); });
+  if (own_team) {
+    own_team->run(loop);
+  } else {
+    Team(default_threads()).run(loop);
+  }
   if (loop.thrown) std::rethrow_exception(loop.thrown);
 }
 
-void with_threads(const std::function<void()>& job) {
+int default_threads() {
+  const char* text = std::getenv("OMP_NUM_THREADS");
+  const int asked = text ? std::atoi(text) : 0;
+  return asked > 0 ? asked : platform::usable_cores();
+}
+
+void with_threads(const std::function<void()>& job, int threads) {
   if (own_team) return job();
-  Team team;
-  std::exception_ptr thrown;
-#pragma omp parallel
-  {
-    own_team = &team;
-    if (omp_get_thread_num() == 0) {
-      try {
-        job();
-      } catch (...) {
-        thrown = std::current_exception();
-      }
-      team.dismiss();
-    } else {
-      team.serve();
-    }
-    own_team = nullptr;
-  }
-  if (thrown) std::rethrow_exception(thrown);
+  Team team(threads);
+  job();
 }
 
 }  // namespace firstdiff::reference

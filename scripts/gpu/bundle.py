@@ -20,6 +20,7 @@ SCRIPTS = ("prove.py", "checks.py", "logbook.py", "results.py", "peer.py")
 K_QUANTS = "oracles/qwen3_5_q4_k_m/model.gguf"  # no preset has these types
 PROGRAMS = (
     "bin/firstdiff",
+    "lib/firstdiff/firstdiff-guard",
     "lib/firstdiff/firstdiff-worker",
     *(f"lib/firstdiff/{engine}{kind}.so" for engine in ("cuda", "cuda-sim") for kind in ("", "-mutant")),
     "lib/firstdiff/reference.so",

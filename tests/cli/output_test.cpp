@@ -186,14 +186,19 @@ TEST_F(Output, AJobWithoutAVerdictLeavesNoEarlierOne) {
                 AllOf(testing::SizeIs(4), testing::Each(testing::Key(testing::EndsWith(".h5")))))
         << testing::PrintToString(words);
   }
-  // OpenMP calls exit() when it cannot start a thread.
-  put_earlier_result(out);
-  const Words no_threads{"env", "OMP_NUM_THREADS=2", "OMP_STACKSIZE=1000000G", program()};
-  EXPECT_EQ(Started(no_threads + check_into(stored("dump"))).wait().status, 2);
-  EXPECT_FALSE(fs::exists(out / "report.md"));
-
   firstdiff(check_into(stored("dump")));
   EXPECT_EQ(listing_of(out), kReports);
+}
+
+// Without the guard, the program cannot tell whether a trace is its own.
+TEST_F(Output, AMissingGuardIsNamedAndLeavesNoEarlierVerdict) {
+  put_earlier_result(out);
+  fs::create_directory(at("bin"));
+  fs::copy_file(program(), at("bin/firstdiff"));
+  const Outcome alone = Started(Words{at("bin/firstdiff")} + check_into(stored("dump"))).wait();
+  EXPECT_EQ(alone.status, 2);
+  EXPECT_THAT(alone.err, HasSubstr("lib/firstdiff/firstdiff-guard: cannot be started"));
+  EXPECT_EQ(listing_of(out), (Listing{"candidate.h5", "reference.h5"}));
 }
 
 TEST_F(Output, AFailedRecordingLeavesAWholeTraceAsItIs) {

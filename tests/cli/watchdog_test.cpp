@@ -98,14 +98,14 @@ TEST(Watchdog, TheReferencesOwnCrashIsNoVerdict) {
   EXPECT_THAT(run.err, HasSubstr("own reference failed in step 2"));
 }
 
-TEST(Watchdog, ALibraryThatExitsGivesNoVerdict) {
-  // OpenMP calls exit(1) when it finds no memory for a thread. The dump is right, and needs no engine.
+TEST(Watchdog, AJobGoesOnWithoutTheThreadsThatCannotStart) {
+  // Each thread's stack would be larger than all the memory allowed. The dump is right, and needs no engine.
   const fs::path dumps = fixtures_dir() / "dumps";
-  const Outcome check = Started({"env", "OMP_NUM_THREADS=2", "OMP_STACKSIZE=1000000G", program(), "check",
-                                 "--model", dumps / "model", dumps / "clean_fp32"})
-                            .wait();
-  EXPECT_EQ(check.status, 2);
-  EXPECT_THAT(check.err, HasSubstr("no verdict"));
+  const Outcome check =
+      Started({"sh", "-c", R"(ulimit -s 4000000 && ulimit -v 2000000 && OMP_NUM_THREADS=4 exec "$@")", "sh",
+               program(), "check", "--model", dumps / "model", dumps / "clean_fp32", "--json"})
+          .wait();
+  EXPECT_EQ(check.first(), "pass");
 }
 
 TEST(Watchdog, AnEngineMayPrintAfterTheReaderHasGone) {

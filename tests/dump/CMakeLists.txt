@@ -1,6 +1,7 @@
 find_package(ZLIB REQUIRED)
 
 firstdiff_test(dump_test SOURCES reader_test.cpp writer_test.cpp PRIVATE jobs ZLIB::ZLIB)
+add_dependencies(dump_test firstdiff-guard)
 
 # The examples are a project of their own. This puts them under our warnings and in compile_commands.json.
 add_library(example_sources OBJECT

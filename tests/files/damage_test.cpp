@@ -1,5 +1,4 @@
 // Traces that are damaged, or that reach outside their file.
-#include <csignal>
 #include <random>
 
 #include "harness/compare/diff.h"
@@ -16,8 +15,7 @@ using hdf5::check;
 using hdf5::Id;
 
 // All that a trace says.
-std::string content_of(const fs::path& path) {
-  const auto trace = open_hdf5_trace(path);
+std::string content_of(const std::unique_ptr<Trace>& trace) {
   const TraceHeader& header = trace->header();
   std::string all =
       header.engine + header.fingerprint + header.precision.json_text() + std::to_string(header.steps);
@@ -30,6 +28,8 @@ std::string content_of(const fs::path& path) {
   }
   return all;
 }
+
+std::string content_of(const fs::path& path) { return content_of(open_hdf5_trace(path)); }
 
 class Damage : public testing::Test {
  protected:
@@ -151,6 +151,36 @@ TEST_F(Damage, ValuesMayBeRepackedButMustBeThere) {
   EXPECT_THAT(error(), HasSubstr("which the file does not hold"));
 }
 
+// HDF5 1.10 cannot list so many chunks quickly, so there it fetches each.
+TEST_F(Damage, ALongDatasetIsVerifiedAndReadFromTheFileThatWasOpened) {
+  std::vector<double> values = read_dataset(path, kValues);
+  const std::string second_row(reinterpret_cast<const char*>(&values[model.vocab]), 64);
+  {
+    const Id file(H5Fopen(path.c_str(), H5F_ACC_RDWR, H5P_DEFAULT)),
+        properties(H5Pcreate(H5P_DATASET_CREATE));
+    const std::vector<hsize_t> chunk{1, extent[1]}, longer{2000, extent[1]};
+    values.resize(longer[0] * longer[1]);
+    check(H5Ldelete(file, kValues, H5P_DEFAULT));
+    check(H5Pset_chunk(properties, 2, chunk.data()));
+    check(H5Pset_fletcher32(properties));
+    const Id dataset(
+        H5Dcreate2(file, kValues, H5T_IEEE_F64LE, hdf5::space(longer), H5P_DEFAULT, properties, H5P_DEFAULT));
+    check(H5Dwrite(dataset, H5T_NATIVE_DOUBLE, H5S_ALL, H5S_ALL, H5P_DEFAULT, values.data()));
+  }
+  const auto opened = open_hdf5_trace(path);
+  std::string damaged = read_file(path);
+  for (size_t at = 0; (at = damaged.find(second_row, at)) != std::string::npos;) damaged[at] ^= 1;
+  write_file(path, damaged);  // It is a new file under the old name.
+  EXPECT_THAT(error(), HasSubstr("the checksum of logits/values is wrong at row 1"));
+  EXPECT_TRUE(content_of(opened) == content);
+}
+
+// As h5jam makes it. Every address in the file then counts from the end of that block.
+TEST_F(Damage, AUserBlockMayComeFirst) {
+  write_file(path, std::string(512, 'u') + good);
+  EXPECT_TRUE(content_of(path) == content);
+}
+
 TEST_F(Damage, ATraceRepackedByHdf5DiffsEqualToItsOriginal) {
   const fs::path original = dir.path() / "original.h5";
   write_file(original, good);
@@ -172,32 +202,33 @@ TEST_F(Damage, AnotherModelIsCaughtByItsFingerprint) {
       AllOf(HasSubstr("another model"), HasSubstr(original.fingerprint), HasSubstr(tuned.fingerprint)));
 }
 
-TEST(Guard, TellsAnEndFromAnErrorACrashALoopAndGreed) {
-  const auto outcome = [](const std::function<void()>& work) -> std::string {
-    const auto mishap = Guarded(0.1, 1 << 26, [&](const Send&) { work(); }).listen({});
-    return mishap ? mishap->thrown.value_or("died") : "ended";
-  };
-  EXPECT_EQ(outcome([] {}), "ended");
-  EXPECT_EQ(outcome([] { throw InputError("why"); }), "why");
-  EXPECT_EQ(outcome([] { std::raise(SIGSEGV); }), "died");
-  EXPECT_EQ(outcome([] {
-              while (std::clock() >= 0) continue;
-            }),
-            "died");
-  EXPECT_EQ(outcome([] { std::string().reserve(size_t{1} << 28); }), "died");
+std::optional<Mishap> run_guard(const std::string& does, const std::string& input, const Send& receive) {
+  const TempDir dir;
+  write_file(dir.path() / "input", input);
+  return Guard({build_dir() / "tests/wayward_guard", does}, platform::InputFile(dir.path() / "input"))
+      .listen(receive);
 }
 
-// Together the messages take more time than one may, and more room than a pipe has.
+TEST(Guard, TellsAnEndFromAnErrorACrashALoopAndGreed) {
+  const auto outcome = [](const std::string& does) -> std::string {
+    const auto mishap = run_guard(does, "", [](std::string_view) {});
+    return mishap ? mishap->thrown.value_or("died") : "ended";
+  };
+  EXPECT_EQ(outcome("nothing"), "ended");
+  EXPECT_EQ(outcome("throw"), "why");
+  for (const char* does : {"crash", "loop", "hoard"}) EXPECT_EQ(outcome(does), "died") << does;
+  EXPECT_THAT(input_error([&] { outcome("not start"); }),
+              HasSubstr("wayward_guard: this part of firstdiff exited with status 127"));
+}
+
+// Together the messages take more time than one may, and more room than a socket has.
 TEST(Guard, PassesOnEveryMessageAndRestartsTheClockAtEach) {
   const std::vector<std::string> sent{"", std::string("a\0b", 3), std::string(1 << 20, 'x'), "c", "d", "e"};
-  Guarded child(0.1, 1 << 26, [&](const Send& send) {
-    for (const std::string& message : sent) {
-      for (const auto start = std::clock(); std::clock() - start < CLOCKS_PER_SEC / 30;) continue;
-      send(message);
-    }
-  });
+  std::string lines;
+  for (const std::string& message : sent) lines += message + "\n";
   std::vector<std::string> received;
-  EXPECT_FALSE(child.listen([&](std::string_view message) { received.emplace_back(message); }));
+  EXPECT_FALSE(
+      run_guard("echo slowly", lines, [&](std::string_view message) { received.emplace_back(message); }));
   EXPECT_TRUE(received == sent);
 }
 

@@ -1,4 +1,5 @@
-// Whatever stops a run, an earlier result stays whole, and a partial one never passes.
+// Whatever stops a run, two results are never mixed, and a partial one has no report.json.
+#include <fcntl.h>
 #include <sched.h>
 #include <sys/mount.h>
 #include <sys/ptrace.h>
@@ -35,14 +36,20 @@ bool any_file(const fs::path&) { return true; }
 
 enum class Ending { killed, finished, untraceable };
 
-// A kill before a call that only looks leaves the same files as one before the next call.
-bool is_about_to_change_files(pid_t child) {
-  constexpr std::array kLooking{SYS_newfstatat, SYS_fstat, SYS_readlinkat,
-                                SYS_getdents64, SYS_fcntl, SYS_close};
+// A kill before any other call leaves the same names as one before the next of these.
+bool is_about_to_change_names(pid_t child) {
+  constexpr std::array kChanging{SYS_renameat, SYS_renameat2, SYS_unlinkat,
+                                 SYS_mkdirat,
+#ifdef SYS_rename
+                                 SYS_rename,   SYS_unlink,    SYS_mkdir,
+                                 SYS_rmdir
+#endif
+  };
   __ptrace_syscall_info call{};
   ptrace(PTRACE_GET_SYSCALL_INFO, child, sizeof call, &call);
-  return call.op == PTRACE_SYSCALL_INFO_ENTRY &&
-         std::ranges::count(kLooking, static_cast<int>(call.entry.nr)) == 0;
+  if (call.op != PTRACE_SYSCALL_INFO_ENTRY) return false;
+  if (call.entry.nr == SYS_openat) return (call.entry.args[2] & O_CREAT) != 0;
+  return std::ranges::count(kChanging, static_cast<int>(call.entry.nr)) > 0;
 }
 
 Ending kill_at_system_call(int number, const std::function<void()>& work) {
@@ -56,7 +63,7 @@ Ending kill_at_system_call(int number, const std::function<void()>& work) {
   int status = 0;
   for (int calls = 0; waitpid(child, &status, 0) == child && WIFSTOPPED(status);) {
     if (WSTOPSIG(status) == SIGSTOP) ptrace(PTRACE_SETOPTIONS, child, nullptr, PTRACE_O_TRACESYSGOOD);
-    if (is_about_to_change_files(child) && calls++ == number) {
+    if (is_about_to_change_names(child) && calls++ == number) {
       kill(child, SIGKILL);
     } else {
       ptrace(PTRACE_SYSCALL, child, nullptr, nullptr);
@@ -67,33 +74,36 @@ Ending kill_at_system_call(int number, const std::function<void()>& work) {
                                     : Ending::untraceable;
 }
 
-TEST(StagedFolder, ShowsTheEarlierFilesOrTheNewAtEverySystemCall) {
-  const Files earlier{
-      {"a", "old"}, {"gone", "old"}, {"sub/b", "old"}, {"mine", "user"}, {"sub/mine", "user"}};
-  const Files fresh{{"a", "new"}, {"sub/b", "new"}, {"more/c", "new"}};
-  Files later{{"mine", "user"}, {"sub/mine", "user"}};
-  later.insert(fresh.begin(), fresh.end());
-  std::map<bool, int> kills;  // by whether the new files showed
-  for (int call = 0;; ++call) {
+bool is_part_of(const Files& some, const Files& all) { return std::ranges::includes(all, some); }
+
+// The files are all of one result, and beside a report.json stands the whole of its folder.
+bool shows_one_result(const Files& shown, const Files& result) {
+  return is_part_of(shown, result) && std::ranges::all_of(result, [&](const auto& file) {
+           return shown.contains(file.first) ||
+                  !(shown.contains("report.json") ||
+                    shown.contains(fs::path(file.first).replace_filename("report.json")));
+         });
+}
+
+// Releases that swapped links could be killed with `current` leading either way.
+TEST(StagedFolder, RescuesTheFilesThatAnEarlierReleaseLeftAsLinks) {
+  const Files old{{"a", "old"}, {"gone", "old"}, {"sub/b", "old"}};
+  const Files fresh{{"a", "new"}, {"sub/b", "new"}, {"sub/c", "new"}};
+  for (const std::string current : {"old", "new"}) {
     const TempDir out;
-    put_files(out.path(), earlier);
-    const Ending ending = kill_at_system_call(call, [&] {
-      replace_files(out.path(), any_file, [&](StagedFolder& staged) {
-        put_files(staged.path(), fresh);
-        staged.commit([] { return FileNames{"gone"}; });
-      });
-    });
-    if (ending == Ending::untraceable) GTEST_SKIP() << "ptrace is not allowed here";
-    const Files shown = visible_files(out.path());
-    ASSERT_TRUE(shown == later || (shown == earlier && ending == Ending::killed))
-        << call << testing::PrintToString(shown);
-    if (ending == Ending::killed) const StagedFolder next(out.path());
-    ASSERT_EQ(visible_files(out.path()), shown) << call;
-    ASSERT_THAT(leftovers(out.path()), IsEmpty()) << call;
-    if (ending == Ending::finished) break;
-    ++kills[shown == later];
+    const fs::path hidden = ".firstdiff-out-AbC123/files", work = out.path() / hidden;
+    put_files(work / "old", old);
+    put_files(work / "new", fresh);
+    write_file(work.parent_path() / "lock", "");
+    fs::create_symlink(current, work / "current");
+    fs::create_directory(out.path() / "sub");
+    for (const fs::path name : {"a", "gone", "sub/b", "sub/c"})
+      fs::create_symlink((name.has_parent_path() ? ".." / hidden : hidden) / "current" / name,
+                         out.path() / name);
+    require_replaceable(out.path(), {"a"}, any_file);
+    EXPECT_EQ(visible_files(out.path()), current == "old" ? old : fresh);
+    EXPECT_THAT(leftovers(out.path()), IsEmpty());
   }
-  EXPECT_GT(std::min(kills[false], kills[true]), 20);
 }
 
 TEST(StagedFolder, LeavesALiveRunAndTheUsersFoldersAlone) {
@@ -192,6 +202,53 @@ class Stopped : public testing::Test {
   Files earlier;
 };
 
+TEST_F(Stopped, AKillAtAnySystemCallLeavesOneResultWhichTheNextClearsAway) {
+  const auto with_part = [](const Files& run, bool traces_too) {
+    Files all;
+    for (auto [name, content] : run) {
+      if (traces_too || !name.ends_with(".h5")) all[name] = content;
+      if (name == "report.json") content.insert(content.find(" run --model"), " --scenario all");
+      all["basic/" + name] = content;
+    }
+    return all;
+  };
+  const auto small_run = [&](int seed) {
+    Words words = command("run", seed);
+    words.insert(words.end(), {"--stages", "logits"});
+    fs::remove_all(out);
+    EXPECT_EQ(Started(words).wait().status, 0);
+    return visible_files(out);
+  };
+  const Files old = with_part(small_run(0), true), fresh = with_part(small_run(1), false);
+  const Files next{{"report.md", fresh.at("report.md")}, {"notes.txt", "the user's"}};
+  const auto replace_by = [&](const Files& files) {
+    replace_result(out, {}, [&](const fs::path& staged) { put_files(staged, files); });
+  };
+
+  std::set<size_t> sizes_of_old, sizes_of_new;
+  for (int call = 0;; ++call) {
+    fs::remove_all(out);
+    put_files(out, old);
+    write_file(out / "notes.txt", "the user's");
+    const Ending ending = kill_at_system_call(call, [&] { replace_by(fresh); });
+    if (ending == Ending::untraceable) GTEST_SKIP() << "ptrace is not allowed here";
+    Files shown = visible_files(out);
+    shown.erase("notes.txt");
+    ASSERT_TRUE(shows_one_result(shown, old) || shows_one_result(shown, fresh)) << call;
+    if (ending == Ending::finished) {
+      EXPECT_TRUE(shown == fresh);
+      break;
+    }
+    (is_part_of(shown, old) ? sizes_of_old : sizes_of_new).insert(shown.size());
+    replace_by({{"report.md", next.at("report.md")}});
+    ASSERT_TRUE(visible_files(out) == next) << call;
+    ASSERT_THAT(leftovers(out), IsEmpty()) << call;
+    ASSERT_FALSE(fs::exists(out / "basic")) << call;
+  }
+  EXPECT_EQ(sizes_of_old.size(), old.size() + 1);
+  EXPECT_EQ(sizes_of_new.size(), fresh.size());
+}
+
 pid_t child_of(pid_t parent) {
   for (const auto& entry : fs::directory_iterator("/proc")) {
     std::string name, state;
@@ -218,7 +275,10 @@ TEST_F(Stopped, TheHarnessMayBeKilledAtAnyMoment) {
       const int status = harness.wait().status;
       killed += status > 128;
       const Files shown = visible_files(out);
-      ASSERT_TRUE(shown == later || (shown == earlier && status > 128)) << what << ", trial " << trial;
+      ASSERT_TRUE(shown == later ||
+                  (status > 128 && (shows_one_result(shown, earlier) || shows_one_result(shown, later))))
+          << what << ", trial " << trial;
+      ASSERT_TRUE(shown.contains("notes.txt"));
     }
     result_of(what, 0);
     EXPECT_THAT(leftovers(out), IsEmpty());

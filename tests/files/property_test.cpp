@@ -1,5 +1,4 @@
 // What must hold for any input, tried on seeded random ones.
-#include <omp.h>
 
 #include <cstring>
 #include <nlohmann/json.hpp>
@@ -11,6 +10,7 @@
 #include "fuzz/targets.h"
 #include "harness/compare/diff.h"
 #include "harness/report/json.h"
+#include "reference/linalg/parallel.h"
 #include "reference/schema.h"
 #include "tests/files/rig.h"
 #include "tests/support/on_model.h"
@@ -158,7 +158,6 @@ TEST_F(Property, PrecisionRoundTrip) {
 
 TEST_F(Property, TheReportIsTheSameForAnyNumberOfThreads) {
   const Model model = open_model("tiny:qwen3_5");
-  const int usual = omp_get_max_threads();
   const std::pair<const char*, Capture> cases[]{
       {"", {}}, {"", parse_capture({}, "output,logits", 0)}, {"bad-cache-offset:4", {}}};
   for (const auto& [fault, capture] : cases) {
@@ -166,11 +165,10 @@ TEST_F(Property, TheReportIsTheSameForAnyNumberOfThreads) {
     record_to_file(launcher, model, select_scenarios("basic", model, {random()}).at(0), file, {});
     std::set<std::string> reports;
     for (const int threads : {1, 2, 5}) {
-      omp_set_num_threads(threads);
       Report report = start_report("m", Builtin(model), {});
       const auto trace = open_hdf5_trace(file);
       report.engine = engine_facts(trace->header());
-      report.scenarios = {check_trace(model, *trace)};
+      reference::with_threads([&] { report.scenarios = {check_trace(model, *trace)}; }, threads);
       EXPECT_EQ(report.verdict(), *fault == 0 ? Verdict::pass : Verdict::diverged);
       std::string text = to_json_text(report);
       for (const Measured& tensor : report.scenarios[0].tensors) text += bytes_of(tensor.score);
@@ -178,7 +176,6 @@ TEST_F(Property, TheReportIsTheSameForAnyNumberOfThreads) {
     }
     EXPECT_EQ(reports.size(), 1) << fault;
   }
-  omp_set_num_threads(usual);
 }
 
 TEST_F(Property, ADiffIsTheSameForAnyNumberOfThreads) {
@@ -188,18 +185,19 @@ TEST_F(Property, ADiffIsTheSameForAnyNumberOfThreads) {
   Launcher clean = launcher_of("cuda-sim"), faulty = launcher_of("cuda-sim", {}, "bad-cache-offset:4");
   record_to_file(clean, model, scenario, file, {});
   record_to_file(faulty, model, scenario, other, {});
-  const int usual = omp_get_max_threads();
   std::set<std::string> reports;
   for (const int threads : {1, 2, 5}) {
-    omp_set_num_threads(threads);
-    const auto [a, b] = open_both(file, other, nullptr);
-    Report report = diff_traces(*a, *b, {.details = true});
-    report.engine = engine_facts(b->header());
+    Report report;
+    const auto diff = [&] {
+      const auto [a, b] = open_both(file, other, nullptr);
+      report = diff_traces(*a, *b, {.details = true});
+      report.engine = engine_facts(b->header());
+    };
+    reference::with_threads(diff, threads);
     EXPECT_EQ(report.scenarios.at(0).first.value().tensor, (TensorId{4, Stage::k_cache}));
     reports.insert(to_json_text(report));
   }
   EXPECT_EQ(reports.size(), 1);
-  omp_set_num_threads(usual);
 }
 
 // Any exception other than InputError fails the test.

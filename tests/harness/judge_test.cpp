@@ -1,5 +1,4 @@
 // The judge's rules, each on a real trace with one thing changed.
-#include <omp.h>
 
 #include <cmath>
 #include <nlohmann/json.hpp>
@@ -8,6 +7,7 @@
 
 #include "core/error.h"
 #include "harness/judge/judge.h"
+#include "reference/linalg/parallel.h"
 #include "reference/schema.h"
 #include "tests/harness/judge_fixture.h"
 #include "tests/support/on_model.h"
@@ -450,9 +450,11 @@ TEST_F(Judge, ScoresDoNotDependOnTheNumberOfThreads) {
   const Builtin builtin(model);
   const Evidence evidence(builtin, trace);
   const auto scores = [&](int threads) {
-    omp_set_num_threads(threads);
     Values all;
-    for (const Comparison& c : judge(evidence).comparisons) all.push_back(c.score);
+    const auto collect = [&] {
+      for (const Comparison& c : judge(evidence).comparisons) all.push_back(c.score);
+    };
+    reference::with_threads(collect, threads);
     return all;
   };
   EXPECT_EQ(scores(1), scores(3));

@@ -1,9 +1,11 @@
 // What makes the judge quick must not change what it finds.
 #include <gmock/gmock.h>
-#include <omp.h>
+#include <sched.h>
 
 #include <atomic>
+#include <barrier>
 #include <cmath>
+#include <cstdlib>
 #include <set>
 
 #include "core/temp_dir.h"
@@ -254,7 +256,6 @@ TEST(Shortcuts, TheProductOfSquaresHoldsBeyondTheRangeOfFloat32) {
 }
 
 TEST(Shortcuts, NestedLoopsRunEveryItemAndThrowTheFirstException) {
-  omp_set_num_threads(3);
   std::atomic<int64_t> sum = 0;
   const auto run = [&] {
     reference::parallel_for(20, [&](int64_t i) {
@@ -263,8 +264,35 @@ TEST(Shortcuts, NestedLoopsRunEveryItemAndThrowTheFirstException) {
       if (i == 11) throw std::runtime_error("second");
     });
   };
-  EXPECT_THROW(run(), std::out_of_range);
+  EXPECT_THROW(reference::with_threads(run, 3), std::out_of_range);
   EXPECT_EQ(sum, 9999 * 10000 / 2);
+}
+
+// No item ends until all four have begun.
+TEST(Shortcuts, NestedLoopsGetAllTheThreads) {
+  std::barrier all(4);
+  std::atomic<int> met = 0;
+  const auto meet = [&](int64_t) {
+    all.arrive_and_wait();
+    ++met;
+  };
+  reference::with_threads(
+      [&] { reference::parallel_for(2, [&](int64_t) { reference::parallel_for(2, meet); }); }, 4);
+  EXPECT_EQ(met, 4);
+}
+
+TEST(Shortcuts, TheNumberOfThreadsHeedsTheVariableAndThenTheAffinity) {
+  const auto print_on_one_core = [] {
+    cpu_set_t one{};
+    CPU_SET(sched_getcpu(), &one);
+    sched_setaffinity(0, sizeof one, &one);
+    for (const char* value : {"7", "3,2", "", "0", "many"}) {
+      setenv("OMP_NUM_THREADS", value, 1);
+      std::fprintf(stderr, "%d ", reference::default_threads());
+    }
+    std::_Exit(0);
+  };
+  EXPECT_EXIT(print_on_one_core(), testing::ExitedWithCode(0), "^7 3 1 1 1 $");
 }
 
 }  // namespace

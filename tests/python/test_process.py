@@ -49,8 +49,8 @@ def test_it_imports_beside(other, order, tmp_path):
 def test_the_binaries_need_only_the_compilers_runtime_and_hide_hdf5():
     package = Path(firstdiff.__file__).parent
     module = next(package.glob("_native.*so"))
-    runtime = ("libc.", "libm.", "libz.", "libstdc++.", "libgcc_s.", "libgomp.", "libdl.", "libpthread.")
-    for file in [module, *package.glob("lib/cuda-sim*.so"), package / "lib/firstdiff-worker"]:
+    runtime = ("libc.", "libm.", "libz.", "libstdc++.", "libgcc_s.", "libdl.", "libpthread.")
+    for file in [module, *package.glob("lib/cuda-sim*.so"), *package.glob("lib/firstdiff-*")]:
         lines = subprocess.check_output(["ldd", file], text=True).splitlines()
         outside = [line.split()[0] for line in lines if "=>" in line and str(package) not in line]
         assert [name for name in outside if not name.startswith(runtime)] == []

@@ -1,0 +1,20 @@
+# The target `static_hdf5`, if HDF5 comes with an archive that links. Include it after find_package(HDF5).
+
+list(GET HDF5_C_LIBRARIES 0 shared_hdf5)
+cmake_path(GET shared_hdf5 PARENT_PATH hdf5_dir)
+set(archives)
+foreach(library hdf5 sz aec z)
+  find_library(FIRSTDIFF_STATIC_${library} lib${library}.a HINTS ${hdf5_dir})
+  if(FIRSTDIFF_STATIC_${library})
+    list(APPEND archives ${FIRSTDIFF_STATIC_${library}})
+  endif()
+endforeach()
+
+include(CheckFunctionExists)
+set(CMAKE_REQUIRED_LIBRARIES ${archives} m ${CMAKE_DL_LIBS})
+check_function_exists(H5Fopen FIRSTDIFF_STATIC_HDF5_LINKS)
+unset(CMAKE_REQUIRED_LIBRARIES)
+if(FIRSTDIFF_STATIC_HDF5_LINKS)
+  add_library(static_hdf5 INTERFACE)
+  target_link_libraries(static_hdf5 INTERFACE ${archives} ${CMAKE_DL_LIBS})
+endif()
