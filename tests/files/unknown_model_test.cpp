@@ -56,9 +56,10 @@ class UnknownModel : public testing::Test {
   std::unique_ptr<Trace> record_on(const std::string& model, const std::vector<Tokens>& pieces,
                                    const std::string& spoilt = "", int from = 0,
                                    const Capture& capture = {}) {
-    Launcher launcher({.engine = "novel", .capture = capture, .make = [&](const EngineConfig&) {
-                         return std::make_unique<NovelEngine>(spoilt, from);
-                       }});
+    Launcher launcher(
+        {.engine = "novel",
+         .make = [&](const EngineConfig&) { return std::make_unique<NovelEngine>(spoilt, from); },
+         .capture = capture});
     Scenario scenario{"s"};
     for (const Tokens& piece : pieces) scenario.steps.push_back(Op::eval(0, piece));
     const fs::path file = folder.path() / (std::to_string(++files) + ".h5");

@@ -356,7 +356,7 @@ TEST_F(Judge, OneMatchingRowIsNotAnOffset) {
   const MemoryTrace clean = trace;
   const auto with_rows = [&](int step, TensorId id,
                              const std::function<size_t(size_t row, size_t rows)>& source) {
-    const size_t width = Schema(model).at(id).width();
+    const size_t width = reference::schema_of(model).at(id).width();
     trace = clean;
     trace.change({step, 0, id}, [&](Values& v) {
       const Values old = v;

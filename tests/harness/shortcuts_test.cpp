@@ -90,7 +90,7 @@ TEST(Shortcuts, JoiningStepsThatAppendMissesNoChangeToACache) {
   const Model model = open_model("tiny:llama");
   const test::MemoryTrace clean = long_decode(model);
   const TensorId cache{1, Stage::v_cache};
-  const int64_t width = Schema(model).at(cache).width();
+  const int64_t width = reference::schema_of(model).at(cache).width();
   const TempDir dir;
   struct Spoil {
     int first_step, last_step, row;
