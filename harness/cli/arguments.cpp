@@ -123,7 +123,9 @@ void add_comparisons(CLI::App& app, Typed& a) {
   diff.add_option("--atol", a.atol, "Let elements differ by this much; by default they must be equal")
       ->type_name("X");
   diff.add_option("--rtol", a.rtol, "And by this share of A's value")->type_name("X");
-  diff.add_option("--model", a.model.name, "Only needed to put the axes of a dump in order")->type_name("M");
+  diff.add_option("--model", a.model.name,
+                  "Checks a dump's names, puts its axes in order, and says which caches slide")
+      ->type_name("M");
   diff.add_option("--out", a.out, "Keep the reports here")->type_name("DIR");
 
   add_pair_command(app, a, "weights", "Find the first weight or setting in which two checkpoints differ",

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <climits>
 
+#include "core/error.h"
 #include "core/fingerprint.h"
 #include "core/interrupt.h"
 #include "harness/compare/name_diff.h"
@@ -59,6 +60,18 @@ std::vector<StageInfo> tensors_in_order(const Side& a, const Side& b, const Sche
 int known_layers(const Side& side) {
   const Schema& schema = side.trace.header().schema;
   return schema.layers() > 0 && !schema.layer_names()[0].empty() ? schema.layers() : 0;
+}
+
+// A dump's names are free only while nothing says what the model is.
+void require_known_names(const Side& dump, const Side& other) {
+  if (!dump.trace.header().schema.all().empty() || known_layers(other) == 0) return;
+  for (const auto& [id, shapes] : dump.shapes) {
+    try {
+      if (!is_common(id.stage)) stage_named(name_of(id), other.trace.header().schema);
+    } catch (const InputError& error) {
+      throw InputError(dump.trace.file(), error.what());
+    }
+  }
 }
 
 // How far through the model a step's tensors go.
@@ -140,6 +153,7 @@ class Differ {
     for (const StageInfo& stage : tensors) {
       report.tensors.push_back(stage.id);
       if (stage.is_state()) report.states[stage.id.stage] = stage.kind;
+      if (stage.chosen > 0) report.has_choices = true;
     }
     compare_names(tensors);
     std::ranges::stable_sort(result_.tensors, {}, &Measured::moment);
@@ -328,6 +342,8 @@ Report diff_traces(const Trace& a, const Trace& b, const DiffOptions& options) {
     std::array<std::unique_ptr<Side>, 2> sides;
     reference::parallel_for(
         2, [&](int64_t i) { sides[i] = std::make_unique<Side>(i == 0 ? a : b, i == 0 ? "A" : "B"); });
+    require_known_names(*sides[0], *sides[1]);
+    require_known_names(*sides[1], *sides[0]);
     report = Differ(*sides[0], *sides[1], options).run();
   });
   return report;

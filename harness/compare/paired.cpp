@@ -153,10 +153,12 @@ bool PairedTensor::visit(int b_node, const std::function<void(const RowPair&)>& 
   if (a_node == kEmpty || !a_.shapes[a_node]) return false;
   // Once a sliding cache has dropped rows, two engines may hold the rest in different orders. Attention's
   // result still shows any difference.
-  const int length = b_.side.history[b_node].length();
-  if (slides_ && a_.side.trace.header().engine != b_.side.trace.header().engine &&
-      std::min(layout_of(a_, a_node).rows, layout_of(b_, b_node).rows) < length)
-    return false;
+  if (slides_) {
+    const int64_t a_rows = layout_of(a_, a_node).rows, b_rows = layout_of(b_, b_node).rows;
+    const bool held_alike =
+        a_rows == b_rows && a_.side.trace.header().engine == b_.side.trace.header().engine;
+    if (!held_alike && std::min(a_rows, b_rows) < b_.side.history[b_node].length()) return false;
+  }
   visit_state(a_node, b_node, visitor);
   return true;
 }

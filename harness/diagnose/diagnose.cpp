@@ -10,6 +10,7 @@
 #include "harness/diagnose/suspects.h"
 #include "harness/diagnose/trial.h"
 #include "harness/diagnose/undeclared.h"
+#include "harness/judge/sliding.h"
 
 namespace firstdiff {
 namespace {
@@ -147,6 +148,11 @@ Diagnosis find_cause(const Trial& trial, const Case& c, const Comparison& first)
   if (!target.exact().allFinite())
     return {Cause::non_finite, fmt::format("an input of {} is NaN or infinite", name)};
   if (first.test == Comparison::narrow) return {Cause::precision, first.note};
+  if (first.test == Comparison::dropped) {
+    if (c.evidence->history()[first.node].kind != Node::eval) return {Cause::unexplained, first.note};
+    return {Cause::mask, fmt::format("the sliding window is at least {} too short: {}",
+                                     lacking_rows(*c.evidence, first.node, *target.check.stage), first.note)};
+  }
   if (first.test == Comparison::choice) return {Cause::unexplained, first.note};
   if (first.test == Comparison::bias) return {Cause::unexplained, "a steady bias: " + first.note};
 
@@ -186,7 +192,7 @@ Diagnosis diagnose(const Case& c, const Comparison& first) {
   const int rows = c.evidence->rows(first.node, first.id);
   const StageInfo& stage = *trial.target().check.stage;
   const int needed = stage.reach > 0 ? std::min(stage.reach - 1, node.length()) : node.length();
-  if (stage.kind == StageKind::cache && rows < needed) {
+  if (stage.kind == StageKind::cache && rows < needed && first.test != Comparison::dropped) {
     diagnosis.message += fmt::format("; the cache has {} rows for {} tokens", rows, node.length());
   }
   return diagnosis;

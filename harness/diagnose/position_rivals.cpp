@@ -132,8 +132,9 @@ void propose_reaches(Rivals& rivals, Site site, const Mask& mask) {
   };
   // Where the step has only one position beyond the window, no window at all would fit just as well.
   add_length(mask.reach + 1);
-  add(INT32_MAX,
-      fmt::format("the sliding window of {} is ignored: a token sees every earlier position", mask.reach));
+  add(INT32_MAX, fmt::format("the sliding window of {} is ignored, or too long: in this step a token sees "
+                             "every earlier position",
+                             mask.reach));
   std::set<Index> others = likely_lengths(rivals, mask.length);
   others.insert({mask.reach - 1, mask.reach / 2, 2 * mask.reach});
   for (const Index reach : others) {

@@ -20,7 +20,10 @@ constexpr double kMaxMeanSquare = 2;    // and what it leaves looks like noise, 
 constexpr double kStrongShare = 0.02;   // a fit that leaves less than this is no accident
 constexpr size_t kScreenedAtOnce = 32;  // an interrupt is seen between batches
 constexpr int kFitSteps = 8;
-constexpr double kLeastFactor = 0.02;  // any smaller, and the value is missing rather than scaled
+// A factor below this, or above its inverse, must be pinned down by the data. Otherwise the scaled value, or
+// all that is added to it, is simply missing.
+constexpr double kUsualFactor = 0.02;
+constexpr double kLeastFactor = 1e-3;
 
 Case first_span_of(Case c) {
   c.window.spans.resize(1);
@@ -55,7 +58,7 @@ std::map<StateKey, Matrix> exact_values(const Case&, const Replay& replayed) {
   return values;
 }
 
-double nudge_for(double factor) { return 1e-5 * std::max(std::abs(factor), kLeastFactor); }
+double nudge_for(double factor) { return 1e-5 * std::max(std::abs(factor), kUsualFactor); }
 
 std::map<StateKey, Comparison> scores(const Case& c, const Replay& replayed) {
   std::map<StateKey, Comparison> found;
@@ -125,6 +128,8 @@ std::optional<Trial::Screened> Trial::screen(const Rival& rival) const {
   }
   const double left = misfit(prediction);
   if (!(left < kScreenShare) || std::abs(factor) < kLeastFactor) return std::nullopt;
+  const bool is_extreme = std::abs(factor) < kUsualFactor || std::abs(factor) > 1 / kUsualFactor;
+  if (is_extreme && !(misfit(predict(rival, 2 * factor)) > 4 * left)) return std::nullopt;
   return Screened{&rival, factor, left};
 }
 

@@ -154,6 +154,7 @@ Report start_report(const std::string& name, const ModelFacts& model, const Chec
   for (const StageInfo& stage : model.schema.all()) {
     report.tensors.push_back(stage.id);
     if (stage.is_state()) report.states[stage.id.stage] = stage.kind;
+    if (stage.chosen > 0) report.has_choices = true;
   }
   return report;
 }

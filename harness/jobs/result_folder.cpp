@@ -20,15 +20,29 @@ namespace fs = std::filesystem;
 // their reports, and for whatever a kill leaves of a result that is coming or going.
 constexpr const char* kFileList = ".firstdiff-traces";
 
-void put_file_list(const fs::path& folder, const FileNames& names) {
+using Entries = std::set<std::string>;
+
+// The time of a file's last change, then its name. So a file that is written there later is not listed.
+std::string entry_for(const fs::path& folder, const fs::path& name) {
+  std::error_code ignored;
+  return std::to_string(fs::last_write_time(folder / name, ignored).time_since_epoch().count()) + ' ' +
+         name.string();
+}
+
+Entries entries_for(const fs::path& folder, const FileNames& names, Entries entries = {}) {
+  for (const fs::path& name : names) entries.insert(entry_for(folder, name));
+  return entries;
+}
+
+void put_file_list(const fs::path& folder, const Entries& entries) {
   const fs::path list = folder / kFileList, fresh = list.string() + ".new";
   fs::remove(fresh);
-  if (names.empty()) {
+  if (entries.empty()) {
     fs::remove(list);
     return;
   }
   std::ofstream out(fresh);
-  for (const fs::path& name : names) out << name.string() << '\n';
+  for (const std::string& entry : entries) out << entry << '\n';
   out.close();
   if (!out) {
     const std::error_code error(errno, std::generic_category());
@@ -125,7 +139,7 @@ class EarlierResult {
     FileNames names;
     for (const auto& [part, run] : parts_) {
       for (const char* name : kReportFiles) {
-        if ((part.empty() || run || listed_.contains(part / name)) && is_report_file(folder_ / part / name))
+        if ((part.empty() || run || is_listed(part / name)) && is_report_file(folder_ / part / name))
           names.insert(part / name);
       }
     }
@@ -136,7 +150,7 @@ class EarlierResult {
     FileNames names;
     for (const auto& [part, run] : parts_) {
       for (const fs::path& name : {part / kCandidate, part / kReference}) {
-        if (!(run || listed_.contains(name)) || !is_plain_file(folder_ / name)) continue;
+        if (!(run || is_listed(name)) || !is_plain_file(folder_ / name)) continue;
         const auto header = own_trace_header(folder_ / name);
         if (header && (!run || run->wrote(name, *header))) names.insert(name);
       }
@@ -146,7 +160,8 @@ class EarlierResult {
 
   void remove_empty_parts() const {
     FileNames listed_parts;
-    for (const fs::path& name : listed_) listed_parts.insert(name.parent_path());
+    for (const std::string& entry : listed_)
+      listed_parts.insert(fs::path(entry.substr(entry.find(' ') + 1)).parent_path());
     for (const auto& [part, run] : parts_) {
       if (!part.empty() && (run || listed_parts.contains(part)))
         platform::remove_empty_folder(folder_ / part);
@@ -154,8 +169,10 @@ class EarlierResult {
   }
 
  private:
+  bool is_listed(const fs::path& name) const { return listed_.contains(entry_for(folder_, name)); }
+
   fs::path folder_;
-  FileNames listed_;
+  Entries listed_;
   std::map<fs::path, std::optional<ReportedRun>> parts_;  // The folder itself has the empty name.
 };
 
@@ -187,12 +204,12 @@ void replace_result(const fs::path& folder, const Keeping& keeping,
       const EarlierResult earlier(folder);
       const FileNames traces = earlier.traces(), replaced = united(earlier.reports(), fresh);
       const bool keeps_traces = holds_one_of(folder, traces, keeping.inputs);
-      put_file_list(folder, united(replaced, traces));
+      put_file_list(folder, entries_for(staged.path(), fresh, entries_for(folder, united(replaced, traces))));
       for (const fs::path& name : in_order_of_removal(keeps_traces ? replaced : united(replaced, traces)))
         fs::remove(folder / name);
       for (const fs::path& name : in_order_of_arrival(fresh)) staged.publish(name);
       earlier.remove_empty_parts();
-      put_file_list(folder, keeps_traces ? traces : FileNames());
+      put_file_list(folder, keeps_traces ? entries_for(folder, traces) : Entries());
     });
   });
 }
@@ -218,10 +235,10 @@ void withdraw_reports(const fs::path& folder) {
     std::optional<FileNames> traces;
     attempt([&] {
       traces = earlier.traces();
-      put_file_list(folder, united(reports, *traces));
+      put_file_list(folder, entries_for(folder, united(reports, *traces)));
     });
     for (const fs::path& name : in_order_of_removal(reports)) attempt([&] { fs::remove(folder / name); });
-    if (traces) attempt([&] { put_file_list(folder, *traces); });
+    if (traces) attempt([&] { put_file_list(folder, entries_for(folder, *traces)); });
   });
 }
 

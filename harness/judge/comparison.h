@@ -12,10 +12,11 @@ struct Comparison {
   // The test that gave the score.
   enum Test {
     noise,
-    copy,    // values that must be copied exactly are not
-    narrow,  // an accumulated state fits a narrower type than declared
-    bias,    // a state's error keeps its sign from step to step
-    choice,  // an expert was chosen over a clearly better one
+    copy,     // values that must be copied exactly are not
+    narrow,   // an accumulated state fits a narrower type than declared
+    bias,     // a state's error keeps its sign from step to step
+    choice,   // an expert was chosen over a clearly better one
+    dropped,  // a sliding cache lacks rows that the next token sees
   };
 
   int node = 0;

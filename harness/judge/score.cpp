@@ -82,6 +82,7 @@ bool is_truncated_cache(const Evidence& evidence, const NodeRows& part) {
   const Node& node = evidence.history()[part.node];
   return stage.kind == StageKind::cache && evidence.is_rollback(part.node) &&
          evidence.has(node.before, stage.id) &&
+         part.first >= first_judged_row(evidence, node.before, stage) &&  // older rows may have been anything
          read_state(evidence, node.before, stage).middleRows(part.first, part.rows) == part.engine();
 }
 
@@ -145,6 +146,12 @@ void apply_exact_rules(const Case& c, const NodeRows& part, Comparison& result) 
   if (misrouted != part.check.wrong_choices.end() && misrouted->first < part.first + part.rows) {
     const Index position = c.evidence->history()[part.node].position + misrouted->first - part.first;
     fail(result, Comparison::choice, fmt::format("at position {}, {}", position, misrouted->second));
+  }
+  if (const int lacking = lacking_rows(*c.evidence, part.node, stage); lacking > 0) {
+    const int rows = c.evidence->rows(part.node, stage.id);
+    fail(result, Comparison::dropped,
+         fmt::format("{} keeps {} positions, but the next token sees {} before its own",
+                     name_of(stage.id.stage), rows, rows + lacking));
   }
   const auto [first, end] = copied_rows(c, part);
   if (end > first && result.errors.max_abs != 0) {

@@ -1,6 +1,7 @@
 #include "harness/judge/sliding.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "harness/judge/lane.h"
 
@@ -29,7 +30,7 @@ double misfit_of_turn(const std::vector<Held>& caches, Index turn) {
       error += (cache.stored_row(p, turn) - cache.placed.row(p)).squaredNorm();
     if (error != 0) total += error / cache.placed.bottomRows(cache.placed.rows() - cache.first).squaredNorm();
   }
-  return total;
+  return std::isnan(total) ? HUGE_VAL : total;  // Rows that are out of use may hold NaN.
 }
 
 // Attention does not depend on the order of its rows, so any turn is right, if keys and values share it. Most
@@ -39,7 +40,11 @@ Index best_turn(const std::vector<Held>& caches) {
   const Index size = lead.stored.rows(), length = lead.placed.rows();
   if (size == 0 || size >= length) return 0;
   Index newest = 0;
-  (lead.stored.rowwise() - lead.placed.row(length - 1)).rowwise().squaredNorm().minCoeff(&newest);
+  (lead.stored.rowwise() - lead.placed.row(length - 1))
+      .rowwise()
+      .squaredNorm()
+      .unaryExpr([](double distance) { return std::isnan(distance) ? HUGE_VAL : distance; })
+      .minCoeff(&newest);
   Index best = 0;
   for (const Index turn : {length % size, (newest + 1) % size}) {
     // Where a bug has spoilt the rows, no turn fits, and a slightly better one means nothing.
@@ -52,9 +57,17 @@ Index best_turn(const std::vector<Held>& caches) {
 
 Index first_judged_row(const Evidence& evidence, int node, const StageInfo& cache) {
   if (cache.reach == 0) return 0;
+  if (cache.reach > 1 && evidence.rows(node, cache.id) == 0)
+    return 0;  // so that an empty one is still judged
   const Node& at = evidence.history()[node];
   const int first_query = at.kind == Node::eval ? at.position : at.length();
   return std::max({0, at.length() - evidence.rows(node, cache.id), first_query - cache.reach + 1});
+}
+
+int lacking_rows(const Evidence& evidence, int node, const StageInfo& cache) {
+  if (cache.reach == 0) return 0;
+  return std::max(0,
+                  std::min(cache.reach - 1, evidence.history().length(node)) - evidence.rows(node, cache.id));
 }
 
 void place_sliding_caches(Case& c, const std::map<StateKey, Matrix>& stored) {

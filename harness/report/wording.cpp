@@ -161,9 +161,9 @@ Conclusion conclusion_of(const Report& report) {
     c = pass_conclusion(report);
   }
   if (const auto impact = report.impact()) {
-    const bool routed = std::ranges::count(report.tensors, Stage::expert_weights, &TensorId::stage) > 0;
     c.facts.push_back(
-        {"impact", impact_text(*impact) + (routed ? "; this includes near-ties between experts" : "")});
+        {"impact",
+         impact_text(*impact) + (report.has_choices ? "; this includes near-ties between experts" : "")});
   }
   return c;
 }

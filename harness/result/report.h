@@ -124,6 +124,7 @@ struct Report {
   std::optional<Baseline> baseline;           // only for `diff`
   std::map<Stage, StageKind> states;          // the kind of each stage that is not an activation
   std::vector<Convention> known_conventions;  // of the reference
+  bool has_choices = false;                   // among experts
 
   // These sum up the scenarios.
   Verdict verdict() const;

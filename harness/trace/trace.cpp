@@ -53,6 +53,7 @@ StageInfo stage_as_sent(TensorId id, const Shape& shape) {
   auto rows = shape.begin();
   while (shape.end() - rows > rank && *rows == 1) ++rows;
   stage.row = shape.end() - rows > 1 ? Shape(rows + 1, shape.end()) : Shape{element_count(shape)};
+  if (shape.size() == 1 && !is_common(id.stage)) stage.row = {1};  // It may have a value for each token.
   stage.axes = {"row"};
   for (size_t axis = 1; axis <= stage.row.size(); ++axis) stage.axes.push_back(fmt::format("axis {}", axis));
   return stage;

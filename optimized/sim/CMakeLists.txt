@@ -17,6 +17,9 @@ target_compile_options(cuda_sim
   PUBLIC -fno-strict-aliasing -fno-math-errno -fno-plt -Wno-unknown-pragmas
   PRIVATE -fno-sanitize=thread)
 
+# Only a call of fmaf is fused, so that a build with AVX2 gives the same bits as a portable one.
+target_compile_options(cuda_sim PRIVATE -ffp-contract=off)
+
 # Compiles the .cu sources that `target` has so far as C++, against the emulator.
 # A language belongs to a path, not to a target. So the target gets a symbolic link to each file, which leaves
 # the file's own path to nvcc, and which clang-tidy follows when it looks for the compile command.
@@ -35,7 +38,7 @@ function(firstdiff_emulate target)
       file(MAKE_DIRECTORY ${link_dir})
       file(CREATE_LINK ${original} ${source} SYMBOLIC)
       set_source_files_properties(${source} TARGET_DIRECTORY ${target} PROPERTIES
-        LANGUAGE CXX COMPILE_OPTIONS "-iquote${original_dir}")
+        LANGUAGE CXX COMPILE_OPTIONS "-iquote${original_dir};-ffp-contract=off")
     endif()
     list(APPEND replaced ${source})
   endforeach()

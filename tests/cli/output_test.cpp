@@ -158,6 +158,14 @@ TEST_F(Output, AReportDoesNotVouchForABaselineRecordedSince) {
   EXPECT_EQ(listing_of(out), kReports + Listing{"reference.h5"});
 }
 
+TEST_F(Output, NorDoesTheListOfTracesThatOutlivedTheirReports) {
+  put_earlier_result(out);
+  EXPECT_EQ(firstdiff(check_into(at("absent.h5"))).status, 2);
+  firstdiff(job("record", kShort + Words{"--out", out / "candidate.h5"}, "cuda-sim"));
+  firstdiff(check_into(stored("dump")));
+  EXPECT_EQ(listing_of(out), kReports + Listing{"candidate.h5"});
+}
+
 TEST_F(Output, TracesStayWhileTheyAreWhatIsChecked) {
   put_earlier_result(out);
   fs::create_symlink(out / "candidate.h5", at("link.h5"));

@@ -87,8 +87,8 @@ INSTANTIATE_TEST_SUITE_P(Folders, CleanOracle, testing::ValuesIn(oracles()),
 
 class CleanPreset : public testing::TestWithParam<std::string> {};
 
-// The engine's last bits depend on the compiler, and so on whether it fuses products and sums. That moves a
-// single score a good deal, and their mean a little.
+// The engine's last bits depend on the maths library, and the judge's on the CPU. That moves a single score a
+// good deal, and their mean a little.
 TEST_P(CleanPreset, KeepsItsPinnedScores) {
   int runs = 0;
   for (const Words& row : pinned("clean.txt")) {

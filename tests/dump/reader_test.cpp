@@ -3,6 +3,8 @@
 
 #include "core/error.h"
 #include "core/formats/stored_array.h"
+#include "harness/compare/diff.h"
+#include "harness/trace/hdf5_trace.h"
 #include "tests/dump/rig.h"
 
 namespace firstdiff::test {
@@ -139,9 +141,25 @@ TEST_F(Dump, ManifestDeclaresConventions) {
   write_file(folder / "manifest.json", R"({"conventions": ["l2-norm-floor"],)" + rest);
   EXPECT_THAT(open()->header().conventions, testing::ElementsAre("l2-norm-floor"));
   write_file(folder / "manifest.json", R"({"conventions": ["l2-norm-flor"],)" + rest);
-  EXPECT_THAT(refusal(), HasSubstr("did you mean 'l2-norm-floor'?"));
+  EXPECT_THAT([&] { check(); }, testing::ThrowsMessage<InputError>(AllOf(
+                                    HasSubstr("manifest.json"), HasSubstr("did you mean 'l2-norm-floor'?"))));
   write_file(folder / "manifest.json", R"({"unfinished": "no",)" + rest);
   EXPECT_THAT(refusal(), HasSubstr("must be true or false"));
+}
+
+TEST_F(Dump, DiffRefusesAMisspeltNameWhenTheOtherTraceHasTheModelsSchema) {
+  const fs::path baseline = temp.path() / "baseline.h5";
+  TraceHeader header = open()->header();
+  header.schema = table;
+  create_hdf5_trace(baseline, table)->finish(header);
+  rewrite([](std::string& name, Tensor&) {
+    if (name == "layers.1.output") name = "layers.1.outpt";
+  });
+  const auto known = open_trace(baseline), dump = open_trace(folder);
+  const auto is_named = testing::ThrowsMessage<InputError>(HasSubstr("'layers.1.outpt'; did you mean"));
+  EXPECT_THAT([&] { diff_traces(*known, *dump, {}); }, is_named);
+  EXPECT_THAT([&] { diff_traces(*dump, *known, {}); }, is_named);
+  EXPECT_EQ(diff_traces(*dump, *dump, {}).verdict(), Verdict::pass);
 }
 
 TEST_F(Dump, MissingStepIsPartial) {

@@ -127,6 +127,8 @@ TEST(Granite, AMissingMultiplierOrAnotherGroupIsNamed) {
   const std::string preset = "tiny:granitemoehybrid";
   const auto mamba = [](Model& m) -> Mamba2& { return m.layers[1].get<Mamba2>(); };
   EXPECT_EQ(with_changed(preset, [](Model& m) { m.embedding_scale = 1; }), "0 embed scale");
+  // The largest Gemma 3 scales its embedding by 73.
+  EXPECT_EQ(with_changed("tiny:gemma3", [](Model& m) { m.embedding_scale /= 73; }), "0 embed scale");
   EXPECT_EQ(with_changed(preset, [](Model& m) { m.logit_scale = 1; }), "0 logits scale");
   EXPECT_EQ(with_changed(preset,
                          [](Model& m) {
@@ -215,6 +217,9 @@ TEST(NemotronH, ALayerHasOneSublayerAndItsMistakesAreNamed) {
             at(experts, "expert_weights scale"));
   EXPECT_EQ(changed([&](Model& m) { m.layers[experts].get<Experts>().rule.bias.assign(8, 0); }),
             at(experts, "router_scores term_dropped"));
+  // A huge factor on the scores would drown the bias as well.
+  const auto unbiased = [&](Model& m) { m.layers[experts].get<Experts>().rule.bias.assign(8, 0); };
+  EXPECT_EQ(with_changed("tiny:nemotron_h", unbiased, {output, logits}), at(experts, "output term_dropped"));
 }
 
 }  // namespace

@@ -2,6 +2,8 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "harness/compare/diff.h"
+#include "reference/schema.h"
 #include "tests/families/rig.h"
 #include "tests/support/on_model.h"
 #include "tests/support/support.h"
@@ -74,7 +76,8 @@ TEST_P(Sliding, AWindowOfAnotherLengthIsNamed) {
     if (how.rows != INT32_MAX) how.rows += off;
     const MemoryTrace trace = held(simulate(sliding_model(kWindow + off)), how);
     const ScenarioResult result = check_with(sliding_model(), trace);
-    ASSERT_EQ(outcome_of(result), "0 layers.0.attn mask");
+    ASSERT_EQ(outcome_of(result),
+              how.rows < kWindow - 1 ? "0 layers.0.k_cache mask" : "0 layers.0.attn mask");
     EXPECT_THAT(result.first->message, HasSubstr(off > 0 ? "1 too long" : "1 too short"));
   }
 }
@@ -119,6 +122,54 @@ TEST(SlidingCache, RowsThatNoTokenSeesAnyMoreMayHoldAnything) {
   MemoryTrace trace = simulate(model);
   trace.change({3, 0, {0, Stage::k_cache}}, [](std::vector<double>& values) { values[0] = NAN; });
   EXPECT_EQ(outcome_of(check_with(model, trace)), "pass");
+}
+
+// Fills the rows of layer 0's caches that are more than `age` positions behind the longest that the sequence
+// has been.
+MemoryTrace with_old_rows(MemoryTrace trace, int age, double value) {
+  int64_t longest = 0;
+  for (const auto& [key, shape] : std::map(trace.shapes())) {
+    if (key.id.layer != 0 || (key.id.stage != Stage::k_cache && key.id.stage != Stage::v_cache)) continue;
+    longest = std::max(longest, shape[0]);
+    const int64_t spoilt = std::clamp<int64_t>(longest - age, 0, shape[0]) * element_count(shape) / shape[0];
+    if (key.event > 1)  // No token of a later step sees them.
+      trace.change(key, [&](std::vector<double>& values) { std::fill_n(values.begin(), spoilt, value); });
+  }
+  return trace;
+}
+
+TEST(SlidingCache, SoMayThoseOfARing) {
+  const Model model = sliding_model();
+  for (const auto row_of : {in_ring, in_turned_ring}) {
+    const MemoryTrace trace = held(with_old_rows(simulate(model), kWindow, NAN), {"", 2 * kWindow, row_of});
+    EXPECT_EQ(outcome_of(check_with(model, trace)), "pass");
+  }
+}
+
+TEST(SlidingCache, ARollbackMustBringBackTheRowsThatWereGivenUp) {
+  const Model model = sliding_model(3);  // The scenario has 8 tokens.
+  const MemoryTrace right = simulate(model, {.scenario = "rollback"}), trace = with_old_rows(right, 4, 0);
+  EXPECT_EQ(outcome_of(check_with(model, right)), "pass");
+  const ScenarioResult result = check_with(model, trace);
+  ASSERT_THAT(outcome_of(result), HasSubstr("layers.0.k_cache"));
+  const auto& events = trace.header().events;
+  EXPECT_EQ(std::ranges::find(events, result.first->step, &Event::step)->op.kind, OpKind::rollback);
+}
+
+TEST(SlidingCache, TooFewRowsDivergeThoughAttentionIsRight) {
+  const Model model = sliding_model();
+  const ScenarioResult result = check_with(model, held(simulate(model), {"", 3, in_order}));
+  ASSERT_EQ(outcome_of(result), "0 layers.0.k_cache mask");
+  EXPECT_THAT(result.first->message, HasSubstr("keeps 3 positions, but the next token sees 7"));
+  EXPECT_THAT(outcome_of(check_with(model, held(simulate(model), {"", 0, in_order}))),
+              testing::StartsWith("0 layers.0.k_cache"));
+}
+
+TEST(SlidingCache, DiffTakesAWholeCacheAndARingOfOneEngineAsEqual) {
+  const Model model = sliding_model();
+  const Schema schema = reference::schema_of(model);
+  const MemoryTrace whole = simulate(model), ring = held(whole, {"", kWindow, in_ring});
+  EXPECT_EQ(diff_traces(whole, ring, {.schema = &schema}).verdict(), Verdict::pass);
 }
 
 }  // namespace

@@ -106,6 +106,11 @@ TEST_F(UnknownModel, AStageToCaptureThatNeverComesIsAnError) {
               AllOf(HasSubstr("unknown stage 'alpah'"), HasSubstr("alpha")));
 }
 
+TEST_F(UnknownModel, ATensorWithOneAxisMayHaveAValueForEachToken) {
+  EXPECT_EQ(stage_as_sent({0, own_stage("chosen")}, {5}).width(), 1);
+  EXPECT_EQ(stage_as_sent({kNoLayer, Stage::logits}, {5}).width(), 5);
+}
+
 TEST_F(UnknownModel, ItCannotBeJudged) {
   EXPECT_THAT(input_error([&] { open_reference(novel); }), HasSubstr("unknown family"));
 }

@@ -136,8 +136,9 @@ TEST(Precision, TheMostSpecificSettingWins) {
 }
 
 TEST(Precision, MistakesAreNamed) {
-  const auto error = [](const char* text) {
-    return error_of([&] { Precision::parse(nlohmann::json::parse(text), "p"); });
+  const Schema schema = reference::schema_of(open_model("tiny:llama"));
+  const auto error = [&](const char* text) {
+    return error_of([&] { Precision::parse(nlohmann::json::parse(text), "p").in(Phase::prefill, schema); });
   };
   EXPECT_THAT(error("{}"), HasSubstr("\"activations\" is missing"));
   EXPECT_THAT(error(R"({"activations": "fp8"})"), HasSubstr("fp8"));

@@ -67,7 +67,7 @@ ExpertsSettings read_nemotron_experts(const Loader& m, const MlpSettings& mlp) {
   ExpertsSettings experts = read_expert_counts(m, "n_routed_experts");
   experts.module = "mixer.";
   experts.rule = {.scores = RoutingRule::sigmoid,
-                  .normalise = config.flag("norm_topk_prob", true),
+                  .normalise = !config.is_null("norm_topk_prob") && config.flag("norm_topk_prob", true),
                   .scale = config.positive("routed_scaling_factor", 1)};
   experts.selection_bias = {"gate.e_score_correction_bias"};
   experts.routed = mlp;
@@ -80,7 +80,8 @@ ExpertsSettings read_nemotron_experts(const Loader& m, const MlpSettings& mlp) {
 
 void load_nemotron_h(Loader& m) {
   const std::string pattern = read_nemotron_pattern(m.config);
-  m.require({{"attention_bias", "false", "biases that transformers would drop"}});
+  m.require({{"attention_bias", "false", "biases that transformers would drop"},
+             {"sliding_window", "null", "sliding-window attention"}});
   AttentionSettings attention = read_heads(m);
   attention.module = "mixer.";
   const Mamba2Settings mamba = read_nemotron_mamba(m);
