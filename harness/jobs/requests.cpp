@@ -113,7 +113,7 @@ std::vector<Scenario> scenarios_of(const ScenarioChoice& choice, const std::stri
 
 // A model that changes under a job explains whatever else came of the job, so that error replaces it.
 template <class Job>
-auto watching(const std::vector<std::string>& models, Job job) {
+auto watching(const std::vector<std::string>& models, const Job& job) {
   const ModelWatch watch(models);
   try {
     auto result = job([&] { watch.confirm(); });

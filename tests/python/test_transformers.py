@@ -298,7 +298,8 @@ def load_gemma(tmp_path, dtype, window_change=0):
 def test_a_window_that_is_off_by_one_is_named(tmp_path, dtype, change, words):
     _, run = load_gemma(tmp_path, dtype, change)
     report = run(decode=1)
-    assert place(report) == (0, 0, "attn", "mask")
+    # transformers trims its cache by the same window, so a short one shows there first.
+    assert place(report) == (0, 0, "attn" if change > 0 else "k_cache", "mask")
     assert words in report.first.message
 
 
