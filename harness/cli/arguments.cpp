@@ -185,8 +185,11 @@ void add_commands(CLI::App& app, Typed& a) {
   add_json(selftest, a);
 
   CLI::App& make = *app.add_subcommand("make-model", "Write a random checkpoint");
-  make.add_option("preset", a.subject, "See `list models`")->required();
-  make.add_option("dir", a.out, "A new or empty folder")->required();
+  make.add_option("preset", a.subject, "See `list models`; left out with --like");
+  make.add_option("dir", a.out, "A new or empty folder");
+  make.add_option("--like", a.model.name,
+                  "Shrink this model instead: a Hugging Face folder, its config.json, or a model type")
+      ->type_name("M");
   add_seed(make, a, "Draws the weights");
 
   CLI::App& list =
@@ -200,7 +203,7 @@ void add_commands(CLI::App& app, Typed& a) {
 
 // An unset variable in a script must not look like an option that was left out.
 void refuse_empty_values(const CLI::App& command) {
-  for (const char* name : {"--out", "--model", "--precision"}) {
+  for (const char* name : {"--out", "--model", "--precision", "--like"}) {
     const CLI::Option* option = command.get_option_no_throw(name);
     if (option && std::ranges::count(option->results(), "") > 0)
       throw InputError(std::string(name) + " is empty");
@@ -221,7 +224,15 @@ TokenNumbers parse_tokens(const std::string& option, std::string text) {
   return tokens;
 }
 
+// With --like, the folder is the only word, so it has been taken for the preset.
+void place_words_of_make_model(Typed& a) {
+  if (!a.model.name.empty()) std::swap(a.subject, a.out);
+  if (a.out.empty() || a.subject.empty() == a.model.name.empty())
+    throw InputError("make-model takes PRESET DIR, or --like MODEL DIR; see firstdiff make-model --help");
+}
+
 void read_texts(Typed& a) {
+  if (a.command == "make-model") place_words_of_make_model(a);
   if (!a.precision.empty()) a.engine.precision = parse_precision(a.precision);
   a.capture = parse_capture(a.layers, a.stages, a.capture.states_every);
   for (const std::string& option : a.engine_options) {

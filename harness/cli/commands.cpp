@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "core/error.h"
 #include "fixtures/models/presets.h"
 #include "harness/cli/console.h"
 #include "harness/jobs/command_text.h"
@@ -143,7 +144,16 @@ int selftest_command(const Arguments& a) {
 }
 
 int make_model_command(const Arguments& a) {
-  models::write_preset(a.subject, a.out, a.scenario.seed);
+  if (a.model.name.empty()) {
+    models::write_preset(a.subject, a.out, a.scenario.seed);
+  } else if (a.host->make_model_like) {
+    a.host->make_model_like(a.model.name, a.out, a.scenario.seed);
+  } else {
+    throw InputError(fmt::format(
+        "--like needs transformers; install firstdiff[transformers] with pip, and run: python -m firstdiff "
+        "make-model --like {} {} --seed {}",
+        shell_word(a.model.name), shell_word(a.out), a.scenario.seed));
+  }
   print(one_line("wrote " + a.out) + "\n");
   return 0;
 }

@@ -12,23 +12,6 @@
 namespace firstdiff {
 namespace {
 
-std::string shell_word(const std::string& word) {
-  const auto plain = [](unsigned char c) {
-    return std::isalnum(c) != 0 ||
-           std::string_view("_-./:=+,").find(static_cast<char>(c)) != std::string::npos;
-  };
-  if (!word.empty() && std::ranges::all_of(word, plain)) return word;
-  // In $'...', the \xNN that stands for a control character means that character again.
-  const bool escapes = printable(word, word.size()) != word;
-  std::string inside;
-  for (const char c : word) {
-    if (c == '\'' && !escapes) inside += "'\\'";  // closes, adds a quote, and opens again
-    if ((c == '\'' || c == '\\') && escapes) inside += '\\';
-    inside += c;
-  }
-  return escapes ? "$'" + printable(inside, inside.size()) + "'" : "'" + inside + "'";
-}
-
 // "0,3-5"
 std::string layer_ranges(const std::set<int>& layers) {
   std::vector<std::string> ranges;
@@ -148,6 +131,23 @@ void write_capture(CommandWriter& line, const Capture& capture) {
 }
 
 }  // namespace
+
+std::string shell_word(const std::string& word) {
+  const auto plain = [](unsigned char c) {
+    return std::isalnum(c) != 0 ||
+           std::string_view("_-./:=+,").find(static_cast<char>(c)) != std::string::npos;
+  };
+  if (!word.empty() && std::ranges::all_of(word, plain)) return word;
+  // In $'...', the \xNN that stands for a control character means that character again.
+  const bool escapes = printable(word, word.size()) != word;
+  std::string inside;
+  for (const char c : word) {
+    if (c == '\'' && !escapes) inside += "'\\'";  // closes, adds a quote, and opens again
+    if ((c == '\'' || c == '\\') && escapes) inside += '\\';
+    inside += c;
+  }
+  return escapes ? "$'" + printable(inside, inside.size()) + "'" : "'" + inside + "'";
+}
 
 Reproduction reproduction(const RunRequest& request, const Host& host) {
   const EngineChoice& engine = request.engine;

@@ -6,6 +6,8 @@
 
 namespace firstdiff {
 
+std::string shell_word(const std::string& word);  // quoted if it needs that
+
 struct Reproduction {
   std::string command;         // the host's call, or else one line for a shell, without --out and --json
   PrivateTexts private_texts;  // what the reports that get posted must leave out, and the command they show

@@ -28,6 +28,10 @@ struct Host {
   std::function<Tokens(const std::filesystem::path& tokenizer, const std::string& text)> encode;
   std::function<std::string(const std::filesystem::path& tokenizer, const Tokens& tokens)> decode;
 
+  // Writes a tiny checkpoint of a model's architecture into a new or empty folder.
+  std::function<void(const std::string& model, const std::filesystem::path& folder, uint64_t seed)>
+      make_model_like;
+
   Progress progress;  // hears what the job is doing now
   Progress note;      // gets lines that are meant to stay, such as the size of the traces
 };

@@ -2,7 +2,7 @@
 
 from ._engine import Engine, EngineConfig, EngineInfo, Generation, Tap
 from ._errors import AdapterError, EngineError, InputError
-from ._jobs import check, diff, make_model, models, record, run, scenarios, shrink, weights
+from ._jobs import check, diff, make_model, make_model_like, models, record, run, scenarios, shrink, weights
 from ._native import version as _version
 from ._report import (
     ComparedTensor,
@@ -41,6 +41,7 @@ __all__ = [
     "check",
     "diff",
     "make_model",
+    "make_model_like",
     "models",
     "record",
     "run",

@@ -1,4 +1,4 @@
-"""What Python brings to a job: its engines, and a tokenizer."""
+"""What Python brings to a job: its engines, a tokenizer, and transformers' architectures."""
 
 import errno
 import importlib
@@ -96,6 +96,13 @@ class Host:
 
     def decode(self, file: bytes, tokens: list[int]) -> str:
         return str(_tokenizer(file).decode(tokens, skip_special_tokens=False))
+
+    def make_model_like(self, model: bytes, folder: bytes, seed: int) -> None:
+        try:
+            from ._like import write_model_like
+        except ImportError as error:
+            raise InputError(f"--like cannot run here: {error}; install firstdiff[transformers]") from error
+        write_model_like(os.fsdecode(model), Path(os.fsdecode(folder)), seed)
 
     def _blame(self, call: Callable[[], _Result], unless: tuple[type[Exception], ...] = ()) -> _Result:
         try:

@@ -171,6 +171,16 @@ def make_model(preset: str, folder: StrPath, *, seed: int = 0) -> Path:
     return Path(folder)
 
 
+def make_model_like(model: StrPath, folder: StrPath, *, seed: int = 0) -> Path:
+    """Writes a tiny random checkpoint of a model's architecture, and returns the folder.
+
+    `model` is a Hugging Face folder, its config.json, or a model type of transformers, which this needs.
+    """
+    with calling(make_model_like, dict(locals())) as call:
+        call.host.make_model_like(call.text("model"), call.text("folder"), call.seed())
+    return Path(folder)
+
+
 def models() -> list[str]:
     """The names of the presets."""
     return _native.models()

@@ -162,6 +162,10 @@ Host adapt_host(py::handle host) {
     return with_python(
         [&] { return host.attr("decode")(py::bytes(file.string()), tokens).cast<std::string>(); });
   };
+  adapted.make_model_like = [host](const std::string& model, const std::filesystem::path& folder,
+                                   uint64_t seed) {
+    with_python([&] { host.attr("make_model_like")(py::bytes(model), py::bytes(folder.string()), seed); });
+  };
   return adapted;
 }
 

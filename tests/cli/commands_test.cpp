@@ -256,5 +256,15 @@ TEST_F(Commands, BadUsageIsRefusedInOneLine) {
   }
 }
 
+TEST_F(Commands, MakeModelLikeGivesThePythonCommandToRun) {
+  expect_refusal({"make-model", "--like", "my model", at("tiny")},
+                 {"python -m firstdiff make-model --like 'my model' " + at("tiny")});
+  const Words usage{"PRESET DIR, or --like MODEL DIR"};
+  expect_refusal({"make-model", "tiny:llama"}, usage);
+  expect_refusal({"make-model", "--like", "m"}, usage);
+  expect_refusal({"make-model", "--like", "m", "tiny:llama", at("tiny")}, usage);
+  EXPECT_FALSE(fs::exists(at("tiny")));
+}
+
 }  // namespace
 }  // namespace firstdiff::test
