@@ -1,6 +1,7 @@
 #include "harness/compare/paired.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <utility>
 
@@ -26,6 +27,34 @@ const std::byte* row_at(const TensorView& view, int64_t row, int64_t width) {
   return view.bytes.data() + byte_size(view.dtype, row * width);
 }
 
+std::vector<double> values_of(const TensorView& view, int64_t first, int64_t rows, int64_t width) {
+  const auto bytes = static_cast<size_t>(byte_size(view.dtype, rows * width));
+  return TensorView{view.dtype, {rows, width}, {row_at(view, first, width), bytes}}.values();
+}
+
+// The row of `ring` at which it best fits `last` to end, going round. A trimmed cache ends at its last row.
+int64_t newest_row(const std::vector<double>& ring, const std::vector<double>& last, int64_t width) {
+  const int64_t size = std::ssize(ring) / width, rows = std::ssize(last) / width;
+  const auto distance = [&](int64_t newest, int64_t age) {
+    const double *ours = &ring[(newest + size - age) % size * width],
+                 *theirs = &last[(rows - 1 - age) * width];
+    double sum = 0;
+    for (int64_t c = 0; c < width; ++c) sum += (ours[c] - theirs[c]) * (ours[c] - theirs[c]);
+    return std::isnan(sum) ? HUGE_VAL : sum;
+  };
+  // The likeliest goes first, so that most others are given up after one row.
+  std::vector<std::pair<double, int64_t>> ends;
+  for (int64_t row = size; row-- > 0;) ends.emplace_back(distance(row, 0), row);
+  std::ranges::stable_sort(ends, {}, &std::pair<double, int64_t>::first);
+  int64_t best = size - 1;
+  double least = HUGE_VAL;
+  for (auto [total, row] : ends) {
+    for (int64_t age = 1; age < rows && total < least; ++age) total += distance(row, age);
+    if (total < least) std::tie(least, best) = std::pair(total, row);
+  }
+  return best;
+}
+
 }  // namespace
 
 PairedTensor::PairedTensor(const Side& a, const Side& b, const Alignment& alignment, const StageInfo& stage)
@@ -34,7 +63,7 @@ PairedTensor::PairedTensor(const Side& a, const Side& b, const Alignment& alignm
       alignment_(alignment),
       id_(stage.id),
       kind_(stage.kind),
-      slides_(stage.reach > 0) {
+      reach_(stage.reach) {
   for (const Source* source : {&a_, &b_}) {
     for (const Shape* shape : source->shapes) {
       if (shape && !shape->empty()) narrowest_ = std::min(narrowest_, shape->back());
@@ -146,18 +175,47 @@ void PairedTensor::visit_state(int a_node, int b_node, const std::function<void(
         {row, in_b.width(), a.dtype, b.dtype, row_at(a, row, in_b.width()), row_at(b, row, in_b.width())});
 }
 
+// One sliding cache is whole. The other has only its last rows, trimmed or in a ring.
+void PairedTensor::visit_window(int a_node, int b_node, const std::function<void(const RowPair&)>& visitor) {
+  const Node& node = b_.side.history[b_node];
+  const RowLayout in_a = layout_of(a_, a_node), in_b = layout_of(b_, b_node);
+  const int64_t length = node.length(), width = in_b.width(), size = std::min(in_a.rows, in_b.rows);
+  const int64_t seen = std::min<int64_t>(reach_ - 1, length);  // by the next token
+  if (size < seen || (seen > 0 && !are_alike(in_a.row, in_b.row)))
+    throw ShapeMismatch{*a_.shapes[a_node], *b_.shapes[b_node]};
+  if (seen == 0) return;
+
+  const TensorView a = read(a_, a_node), b = read(b_, b_node);
+  a_.followers[node.seq].changed.clear();
+  b_.followers[node.seq].changed.clear();
+  visited_rows_.erase(node.seq);
+  const bool a_is_whole = in_a.rows > size;
+  const int64_t newest = newest_row(values_of(a_is_whole ? b : a, 0, size, width),
+                                    values_of(a_is_whole ? a : b, length - seen, seen, width), width);
+  for (int64_t position = length - seen; position < length; ++position) {
+    const int64_t row = (newest + size - (length - 1 - position)) % size;
+    visitor({position, width, a.dtype, b.dtype, row_at(a, a_is_whole ? position : row, width),
+             row_at(b, a_is_whole ? row : position, width)});
+  }
+}
+
 bool PairedTensor::visit(int b_node, const std::function<void(const RowPair&)>& visitor) {
   if (!b_.shapes[b_node]) return false;
   if (kind_ == StageKind::activation) return visit_tokens(b_node, visitor);
   const int a_node = alignment_.a_states[b_node];
   if (a_node == kEmpty || !a_.shapes[a_node]) return false;
-  // Once a sliding cache has dropped rows, two engines may hold the rest in different orders. Attention's
-  // result still shows any difference.
-  if (slides_) {
+  if (reach_ > 0) {
     const int64_t a_rows = layout_of(a_, a_node).rows, b_rows = layout_of(b_, b_node).rows;
+    const int length = b_.side.history[b_node].length();
+    if (std::min(a_rows, b_rows) < length && std::max(a_rows, b_rows) >= length) {
+      visit_window(a_node, b_node, visitor);
+      return true;
+    }
+    // Where both have dropped rows, nothing says which position a row is for. Attention's result still shows
+    // any difference.
     const bool held_alike =
         a_rows == b_rows && a_.side.trace.header().engine == b_.side.trace.header().engine;
-    if (!held_alike && std::min(a_rows, b_rows) < b_.side.history[b_node].length()) return false;
+    if (a_rows < length && !held_alike) return false;
   }
   visit_state(a_node, b_node, visitor);
   return true;

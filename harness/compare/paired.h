@@ -59,12 +59,13 @@ class PairedTensor {
   void apply(Source& source, int node, const std::vector<StoredRows>& pieces) const;
   bool visit_tokens(int b_node, const std::function<void(const RowPair&)>& visitor);
   void visit_state(int a_node, int b_node, const std::function<void(const RowPair&)>& visitor);
+  void visit_window(int a_node, int b_node, const std::function<void(const RowPair&)>& visitor);
 
   Source a_, b_;
   const Alignment& alignment_;
   TensorId id_;
   StageKind kind_;
-  bool slides_;
+  int reach_;                            // of a sliding cache, else 0
   int64_t narrowest_ = INT32_MAX;        // the last axis, over both traces
   std::map<int, int64_t> visited_rows_;  // of a cache, by sequence
 };

@@ -92,6 +92,26 @@ TEST_P(Sliding, ARowThatALaterTokenSeesIsJudged) {
               testing::StartsWith("3 layers.2.v_cache"));
 }
 
+TEST_P(Sliding, DiffComparesItWithAWholeCache) {
+  const Model model = sliding_model();
+  const Schema schema = reference::schema_of(model);
+  const auto diff = [&](const Trace& a, const Trace& b) {
+    return outcome_of(diff_traces(a, b, {.details = true, .schema = &schema}).scenarios.at(0));
+  };
+  const MemoryTrace whole = simulate(model), right = held(whole, GetParam());
+  EXPECT_EQ(diff(whole, right), "pass");
+  EXPECT_EQ(diff(right, whole), "pass");
+
+  MemoryTrace spoilt = whole;
+  const TensorKey key{3, 0, {2, Stage::v_cache}};
+  const int64_t width = element_count(whole.shapes().at(key)) / whole.shapes().at(key)[0];
+  spoilt.change(key,
+                [&](std::vector<double>& values) { values[values.size() - (kWindow - 1) * width] += 1; });
+  const MemoryTrace wrong = held(spoilt, GetParam());
+  EXPECT_EQ(diff(whole, wrong), "3 layers.2.v_cache undiagnosed");
+  EXPECT_EQ(diff(wrong, whole), "3 layers.2.v_cache undiagnosed");
+}
+
 INSTANTIATE_TEST_SUITE_P(Held, Sliding, testing::ValuesIn(kHoldings),
                          [](const auto& each) { return each.param.name; });
 
@@ -163,13 +183,6 @@ TEST(SlidingCache, TooFewRowsDivergeThoughAttentionIsRight) {
   EXPECT_THAT(result.first->message, HasSubstr("keeps 3 positions, but the next token sees 7"));
   EXPECT_THAT(outcome_of(check_with(model, held(simulate(model), {"", 0, in_order}))),
               testing::StartsWith("0 layers.0.k_cache"));
-}
-
-TEST(SlidingCache, DiffTakesAWholeCacheAndARingOfOneEngineAsEqual) {
-  const Model model = sliding_model();
-  const Schema schema = reference::schema_of(model);
-  const MemoryTrace whole = simulate(model), ring = held(whole, {"", kWindow, in_ring});
-  EXPECT_EQ(diff_traces(whole, ring, {.schema = &schema}).verdict(), Verdict::pass);
 }
 
 }  // namespace
