@@ -128,10 +128,17 @@ TEST_P(CleanPreset, PassesRandomScenarios) {
 // Equal tokens round alike, so their errors add up where those of random ones would cancel.
 TEST_P(CleanPreset, PassesRepeatedTokens) {
   const size_t cell = GetParam().size();
-  for (const std::string& precision : precisions(cell))
-    expect_clean(
-        GetParam(), precision,
-        {"--tokens", repeated(cell % 2 == 0 ? "7" : "7,11", cell % 2 == 0 ? 70 : 35), "--decode", "1"});
+  const std::string tokens = cell % 2 == 0 ? repeated("7", 70) : repeated("7,11", 35);
+  for (const std::string& precision : precisions(cell)) {
+    if (GetParam() == "tiny:rwkv6qwen2:outliers" && precision == "f16") {
+      // In float64 this scan reaches 3 million, so in f16 it really does overflow.
+      const Outcome run = firstdiff({"run", "--engine", "cuda-sim", "--model", GetParam(), "--precision",
+                                     "f16", "--tokens", tokens, "--json"});
+      EXPECT_EQ(run.first(), "step 0, layer 2, scan: non_finite");
+      continue;
+    }
+    expect_clean(GetParam(), precision, {"--tokens", tokens, "--decode", "1"});
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Tiny, CleanPreset, testing::ValuesIn(tiny_models()), test_name);
