@@ -5,6 +5,8 @@ import functools
 import json
 import math
 import os
+import re
+import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -21,9 +23,11 @@ from ._small_config import VOCABULARY, WINDOW, Settings, by_layer, first_layers,
 LEAST_LAYERS = 4
 MOST_LAYERS_TRIED = 32  # A model that needs more for all its kinds keeps every layer.
 MOST_LAYERS = 1024
+MOST_CONFIG_BYTES = 16 << 20
 MOST_PARAMETERS = 100_000_000
 # They describe the real model's files, which the tiny one does not have.
 _DROPPED = ("quantization_config", "quantization", "compression_config", "auto_map", "_name_or_path")
+_LAYER_NUMBER = r"layer_(idx?|index|number)"
 # Decays, whose spread the model's own initialisation knows best.
 _KEPT = ("A_log", "dt_bias", "dt_proj.bias", "dt_proj_bias", "recurrent_param", "time_decay")
 
@@ -57,6 +61,8 @@ def _read(model: str) -> Settings:
         settings |= {key: True for key in ["is_decoder"] if key in settings}  # as for BERT
     else:
         try:
+            if path.stat().st_size > MOST_CONFIG_BYTES:
+                raise ValueError("it is over 16 MB; give the model's config.json, not its weights")
             settings = json.loads(path.read_bytes())
         except OSError as error:
             raise InputError(
@@ -76,8 +82,10 @@ def _read(model: str) -> Settings:
             outer = {key: settings[key] for key in ["tie_word_embeddings"] if key in settings}
             settings, kind = {**text, **outer, "model_type": text_kind}, text_kind
     if kind not in CAUSAL_TYPES:
+        same = [name for name, code in CAUSAL_TYPES.items() if [code] == settings.get("architectures")]
         raise InputError(
             f"{path}: transformers {transformers.__version__} has no causal language model of type {kind!r}"
+            + (f'; its architecture is that of "model_type": "{same[0]}"' if same else "")
         )
     return {key: value for key, value in settings.items() if key not in _DROPPED}
 
@@ -111,7 +119,7 @@ def _layer_traits(settings: Settings) -> list[dict[str, str]]:
         for path, module in layer.named_modules():
             seen[f"{path}:"] = type(module).__name__
             for name, value in vars(module).items():
-                if isinstance(value, int | float | str | None):
+                if isinstance(value, int | float | str | None) and not re.match(_LAYER_NUMBER, name):
                     seen[f"{path}:{name}"] = value
         traits.append({key: repr(value) for key, value in seen.items()})
     return traits
@@ -163,6 +171,21 @@ def _randomise(model: Any) -> None:
         tensor.copy_(tensor.bfloat16())
 
 
+def _shrink_tied_embedding(model: Any, tokens: torch.Tensor) -> None:
+    """Where a token's embedding stands out in the last layer, a tied head only ever predicts that token."""
+    embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings()
+    if head is None or head.weight is not embedding:
+        return
+    for _ in range(3):
+        states = model(input_ids=tokens, use_cache=False, output_hidden_states=True).hidden_states
+        if not states or len(states) < 3:
+            return
+        # The last of them has been through the final norm.
+        share = float(states[0].square().mean().sqrt() / states[-2].square().mean().sqrt())
+        if share * math.sqrt(embedding.shape[-1]) > 2:
+            embedding.copy_((embedding * 1.5 / math.sqrt(embedding.shape[-1]) / share).bfloat16())
+
+
 def _tiny(settings: Settings, seed: int) -> tuple[Settings, Any]:
     small = _shallow(_changed(settings, narrowed))
     sizes = {name: tensor.numel() for name, tensor in _built(small, "meta").named_parameters()}
@@ -176,6 +199,7 @@ def _tiny(settings: Settings, seed: int) -> tuple[Settings, Any]:
         model = _built(small, "cpu")
         _randomise(model)
         tokens = torch.randint(3, min(VOCABULARY, len(model.get_input_embeddings().weight)), (1, 3 * WINDOW))
+        _shrink_tied_embedding(model, tokens)
         if not model(input_ids=tokens, use_cache=False).logits.isfinite().all():
             raise ValueError("its logits are not finite")
     types = {key: "float32" for key in ("dtype", "torch_dtype") if key in small}
@@ -211,6 +235,9 @@ def _save(settings: Settings, model: Any, folder: Path) -> None:
         )  # One made from the config may not be valid.
         model.save_pretrained(staged)
         Path(staged, "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+        shutil.copymode(
+            Path(staged, "config.json"), Path(staged, "model.safetensors")
+        )  # It was made private.
         # Nothing loads without config.json, so even a killed process leaves no partial model.
         for name in ("model.safetensors", "config.json"):
             Path(staged, name).rename(folder / name)

@@ -4,7 +4,7 @@ All head counts shrink by one factor, all head sizes by another, and all widths 
 the model assumes of them, such as hidden size = heads × head size, still holds without being known here.
 """
 
-import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -26,11 +26,14 @@ _WIDTHS = (
     r"|d_(model|ff|inner)|n_(embd|embed|inner)|dff|dim_(ff|model_base)|.*d_ssm"
 )
 _LAYER_NUMBERS = r".*(layers|layer_ids|layer_indices|idxs)"
+_WINDOWS = r".*window(_size|_len)?|local_attention|.*chunk_size|index_topk|indexer_budget|floor_scale"
 
 # The most that each of these may be. The first that fits a name counts.
 _LIMITS = {
     r".*vocab(_size.*)?": VOCABULARY,
-    r".*window(_size|_len)?|local_attention|.*chunk_size|index_topk|indexer_budget": WINDOW,
+    r".*swiglu_limit.*|clip_qkv": 1,  # Random weights give values near 1, and logits near 2.5.
+    r".*softcapping": 4,
+    r"num_nextn_predict_layers|.*mtp.*_(layers|modules)|use_mtp": 0,  # transformers builds no draft head.
     r".*state_size|.*d_state": 16,
     r".*multiple_of|.*divisible_by": 8,
     r"num_experts_per_tok(en)?|num_selected_experts|moe_(k|top_?k)|top_k_experts|experts_per_token": 2,
@@ -92,63 +95,89 @@ def _head_size_factor(settings: Settings, hidden: int) -> Fraction:
     return next(filter(suits, (Fraction(new, unit) for new in range(8, unit, 8))), Fraction(1))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Factors:
-    heads: Fraction = Fraction(1)
-    head_size: Fraction = Fraction(1)
-    width: Fraction = Fraction(1)
+def _heads_factor(settings: Settings, width: Fraction) -> Fraction | None:
+    """`width` is the hidden size with smaller heads, but as many. None for a model without heads."""
+    counts = [count for count in _all_numbers(_HEADS, settings) if count > 1]
+    if not counts:
+        return None
+    # The fewest that can be told apart are two key heads, or four heads where none are shared.
+    unit, least = math.gcd(*counts), 4 if len(set(counts)) == 1 else 2
+    while least < unit and width * least < LEAST_HIDDEN * unit:
+        least *= 2
+    return min(Fraction(1), Fraction(least, unit))
 
-    @classmethod
-    def of(cls, settings: Settings) -> "_Factors":
-        hidden = _hidden_size(settings)
-        if not hidden:
-            return cls()
-        head_size = _head_size_factor(settings, hidden)
-        counts = [count for count in _all_numbers(_HEADS, settings) if count > 1]
-        if not counts:
-            return cls(Fraction(1), head_size, min(Fraction(1), Fraction(64, hidden)))
-        # The fewest that can be told apart are two key heads, or four heads where none are shared.
-        unit, least = math.gcd(*counts), 4 if len(set(counts)) == 1 else 2
-        while least < unit and hidden * head_size * least < LEAST_HIDDEN * unit:
-            least *= 2
-        heads = min(Fraction(1), Fraction(least, unit))
-        return cls(heads, head_size, heads * head_size)
 
-    def number(self, key: str, value: int) -> int:
-        for pattern, limit in _LIMITS.items():
-            if re.fullmatch(pattern, key):
-                return min(value, limit)
+class _Shrinker:
+    """The rule for each setting of one model, which is made from a config with every default filled in."""
+
+    def __init__(self, whole: Settings) -> None:
+        hidden = _hidden_size(whole) or 1
+        self._head_size = _head_size_factor(whole, hidden)
+        heads = _heads_factor(whole, hidden * self._head_size)
+        self._heads = heads or Fraction(1)
+        self._width = heads * self._head_size if heads else min(Fraction(1), Fraction(64, hidden))
+        self._context = max(_all_numbers("max_position_embeddings", whole), default=math.inf)
+        self._has_long_rope = any(_matching("long_factor", whole))
+
+        # Rounding must not make two widths equal, or an engine could confuse them unseen.
+        self._widths: dict[int, int] = {}
+        widths = sorted(set(_all_numbers(_WIDTHS, whole)) - set(_all_numbers(_HEAD_SIZES, whole)) - {hidden})
+        exact = [width for width in widths if self._rounded(width) == width * self._width]
+        taken = {size * self._head_size for size in _all_numbers(_HEAD_SIZES, whole)}
+        taken |= {Fraction(self._rounded(width)) for width in [hidden, *exact]}
+        for width in widths:
+            if width > 16 and width not in exact:
+                self._widths[width] = next(
+                    n for n in itertools.count(self._rounded(width), 8) if n not in taken
+                )
+                taken.add(Fraction(self._widths[width]))
+
+    def _rounded(self, width: int) -> int:
+        return max(16, 8 * math.ceil(width * self._width / 8))
+
+    def _size(self, key: str, value: int) -> int:
+        if re.fullmatch(_WINDOWS, key):
+            return min(value, WINDOW) if value < self._context else value  # One that never acts must not.
+        if key == "original_max_position_embeddings" and self._has_long_rope:
+            return min(value, 2 * WINDOW)
         if re.fullmatch(_HEADS, key):
-            return value if value == 1 else math.ceil(value * self.heads)
+            return value if value == 1 else math.ceil(value * self._heads)
         if re.fullmatch(_HEAD_SIZES + "|query_pre_attn_scalar", key):
-            return math.ceil(value * self.head_size)
+            return math.ceil(value * self._head_size)
         if re.fullmatch(_WIDTHS, key) and value > 16:  # A convolution's taps have such names too.
-            return max(16, 8 * math.ceil(value * self.width / 8))
+            return self._widths.get(value, self._rounded(value))
         if re.fullmatch(r".*token_(ids?|index)|.*suppress_tokens", key) and value >= VOCABULARY:
             return VOCABULARY - 1 - value % 16  # Special tokens are neighbours, and so stay distinct.
         return value
 
     def setting(self, key: str, value: Any) -> Any:
         if key in ("short_factor", "long_factor") and value:  # one for each rotary pair
-            return [value[int(i / self.head_size)] for i in range(int(len(value) * self.head_size))]
+            return [value[int(i / self._head_size)] for i in range(int(len(value) * self._head_size))]
         if key == "mrope_section" and value:  # these add up to the rotary pairs
-            rest = [max(1, int(pairs * self.head_size)) for pairs in value[1:]]
-            return [int(sum(value) * self.head_size) - sum(rest), *rest]
+            rest = [max(1, int(pairs * self._head_size)) for pairs in value[1:]]
+            return [int(sum(value) * self._head_size) - sum(rest), *rest]
         if isinstance(value, list):
             return [self.setting(key, each) for each in value]
-        return self.number(key, value) if _numbers(value) else value
+        if not isinstance(value, int | float):
+            return value
+        for pattern, limit in _LIMITS.items():
+            if re.fullmatch(pattern, key):
+                return type(value)(min(value, limit))
+        if key == "attention_multiplier" and value < 1:  # Granite's is 1 / head size.
+            return float(value / self._head_size)
+        return self._size(key, value) if type(value) is int and value > 0 else value
 
 
-def narrowed(settings: Settings, whole: Settings, factors: _Factors | None = None) -> Settings:
+def narrowed(settings: Settings, whole: Settings, shrinker: _Shrinker | None = None) -> Settings:
     """`whole` is the same config with every default filled in."""
-    factors = factors or _Factors.of(whole)
+    shrinker = shrinker or _Shrinker(whole)
     small = {}
     for key, value in settings.items():
         if isinstance(value, dict):
             part = whole.get(key) or value
-            small[key] = narrowed(value, part, None if _is_own_model(part) else factors)
+            small[key] = narrowed(value, part, None if _is_own_model(part) else shrinker)
         else:
-            small[key] = factors.setting(key, value)
+            small[key] = shrinker.setting(key, value)
     return small
 
 

@@ -13,6 +13,7 @@ SAMPLE = ["deepseek_v3", "gemma3n_text", "gemma4_text", "gpt2", "gpt_oss", "jamb
 # What a real config.json gives, and transformers' defaults for the type do not.
 MISSING = {
     "deepseek_v2": {"num_experts_per_tok": 6, "n_group": 8, "topk_group": 3},
+    "dbrx": {"attn_config": {"kv_n_heads": 8, "rope_theta": 500000, "clip_qkv": 8}},
     "dots1": {"n_routed_experts": 128, "n_shared_experts": 2, "num_experts_per_tok": 6},
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 64, "moe_topk": 8},
@@ -21,7 +22,7 @@ MISSING = {
     "nemotron": {"num_key_value_heads": 8},
 }
 REFUSED = {
-    *("cohere_compass_text", "dbrx", "qwen4_exp", "qwen4_exp_text"),  # Their defaults are incomplete too.
+    *("cohere_compass_text", "qwen4_exp", "qwen4_exp_text"),  # Their defaults are incomplete too.
     *(
         "gemma4_assistant",
         "gemma4_unified_assistant",
@@ -106,6 +107,7 @@ def test_the_files_own_keys_and_every_formula_stay(tmp_path):
     assert small["hidden_size"] == 24 * small["num_attention_heads"] == 96
     assert small["rope_scaling"]["long_factor"] == factors["long_factor"][::4]
     assert (small["rope_theta"], small["sliding_window"], small["a_key_of_my_engine"]) == (12345, 8, "kept")
+    assert small["original_max_position_embeddings"] == 16
     assert "rope_parameters" not in small
     assert "quantization_config" not in small
 
@@ -115,6 +117,61 @@ def test_routing_by_groups_stays_a_real_choice(tmp_path):
     assert small["num_hidden_layers"] == 6
     assert small["topk_group"] < small["n_group"]
     assert 1 < small["num_experts_per_tok"] < small["n_routed_experts"] // small["n_group"]
+
+
+def logits(folder, **changes):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", **changes)
+    return model(input_ids=torch.arange(3, 35)[None]).logits[0].detach()
+
+
+@pytest.mark.parametrize(
+    ("real", "without"),
+    [
+        ({"model_type": "gemma2"}, {"attn_logit_softcapping": None}),
+        ({"model_type": "olmo", "clip_qkv": 8.0}, {"clip_qkv": None}),
+        ({"model_type": "llama4_text"}, {"attn_temperature_tuning": False}),
+        ({"model_type": "mistral"}, {"sliding_window": None}),
+        ({"model_type": "granite", "attention_multiplier": 1 / 128}, {"attention_multiplier": 0.0}),
+    ],
+    ids=lambda each: next(iter(each.values())) if "model_type" in each else "",
+)
+def test_a_quirk_for_far_positions_or_large_values_is_reached(tmp_path, real, without):
+    tiny, _ = like(tmp_path, real)
+    right = logits(tiny)
+    assert (logits(tiny, **without) - right).norm() > 0.005 * right.norm()
+
+
+def test_a_window_that_never_acts_stays_so(tmp_path):
+    real = {"model_type": "mistral", "sliding_window": 4096, "max_position_embeddings": 4096}
+    assert like(tmp_path, real)[1]["sliding_window"] == 4096
+
+
+@pytest.mark.parametrize(
+    "real",
+    [
+        {"model_type": "gemma3_text"},
+        {"model_type": "granite", "embedding_multiplier": 12.0, "residual_multiplier": 0.22},
+    ],
+)
+def test_a_tied_head_does_not_just_repeat_the_input(tmp_path, real):
+    tiny, _ = like(tmp_path, real | {"tie_word_embeddings": True})
+    assert (logits(tiny).argmax(-1) == torch.arange(3, 35)).sum() < 12
+
+
+def test_a_rare_kind_of_layer_is_needed_only_once(tmp_path):
+    assert (
+        like(tmp_path, {"model_type": "bamba", "attn_layer_indices": [9, 18, 27]})[1]["num_hidden_layers"]
+        == 10
+    )
+
+
+def test_ranks_stay_distinct_and_no_draft_head_is_promised(tmp_path):
+    tiny, small = like(tmp_path, {"model_type": "deepseek_v3", "num_nextn_predict_layers": 1})
+    assert (
+        len({small[key] for key in ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "hidden_size")}) == 4
+    )
+    assert small["num_nextn_predict_layers"] == 0
+    assert (tiny / "model.safetensors").stat().st_mode == (tiny / "config.json").stat().st_mode
 
 
 def test_the_seed_alone_gives_the_weights_and_none_is_neutral(tmp_path):
@@ -137,6 +194,8 @@ def test_the_seed_alone_gives_the_weights_and_none_is_neutral(tmp_path):
             '{"model_type": "novel", "auto_map": {"AutoConfig": "x.Y"}}',
             "no causal language model of type 'novel'",
         ),
+        ('{"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]}', '"deepseek_v3"'),
+        pytest.param(" " * (17 << 20), "not its weights", id="huge"),
         ('{"model_type": "vit"}', "no causal language model of type 'vit'"),
         ('{"model_type": "llama", "hidden_size": "wide"}', "hidden_size"),
         ('{"model_type": "llama", "num_hidden_layers": 1000000000}', "over the limit of 1024"),
