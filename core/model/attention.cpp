@@ -275,4 +275,15 @@ Attention bind_attention(const Scope& layer, const AttentionSettings& settings) 
   return mixer;
 }
 
+void bind_plain_layers(Loader& m, AttentionSettings attention, const std::vector<int>& windows,
+                       const MlpSettings& mlp) {
+  m.bind({}, [&](LayerBuilder& layer) {
+    attention.window = windows[layer.index()];
+    layer.begin_mixer();
+    layer.add(bind_attention(layer, attention));
+    layer.begin_mlp();
+    layer.add(bind_mlp(layer, mlp));
+  });
+}
+
 }  // namespace firstdiff::loader

@@ -104,6 +104,10 @@ ExpertsSettings read_expert_counts(const Loader& m, std::string_view count_key);
 Mlp bind_mlp(const Scope& layer, const MlpSettings& settings);
 Experts bind_experts(const Scope& layer, const ExpertsSettings& settings);
 
+// attention.cpp again: a model in which each layer is attention, with its own window, and then an MLP.
+void bind_plain_layers(Loader& m, AttentionSettings attention, const std::vector<int>& windows,
+                       const MlpSettings& mlp);
+
 // scans.cpp
 
 // A convolution, then a state of [key_size, value_size] for each head: the delta net, or Mamba-2.

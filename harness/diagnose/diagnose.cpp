@@ -191,8 +191,9 @@ Diagnosis diagnose(const Case& c, const Comparison& first) {
   diagnosis.extent = describe_extent(trial.target(), first, node.position + c.window.spans[0].first);
   const int rows = c.evidence->rows(first.node, first.id);
   const StageInfo& stage = *trial.target().check.stage;
-  const int needed = stage.reach > 0 ? std::min(stage.reach - 1, node.length()) : node.length();
-  if (stage.kind == StageKind::cache && rows < needed && first.test != Comparison::dropped) {
+  const bool is_short =
+      stage.reach > 0 ? lacking_rows(*c.evidence, first.node, stage) > 0 : rows < node.length();
+  if (stage.kind == StageKind::cache && is_short && first.test != Comparison::dropped) {
     diagnosis.message += fmt::format("; the cache has {} rows for {} tokens", rows, node.length());
   }
   return diagnosis;

@@ -19,6 +19,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from ._errors import InputError, describe
 from ._small_config import VOCABULARY, WINDOW, Settings, by_layer, first_layers, most_layers, narrowed
+from .transformers import _no_progress_bars
 
 LEAST_LAYERS = 4
 MOST_LAYERS_TRIED = 32  # A model that needs more for all its kinds keeps every layer.
@@ -215,9 +216,7 @@ def _quietly() -> Iterator[None]:
         warnings.simplefilter("ignore")
         undo.callback(logging.set_verbosity, logging.get_verbosity())
         logging.set_verbosity(logging.CRITICAL)
-        if logging.is_progress_bar_enabled():
-            undo.callback(logging.enable_progress_bar)
-            logging.disable_progress_bar()
+        undo.enter_context(_no_progress_bars())
         yield
 
 

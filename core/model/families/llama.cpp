@@ -14,13 +14,7 @@ void load_llama(Loader& m) {
       without_idle_windows(m, read_windows(m, [&](int) { return m.config.has("sliding_window"); }));
   m.legacy.ignores_window = !m.is_gguf() && !m.config.has("layer_types");
 
-  m.bind({}, [&](LayerBuilder& layer) {
-    attention.window = windows[layer.index()];
-    layer.begin_mixer();
-    layer.add(bind_attention(layer, attention));
-    layer.begin_mlp();
-    layer.add(bind_mlp(layer, mlp));
-  });
+  bind_plain_layers(m, attention, windows, mlp);
 }
 
 }  // namespace

@@ -11,13 +11,7 @@ void load_qwen2(Loader& m) {
   const MlpSettings mlp{.width = read_mlp_width(m)};
   const std::vector<int> windows = read_switched_windows(m);
 
-  m.bind({}, [&](LayerBuilder& layer) {
-    attention.window = windows[layer.index()];
-    layer.begin_mixer();
-    layer.add(bind_attention(layer, attention));
-    layer.begin_mlp();
-    layer.add(bind_mlp(layer, mlp));
-  });
+  bind_plain_layers(m, attention, windows, mlp);
 }
 
 }  // namespace
