@@ -2,8 +2,11 @@
 #pragma once
 
 #include <functional>
+#include <string>
 
 namespace firstdiff {
+
+using Progress = std::function<void(const std::string&)>;  // hears what a job is doing now
 
 // While it lives, poll_interrupt on this thread calls `check`, which stops the job by throwing.
 class InterruptScope {

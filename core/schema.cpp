@@ -62,7 +62,8 @@ StageInfo stage_in(const nlohmann::json& item) {
                   .role = enumerator_in<Role>(item, "role", kRoleNames),
                   .label = item.value("label", ""),
                   .reach = item.value("reach", 0),
-                  .chosen = item.value("chosen", 0)};
+                  .chosen = item.value("chosen", 0),
+                  .path = item.value("path", "")};
   if (item.contains("source")) stage.source = tensor_in(item["source"]);
   for (const auto& input : item.value("inputs", nlohmann::json::array()))
     stage.inputs.push_back(tensor_in(input));
@@ -87,6 +88,8 @@ Schema::Schema(std::vector<StageInfo> stages, std::vector<std::string> layers)
   }
   skip_block(kNoLayer);
   if (next < stages_.size()) throw InputError(name_of(stages_[next].id) + " is out of its block");
+
+  for (size_t i = layer_starts_.back(); i < stages_.size(); ++i) stages_[i].in_head = true;
 
   std::map<TensorId, StageInfo*> by_name;
   for (StageInfo& stage : stages_) {
@@ -119,7 +122,14 @@ const StageInfo* Schema::find(TensorId id) const {
   };
   if (id.layer != kNoLayer) return id.layer >= 0 && id.layer < layers() ? among(layer(id.layer)) : nullptr;
   const StageInfo* found = among(embedding());
-  return found ? found : among(std::span(stages_).subspan(layer_starts_.back()));
+  return found ? found : among(head());
+}
+
+const StageInfo* Schema::find(std::string_view name) const {
+  const auto id = parse_tensor_name(name);
+  if (const StageInfo* stage = id ? find(*id) : nullptr) return stage;
+  const auto found = std::ranges::find(stages_, name, &StageInfo::path);
+  return name.empty() || found == stages_.end() ? nullptr : &*found;
 }
 
 const StageInfo& Schema::at(TensorId id) const {
@@ -158,6 +168,7 @@ void Schema::insert(StageInfo stage) {
   const auto follows = [id](const StageInfo& other) {
     return is_common(other.id.stage) && other.id.stage > id.stage;
   };
+  stage.in_head = block == layer_starts_.size();
   stages_.insert(std::find_if(first, end, follows), std::move(stage));
   for (size_t i = block; i < layer_starts_.size(); ++i) ++layer_starts_[i];
 }
@@ -165,10 +176,12 @@ void Schema::insert(StageInfo stage) {
 std::string to_json_text(const Schema& schema) {
   auto tensors = nlohmann::json::array();
   for (const StageInfo& stage : schema.all()) {
+    if (stage.is_internal) continue;
     nlohmann::json item{{"name", name_of(stage.id)}, {"row", stage.row}, {"axes", stage.axes}};
     if (stage.is_state()) item["kind"] = kKindNames.at(static_cast<size_t>(stage.kind));
     if (stage.role != Role::none) item["role"] = kRoleNames.at(static_cast<size_t>(stage.role));
     if (stage.source) item["source"] = name_of(*stage.source);
+    if (!stage.path.empty()) item["path"] = stage.path;
     if (!stage.label.empty()) item["label"] = stage.label;
     for (const TensorId input : stage.inputs) item["inputs"].push_back(name_of(input));
     for (const auto& [key, count] :

@@ -22,7 +22,12 @@ struct StageInfo {
   int reach = 0;            // for a sliding cache: a token sees this many positions, its own among them
   int chosen = 0;           // for a choice among a row's channels, by inputs[0]: so many are not zero
   bool read_later = false;  // later layers read it, beside the residual stream; Schema works this out
+  bool in_head = false;     // it follows the last layer; Schema works this out
+  bool is_internal = false;  // a reference keeps it for itself, so no trace has it
+  std::string path;          // of the PyTorch module that makes it, which is another name for it
 
+  // Whether it is another name for a tensor of its own block.
+  bool is_copy() const { return !is_state() && source && source->layer == id.layer; }
   bool is_state() const { return kind != StageKind::activation; }
   int64_t width() const { return element_count(row); }
   // The run of channels that is one head, or the whole row where there are no heads.
@@ -44,9 +49,11 @@ class Schema {
   int layers() const { return static_cast<int>(layers_.size()); }
   std::span<const StageInfo> embedding() const { return std::span(stages_).first(layer_starts_.front()); }
   std::span<const StageInfo> layer(int index) const;
+  std::span<const StageInfo> head() const { return std::span(stages_).subspan(layer_starts_.back()); }
   int64_t hidden() const { return at({kNoLayer, Stage::embed}).width(); }  // of the residual stream
 
   const StageInfo* find(TensorId id) const;
+  const StageInfo* find(std::string_view name) const;  // by its name, or by its module's path
   const StageInfo& at(TensorId id) const;
   bool has_stage(Stage stage) const;  // in any block
   int order(TensorId id) const { return static_cast<int>(&at(id) - stages_.data()); }
@@ -88,6 +95,7 @@ struct ModelFacts {
   int vocab = 0;
   Schema schema;                        // empty for a model that no reference knows
   std::vector<Convention> conventions;  // that its reference can follow
+  std::string reference = "builtin";    // as --reference takes it
 
   bool is_known() const { return !schema.all().empty(); }
 };

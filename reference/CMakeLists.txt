@@ -29,4 +29,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_gemm(Avx512 -mavx512f $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> -Wno-uninitialized)
 endif()
 
+# Only the Python package can fill in its graphs.
+firstdiff_library(traced SOURCES traced/block.cpp traced/graph.cpp traced/operations.cpp traced/traced.cpp PUBLIC reference
+  PRIVATE fmt::fmt)
+set_target_properties(traced PROPERTIES EXCLUDE_FROM_ALL ON)
+
 firstdiff_plugin(reference SOURCES plugin.cpp PRIVATE reference)

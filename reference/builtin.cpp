@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/fingerprint.h"
+#include "reference/engine.h"
 #include "reference/ops/ops.h"
 
 namespace firstdiff::reference {
@@ -138,6 +139,15 @@ Matrix Builtin::head(Pass& pass, const Matrix& x) const {
   if (model_.logit_scale == 1) return pass.linear(Stage::logits, model_.head, x);
   return pass.value(Stage::logits,
                     model_.logit_scale * pass.linear({Stage::logits, "the head's product"}, model_.head, x));
+}
+
+Tokens Builtin::greedy(const Tokens& prompt, int count) const { return greedy_tokens(*this, prompt, count); }
+
+void follow_anywhere(const std::string& convention, Site site, Edits::Subject subject) {
+  static const Model none;
+  for (const Formula& formula : formulas()) {
+    if (formula.convention.name == convention) formula.apply(none, site, subject);
+  }
 }
 
 void Builtin::follow(size_t convention, Site site, Edits::Subject subject) const {

@@ -16,11 +16,15 @@ class Builtin : public Reference {
   Matrix layer(Pass& pass, int index, const Matrix& input) const override;
   Matrix final_norm(Pass& pass, const Matrix& h) const override;
   Matrix head(Pass& pass, const Matrix& x) const override;
+  std::vector<int32_t> greedy(const std::vector<int32_t>& prompt, int count) const override;
   void follow(size_t convention, Site site, Edits::Subject subject) const override;
   std::vector<std::string> assumed_for(std::string_view traced) const override;
 
  private:
   Model model_;
 };
+
+// Follows one of builtin_conventions() in another reference. Some need a Model, and those do nothing.
+void follow_anywhere(const std::string& convention, Site site, Edits::Subject subject);
 
 }  // namespace firstdiff::reference

@@ -52,6 +52,12 @@ std::vector<Index> ranking(const Matrix& x, Index row) {
   return columns;
 }
 
+Picks best_columns(const Matrix& x, Index count) {
+  Picks picks(x.rows(), count);
+  for (Index row = 0; row < x.rows(); ++row) std::copy_n(ranking(x, row).begin(), count, picks.row(row).begin());
+  return picks;
+}
+
 double Normalisation::divisor(double sum_of_squares) const {
   const double s = mean ? sum_of_squares / static_cast<double>(group) : sum_of_squares;
   if (rule == EpsRule::after_root) return std::sqrt(s) + eps;

@@ -15,6 +15,10 @@ Matrix evaluate(Activation function, const Matrix& x);
 // The columns of a row from its largest value down. The first of equals comes first, and NaN last.
 std::vector<Index> ranking(const Matrix& x, Index row);
 
+// The first `count` of that ranking, for each row.
+using Picks = Eigen::Matrix<Index, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+Picks best_columns(const Matrix& x, Index count);
+
 struct Normalisation {
   enum class EpsRule { under_root, after_root, floor };  // √(s + ε), √s + ε, max(√s, ε)
 
@@ -26,6 +30,7 @@ struct Normalisation {
   EpsRule rule = EpsRule::under_root;
   bool centred = false;  // each group first loses its mean
   Parameters bias;       // as long as the weight; empty for none
+  Index width = 0;       // of a row, which Pass fills in
 
   double divisor(double sum_of_squares) const;
 };
@@ -42,6 +47,7 @@ struct Rotation {
 
   Matrix angles() const;  // [row, pair]
   Matrix apply(const Matrix& x, const Matrix& cos, const Matrix& sin) const;
+  bool operator==(const Rotation&) const = default;
 };
 
 // `count` runs of `width` channels, which start `stride` apart from `first`.

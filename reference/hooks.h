@@ -19,6 +19,8 @@ struct Site {
   std::string_view part;
   int branch = 0;  // tells apart the products of different experts, for Rounding alone
 
+  static constexpr int kUnshared = -1;  // the branch of a product whose rows differ from lane to lane
+
   Site(Stage stage, std::string_view part = {}, int branch = 0) : stage(stage), part(part), branch(branch) {}
   // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 takes the generated comparison with 0 for a pointer
   auto operator<=>(const Site&) const = default;
@@ -43,6 +45,16 @@ struct Routing {
   Matrix weights;   // of each branch if it were taken, up to a factor that a row shares
 };
 
+// The same in a traced model, where nothing is known of what follows the choice.
+struct Contest {
+  using Key = std::pair<int, int>;  // the same in every evaluation of the segment
+
+  Key key;
+  const Matrix& scores;
+  Picks picks;
+  std::vector<Index> tokens;  // by row: its token's row in the pass, or -1
+};
+
 // The part of a site whose value has a row for each token that one branch was given.
 constexpr std::string_view kBranchOutput = "each expert's output";
 
@@ -59,6 +71,12 @@ class Taps {
   // May put an engine's choice in place of the best scores.
   virtual void route(Stage, const Matrix& /*scores*/, Routing&) {}
   virtual void branch(int /*column*/, const Matrix& /*result, for the rows that evaluate it*/) {}
+  virtual void choose(Contest&) {}
+
+  // A lazy reference computes and taps only the stages that are wanted, and the last of its block.
+  virtual bool wants(Stage) const { return true; }
+  // If set, nothing else need be computed, and `tap` replaces any other stage that is wanted.
+  virtual std::optional<Stage> only() const { return std::nullopt; }
 };
 
 // One head's share of a run of tokens in the delta rule. `beta` and `decay` have one column.

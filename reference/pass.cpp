@@ -50,6 +50,7 @@ Matrix Pass::linear(Site site, Linear linear, Matrix x) {
 }
 
 Matrix Pass::normalise(Site site, Normalisation norm, const Matrix& x) {
+  norm.width = x.cols();
   edit(site, norm);
   Matrix y = x;
   Eigen::RowVectorXd squares(norm.group);

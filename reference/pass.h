@@ -17,11 +17,18 @@ class Pass {
       : segments_(segments), taps_(taps), rounding_(rounding), edits_(edits) {}
 
   std::span<const Segment> segments() const { return segments_; }
+  Taps& taps() const { return taps_; }
   Rounding& rounding() const { return rounding_; }
+  // The operations below do this for themselves.
+  template <class Subject>
+  void edit(Site site, Subject&& subject) {
+    if (edits_) edits_->edit({site.stage, site.part}, &subject);
+  }
 
   // Each of these rounds its result as an activation and, if the site is a stage, taps it.
   Matrix value(Site site, const Matrix& x) { return finish(site, x, x); }
   Matrix linear(Site site, Linear linear, Matrix x);
+  Matrix normalise(Site site, Normalisation norm, const Matrix& x);
   Matrix norm(Site site, const Norm& norm, const Matrix& x);
   // x / sqrt(Σx² + ε), or as `rule` says
   Matrix unit_length(Site site, Index head_size, double eps, const Matrix& x,
@@ -62,14 +69,9 @@ class Pass {
   void store(Stage state, const Segment& segment, Matrix value);
 
  private:
-  template <class Subject>
-  void edit(Site site, Subject&& subject) {
-    if (edits_) edits_->edit({site.stage, site.part}, &subject);
-  }
   Index rows() const { return segments_.empty() ? 0 : segments_.back().first + segments_.back().rows; }
   Rounding::Values by_token(Matrix& x) const { return {elements(x), x.rows() == rows() ? x.rows() : 0}; }
   Matrix finish(Site site, const Matrix& input, Matrix value);
-  Matrix normalise(Site site, Normalisation norm, const Matrix& x);
   Matrix appended(Stage state, const Segment& segment, const Matrix& past, const Matrix& x);
 
   std::span<const Segment> segments_;

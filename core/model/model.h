@@ -85,5 +85,6 @@ struct Outline {
   int vocab = 0;
 };
 Outline read_outline(const std::filesystem::path& path);
+bool is_builtin_family(const std::string& model_type);
 
 }  // namespace firstdiff

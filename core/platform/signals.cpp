@@ -9,6 +9,8 @@
 #include <atomic>
 #include <csignal>
 #include <cstdint>
+#include <cstdio>
+#include <cstdlib>
 
 namespace firstdiff::platform {
 namespace {
@@ -35,6 +37,14 @@ void start_deadline(int signal) {
   host_actions[signal == kStops[0] ? 0 : 1].sa_handler(signal);
 }
 
+std::atomic<bool> exit_is_no_verdict = false;
+
+void exit_with_no_verdict() {
+  if (!exit_is_no_verdict) return;
+  std::fputs("firstdiff: a library ended the program, so there is no verdict; is memory short?\n", stderr);
+  _exit(2);
+}
+
 std::atomic<int> lost_pages = 0;
 const uintptr_t kPageBytes = sysconf(_SC_PAGESIZE);
 
@@ -52,6 +62,13 @@ void supply_zeros(int signal, siginfo_t* fault, void*) {
 }
 
 }  // namespace
+
+NoVerdictOnExit::NoVerdictOnExit() {
+  exit_is_no_verdict = true;
+  std::atexit(exit_with_no_verdict);
+}
+
+NoVerdictOnExit::~NoVerdictOnExit() { exit_is_no_verdict = false; }
 
 void catch_stop_requests() {
   struct sigaction action {};

@@ -25,6 +25,16 @@ class StopDeadline {
   static bool is_running();  // whether a request has come
 };
 
+// A library may end the program by itself, as torch's OpenMP does with exit(1) when there is no memory for a
+// thread. That status would read as a verdict. While this lives, any exit has the status 2.
+class NoVerdictOnExit {
+ public:
+  NoVerdictOnExit();
+  NoVerdictOnExit(const NoVerdictOnExit&) = delete;
+  NoVerdictOnExit& operator=(const NoVerdictOnExit&) = delete;
+  ~NoVerdictOnExit();
+};
+
 // Reading a mapped file that has been cut short kills a process. While this lives, the lost pages read as
 // zeros instead.
 class LostPages {

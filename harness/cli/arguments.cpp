@@ -5,6 +5,7 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <charconv>
+#include <set>
 #include <sstream>
 
 #include "core/error.h"
@@ -23,12 +24,18 @@ struct Typed : Arguments {
   std::optional<std::string> token_list, stop_list, tokenizer, layers, stages;
 };
 
+void add_reference(CLI::App& command, Typed& a) {
+  command.add_option("--reference", a.model.reference, "auto (the default), builtin, transformers or module:Factory")
+      ->type_name("R");
+  command.add_flag("--trust-remote-code", a.model.trust_remote_code, "Run the Python code that the checkpoint brings");
+}
+
 void add_model(CLI::App& command, Typed& a) {
   command
       .add_option("--model", a.model.name,
                   "A Hugging Face folder, a GGUF file, or a preset such as tiny:qwen3_5")
-      ->required()
       ->type_name("M");
+  add_reference(command, a);
 }
 
 void add_engine(CLI::App& command, Typed& a) {
@@ -126,6 +133,7 @@ void add_comparisons(CLI::App& app, Typed& a) {
   diff.add_option("--model", a.model.name,
                   "Checks a dump's names, puts its axes in order, and says which caches slide")
       ->type_name("M");
+  add_reference(diff, a);
   diff.add_option("--out", a.out, "Keep the reports here")->type_name("DIR");
 
   add_pair_command(app, a, "weights", "Find the first weight or setting in which two checkpoints differ",
@@ -197,13 +205,14 @@ void add_commands(CLI::App& app, Typed& a) {
   list.add_option("what", a.subject, "engines, models, scenarios, faults, conventions or stages")->required();
   list.add_option("--model", a.model.name, "For stages: list this model's tensors and their shapes")
       ->type_name("M");
+  add_reference(list, a);
   list.add_option("--engine", a.engine.name, "For faults: list those of this plugin")->type_name("E");
   add_json(list, a);
 }
 
 // An unset variable in a script must not look like an option that was left out.
 void refuse_empty_values(const CLI::App& command) {
-  for (const char* name : {"--out", "--model", "--precision", "--like"}) {
+  for (const char* name : {"--out", "--model", "--reference", "--precision", "--like"}) {
     const CLI::Option* option = command.get_option_no_throw(name);
     if (option && std::ranges::count(option->results(), "") > 0)
       throw InputError(std::string(name) + " is empty");
@@ -233,6 +242,8 @@ void place_words_of_make_model(Typed& a) {
 
 void read_texts(Typed& a) {
   if (a.command == "make-model") place_words_of_make_model(a);
+  const bool needs_model = std::set<std::string>{"run", "record", "check", "shrink", "generate"}.contains(a.command);
+  if (needs_model && !a.has_model()) throw InputError(fmt::format("--model is required; see firstdiff {} --help", a.command));
   if (!a.precision.empty()) a.engine.precision = parse_precision(a.precision);
   a.capture = parse_capture(a.layers, a.stages, a.capture.states_every);
   for (const std::string& option : a.engine_options) {

@@ -24,6 +24,9 @@ struct Arguments {
   std::string out;
   std::string subject;  // check: the trace; make-model: the preset; list: what; diff and weights: A
   std::string other;    // diff and weights: B
+
+  // A reference of the user's own may need no file.
+  bool has_model() const { return !model.name.empty() || model.reference.find(':') != std::string::npos; }
 };
 
 // Nothing if help or the version was asked for, and printed. Throws InputError, and then leaves no earlier

@@ -8,6 +8,7 @@
 #include "core/platform/terminal.h"
 #include "harness/cli/commands.h"
 #include "harness/cli/console.h"
+#include "harness/jobs/command_text.h"
 
 namespace firstdiff::cli {
 
@@ -18,10 +19,13 @@ int run_command_line(int argc, const char* const* argv, Host host) {
       {"generate", generate_command}, {"selftest", selftest_command}, {"make-model", make_model_command},
       {"list", list_command}};
   host.program = argv[0];
+  for (const char* word : std::span(argv, argc).subspan(1))
+    host.pytorch.arguments += (host.pytorch.arguments.empty() ? "" : " ") + shell_word(word);
   host.progress = show_progress;
   host.note = note;
   platform::fill_closed_streams();
   const platform::StopDeadline deadline;
+  const platform::NoVerdictOnExit guard;
   try {
     const auto arguments = parse_arguments(argc, argv, host);
     const int status = arguments ? commands.at(arguments->command)(*arguments) : 0;

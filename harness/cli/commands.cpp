@@ -83,7 +83,7 @@ int check_command(const Arguments& a) {
 }
 
 int diff_command(const Arguments& a) {
-  const auto model = a.model.name.empty() ? std::nullopt : std::optional(a.model);
+  const auto model = a.has_model() ? std::optional(a.model) : std::nullopt;
   return print_report(a, diff_job({a.subject, a.other, a.atol, a.rtol, model, a.out}, *a.host));
 }
 

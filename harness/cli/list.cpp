@@ -40,6 +40,8 @@ std::vector<Item> tensors_of(const Schema& table) {
     const std::string rows = stage.rows > 0 ? std::to_string(stage.rows) : "n";
     items.push_back(
         {name_of(stage.id), fmt::format("{} = [{}, {}]", axes_of(stage), rows, fmt::join(stage.row, ", "))});
+    if (stage.is_copy()) items.back().summary += fmt::format(", the same as {}", name_of(stage.source->stage));
+    if (!stage.path.empty() && stage.path != items.back().name) items.back().summary += "; also called " + stage.path;
   }
   return items;
 }
@@ -69,7 +71,7 @@ std::vector<Item> items_for(const Arguments& a) {
   if (a.subject == "scenarios") return items_of(builtin_scenarios());
   if (a.subject == "conventions") return items_of(reference::builtin_conventions());
   if (a.subject == "stages")
-    return a.model.name.empty() ? all_stages() : tensors_of(open_reference(a.model.name)->schema);
+    return a.has_model() ? tensors_of(open_reference(a.model, a.host->pytorch)->schema) : all_stages();
   if (a.subject == "faults") {
     if (engine.engine == "auto") engine.engine = "cuda-sim";
     return items_of(Launcher(engine).faults());

@@ -127,6 +127,7 @@ Diagnosis diagnosis_of(const std::vector<Explanation>& found) {
 
   const auto sites = by_site(found, found[0].cause);
   diagnosis.message = message_of(sites);
+  diagnosis.site = sites[0]->site;
   for (const Explanation* e : sites) {
     if (sites.size() > 1) diagnosis.sites.push_back(e->site ? describe(*e->site) : "everywhere");
   }
@@ -189,6 +190,7 @@ Diagnosis diagnose(const Case& c, const Comparison& first) {
   const Node& node = c.evidence->history()[first.node];
   Diagnosis diagnosis = find_cause(trial, c, first);
   diagnosis.extent = describe_extent(trial.target(), first, node.position + c.window.spans[0].first);
+  diagnosis.source = c.evidence->model.source_of(first.node, first.id.layer, diagnosis.site.value_or(first.id.stage));
   const int rows = c.evidence->rows(first.node, first.id);
   const StageInfo& stage = *trial.target().check.stage;
   const bool is_short =

@@ -11,6 +11,8 @@ struct Diagnosis {
   std::vector<Cause> candidates;   // several that the taps cannot separate
   std::vector<std::string> sites;  // the operations that one cause fits equally well, if there are several
   std::string extent;              // which tokens, heads and channels are wrong
+  std::optional<reference::Site> site;  // of the best explanation
+  std::string source;  // the line of a traced model that it is on; else the line that makes the tensor
 };
 
 Diagnosis diagnose(const Case& c, const Comparison& first);

@@ -61,6 +61,7 @@ void propose_settings(Rivals& rivals, std::optional<Site> site, const Normalisat
 // Gives each element the divisor of another sum of squares: sum(x, row, column). Rescaling keeps the noise.
 template <class Sum>
 void regroup(Result& result, const Normalisation& norm, Sum sum) {
+  if (result.input.cols() != norm.width) return;  // in a traced model, one site may have several shapes
   const Matrix squares = result.input.cwiseAbs2();
   for (Index t = 0; t < squares.rows(); ++t) {
     for (Index first = 0; first < squares.cols(); first += norm.group) {
@@ -87,6 +88,7 @@ void propose_stride(Rivals& rivals, Site site, const Normalisation& norm, Index 
         Cause::norm_axis, site, walks + (in_place ? ", in place" : ", to read them"),
         [=](Result& r, const LaneView& lane) {
           const Index width = r.input.cols();
+          if (width != norm.width) return;
           if (in_place) r.value = r.input;
           for (Index t = 0; t < r.value.rows(); ++t) {
             for (Index c = 0; c < width && (!in_place || c / d * stride + d <= width); c += d) {
@@ -94,7 +96,7 @@ void propose_stride(Rivals& rivals, Site site, const Normalisation& norm, Index 
               double total = head.square().sum();
               lane.rounding.positive_sum(site, total, reference::elements(Eigen::ArrayXd(head.square())));
               head /= norm.divisor(total);
-              if (!norm.weight.empty()) head *= Eigen::ArrayXd::Map(norm.weight.data(), d) + norm.offset;
+              if (std::ssize(norm.weight) >= d) head *= Eigen::ArrayXd::Map(norm.weight.data(), d) + norm.offset;
               lane.rounding.stored(site, reference::elements(head));
               r.value.row(t).segment(in_place ? start(c, width) : c, d) = head;
             }
@@ -123,13 +125,13 @@ void propose_norm_axes(Rivals& rivals, Site site, const Normalisation& norm, con
     rivals.add<Normalisation>(
         Cause::norm_axis, site,
         fmt::format("{} normalises {} channels together, not {}{}", name, group, norm.group, convention),
-        [group](Normalisation& n) { n.group = group; });
+        [group](Normalisation& n) { n.group = n.width % group == 0 ? group : n.group; });
   }
   if (rows > 1) {
     rivals.add<Result>(Cause::norm_axis, site, name + " normalises across tokens, not channels",
                        [=](Result& r) {
                          regroup(r, norm, [&](const Matrix& squares, Index, Index c) {
-                           return squares.col(c).head(rows).mean() * static_cast<double>(norm.group);
+                           return squares.col(c).head(std::min(rows, squares.rows())).mean() * static_cast<double>(norm.group);
                          });
                        });
   }

@@ -69,6 +69,7 @@ void propose_layouts(Rivals& rivals, std::optional<Site> site, const std::string
   const Index d = right.head_size, span = 2 * std::ssize(right.frequencies);
   const auto add = [&](const std::string& what, const Rotation& wrong) {
     rivals.add<Rotation>(Cause::rope_layout, site, name + what, [wrong](Rotation& r) {
+      if (r.head_size != wrong.head_size) return;
       std::vector<double> positions = std::move(r.positions);
       r = wrong;
       r.positions = std::move(positions);
@@ -146,6 +147,7 @@ void propose_reaches(Rivals& rivals, Site site, const Mask& mask) {
 
 void propose(Rivals& rivals, Site site, const Rotation& rotation) {
   propose_positions(rivals, site, describe(site));
+  if (rotation.frequencies.empty()) return;  // a traced model uses the positions in some other way
   propose_layouts(rivals, site, describe(site), site, rotation);
   if (rivals.is_first_untapped(site, Role::rotation)) {
     propose_positions(rivals, std::nullopt, "RoPE");

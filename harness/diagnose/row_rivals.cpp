@@ -88,7 +88,7 @@ void propose_other_windows(Rivals& rivals, Site site, const StageInfo& stage) {
   if (history[node].kind != Node::eval && !rollback) return;
   int from = rollback ? history[node].before : node;
   while (from != kEmpty && history[from].kind != Node::eval) from = history[from].parent;
-  if (!evidence.has(from, *stage.source)) return;
+  if (!stage.source || !evidence.has(from, *stage.source)) return;
   const Matrix source =
       reference::to_matrix(evidence.trace.read(evidence.key(from, *stage.source)).view(), stage.width());
   const int parent = history[from].parent;
@@ -117,7 +117,7 @@ void propose_foreign_rows(Rivals& rivals, Site site, const StageInfo& stage) {
   const Evidence& evidence = *rivals.of.evidence;
   const History& history = evidence.history();
   const int node = rivals.target.node;
-  for (int other = 0; other < history.size(); ++other) {
+  for (int other = 0; other < history.size() && stage.source; ++other) {
     if (other == node || history[other].event != history[node].event || !evidence.has(other, *stage.source))
       continue;
     Matrix rows =

@@ -16,6 +16,7 @@ std::vector<Rival> survey(const Case& first_span, const Case& whole, const NodeR
 
   const auto reaches_target = [&](Site site, const Edits::Subject& subject) {
     if (site.stage == id.stage || schema.at({id.layer, site.stage}).is_state()) return true;
+    if (whole.evidence->model.is_lazy() && !site.part.empty()) return true;
     if (schema.order({id.layer, site.stage}) > schema.order(id)) return false;
     // The engine's value replaces a traced result, but a head map also steers the state.
     return !site.part.empty() || !whole.tapped.contains(site.stage) ||
@@ -35,7 +36,7 @@ std::vector<Rival> survey(const Case& first_span, const Case& whole, const NodeR
   for (Rival& rival : rivals.all) {
     if (rival.fitted && norms.contains(*rival.site)) rival.norm_group = norms[*rival.site].group;
   }
-  if (rotation) {
+  if (rotation && !rotation->frequencies.empty()) {
     for (const Site site : results) {
       if (rivals.stage(site).role != Role::rotation) propose_stray_rotation(rivals, site, *rotation);
     }

@@ -6,11 +6,18 @@ namespace firstdiff {
 
 std::vector<TensorId> untapped_sources(const Evidence& evidence, int node, TensorId id) {
   std::map<int, TensorId> found;  // by dataflow order
-  for (std::vector<TensorId> open{id}; !open.empty();) {
+  const auto is_tapped = [&](TensorId input) {
+    return evidence.has(node, input) || std::ranges::any_of(evidence.schema.all(), [&](const StageInfo& other) {
+             return other.source == input && other.is_copy() && evidence.has(node, other.id);
+           });
+  };
+  const StageInfo& traced = evidence.schema.at(id);
+  if (traced.is_copy() && evidence.has(node, *traced.source)) return {};
+  for (std::vector<TensorId> open{traced.is_copy() ? *traced.source : id}; !open.empty();) {
     const StageInfo& stage = evidence.schema.at(open.back());
     open.pop_back();
     for (const TensorId input : stage.inputs) {
-      if (!evidence.has(node, input) && found.emplace(evidence.schema.order(input), input).second)
+      if (!found.contains(evidence.schema.order(input)) && !is_tapped(input) && found.emplace(evidence.schema.order(input), input).second)
         open.push_back(input);
     }
   }

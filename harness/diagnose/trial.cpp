@@ -150,7 +150,7 @@ bool Trial::holds_later(const Scores& before, const Scores& after, bool strong) 
 // factor that wanders from row to row can therefore pass the tests of single elements, and still show plainly
 // here.
 Factor Trial::factor_by_row(const Screened& screened, const Scores& before,
-                            const Matrix& score_variance) const {
+                            const ScoreVariance& score_variance) const {
   const Rival& rival = *screened.rival;
   const double factor = screened.factor, nudge = nudge_for(factor);
   const ReplayOptions exactly{.lanes = 0, .only = stage_, .score_variance = &score_variance};
@@ -189,7 +189,7 @@ Factor Trial::factor_by_row(const Screened& screened, const Scores& before,
 }
 
 std::optional<Explanation> Trial::confirm(const Screened& screened, const Scores& before,
-                                          const Matrix& score_variance) const {
+                                          const ScoreVariance& score_variance) const {
   const Rival& rival = *screened.rival;
   Explanation found{.cause = rival.cause, .message = rival.message, .site = rival.site};
   double left_share = 1;

@@ -54,8 +54,8 @@ class Trial {
   double misfit(const Matrix& prediction) const;
   std::optional<Screened> screen(const Rival& rival) const;
   std::optional<Explanation> confirm(const Screened& screened, const Scores& before,
-                                     const Matrix& score_variance) const;
-  Factor factor_by_row(const Screened& screened, const Scores& before, const Matrix& score_variance) const;
+                                     const ScoreVariance& score_variance) const;
+  Factor factor_by_row(const Screened& screened, const Scores& before, const ScoreVariance& score_variance) const;
   bool holds_later(const Scores& before, const Scores& after, bool strong) const;
 
   const Case& whole_;

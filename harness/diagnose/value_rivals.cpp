@@ -183,7 +183,7 @@ void propose(Rivals& rivals, Site site, const Product& product) {
     const auto transposed = std::make_shared<Tensor>(Tensor::from_values(DType::f32, weight.shape, values));
     rivals.add<Product>(Cause::layout, site, "the weight of " + name + " is transposed",
                         [transposed](Product& p) {
-                          p.linear = {transposed->view(), p.linear.bias};
+                          if (p.linear.weight.shape == transposed->shape) p.linear = {transposed->view(), p.linear.bias};
                         });
   }
   for (Index tile = 4; tile <= kLargestTile; tile *= 2) {
@@ -191,7 +191,7 @@ void propose(Rivals& rivals, Site site, const Product& product) {
     if (tail == 0 || tail == all) continue;
     rivals.add<Product>(Cause::term_dropped, site,
                         fmt::format("{} sums only the first {} of its {} inputs", name, all - tail, all),
-                        [tail](Product& p) { p.input.rightCols(tail).setZero(); });
+                        [tail](Product& p) { p.input.rightCols(std::min(tail, p.input.cols())).setZero(); });
   }
   if (is_quantised(weight.dtype)) {
     rivals.add<Product>(

@@ -13,6 +13,7 @@ struct CheckOptions {
   bool no_conventions = false;           // ignore those that the engine declares
   std::vector<std::string> conventions;  // declared by the user
   std::vector<Waiver> waivers;
+  Progress progress;
 };
 
 // The reference's own trace of the same events goes to `reference`, if given.

@@ -100,6 +100,12 @@ class CommandWriter {
   bool has_secret_ = false;
 };
 
+void write_model(CommandWriter& line, const ModelChoice& model) {
+  line.path("--model", model.name);
+  line.option("--reference", model.reference, ModelChoice().reference);
+  line.flag("--trust-remote-code", model.trust_remote_code);
+}
+
 // A command line cannot hold a scenario or waivers that were given as values, so it names a file for them.
 void write_scenario(CommandWriter& line, const ScenarioChoice& scenario) {
   const auto* given = std::get_if<Scenario>(&scenario.which);
@@ -152,7 +158,7 @@ std::string shell_word(const std::string& word) {
 Reproduction reproduction(const RunRequest& request, const Host& host) {
   const EngineChoice& engine = request.engine;
   CommandWriter line(host, "run");
-  line.path("--model", request.model.name);
+  write_model(line, request.model);
   line.path("--engine", engine.name, EngineChoice().name);
   if (engine.precision) line.option("--precision", info(*engine.precision).name);
   write_scenario(line, request.scenario);
@@ -168,7 +174,7 @@ Reproduction reproduction(const RunRequest& request, const Host& host) {
 
 Reproduction reproduction(const CheckRequest& request, const Host& host) {
   CommandWriter line(host, "check");
-  line.path("--model", request.model.name);
+  write_model(line, request.model);
   write_allowances(line, request.allowances);
   line.option("--max-kl", request.max_kl);
   line.operand(request.trace);
@@ -177,7 +183,7 @@ Reproduction reproduction(const CheckRequest& request, const Host& host) {
 
 Reproduction reproduction(const DiffRequest& request, const Host& host) {
   CommandWriter line(host, "diff");
-  if (request.model) line.path("--model", request.model->name);
+  if (request.model) write_model(line, *request.model);
   line.option("--atol", request.atol);
   line.option("--rtol", request.rtol);
   line.operand(request.a);

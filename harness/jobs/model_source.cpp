@@ -1,11 +1,13 @@
 #include "harness/jobs/model_source.h"
 
+#include <fmt/format.h>
+
 #include "core/error.h"
 #include "core/suggest.h"
 #include "core/temp_dir.h"
+#include "core/text.h"
 #include "fixtures/models/presets.h"
 #include "reference/builtin.h"
-#include "reference/engine.h"
 
 namespace firstdiff {
 
@@ -34,11 +36,52 @@ std::shared_ptr<const Reference> open_reference(const std::string& name) {
   return std::make_shared<reference::Builtin>(open_model(name));
 }
 
-AnyModel open_any_model(const std::string& name) {
+std::shared_ptr<const Reference> open_reference(const ModelChoice& model, const PyTorchSource& pytorch) {
+  const auto& [name, which, trusted] = model;
+  const bool is_own = which.find(':') != std::string::npos;
+  if (!is_own && which != "auto" && which != "builtin" && which != "transformers") {
+    throw InputError(fmt::format("--reference {}: expected auto, builtin, transformers or module:Factory", printable(which, 200)));
+  }
+  if (name.empty() && !is_own) throw InputError("--model is required");
+  std::error_code ignored;
+  std::shared_ptr<const Model> known;
+  std::string refusal;
   try {
-    const std::shared_ptr<const Reference> reference = open_reference(name);
+    if (which == "auto" || which == "builtin") return open_reference(name);
+    if (!name.empty()) known = std::make_shared<Model>(open_model(name));
+  } catch (const UnsupportedModel& error) {
+    if (which == "builtin" || (which == "auto" && !std::filesystem::is_directory(name, ignored))) throw;
+    if (which == "auto") refusal = error.what();
+  } catch (const InputError&) {
+    // A user's own model may be stored in any way, and transformers reads more kinds of file than we do.
+    if (which == "auto" || which == "builtin" || !std::filesystem::exists(name, ignored)) throw;
+  }
+  if (!pytorch.open) {
+    throw UnsupportedModel(fmt::format(
+        "{} needs Python: install firstdiff[transformers] with pip, and run: python -m firstdiff {}",
+        refusal.empty() ? "--reference " + printable(which, 200) : refusal + "; to judge by its PyTorch source",
+        pytorch.arguments));
+  }
+  try {
+    const auto traced = pytorch.open({.path = known ? known->path : std::filesystem::path(name),
+                                      .fingerprint = known ? known->fingerprint : "",
+                                      .reference = is_own ? which : "transformers"},
+                                     trusted);
+    // A preset's files last as long as its Model.
+    return {std::make_shared<std::pair<decltype(known), decltype(traced)>>(known, traced), traced.get()};
+  } catch (const InputError& error) {
+    if (refusal.empty()) throw;
+    throw UnsupportedModel(fmt::format("{}; and its PyTorch source cannot be the reference: {}", refusal, error.what()));
+  }
+}
+
+AnyModel open_any_model(const ModelChoice& model, const PyTorchSource& pytorch) {
+  const std::string& name = model.name;
+  try {
+    const auto reference = open_reference({name, model.reference == "auto" ? "builtin" : model.reference, model.trust_remote_code}, pytorch);
     return {reference, reference.get()};
   } catch (const UnsupportedModel&) {
+    if (model.reference != "auto") throw;
     const Outline outline = read_outline(name);
     return {std::make_shared<ModelFacts>(
         ModelFacts{.path = name, .family = outline.family, .vocab = outline.vocab})};
@@ -47,9 +90,7 @@ AnyModel open_any_model(const std::string& name) {
 
 std::function<Tokens(const Tokens&, int)> greedy_of(const Reference* reference) {
   if (!reference) return {};
-  return [reference](const Tokens& prompt, int count) {
-    return reference::greedy_tokens(*reference, prompt, count);
-  };
+  return std::bind_front(&Reference::greedy, reference);
 }
 
 }  // namespace firstdiff

@@ -1,14 +1,13 @@
 // From an engine and a scenario to a trace, which is not judged here.
 #pragma once
 
+#include "core/interrupt.h"
 #include <functional>
 
 #include "harness/result/report.h"
 #include "harness/runner/recorder.h"
 
 namespace firstdiff {
-
-using Progress = std::function<void(const std::string&)>;
 
 struct Recorded {
   Recording recording;

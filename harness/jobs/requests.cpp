@@ -27,30 +27,19 @@ constexpr int kDefaultGenerated = 16;
 
 // From the parts of a request to what the harness takes.
 
-std::shared_ptr<const Reference> reference_for(const ModelChoice& model) {
-  return model.reference ? model.reference : open_reference(model.name);
-}
-
-AnyModel any_model_for(const ModelChoice& model) {
-  return model.reference ? AnyModel{model.reference, model.reference.get()} : open_any_model(model.name);
-}
-
-// The file or folder that must not change while a job runs.
-std::string watched(const ModelChoice& model) {
-  return model.reference ? model.reference->path.string() : model.name;
-}
-
-CheckOptions check_options(const Allowances& allowances, std::optional<double> max_kl = {}) {
+CheckOptions check_options(const Allowances& allowances, std::optional<double> max_kl = {}, Progress progress = {}) {
   if (max_kl && !(*max_kl >= 0)) throw InputError("--max-kl must be 0 or more");
   const auto* file = std::get_if<fs::path>(&allowances.waivers);
   return {.max_kl = max_kl,
           .no_conventions = allowances.no_conventions,
           .conventions = allowances.conventions,
-          .waivers = file ? read_waivers(*file) : std::get<std::vector<Waiver>>(allowances.waivers)};
+          .waivers = file ? read_waivers(*file) : std::get<std::vector<Waiver>>(allowances.waivers), .progress = std::move(progress)};
 }
 
-Launcher launcher_for(const EngineChoice& engine, const Host& host, const Capture& capture = {}) {
-  EngineOptions options = engine_options(engine, host);
+template <class Request>
+Launcher launcher_for(const Request& request, const Host& host, const Capture& capture = {}) {
+  EngineOptions options = engine_options(request.engine, host);
+  if (request.model.trust_remote_code && options.engine == "transformers") options.options["trust-remote-code"] = "yes";
   options.capture = capture;
   return Launcher(std::move(options));
 }
@@ -140,10 +129,10 @@ Report reporting(const std::string& model, const fs::path& out,
 // The same, for those that read traces and write none.
 template <class Request>
 Report comparing(const Request& request, const Host& host, const std::string& model,
-                 const std::vector<fs::path>& traces, Report (*compare)(const Request&)) {
+                 const std::vector<fs::path>& traces, Report (*compare)(const Request&, const Host&)) {
   return reporting(model, request.out, [&](std::function<void()> confirm) {
     if (!request.out.empty()) require_result_names(request.out, {});
-    Report report = compare(request);
+    Report report = compare(request, host);
     const Reproduction again = reproduction(request, host);
     report.command = again.command;
     if (!request.out.empty())
@@ -154,9 +143,9 @@ Report comparing(const Request& request, const Host& host, const std::string& mo
 
 // The work itself.
 
-Report judge_trace(const CheckRequest& request) {
-  const CheckOptions options = check_options(request.allowances, request.max_kl);
-  const auto reference = reference_for(request.model);
+Report judge_trace(const CheckRequest& request, const Host& host) {
+  const CheckOptions options = check_options(request.allowances, request.max_kl, host.progress);
+  const auto reference = open_reference(request.model, host.pytorch);
   const Reference& model = *reference;
   const auto trace = open_trace(request.trace, model.schema);
   Report report = start_report(request.model.name, model, options);
@@ -174,11 +163,11 @@ void require_trace_of(const ModelFacts& model, const std::string& name, const Tr
                                name));
 }
 
-Report compare_traces(const DiffRequest& request) {
+Report compare_traces(const DiffRequest& request, const Host& host) {
   const auto& [a, b, atol, rtol, choice, out] = request;
   if (!(atol >= 0 && rtol >= 0 && std::isfinite(atol + rtol)))
     throw InputError("--atol and --rtol must be finite, and 0 or more");
-  const auto model = choice ? any_model_for(*choice).facts : nullptr;
+  const auto model = choice ? open_any_model(*choice, host.pytorch).facts : nullptr;
   const Schema* schema = model && model->is_known() ? &model->schema : nullptr;
   const auto [first, second] = open_both(a, b, schema);
   if (model) {
@@ -200,8 +189,8 @@ Shrunk find_and_shrink(const ShrinkRequest& request, const Host& host) {
   const std::string& name = request.model.name;
   require_sound(request.scenario.prompt, host);
   const CheckOptions options = check_options(request.allowances);
-  Launcher launcher = launcher_for(request.engine, host);
-  const auto reference = reference_for(request.model);
+  Launcher launcher = launcher_for(request, host);
+  const auto reference = open_reference(request.model, host.pytorch);
   const Reference& model = *reference;
   const auto attempt = [&](const Scenario& scenario) {
     if (host.progress)
@@ -231,9 +220,9 @@ Generated generate_tokens(const GenerateRequest& request, const Host& host) {
   require_sound(prompt, host);
   if (!prompt.tokens && !prompt.text) throw InputError("generate needs a prompt: --tokens 1,2,3");
   if (prompt.decode == 0) throw InputError("--decode must be 1 or more to generate");
-  const auto facts = any_model_for(request.model).facts;
+  const auto facts = open_any_model(request.model, host.pytorch).facts;
   const ModelFacts& model = *facts;
-  Launcher launcher = launcher_for(request.engine, host);
+  Launcher launcher = launcher_for(request, host);
   const Op op{OpKind::generate,
               0,
               0,
@@ -282,10 +271,10 @@ EngineOptions engine_options(const EngineChoice& engine, const Host& host) {
 
 Report run_job(const RunRequest& request, const Host& host) {
   const std::string& name = request.model.name;
-  return reporting(watched(request.model), request.out, [&](std::function<void()> confirm) {
+  return reporting(request.model.name, request.out, [&](std::function<void()> confirm) {
     require_sound(request.scenario.prompt, host);
     const Reproduction again = reproduction(request, host);
-    const RunOptions options{.check = check_options(request.allowances, request.max_kl),
+    const RunOptions options{.check = check_options(request.allowances, request.max_kl, host.progress),
                              .out = request.out,
                              .require_all = request.require_all,
                              .progress = host.progress,
@@ -293,8 +282,8 @@ Report run_job(const RunRequest& request, const Host& host) {
                              .prompt = request.scenario.prompt.text.value_or(""),
                              .note = host.note,
                              .keeping = {again.private_texts, {}, std::move(confirm)}};
-    Launcher launcher = launcher_for(request.engine, host, request.capture);
-    const auto reference = reference_for(request.model);
+    Launcher launcher = launcher_for(request, host, request.capture);
+    const auto reference = open_reference(request.model, host.pytorch);
     const Reference& model = *reference;
     return run_scenarios(launcher, name, model, scenarios_of(request.scenario, name, model, &model, host),
                          options);
@@ -302,11 +291,11 @@ Report run_job(const RunRequest& request, const Host& host) {
 }
 
 Report check_job(const CheckRequest& request, const Host& host) {
-  return comparing(request, host, watched(request.model), {request.trace}, judge_trace);
+  return comparing(request, host, request.model.name, {request.trace}, judge_trace);
 }
 
 Report diff_job(const DiffRequest& request, const Host& host) {
-  return comparing(request, host, request.model ? watched(*request.model) : "", {request.a, request.b},
+  return comparing(request, host, request.model ? request.model->name : "", {request.a, request.b},
                    compare_traces);
 }
 
@@ -321,20 +310,20 @@ Recorded record_job(const RecordRequest& request, const Host& host) {
   require_sound(request.scenario.prompt, host);
   if (const auto* which = std::get_if<std::string>(&request.scenario.which); which && *which == "all")
     throw InputError("record writes one trace, so it takes one scenario; `run --out DIR` keeps them all");
-  return watching({watched(request.model)}, [&](const std::function<void()>& confirm) {
-    Launcher launcher = launcher_for(request.engine, host, request.capture);
-    const auto [model, reference] = any_model_for(request.model);
+  return watching({request.model.name}, [&](const std::function<void()>& confirm) {
+    Launcher launcher = launcher_for(request, host, request.capture);
+    const auto [model, reference] = open_any_model(request.model, host.pytorch);
     const Scenario scenario = scenarios_of(request.scenario, name, *model, reference, host).at(0);
     return record_to_file(launcher, *model, scenario, request.out, host.note, confirm);
   });
 }
 
 Generated generate_job(const GenerateRequest& request, const Host& host) {
-  return watching({watched(request.model)}, [&](const auto&) { return generate_tokens(request, host); });
+  return watching({request.model.name}, [&](const auto&) { return generate_tokens(request, host); });
 }
 
 Shrunk shrink_job(const ShrinkRequest& request, const Host& host) {
-  return watching({watched(request.model)}, [&](const auto&) { return find_and_shrink(request, host); });
+  return watching({request.model.name}, [&](const auto&) { return find_and_shrink(request, host); });
 }
 
 }  // namespace firstdiff

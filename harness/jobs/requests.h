@@ -7,8 +7,8 @@
 #include <variant>
 
 #include "harness/compare/weights.h"
+#include "harness/jobs/model_source.h"
 #include "harness/jobs/record.h"
-#include "reference/reference.h"
 
 namespace firstdiff {
 
@@ -32,17 +32,13 @@ struct Host {
   std::function<void(const std::string& model, const std::filesystem::path& folder, uint64_t seed)>
       make_model_like;
 
-  Progress progress;  // hears what the job is doing now
+  PyTorchSource pytorch;
+
+  Progress progress;
   Progress note;      // gets lines that are meant to stay, such as the size of the traces
 };
 
 // The parts that requests share.
-
-struct ModelChoice {
-  std::string name;  // a Hugging Face folder, a GGUF file or a preset
-  // If set, it is the model, and `name` is only what reports call it.
-  std::shared_ptr<const Reference> reference;
-};
 
 struct EngineChoice {
   std::string name = "auto";

@@ -34,14 +34,7 @@ std::vector<size_t> conventions_to_follow(const Reference& model, const Trace& t
   return places;
 }
 
-}  // namespace
-
-Evidence::Evidence(const Reference& model, const Trace& trace, std::vector<std::string> conventions)
-    : model(model),
-      trace(trace),
-      schema(model.schema),
-      conventions(conventions_to_follow(model, trace, std::move(conventions))),
-      history_(model.vocab, [&trace](int event, int seq) { return has_tensors(trace, event, seq); }) {
+History history_of(const ModelFacts& model, const Trace& trace) {
   const TraceHeader& header = trace.header();
   if (!same_model(header.fingerprint, model.fingerprint)) {
     throw InputError(
@@ -49,19 +42,20 @@ Evidence::Evidence(const Reference& model, const Trace& trace, std::vector<std::
         fmt::format("it was recorded on another model: its fingerprint is {}, and that of {} is {}",
                     header.fingerprint, model.path.string(), model.fingerprint));
   }
+  History history(model.vocab, [&trace](int event, int seq) { return has_tensors(trace, event, seq); });
   for (const Event& event : header.events) {
     try {
-      history_.add(event);
+      history.add(event);
     } catch (const InputError& error) {
       throw InputError(trace.file(), fmt::format("step {}: {}", event.step, error.what()));
     }
   }
+  return history;
+}
 
-  for (const Phase phase : {Phase::prefill, Phase::decode, Phase::unknown})
-    arithmetics_[static_cast<size_t>(phase)] = header.precision.in(phase, schema);
-
+void require_tensors_fit(const Schema& schema, const Trace& trace, const History& history) {
   std::map<std::pair<int, int>, int> tokens;  // by event and sequence
-  for (const Node& node : history_.nodes())
+  for (const Node& node : history.nodes())
     tokens[{node.event, node.seq}] = node.kind == Node::eval ? node.rows() : 0;
   for (const auto& [key, shape] : trace.shapes()) {
     try {
@@ -69,12 +63,42 @@ Evidence::Evidence(const Reference& model, const Trace& trace, std::vector<std::
       if (found == tokens.end())
         throw InputError(fmt::format("{} is for sequence {}, which is not in use", name_of(key.id), key.seq));
       const StageInfo* stage = schema.find(key.id);
-      checked_rows(stage ? *stage : stage_named(name_of(key.id), schema), shape, found->second);
+      if (!stage) {
+        throw InputError(fmt::format("{} was not stored as {}; record it again with --reference", name_of(key.id),
+                                     name_of(stage_named(name_of(key.id), schema).id)));
+      }
+      checked_rows(*stage, shape, found->second);
     } catch (const InputError& error) {
       throw InputError(trace.file(key.event),
-                       fmt::format("step {}: {}", header.events[key.event].step, error.what()));
+                       fmt::format("step {}: {}", trace.header().events[key.event].step, error.what()));
     }
   }
+}
+
+std::shared_ptr<const Reference> prepare(const Reference& model, const Trace& trace, const History& history,
+                                         const Progress& progress) {
+  const Arithmetics arithmetics = trace.header().precision.in(Phase::unknown, model.schema);
+  require_tensors_fit(model.schema, trace, history);
+  std::vector<Step> steps;
+  for (const Node& node : history.nodes()) steps.push_back({node.parent, node.tokens});
+  const bool narrow = std::ranges::any_of(model.schema.all(), [&](const StageInfo& stage) {
+    return !stage.is_state() && !holds(arithmetics.of(stage.id.stage).type, DType::f32);
+  });
+  return model.prepared_for(steps, narrow, progress ? progress : [](const std::string&) {});
+}
+
+}  // namespace
+
+Evidence::Evidence(const Reference& given, const Trace& trace, std::vector<std::string> conventions,
+                   const Progress& progress)
+    : history_(history_of(given, trace)),
+      prepared_(prepare(given, trace, history_, progress)),
+      model(prepared_ ? *prepared_ : given),
+      trace(trace),
+      schema(model.schema),
+      conventions(conventions_to_follow(model, trace, std::move(conventions))) {
+  for (const Phase phase : {Phase::prefill, Phase::decode, Phase::unknown})
+    arithmetics_[static_cast<size_t>(phase)] = trace.header().precision.in(phase, schema);
 }
 
 int Evidence::rows(int node, TensorId id) const {

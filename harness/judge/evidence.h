@@ -7,10 +7,15 @@
 namespace firstdiff {
 
 class Evidence {
+  History history_;
+  std::array<Arithmetics, 3> arithmetics_;  // by phase
+  std::shared_ptr<const Reference> prepared_;  // for this history, if the reference asks for that
+
  public:
   // Throws InputError if the trace's steps, tokens, names or shapes cannot be this model's.
   // `conventions` are the names of those that were declared.
-  Evidence(const Reference& model, const Trace& trace, std::vector<std::string> conventions = {});
+  Evidence(const Reference& model, const Trace& trace, std::vector<std::string> conventions = {},
+           const Progress& progress = {});
   Evidence(Reference&& model, const Trace& trace, std::vector<std::string> conventions = {}) = delete;
 
   const Reference& model;
@@ -25,10 +30,6 @@ class Evidence {
   Phase phase(int node) const;
   const Arithmetics& arithmetics(Phase phase) const { return arithmetics_[static_cast<size_t>(phase)]; }
   bool is_rollback(int node) const;  // the node is what a rollback left
-
- private:
-  History history_;
-  std::array<Arithmetics, 3> arithmetics_;  // by phase
 };
 
 }  // namespace firstdiff

@@ -87,6 +87,10 @@ void FreeRun::edit(reference::Site site, Subject subject) {
   evidence_.model.follow(convention_.value(), site, subject);
 }
 
+bool FreeRun::wants(Stage stage) const {
+  return sink_ || case_->tapped.contains(stage) || evidence_.schema.at({case_->window.index, stage}).read_later;
+}
+
 bool FreeRun::tap(Stage stage, Matrix& value) {
   const auto engine = case_->tapped.find(stage);
   for (const Segment& s : segments_) {
@@ -124,7 +128,7 @@ Matrix FreeRun::load(Stage state, const Segment& segment) {
 
 bool FreeRun::store(Stage state, const Segment& segment, Matrix& value) {
   const TensorId id{case_->window.index, state};
-  const auto tensor = for_sink(id, value);
+  const auto tensor = evidence_.schema.at(id).is_internal ? nullptr : for_sink(id, value);
   ErrorSums drift;
   Index first =
       evidence_.has(segment.id, id) ? first_judged_row(evidence_, segment.id, evidence_.schema.at(id)) : 0;

@@ -35,6 +35,7 @@ class FreeRun : private reference::Taps, private reference::Edits {
   };
 
   void edit(reference::Site site, Subject subject) override;
+  bool wants(Stage stage) const override;
   bool tap(Stage stage, Matrix& value) override;
   Matrix earlier(TensorId id) override;
   Matrix load(Stage state, const reference::Segment& segment) override;

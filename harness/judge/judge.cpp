@@ -78,6 +78,7 @@ class Sweep {
     HeapTrimmer heap;
     for (const Window& window : embed_windows(evidence_)) judge_window(window, options_.free_run);
     for (int layer = 0; layer < evidence_.schema.layers(); ++layer) {
+      if (options_.progress) options_.progress(fmt::format("judging layer {} of {}", layer + 1, evidence_.schema.layers()));
       bias_ = {};
       for (const Window& window : layer_windows(evidence_, layer, !options_.no_shortcuts)) {
         if (!judge_window(window, options_.free_run)) {
@@ -144,7 +145,9 @@ class Sweep {
     states_.merge(replayed.states);
     for (size_t i = 0; i < parts.size(); ++i) conclude(c, parts[i], results[i]);
     if (options_.details) offer_details(c, *scored);
-    if (window.part == Window::logits) check_choices(c, replayed.checks.back());
+    for (const Check& check : replayed.checks) {
+      if (check.stage->id.stage == Stage::logits) check_choices(c, check);
+    }
 
     for (size_t i = 0; i < replayed.outputs.size(); ++i)
       residuals_[window.spans[i].node] = replayed.outputs[i];

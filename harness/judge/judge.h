@@ -30,6 +30,7 @@ struct JudgeOptions {
   size_t scenes = 1;
   bool details = false;
   bool no_shortcuts = false;  // all lanes run, and each step's caches are compared whole
+  Progress progress;
 };
 
 Judgement judge(const Evidence& evidence, const JudgeOptions& options = {});

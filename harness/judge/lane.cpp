@@ -56,6 +56,17 @@ class Lane : public reference::Taps, public reference::Edits {
     if (chooser_.branch) chooser_.branch(column, result);
   }
 
+  void choose(reference::Contest& contest) override {
+    if (chooser_.choose) chooser_.choose(lane_, contest);
+  }
+
+  bool wants(Stage stage) const override {
+    if (case_.tapped.contains(stage) || stage == options_.only) return true;
+    return !options_.only && (stage == Stage::logits || stage == before_last_ ||
+                              case_.evidence->schema.at({case_.window.index, stage}).read_later);
+  }
+  std::optional<Stage> only() const override { return options_.only; }
+
   Matrix load(Stage state, const Segment& segment) override {
     const StateKey parent{case_.evidence->history()[segment.id].parent, state};
     if (parent.first == kEmpty) return {};
@@ -160,6 +171,7 @@ LaneResult run_noisy_lane(const Case& c, const ReplayOptions& options, int lane,
 }
 
 Matrix Exact::product(Site site, const Linear& linear, const Matrix& x) {
+  if (site.branch == Site::kUnshared) return Rounding::product(site, linear, x);
   const bool traced = site.part.empty() && case_.tapped.contains(site.stage);
   ProductNoise& noise = products[site];
   noise.skip = traced && options_.only && options_.only != site.stage;

@@ -401,10 +401,18 @@ void Noise::positive_sum(Site site, double& total, std::span<const double> value
 }
 
 Matrix Noise::product(Site site, const Linear& linear, const Matrix& x) {
-  const ProductNoise& noise = products_.at(site);
-  if (noise.skip) return {};
-  Matrix y = Rounding::product(site, linear, x);
-  add({elements(y), y.rows()}, elements(noise.amplitude));
+  Matrix y;
+  if (site.branch == Site::kUnshared) {
+    Matrix variance;
+    y = measure_product(arithmetics_.of(site.stage), linear, x, std::nullopt, variance);
+    variance = (3 * variance).cwiseSqrt();
+    add(elements(y), elements(variance));
+  } else {
+    const ProductNoise& noise = products_.at(site);
+    if (noise.skip) return {};
+    y = Rounding::product(site, linear, x);
+    add({elements(y), y.rows()}, elements(noise.amplitude));
+  }
   if (const double share = shrinkage(arithmetics_.of(site.stage), x.cols()); share > 0)
     y *= 1 + share * draw(recurring_.seed);
   return y;

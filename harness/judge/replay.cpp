@@ -7,6 +7,7 @@
 #include "core/interrupt.h"
 #include "harness/judge/lane.h"
 #include "harness/judge/spread.h"
+#include "harness/judge/ties.h"
 #include "reference/linalg/parallel.h"
 
 namespace firstdiff {
@@ -120,9 +121,12 @@ void keep_outputs(const Case& c, std::vector<LaneResult>& lanes, Replay& out) {
 Replay replay(const Case& c, const ReplayOptions& options) {
   poll_interrupt();
   Router router(c, options);
+  Ties ties(c, options);
+  Chooser chooser = router.chooser();
+  chooser.choose = std::bind_front(&Ties::choose, &ties);
   Exact exact(c, options);
   std::vector<LaneResult> lanes;
-  lanes.push_back(run_lane(c, options, 0, exact, router.chooser()));
+  lanes.push_back(run_lane(c, options, 0, exact, chooser));
   Replay out;
   for (auto& [key, value] : lanes[0].computed) {
     if (!options.only || options.only == key.second)
@@ -132,9 +136,9 @@ Replay replay(const Case& c, const ReplayOptions& options) {
   for (Check& check : out.checks) {
     if (check.stage->chosen > 0) check.wrong_choices = router.wrong_choices();
   }
-  out.score_variance = router.score_variance();
-  run_noisy_lanes(c, options, exact, router.chooser(), out.checks, lanes);
-  if (options.lanes >= kLanes) keep_outputs(c, lanes, out);
+  out.score_variance = {router.score_variance(), ties.variances()};
+  run_noisy_lanes(c, options, exact, chooser, out.checks, lanes);
+  if (options.lanes >= kLanes && !options.only) keep_outputs(c, lanes, out);
   return out;
 }
 

@@ -18,13 +18,19 @@ struct LaneView {
   reference::Rounding& rounding;
 };
 
+// Of the scores by which a layer chooses, where a near-tie needed it.
+struct ScoreVariance {
+  Matrix of_router;
+  std::map<reference::Contest::Key, Matrix> of_contests;
+};
+
 struct ReplayOptions {
   int lanes = kLanes;  // with none, no variance is computed
   std::function<void(reference::Site, reference::Edits::Subject, const LaneView&)> edit;
   std::optional<Stage> edited;  // the stage that `edit` changes
   std::optional<Stage> only;    // the results of other stages may be nonsense
   // For a replay without lanes: Replay::score_variance, so that it can settle near-ties between experts.
-  const Matrix* score_variance = nullptr;
+  const ScoreVariance* score_variance = nullptr;
   const std::map<StateKey, Matrix>* directions = nullptr;  // one for each check, of its shape
   // The lanes stop early once this holds for every check. It is shown the least variance that the other
   // lanes could leave, which is the one where they add nothing.
@@ -47,8 +53,8 @@ struct Check {
 
 struct Replay {
   std::vector<Check> checks;  // they point into the Case
-  Matrix score_variance;      // of the router's logits, where a choice of experts needed it
-  // Only from a replay that asked for kLanes or more:
+  ScoreVariance score_variance;
+  // Only from a replay of every stage that asked for kLanes or more:
   std::vector<Residual> outputs;  // by span
   States states;                  // of the window's own nodes
 };

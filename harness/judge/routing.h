@@ -13,6 +13,7 @@ namespace firstdiff {
 struct Chooser {
   std::function<void(int lane, const Matrix& scores, reference::Routing&)> route;
   std::function<void(int column, const Matrix& result)> branch;
+  std::function<void(int lane, reference::Contest&)> choose;  // without it, the best scores win
 };
 
 // The choices of one replay. It does nothing in a window that has none.

@@ -13,8 +13,6 @@ namespace {
 constexpr int64_t kWindowValues = 5 << 20;
 constexpr int kUntracedStateWeight = 3;  // every lane keeps its own until the window ends
 
-constexpr TensorId kFinalNorm{kNoLayer, Stage::final_norm}, kLogits{kNoLayer, Stage::logits};
-
 // Cuts a list of spans wherever the taps or the arithmetic change, or a window is full.
 class Cutter {
  public:
@@ -139,19 +137,23 @@ std::vector<Window> head_windows(const Evidence& evidence, bool last_rows) {
   std::set<std::pair<int, int>> choosing;
   for (const Choice& choice : evidence.history().choices()) choosing.emplace(choice.node, choice.row);
 
+  const int norm = evidence.schema.order({kNoLayer, Stage::final_norm});
   Cutter norms(evidence, kNoLayer), heads(evidence, kNoLayer);
   for (int n = 0; n < evidence.history().size(); ++n) {
     const Node& node = evidence.history()[n];
-    const int normed = evidence.rows(n, kFinalNorm), scored = evidence.rows(n, kLogits);
+    std::vector<std::pair<Stage, int>> traced;  // with how many of the last rows
+    for (const StageInfo& stage : evidence.schema.head()) traced.emplace_back(stage.id.stage, evidence.rows(n, stage.id));
     for (int row = 0; row < node.rows(); ++row) {
       const int from_end = node.rows() - row;
       std::vector<Stage> tapped;
-      if (from_end <= normed) tapped.push_back(Stage::final_norm);
-      if (from_end <= scored) tapped.push_back(Stage::logits);
-      if (from_end <= scored || choosing.contains({n, row}) ||
+      for (const auto& [stage, rows] : traced) {
+        if (from_end <= rows) tapped.push_back(stage);
+      }
+      const bool past_norm = !tapped.empty() && evidence.schema.order({kNoLayer, tapped.back()}) > norm;
+      if (past_norm || choosing.contains({n, row}) ||
           (last_rows && from_end == 1 && node.kind == Node::eval)) {
         heads.add(Window::logits, {n, row, 1}, tapped, evidence.model.vocab);
-      } else if (from_end <= normed) {
+      } else if (!tapped.empty()) {
         norms.add(Window::final_norm, {n, row, 1}, tapped, evidence.schema.hidden());
       }
     }

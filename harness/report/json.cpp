@@ -136,6 +136,7 @@ Json to_json(const std::string& scenario, const Finding& finding) {
           {"message", finding.message},
           {"candidates", candidates},
           {"sites", finding.sites},
+          {"source", or_null(finding.source)},
           {"extent", or_null(finding.extent)},
           {"span", span_json(finding)}};
 }
@@ -149,6 +150,7 @@ std::string to_json_text(const Report& report, size_t most_tensors) {
     scenarios.push_back({{"name", s.name},
                          {"verdict", name_of(s.verdict)},
                          {"reason", or_null(s.reason)},
+                         {"remark", or_null(s.remark)},
                          {"steps", s.steps},
                          {"compared", s.compared},
                          {"diverged", s.diverged},
@@ -186,6 +188,7 @@ std::string to_json_text(const Report& report, size_t most_tensors) {
                                  {{"name", or_null(report.model)},
                                   {"family", or_null(report.family)},
                                   {"fingerprint", or_null(report.fingerprint)}}},
+                                {"reference", or_null(report.reference)},
                                 {"baseline", baseline_json(report.baseline)},
                                 {"command", or_null(report.command)},
                                 {"prompt", or_null(report.prompt)},

@@ -96,6 +96,13 @@ std::string reservations(const Report& report) {
   return text;
 }
 
+std::string describe_reference(const Report& report) {
+  if (report.reference == "builtin") return "the built-in reference";
+  const auto remarked = std::ranges::find_if(report.scenarios, [](const ScenarioResult& s) { return !s.remark.empty(); });
+  return fmt::format("the model's PyTorch source, from {}{}", report.reference,
+                     remarked == report.scenarios.end() ? "" : "; " + remarked->remark);
+}
+
 Conclusion pass_conclusion(const Report& report) {
   const auto skipped = std::ranges::count(report.scenarios, Verdict::skipped, &ScenarioResult::verdict);
   const int tokens = report.total(&ScenarioResult::tokens);
@@ -130,6 +137,7 @@ Facts setting_of(const Report& report) {
                                   : fmt::format("|B - A| ≤ {:g} + {:g} × |A|, in each element",
                                                 baseline->atol, baseline->rtol)});
   } else {
+    if (!report.reference.empty()) facts.push_back({"against", describe_reference(report)});
     facts.push_back({"engine", describe(report.engine)});
     for (const std::string& name : report.engine.conventions)
       facts.push_back(
@@ -175,6 +183,7 @@ Conclusion conclusion_of(const Report& report, const ScenarioResult& result, con
                             (finding.cause == Cause::unexplained || finding.cause == Cause::undiagnosed)
                         ? Fact{"differs", finding.message}
                         : Fact{"cause", fmt::format("{}: {}", name_of(finding.cause), finding.message)});
+  if (!finding.source.empty()) c.facts.push_back({"source", finding.source});
   const std::string where = finding.extent.empty() ? "" : "in " + finding.extent;
   if (finding.score && std::isfinite(*finding.score)) {
     c.facts.push_back(

@@ -34,6 +34,7 @@ struct Finding {
   std::vector<TensorId> untapped;      // on the way to it, so the bug may be in any of them
   std::vector<TensorId> next_taps;
   std::optional<int> moment;  // an index into ScenarioResult::moments
+  std::string source;         // the line of the model's PyTorch source
 };
 
 // One sequence after one event: a column of the map. Most steps have one; a batch or a generate has more.
@@ -81,6 +82,7 @@ struct ScenarioResult {
   std::vector<Measured> tensors;     // every compared one, by moment and then in dataflow order
   std::vector<Finding> divergences;  // the earliest of each tensor name, in order, up to a cap
   std::vector<Detail> details;       // from a DetailKeeper
+  std::string remark;                // on the reference
 };
 
 struct EngineFacts {
@@ -125,6 +127,7 @@ struct Report {
   std::map<Stage, StageKind> states;          // the kind of each stage that is not an activation
   std::vector<Convention> known_conventions;  // of the reference
   bool has_choices = false;                   // among experts
+  std::string reference;                      // as --reference takes it; empty for `diff`
 
   // These sum up the scenarios.
   Verdict verdict() const;

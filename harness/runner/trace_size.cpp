@@ -76,7 +76,7 @@ int64_t trace_bytes(const ModelFacts& model, const Scenario& scenario, const Cap
   int64_t bytes = hdf5_header_bytes(tally.events, tally.tokens) + std::ssize(to_json_text(model.schema));
   for (const StageInfo& stage : model.schema.all()) {
     if (!capture.keeps(stage.id)) continue;
-    const bool head = stage.id.stage == Stage::final_norm || stage.id.stage == Stage::logits;
+    const bool head = stage.in_head;
     const int64_t rows = stage.kind == StageKind::cache ? tally.cache_rows
                          : stage.is_state()             ? tally.changes * stage.rows
                          : head                         ? tally.pieces

@@ -144,7 +144,8 @@ Mapping::Mapping(const std::filesystem::path& folder, const Schema* table) : tab
 
 void Mapping::add_name(const std::string& name, const std::string& target, const std::string& origin) {
   const int placeholders = check_pattern(name, origin);
-  std::optional<TensorId> id = parse_tensor_name(target);
+  const StageInfo* known = table_ ? table_->find(target) : nullptr;
+  std::optional<TensorId> id = known ? known->id : parse_tensor_name(target);
   // A name that is not a common one could be a stage of a layer as well as a whole tensor name.
   if (id && !is_common(id->stage) &&
       (table_ ? !table_->find(*id) : id->layer == kNoLayer && placeholders > 0))
@@ -180,6 +181,7 @@ TensorId Mapping::tensor(const std::string& name) const {
     }
   }
   if (!id) {
+    if (const StageInfo* stage = table_ ? table_->find(name) : nullptr) return stage->id;
     const std::optional<TensorId> own = parse_tensor_name(name);
     if (!own || (table_ && !is_common(own->stage) && !table_->find(*own))) refuse_unknown(name);
     return table_ ? stage_named(name, *table_).id : *own;

@@ -161,7 +161,7 @@ std::string types_in(const Arithmetics& phase) {
 }  // namespace
 
 const char* precision_key(const StageInfo& stage) {
-  if (stage.kind == StageKind::cache) return "kv_cache";
+  if (stage.kind == StageKind::cache) return stage.is_internal ? nullptr : "kv_cache";
   if (stage.kind == StageKind::window) return stage.role == Role::token_shift ? "shift_state" : "conv_state";
   return stage.kind == StageKind::accumulated ? "recurrent_state" : nullptr;
 }

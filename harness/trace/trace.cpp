@@ -60,18 +60,18 @@ StageInfo stage_as_sent(TensorId id, const Shape& shape) {
 }
 
 const StageInfo& stage_named(const std::string& name, const Schema& table) {
+  if (const StageInfo* stage = table.find(name)) return *stage;
   const auto id = parse_tensor_name(name);
-  if (const StageInfo* stage = id ? table.find(*id) : nullptr) return *stage;
   if (id && is_common(id->stage)) throw InputError(fmt::format("this model has no tensor {}", name));
   std::vector<std::string> names;
-  for (const StageInfo& stage : table.all()) names.push_back(name_of(stage.id));
+  for (const StageInfo& stage : table.all()) names.insert(names.end(), {name_of(stage.id), stage.path});
   throw InputError(fmt::format("unknown tensor name {}{}", quote(name), suggest(name, names)));
 }
 
 int64_t checked_rows(const StageInfo& stage, const Shape& shape, int tokens) {
   const int64_t rows = element_count(shape) / stage.width();
   const bool last_row_only =
-      (stage.id.stage == Stage::final_norm || stage.id.stage == Stage::logits) && rows == 1;
+      (stage.in_head || stage.id.stage == Stage::final_norm || stage.id.stage == Stage::logits) && rows == 1;
   Shape expected = stage.row;
   expected.insert(expected.begin(), stage.is_state() ? stage.rows : tokens);
   if (stage.kind == StageKind::cache || last_row_only) expected[0] = rows;

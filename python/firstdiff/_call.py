@@ -13,7 +13,6 @@ import numpy as np
 from . import _native
 from ._errors import EngineError, InputError
 from ._host import Host, is_python_engine
-from ._reference import Reference
 from ._scenario import Scenario, as_json_text
 
 
@@ -33,7 +32,7 @@ class Call:
             k: list(v) if isinstance(v, Iterator) else v for k, v in arguments.items()
         }
         engine = arguments.get("engine")
-        self.host = Host(engine if callable(engine) else None, self._as_python(function))
+        self.host = Host(engine if callable(engine) else None, self._as_python(function), self._own_reference())
 
     def path(self, name: str) -> bytes:
         return _encoded(os.fspath(self._given[name]))
@@ -65,17 +64,19 @@ class Call:
         return seed
 
     def model(self) -> _native.ModelChoice:
-        model = self._given["model"]
-        if not isinstance(model, Reference):
-            return _native.ModelChoice(self.text("model"))
+        """A reference that is an object has no module:Factory, so it goes by ":" and its own name."""
+        model, reference = self._given["model"], self._given["reference"]
+        if callable(model) and reference not in (None, "auto"):
+            raise InputError("the model is a module, and so the reference; give a path as the model, or no reference")
+        own = self._own_reference()
         return _native.ModelChoice(
-            model,
-            path=_encoded(model.path),
-            family=model.family,
-            fingerprint=model.fingerprint,
-            schema=json.dumps(model.schema),
-            conventions=dict(model.conventions),
+            name=b"" if callable(model) else self.optional_text("model") or b"",
+            reference=self.optional_text("reference") or b"auto" if own is None else _encoded(":" + _source(own)),
+            trust_remote_code=bool(self._given["trust_remote_code"]),
         )
+
+    def _own_reference(self) -> object:
+        return next(filter(callable, map(self._given.get, ("model", "reference"))), None)
 
     def engine(self) -> _native.EngineChoice:
         engine, timeout = self._given["engine"], self.real("timeout")
@@ -203,6 +204,6 @@ def _whole_number(value: object, bits: int) -> int | None:
 def _source(value: Any) -> str:
     if isinstance(value, os.PathLike):
         return repr(os.fspath(value))
-    if isinstance(value, Reference):
+    if callable(value) and not hasattr(value, "__qualname__"):
         return f"<{type(value).__qualname__}>"
     return getattr(value, "__qualname__", None) or repr(value.tolist() if hasattr(value, "tolist") else value)

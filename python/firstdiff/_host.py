@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from . import _native
 from ._bridge import Bridge
@@ -16,17 +16,17 @@ from ._errors import AdapterError, InputError, describe
 _Result = TypeVar("_Result")
 
 
-def _import_engine(name: str) -> EngineFactory:
+def _import_named(what: str, name: str) -> Any:
     module, _, attributes = name.partition(":")
     try:
         found: Any = importlib.import_module(module)
         for attribute in attributes.split("."):
             found = getattr(found, attribute)
     except (Exception, SystemExit) as error:
-        raise InputError(f"engine {name} cannot be imported: {describe(error)}") from error
+        raise InputError(f"{what} {name} cannot be imported: {describe(error)}") from error
     if not callable(found):
-        raise InputError(f"engine {name} is not a class or a function")
-    return cast(EngineFactory, found)
+        raise InputError(f"{what} {name} is not a class or a function")
+    return found
 
 
 def _import_transformers() -> EngineFactory:
@@ -61,15 +61,16 @@ class Host:
 
     home = os.fsencode(Path(_native.__file__).parent / "lib")
 
-    def __init__(self, factory: EngineFactory | None = None, call: str = "") -> None:
+    def __init__(self, factory: EngineFactory | None = None, call: str = "", reference: object = None) -> None:
         self._factory = factory
+        self._reference = reference  # a torch.nn.Module, or what makes one
         self.call = call.encode(errors="backslashreplace")  # what reports give in place of a command line
         self.exception: BaseException | None = None  # the first that an engine raised
 
     def find_engine(self, name: str) -> bool:
         """Whether the engine is a Python one. If so, `create` makes it."""
         if self._factory is None and is_python_engine(name):
-            self._factory = _import_transformers() if name == "transformers" else _import_engine(name)
+            self._factory = _import_transformers() if name == "transformers" else _import_named("engine", name)
         return self._factory is not None
 
     def find_worker(self, name: str) -> list[bytes]:
@@ -96,6 +97,18 @@ class Host:
 
     def decode(self, file: bytes, tokens: list[int]) -> str:
         return str(_tokenizer(file).decode(tokens, skip_special_tokens=False))
+
+    def open_source(self, path: bytes, name: str, trusted: bool) -> Any:
+        """The PyTorch source that --reference names."""
+        given = self._reference
+        try:
+            from ._pytorch.opening import open_source
+
+            if given is None and name != "transformers":
+                given = _import_named("reference", name)
+            return open_source(given, os.fsdecode(path), name.removeprefix(":"), trusted)
+        except ImportError as error:
+            raise InputError(f"--reference {name} cannot run here: {error}; install firstdiff[transformers]") from error
 
     def make_model_like(self, model: bytes, folder: bytes, seed: int) -> None:
         try:

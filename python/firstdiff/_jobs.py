@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from . import _native
 from ._call import calling
@@ -14,12 +15,15 @@ from ._scenario import Scenario
 from ._trace import Trace
 
 StrPath = str | os.PathLike[str]
+Module = Callable[..., Any]  # a torch.nn.Module, or a class or function that makes one
 
 
 def run(
-    model: StrPath,
+    model: StrPath | Module,
     engine: StrPath | EngineFactory = "auto",
     *,
+    reference: str | Module = "auto",
+    trust_remote_code: bool = False,
     scenario: StrPath | Scenario = "basic",
     precision: Precision = "bf16",
     tokens: Iterable[int] | None = None,
@@ -42,6 +46,7 @@ def run(
 
     `model` is a Hugging Face folder, a GGUF file or a preset. `engine` is anything that `--engine` takes, or
     a class or function that makes an Engine from an EngineConfig. `out` keeps the traces and the reports.
+    `reference` is anything that `--reference` takes, or a torch.nn.Module, which may also stand as `model`.
     """
     with calling(run, dict(locals()), out) as call:
         texts = _native.run(
@@ -59,10 +64,12 @@ def run(
 
 
 def record(
-    model: StrPath,
+    model: StrPath | Module,
     engine: StrPath | EngineFactory = "auto",
     *,
     out: StrPath,
+    reference: str | Module = "auto",
+    trust_remote_code: bool = False,
     scenario: StrPath | Scenario = "basic",
     precision: Precision = "bf16",
     tokens: Iterable[int] | None = None,
@@ -90,9 +97,11 @@ def record(
 
 
 def check(
-    model: StrPath,
+    model: StrPath | Module,
     trace: StrPath,
     *,
+    reference: str | Module = "auto",
+    trust_remote_code: bool = False,
     conventions: Iterable[str] = (),
     no_conventions: bool = False,
     waivers: StrPath | Iterable[Waiver] = (),
@@ -118,7 +127,9 @@ def diff(
     *,
     atol: float = 0,
     rtol: float = 0,
-    model: StrPath | None = None,
+    model: StrPath | Module | None = None,
+    reference: str | Module = "auto",
+    trust_remote_code: bool = False,
     out: StrPath | None = None,
 ) -> Report:
     """Finds the first tensor of the trace `b` that is further than atol + rtol × |a| from that of `a`."""
@@ -143,9 +154,11 @@ def weights(a: StrPath, b: StrPath) -> WeightsReport:
 
 
 def shrink(
-    model: StrPath,
+    model: StrPath | Module,
     engine: StrPath | EngineFactory = "auto",
     *,
+    reference: str | Module = "auto",
+    trust_remote_code: bool = False,
     scenario: StrPath | Scenario = "basic",
     precision: Precision = "bf16",
     tokens: Iterable[int] | None = None,

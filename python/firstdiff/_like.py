@@ -19,7 +19,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from ._errors import InputError, describe
 from ._small_config import VOCABULARY, WINDOW, Settings, by_layer, first_layers, most_layers, narrowed
-from .transformers import _no_progress_bars
+from ._transformers_model import no_progress_bars
 
 LEAST_LAYERS = 4
 MOST_LAYERS_TRIED = 32  # A model that needs more for all its kinds keeps every layer.
@@ -216,7 +216,7 @@ def _quietly() -> Iterator[None]:
         warnings.simplefilter("ignore")
         undo.callback(logging.set_verbosity, logging.get_verbosity())
         logging.set_verbosity(logging.CRITICAL)
-        undo.enter_context(_no_progress_bars())
+        undo.enter_context(no_progress_bars())
         yield
 
 

@@ -33,6 +33,7 @@ class Finding:
     message: str
     candidates: list[str]  # for the cause "unexplained": those that the taps cannot separate
     sites: list[str]  # the places that fit the cause equally well
+    source: str | None  # under a PyTorch reference, the line of the model that the engine departs from
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -328,18 +328,3 @@ def tap_activations(model: Any, tap: Tap) -> Iterator[None]:
             wrap(source, "causal_conv1d_update", _input_observed, taps.conv_in)
             wrap(transformers.Cache, "update_conv_state", _input_observed, taps.conv_in)
         yield
-
-
-def tap_states(cache: Any, model: Any, tap: Tap) -> None:
-    mamba = MAMBA in all_parts(model)
-    for index, layer in enumerate(cache.layers):
-        if hasattr(layer, "conv_states"):
-            if layer.conv_states[0] is not None:  # [1, channel, K]; the oldest column is never read again
-                tap(f"layers.{index}.conv_state", layer.conv_states[0][0, :, 1:].T)
-            if layer.recurrent_states[0] is not None:
-                state = layer.recurrent_states[0][0]  # Mamba's is [head, value, key]
-                tap(f"layers.{index}.recurrent_state", state.mT if mamba else state)
-        # [1, head, position, size]. A sliding cache has only the positions that the next token will see.
-        if isinstance(layer, transformers.CacheLayerMixin) and layer.get_seq_length() > 0:
-            tap(f"layers.{index}.k_cache", layer.keys[0].transpose(0, 1))
-            tap(f"layers.{index}.v_cache", layer.values[0].transpose(0, 1))

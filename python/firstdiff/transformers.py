@@ -2,19 +2,20 @@
 
 import contextlib
 import copy
-import inspect
-import json
 import sys
 import traceback
-from collections.abc import Container, Iterator
-from typing import Any
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 import transformers
-from packaging.version import Version
 
+from . import _native
 from ._engine import EngineConfig, EngineInfo, Generation, Tap
 from ._errors import AdapterError, InputError, describe
+from ._pytorch.anatomy import Anatomy, Calls, Layout, probe_length, watching
+from ._transformers_model import (cache_argument, has_common_names, holds, load_pretrained, read_config, release, require_release, states_of)
 from ._transformers_taps import (
     DELTA_NET,
     MAMBA,
@@ -22,28 +23,27 @@ from ._transformers_taps import (
     Part,
     all_parts,
     call_engine,
-    parts_of,
     rope_frequencies,
     tap_activations,
     tap_logits,
-    tap_states,
 )
 
 __all__ = ["TransformersEngine"]
 
-_OLDEST = (5, 17)
 # The first release that normalises each of Granite's Mamba groups alone. The version decides, rather than a
 # trial of the norm, so that a later release that lost the groups again would not be excused.
 _MAMBA_GROUPS_SINCE = (5, 23)
 
 _DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-_OPTIONS = {"device": "cpu", "attention": "sdpa", "experts": "grouped_mm"}
-_CHOICES = {"attention": ["sdpa", "eager"], "experts": ["grouped_mm", "batched_mm", "eager"]}
-
-
-def _release() -> tuple[int, ...]:
-    return Version(transformers.__version__).release
+_WHO = "the transformers engine"
+_CHOICES = {
+    "attention": ["sdpa", "eager"],
+    "experts": ["grouped_mm", "batched_mm", "eager"],
+    "names": ["common", "modules"],
+    "trust-remote-code": ["yes", "no"],
+}
+_OPTIONS = ["device", *_CHOICES]
 
 
 @contextlib.contextmanager
@@ -61,14 +61,6 @@ def _own_failures() -> Iterator[None]:
         ) from error
 
 
-def _require_known_layers(model: Any) -> None:
-    """Each layer must have at most one mixer and one MLP, since their tensors are named for that."""
-    layers = getattr(model.get_decoder(), "layers", [])
-    found = [[part.sublayer for part, _, _ in parts_of(layer)] for layer in layers]
-    if not found or any(not names or len(set(names)) < len(names) for names in found):
-        raise InputError(f"the transformers engine does not know the layers of {model.config.model_type}")
-
-
 def _device(name: str) -> torch.device:
     try:
         device = torch.device(name)
@@ -81,23 +73,10 @@ def _device(name: str) -> torch.device:
     return device
 
 
-@contextlib.contextmanager
-def _no_progress_bars() -> Iterator[None]:
-    logging: Any = transformers.utils.logging
-    shown = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if shown:
-            logging.enable_progress_bar()
-
-
-def _experts(config: EngineConfig) -> str | None:
+def _experts(config: EngineConfig, sizes: Any) -> str | None:
     """torch's grouped_mm takes only rows that are multiples of 16 bytes."""
-    sizes = transformers.AutoConfig.from_pretrained(config.model).get_text_config()
-    if not getattr(sizes, "moe_intermediate_size", None):
-        return None
+    if not isinstance(getattr(sizes, "moe_intermediate_size", None), int):
+        return config.options.get("experts")
     widths = sizes.hidden_size, sizes.moe_intermediate_size
     aligned = all(width * _DTYPES[config.precision].itemsize % 16 == 0 for width in widths)
     chosen = config.options.get("experts", "grouped_mm" if aligned else "eager")
@@ -109,37 +88,26 @@ def _experts(config: EngineConfig) -> str | None:
     return chosen
 
 
-def _load(config: EngineConfig) -> Any:
-    if not config.model.is_dir():
-        raise InputError(f"{config.model}: the transformers engine takes a Hugging Face folder, not a file")
-    family = json.loads((config.model / "config.json").read_text()).get("model_type", "an unnamed type")
-    if family not in transformers.CONFIG_MAPPING:
-        raise InputError(
-            f"the transformers engine runs the families that transformers {transformers.__version__} ships, "
-            f"not {family}"
-        )
-    for key in config.options:
+def _require_options(options: Mapping[str, str]) -> None:
+    for key, value in options.items():
         if key not in _OPTIONS:
-            raise InputError(f"the transformers engine has no option {key}; it has {', '.join(_OPTIONS)}")
-    options = {**_OPTIONS, **config.options}
-    for key, (*others, last) in _CHOICES.items():
-        if options[key] not in (*others, last):
-            raise InputError(f"engine option {key}={options[key]}: expected {', '.join(others)} or {last}")
-    device = _device(options["device"])
-    with _no_progress_bars():
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-            config.model,
-            dtype=_DTYPES[config.precision],
-            attn_implementation=options["attention"],
-            experts_implementation=_experts(config),
-            output_loading_info=True,
-            trust_remote_code=False,
-        )
-    if missing := sorted(loading["missing_keys"]):  # it has filled them with random numbers
-        raise InputError(
-            f"{config.model}: transformers {transformers.__version__} cannot load this model: it finds no "
-            f"{missing[0]}" + (f", nor {len(missing) - 1} more tensors" if missing[1:] else "")
-        )
+            raise InputError(f"{_WHO} has no option {key}; it has {', '.join(_OPTIONS)}")
+        if key in _CHOICES and value not in _CHOICES[key]:
+            *others, last = _CHOICES[key]
+            raise InputError(f"engine option {key}={value}: expected {', '.join(others)} or {last}")
+
+
+def _load(config: EngineConfig) -> Any:
+    trusted = config.options.get("trust-remote-code") == "yes"
+    sizes = read_config(config.model, _WHO, trusted).get_text_config()
+    device = _device(config.options.get("device", "cpu"))
+    model = load_pretrained(
+        config.model,
+        trusted,
+        dtype=_DTYPES[config.precision],
+        attn_implementation=config.options.get("attention"),
+        experts_implementation=_experts(config, sizes),
+    )
     return model.to(device)
 
 
@@ -152,15 +120,17 @@ def _scans_in_tf32(parts: Container[Part]) -> bool:
     return any(part in parts and package in sys.modules for part, package in packages.items())
 
 
-def _can_roll_back(model: Any, context: int) -> bool:
+def _can_roll_back(cache: Any, context: int) -> bool:
     """A recurrent or conv state cannot be cropped, and nor can a sliding cache once it is full."""
-    if not all_parts(model).keys().isdisjoint({DELTA_NET, MAMBA, SHORT_CONV}):
-        return False
-    layers = transformers.DynamicCache(config=model.config).layers
-    return all(context < layer.sliding_window for layer in layers if hasattr(layer, "sliding_window"))
+    return cache is not None and all(
+        isinstance(layer, transformers.DynamicLayer)
+        and not hasattr(layer, "conv_states")
+        and context < getattr(layer, "sliding_window", context + 1)
+        for layer in cache.layers
+    )
 
 
-def _describe(model: Any, context: int) -> EngineInfo:
+def _describe(model: Any, can_roll_back: bool) -> EngineInfo:
     if model.dtype not in _NAMES:
         raise InputError(f"the transformers engine runs in {', '.join(_DTYPES)}, not {model.dtype}")
     dtype, on_gpu = _NAMES[model.dtype], model.device.type == "cuda"
@@ -175,11 +145,11 @@ def _describe(model: Any, context: int) -> EngineInfo:
     # from_pretrained leaves the RoPE frequencies in f32, but a later .to(dtype) rounds them.
     frequencies = {_NAMES.get(buffer.dtype, "f32") for buffer in rope_frequencies(model)}
     conventions = [f"rope-frequencies-{name}" for name in sorted(frequencies - {"f32"})]
-    parts = all_parts(model)
+    parts = all_parts(model) if has_common_names(model) else {}
     if mamba := parts.get(MAMBA):
         precision["chunk"] = mamba.chunk_size
         granite = model.config.model_type == "granitemoehybrid"
-        if granite and _release() < _MAMBA_GROUPS_SINCE and mamba.n_groups > 1:
+        if granite and release() < _MAMBA_GROUPS_SINCE and mamba.n_groups > 1:
             conventions.append("mamba-norm-whole")
     if on_gpu and dtype == "f32" and _scans_in_tf32(parts):
         precision["prefill"] = {"stages": {"scan": {"matmul_input": "tf32"}}}
@@ -188,9 +158,15 @@ def _describe(model: Any, context: int) -> EngineInfo:
         gpu=torch.cuda.get_device_name(model.device) if on_gpu else None,
         precision=precision,
         conventions=conventions,
-        max_rollback=None if _can_roll_back(model, context) else 0,
+        max_rollback=None if can_roll_back else 0,
         adapter=True,
     )
+
+
+@dataclass
+class _Sequence:
+    tokens: list[int]  # needed only without a cache
+    cache: Any
 
 
 class TransformersEngine:
@@ -201,52 +177,95 @@ class TransformersEngine:
     """
 
     def __init__(self, config: EngineConfig, model: torch.nn.Module | None = None) -> None:
-        if _release() < _OLDEST:
-            raise InputError(
-                f"the transformers engine needs transformers {'.'.join(map(str, _OLDEST))} or later, and "
-                f"{transformers.__version__} is installed; run `pip install --upgrade transformers`"
-            )
+        require_release(_WHO)
+        _require_options(config.options)
         self.model: Any = _load(config) if model is None else model
-        _require_known_layers(self.model)
-        # transformers is renaming this argument, and ignores one that it does not know.
-        parameters = inspect.signature(type(self.model).forward).parameters
-        self._cache_argument = "cache" if "cache" in parameters else "past_key_values"
-        self.info = _describe(self.model, config.context)
+        self._cache_argument = cache_argument(self.model)
         self._taps = config.taps
-        self._caches: dict[int, Any] = {}
-        self._snapshots: dict[int, Any] = {}
+        self._sequences: dict[int, _Sequence] = {}
+        self._snapshots: dict[int, _Sequence] = {}
+        self._caching: Literal["given", "own", "none"] = "given"
+        self._anatomy: Anatomy | None = None
+        self._has_states = True
+        is_common = has_common_names(self.model)
+        if config.options.get("names") == "common" and not is_common:
+            raise InputError(f"engine option names=common: {self.model.config.model_type} is not a built-in family")
+        if not is_common or config.options.get("names") == "modules":
+            self._probe(_native.common_stages() if is_common else ())
+        if self._caching != "given":
+            vars(self)["generate"] = None  # Its loop would not use the sequence's cache.
+        self.info = _describe(self.model, _can_roll_back(self._new_sequence().cache, config.context))
 
-    @_own_failures()
-    def eval(self, seq: int, tokens: list[int], tap: Tap) -> None:
-        with torch.no_grad(), self._tapped(tap):
-            cache = self._cache(seq)
-            inputs = {"input_ids": self._batch(tokens), self._cache_argument: cache}
+    def _probe(self, taken: Container[str]) -> None:
+        """Finds out by two passes how the model takes a cache, and which of its modules can be tapped."""
+        tokens = [1 + i % 2 for i in range(probe_length(self.model))]
+
+        def watch(sequence: _Sequence, given: list[int]) -> Calls:
+            with watching(self.model) as calls:
+                self._forward(sequence, given)
+            return calls
+
+        for self._caching in ("given", "own", "none"):
+            try:
+                sequence = self._new_sequence()
+                prefill = watch(sequence, tokens)
+                decode = None if self._caching == "none" else watch(sequence, tokens[:1])
+                break
+            except Exception as error:  # A model's code raises whatever it likes.
+                if self._caching == "none":
+                    raise InputError(f"{_WHO} cannot run {self.model.config.model_type}: {describe(error)}") from error
+        try:
+            self._anatomy = Anatomy(self.model, len(tokens), prefill, decode, taken)
+        except InputError:  # Its logits can still be recorded.
+            self._taps = False
+        layers = len(self._anatomy.layers) if self._anatomy else 0
+        self._has_states = self._caching == "given" and all(each.layer < layers for each in states_of(sequence.cache, self.model))
+
+    def _forward(self, sequence: _Sequence, tokens: list[int]) -> None:
+        """A model without a cache is given the whole sequence again."""
+        sequence.tokens += tokens
+        with torch.no_grad():
+            if self._caching == "none":
+                call_engine(self.model, input_ids=self._batch(sequence.tokens), use_cache=False)
+                return
+            inputs = {"input_ids": self._batch(tokens), self._cache_argument: sequence.cache}
             output = call_engine(self.model, **inputs, use_cache=True)
-        if not any(value is cache for value in (output if isinstance(output, tuple) else output.values())):
+        if self._caching == "own":
+            sequence.cache = next(output[key] for key in (self._cache_argument, "cache", "past_key_values") if key in output)
+        elif not holds(output, sequence.cache):
             raise TypeError(f"the model did not take its cache from the argument {self._cache_argument}")
 
     @_own_failures()
+    def eval(self, seq: int, tokens: list[int], tap: Tap) -> None:
+        def last_rows(name: str, value: Any, /) -> None:
+            tap(name, (value[0] if name == "logits" else value)[-len(tokens) :])
+
+        with self._tapped(last_rows if self._caching == "none" else tap):
+            self._forward(self._sequence(seq), tokens)
+
+    @_own_failures()
     def states(self, seq: int, tap: Tap) -> None:
-        tap_states(self._cache(seq), self.model, tap)
+        for state in states_of(self._sequence(seq).cache, self.model) if self._has_states else ():
+            tap(state.name, state.view(state.tensor))
 
     def reset(self, seq: int) -> None:
-        self._caches.pop(seq, None)
+        self._sequences.pop(seq, None)
 
     @_own_failures()
     def fork(self, seq: int, source: int) -> None:
-        self._caches[seq] = copy.deepcopy(self._cache(source))
+        self._sequences[seq] = copy.deepcopy(self._sequence(source))
 
     @_own_failures()
     def save(self, seq: int, snapshot: int) -> None:
-        self._snapshots[snapshot] = copy.deepcopy(self._cache(seq))
+        self._snapshots[snapshot] = copy.deepcopy(self._sequence(seq))
 
     @_own_failures()
     def restore(self, seq: int, snapshot: int) -> None:
-        self._caches[seq] = copy.deepcopy(self._snapshots[snapshot])
+        self._sequences[seq] = copy.deepcopy(self._snapshots[snapshot])
 
     @_own_failures()
     def rollback(self, seq: int, count: int) -> None:
-        call_engine(self._cache(seq).crop, -count)
+        call_engine(self._sequence(seq).cache.crop, -count)
 
     @_own_failures()
     def generate(self, request: Generation) -> list[int]:
@@ -271,7 +290,7 @@ class TransformersEngine:
             )
             inputs = {
                 "attention_mask": torch.ones_like(prompt),
-                self._cache_argument: self._cache(request.seq),
+                self._cache_argument: self._sequence(request.seq).cache,
             }
             output = call_engine(self.model.generate, prompt, **inputs)
         return [int(token) for token in output[0, len(request.prompt) :]]
@@ -279,12 +298,22 @@ class TransformersEngine:
     def _batch(self, tokens: list[int]) -> torch.Tensor:
         return torch.tensor([tokens], device=self.model.device)
 
-    def _cache(self, seq: int) -> Any:
-        if seq not in self._caches:
-            self._caches[seq] = transformers.DynamicCache(config=self.model.config)
-        return self._caches[seq]
+    def _new_sequence(self) -> _Sequence:
+        return _Sequence([], transformers.DynamicCache(config=self.model.config) if self._caching == "given" else None)
 
-    def _tapped(self, tap: Tap) -> contextlib.AbstractContextManager[None]:
-        if self._taps:
-            return tap_activations(self.model, tap)
-        return tap_logits(self.model, tap)
+    def _sequence(self, seq: int) -> _Sequence:
+        if seq not in self._sequences:
+            self._sequences[seq] = self._new_sequence()
+        return self._sequences[seq]
+
+    @contextlib.contextmanager
+    def _tapped(self, tap: Tap) -> Iterator[None]:
+        def send(name: str, x: torch.Tensor, layout: Layout) -> None:
+            tap(name, layout.by_token(x).reshape(-1, *layout.row))
+
+        with contextlib.ExitStack() as undo:
+            anatomy = self._anatomy
+            if self._taps and anatomy:
+                undo.enter_context(anatomy.tapping(self.model, anatomy.modules + anatomy.frame, send))
+            undo.enter_context((tap_activations if self._taps and not anatomy else tap_logits)(self.model, tap))
+            yield

@@ -11,6 +11,7 @@
 #include "harness/runner/serve.h"
 #include "harness/scenario/op_json.h"
 #include "harness/trace/trace.h"
+#include "python/native/traced.h"
 
 namespace firstdiff::python {
 namespace {
@@ -165,6 +166,9 @@ Host adapt_host(py::handle host) {
   adapted.make_model_like = [host](const std::string& model, const std::filesystem::path& folder,
                                    uint64_t seed) {
     with_python([&] { host.attr("make_model_like")(py::bytes(model), py::bytes(folder.string()), seed); });
+  };
+  adapted.pytorch.open = [host](ModelFacts facts, bool trust_remote_code) {
+    return open_traced(host, std::move(facts), trust_remote_code);
   };
   return adapted;
 }

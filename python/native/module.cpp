@@ -18,7 +18,7 @@
 #include "harness/scenario/op_json.h"
 #include "harness/trace/hdf5_trace.h"
 #include "python/native/host.h"
-#include "python/native/reference.h"
+#include "python/native/traced.h"
 
 namespace firstdiff::python {
 namespace {
@@ -34,17 +34,6 @@ int command_line(const Words& words, py::handle python_host) {
   const Host host = adapt_host(python_host);
   const Job job;
   return cli::run_command_line(static_cast<int>(argv.size()), argv.data(), host);
-}
-
-ModelChoice python_model(py::object blocks, const std::string& path, const std::string& family,
-                         const std::string& fingerprint, const std::string& schema,
-                         const std::map<std::string, std::string>& conventions) {
-  ModelFacts facts{.path = path,
-                   .family = family,
-                   .fingerprint = fingerprint,
-                   .schema = parse_schema(schema, "the reference's schema")};
-  for (const auto& [name, summary] : conventions) facts.conventions.push_back({name, summary});
-  return {path, adapt_reference(std::move(blocks), std::move(facts))};
 }
 
 EngineChoice engine_choice(const std::string& name, const MaybeText& precision,
@@ -70,9 +59,7 @@ Allowances allowances_of(const Words& conventions, bool no_conventions, const Ma
 
 void bind_request_parts(py::module_& module) {
   py::class_<ModelChoice>(module, "ModelChoice")
-      .def(py::init([](const std::string& name) { return ModelChoice{name}; }))
-      .def(py::init(&python_model), "blocks"_a, py::kw_only(), "path"_a, "family"_a, "fingerprint"_a,
-           "schema"_a, "conventions"_a);
+      .def(py::init<std::string, std::string, bool>(), py::kw_only(), "name"_a, "reference"_a, "trust_remote_code"_a);
   py::class_<EngineChoice>(module, "EngineChoice")
       .def(py::init(&engine_choice), py::kw_only(), "name"_a, "precision"_a, "options"_a, "fault"_a,
            "timeout"_a);
@@ -204,7 +191,7 @@ PYBIND11_MODULE(_native, module) {
   set_guard_folder(platform::library_holding(reinterpret_cast<const void*>(&translate)).parent_path() /
                    "lib");
   bind_engines(module);
-  bind_pass(module);
+  bind_graphs(module);
   bind_request_parts(module);
   module.attr("version") = FIRSTDIFF_VERSION;
   module.def("main", command_line);

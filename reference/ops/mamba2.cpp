@@ -59,6 +59,7 @@ void group_the_norm(const Model& model, Site site, Edits::Subject subject) {
   auto* norm = as<Normalisation>(subject);
   if (!norm || site.stage != Stage::scan_gated) return;
   if (const auto* m = first_of<Mamba2>(model)) norm->group = m->z.outputs() / (kWhole ? 1 : m->map.sources);
+  if (kWhole && model.layers.empty()) norm->group = norm->width;  // in a traced model
 }
 
 const OwnFormula kNormWhole({{"mamba-norm-whole",

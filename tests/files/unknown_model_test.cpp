@@ -63,7 +63,7 @@ class UnknownModel : public testing::Test {
     Scenario scenario{"s"};
     for (const Tokens& piece : pieces) scenario.steps.push_back(Op::eval(0, piece));
     const fs::path file = folder.path() / (std::to_string(++files) + ".h5");
-    EXPECT_EQ(record_to_file(launcher, *open_any_model(model).facts, scenario, file, {}).describe_failure(),
+    EXPECT_EQ(record_to_file(launcher, *open_any_model({model}).facts, scenario, file, {}).describe_failure(),
               "");
     return open_hdf5_trace(file);
   }

@@ -10,17 +10,7 @@ torch = pytest.importorskip("torch", reason="torch is not installed")
 transformers = pytest.importorskip("transformers", reason="transformers is not installed")
 
 SAMPLE = ["deepseek_v3", "gemma3n_text", "gemma4_text", "gpt2", "gpt_oss", "jamba", "llama4", "mimo_v2_flash"]
-# What a real config.json gives, and transformers' defaults for the type do not.
-MISSING = {
-    "deepseek_v2": {"num_experts_per_tok": 6, "n_group": 8, "topk_group": 3},
-    "dbrx": {"attn_config": {"kv_n_heads": 8, "rope_theta": 500000, "clip_qkv": 8}},
-    "dots1": {"n_routed_experts": 128, "n_shared_experts": 2, "num_experts_per_tok": 6},
-    "hunyuan_v1_dense": {"head_dim": 128},
-    "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 64, "moe_topk": 8},
-    "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
-    "ministral": {"head_dim": 128},
-    "nemotron": {"num_key_value_heads": 8},
-}
+MISSING = json.loads((FIXTURES.parent / "scripts/types/missing.json").read_text())
 REFUSED = {
     *("cohere_compass_text", "qwen4_exp", "qwen4_exp_text"),  # Their defaults are incomplete too.
     *(

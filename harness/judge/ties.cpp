@@ -1,0 +1,144 @@
+#include "harness/judge/ties.h"
+
+#include <algorithm>
+
+#include "harness/judge/comparison.h"
+#include "harness/judge/lane.h"
+#include "reference/linalg/parallel.h"
+
+namespace firstdiff {
+namespace {
+
+using reference::Contest;
+
+// It bounds the work where the noise is so wide that nothing can be seen anyway.
+constexpr int kMostTrials = 64;
+
+void swap_pick(reference::Picks& picks, Index row, Index out, Index in) {
+  if (!(picks.row(row).array() == in).any()) std::ranges::replace(picks.row(row), out, in);
+}
+
+}  // namespace
+
+Ties::Ties(const Case& c, const ReplayOptions& options) : case_(c), options_(options) {
+  if (c.window.part != Window::layer || !c.evidence->model.chooses(c.window.index)) return;
+  if (options.lanes > 0) {
+    measure_scores();
+  } else if (options.score_variance) {
+    variances_ = options.score_variance->of_contests;
+  }
+  if (!variances_.empty()) fit();
+}
+
+void Ties::choose(int lane, Contest& contest) {
+  if (lane == 0) {
+    for (const auto& [token, swaps] : made_) {
+      for (const Swap& swap : swaps) {
+        if (swap.key == contest.key) swap_pick(contest.picks, swap.row, swap.out, swap.in);
+      }
+    }
+    const size_t order = seen_.contains(contest.key) ? seen_.at(contest.key).order : seen_.size();
+    seen_[contest.key] = {order, contest.scores, contest.picks, contest.tokens};
+    return;
+  }
+  const Seen& exact = seen_.at(contest.key);
+  for (Index row = 0; row < contest.picks.rows(); ++row) {
+    const Swap* turn = nullptr;
+    if (const auto doubt = in_doubt_.find(contest.tokens[row]); doubt != in_doubt_.end()) {
+      // The tokens start at different swaps, so that their flips do not go together.
+      const size_t place = (lane + 7 * doubt->first) % (doubt->second.size() + 1);
+      if (place < doubt->second.size()) turn = &doubt->second[place];
+    }
+    if (turn && seen_.at(turn->key).order < exact.order) continue;  // its scores follow from another choice
+    contest.picks.row(row) = exact.picks.row(row);
+    if (turn && turn->key == contest.key && turn->row == row) swap_pick(contest.picks, row, turn->out, turn->in);
+  }
+}
+
+void Ties::measure_scores() {
+  const ReplayOptions probe{.edit = options_.edit, .edited = options_.edited, .only = options_.only};
+  std::vector<std::map<Key, Matrix>> scores(kLanes + 1);
+  const Chooser watching{.choose = [&](int lane, Contest& contest) {
+    scores[lane][contest.key] = contest.scores;
+    choose(lane, contest);
+  }};
+  Exact exact(case_, probe);
+  run_lane(case_, probe, 0, exact, watching, [](StateKey, const Matrix&) {});
+  if (seen_.empty()) return;
+  reference::parallel_for(kLanes, [&](Index i) { run_noisy_lane(case_, probe, static_cast<int>(i) + 1, exact, watching); });
+  for (const auto& [key, right] : scores[0]) {
+    Matrix variance = Matrix::Zero(right.rows(), right.cols());
+    for (const auto& lane : scores) variance += (lane.at(key) - right).cwiseAbs2() / kLanes;
+    // A mask's huge values have no noise that matters. The others have much the same, which few lanes may miss.
+    variance = (right.array().abs() < 1e30 && variance.array().isFinite()).select(variance, 0);
+    variances_[key] = variance.cwiseMax(Eigen::VectorXd(variance.rowwise().mean()).replicate(1, variance.cols()));
+  }
+}
+
+Eigen::VectorXd Ties::misfits() {
+  const ReplayOptions probe{.lanes = 0, .edit = options_.edit, .only = options_.only};
+  Eigen::VectorXd sums = Eigen::VectorXd::Zero(case_.window.rows());
+  Exact exact(case_, probe);
+  run_lane(case_, probe, 0, exact, {.choose = [this](int lane, Contest& contest) { choose(lane, contest); }},
+           [&](StateKey key, const Matrix& value) {
+             if (key.first != kEmpty || value.size() == 0) return;
+             const auto engine = case_.tapped.at(key.second).array();
+             // Rounding is relative, so an outlier channel must not decide.
+             const Matrix size = engine.abs().colwise() + (engine.abs().rowwise().mean() + 1e-300);
+             sums += ((engine - value.array()) / size.array()).matrix().rowwise().squaredNorm();
+           });
+  return sums;
+}
+
+Ties::Swaps Ties::within_noise() const {
+  std::map<Index, std::multimap<double, Swap>> by_gap;
+  for (const auto& [key, seen] : seen_) {
+    const auto variance = variances_.find(key);
+    for (Index row = 0; row < seen.scores.rows() && variance != variances_.end(); ++row) {
+      for (Index in = 0; in < seen.scores.cols() && seen.tokens[row] >= 0; ++in) {
+        if ((seen.picks.row(row).array() == in).any() || !(seen.scores(row, in) > -1e30)) continue;
+        for (const Index out : seen.picks.row(row)) {
+          const double gap = seen.scores(row, out) - seen.scores(row, in),
+                       noise = std::sqrt(variance->second(row, out) + variance->second(row, in));
+          if (gap <= kAlarm * noise) by_gap[seen.tokens[row]].insert({gap / (noise + 1e-300), {key, row, out, in}});
+        }
+      }
+    }
+  }
+  Swaps swaps;
+  for (const auto& [token, sorted] : by_gap) {
+    for (const auto& [gap, swap] : sorted) swaps[token].push_back(swap);
+  }
+  return swaps;
+}
+
+// Each replay tries one swap for every token that has one left.
+void Ties::fit() {
+  Eigen::VectorXd best = misfits();
+  Swaps open = within_noise();
+  std::set<Swap> tried;
+  for (int trial = 0; trial < kMostTrials; ++trial) {
+    std::vector<Index> trying;
+    for (const auto& [token, swaps] : open) {
+      const auto next = std::ranges::find_if(swaps, [&](const Swap& swap) { return !tried.contains(swap); });
+      if (next == swaps.end()) continue;
+      tried.insert({*next, {next->key, next->row, next->in, next->out}});
+      made_[token].push_back(*next);
+      trying.push_back(token);
+    }
+    if (trying.empty()) return;
+    const Eigen::VectorXd now = misfits();
+    Swaps after = within_noise();
+    for (const Index token : trying) {
+      if (now[token] < best[token]) {
+        best[token] = now[token];
+        open[token] = std::move(after[token]);
+        continue;
+      }
+      if (now[token] == best[token]) in_doubt_[token].push_back(made_[token].back());
+      made_[token].pop_back();
+    }
+  }
+}
+
+}  // namespace firstdiff

@@ -1,0 +1,527 @@
+"""PyTorch's operations that compute, as nodes of a graph. Each method has the name and arguments of ATen's."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._native import Held, Op
+from . import patterns
+from .patterns import note, weight_of
+from .recorder import Addresses, Recorder, Unsupported, Value
+
+_NOUNS = {
+    Op.add: "sum",
+    Op.subtract: "difference",
+    Op.multiply: "product",
+    Op.divide: "quotient",
+    Op.round: "cast",
+    Op.maximum: "limit",
+}
+# In the order of C++'s Activation.
+_ACTIVATIONS = ("identity", "sigmoid", "SiLU", "softplus", "tanh", "exp", "GELU", "GELU's tanh form", "ReLU")
+
+
+def result_type(*operands: Any) -> torch.dtype:
+    """As PyTorch promotes: a tensor with axes counts before one without, and that before a number."""
+    kinds = []
+    for x in operands:
+        is_tensor = isinstance(x, torch.Tensor)
+        dtype = x.dtype if is_tensor else {bool: torch.bool, int: torch.int64}.get(type(x), torch.float32)
+        category = 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)
+        kinds.append(((category, is_tensor + (is_tensor and x.dim() > 0)), dtype))
+    best, result = max(kinds, key=lambda kind: kind[0])
+    for rank, dtype in kinds:
+        result = torch.promote_types(result, dtype) if rank == best else result
+    return result
+
+
+def real_type(*operands: Any) -> torch.dtype:
+    dtype = result_type(*operands)
+    return dtype if dtype.is_floating_point else torch.float32
+
+
+class Arithmetic:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def value(self, addresses: Addresses, dtype: torch.dtype) -> Any:
+        """Whole numbers that depend on no activation become real, so that the source can branch on them."""
+        recorder = self._recorder
+        if recorder.held(dtype) == Held.exact and recorder.is_static(addresses):
+            return recorder.evaluate(addresses).to(dtype)
+        return recorder.wrap(addresses, dtype)
+
+    def _is_static(self, x: Any) -> bool:
+        if not isinstance(x, Value) or x.known is not None:
+            return True
+        return self._recorder.is_static(self._recorder.addresses(x))
+
+    def _each(self, op: Op, operands: Sequence[Any], dtype: torch.dtype, numbers: Sequence[float] = (), noun: str = "") -> Any:
+        recorder = self._recorder
+        given = [recorder.addresses(x) for x in operands]
+        if any(x.is_complex() for x in given):
+            raise Unsupported(f"{op.name} of complex numbers is not modelled")
+        given = list(torch.broadcast_tensors(*given))
+        site, shape = recorder.site(noun or _NOUNS.get(op, op.name)), given[0].shape
+        made = recorder.add(op, site, given, shape, recorder.held(dtype), numbers, (), recorder.layout(site, shape))
+        return self.value(made, dtype)
+
+    def _along(self, op: Op, noun: str, x: Any, axes: Any, keepdim: bool, dtype: torch.dtype) -> Any:
+        """Reduces the axes."""
+        recorder = self._recorder
+        given = recorder.addresses(x)
+        axes = sorted(axis % given.dim() for axis in axes) if axes and given.dim() else list(range(given.dim()))
+        rest = [axis for axis in range(given.dim()) if axis not in axes]
+        shape = [given.shape[axis] for axis in rest]
+        rows = given.permute([*rest, *axes]).reshape(*shape, math.prod(given.shape[axis] for axis in axes))
+        made = rows[..., 0].clone() if rows.shape[-1] == 1 else torch.zeros(shape, dtype=torch.float64)
+        if rows.shape[-1] > 1:
+            made = recorder.add(op, recorder.site(noun), [rows], (*shape, 1), recorder.held(dtype))
+        kept = [1 if axis in axes else size for axis, size in enumerate(given.shape)]
+        return self.value(made.reshape(kept if keepdim else shape), dtype)
+
+    def _through(self, op: Op, x: Any, axis: int, dtype: torch.dtype) -> Any:
+        """Keeps the shape, and works along one axis."""
+        recorder = self._recorder
+        rows = recorder.addresses(x).movedim(axis, -1)
+        made = recorder.add(op, recorder.site(op.name), [rows], rows.shape, recorder.held(dtype))
+        return self.value(made.movedim(-1, axis).contiguous(), dtype)
+
+    # Types
+
+    def _rounded(self, x: Any) -> Any:
+        """As an activation."""
+        recorder = self._recorder
+        addresses = recorder.addresses(x)
+        return recorder.wrap(addresses, x.dtype) if recorder.is_rounded(addresses) else self._each(Op.round, [x], recorder.activations)
+
+    def cast(self, x: Any, dtype: torch.dtype) -> Any:
+        recorder = self._recorder
+        before, after = recorder.held(x.dtype), recorder.held(dtype)
+        if x.dtype.is_complex != dtype.is_complex:
+            raise Unsupported("a cast between real and complex numbers is not modelled")
+        if dtype == torch.bool != x.dtype:
+            return self.ne(x, 0)
+        y = x
+        if after == Held.exact != before:
+            y = self.trunc(x)
+        elif after == Held.narrow and before == Held.wide and not dtype.is_complex:
+            y = self._rounded(x)
+        addresses = recorder.addresses(y).clone()
+        result = self.value(addresses, dtype)
+        return note(result, patterns.fact_of(x, object)) if after != Held.exact else result
+
+    # Element by element
+
+    def add(self, a: Any, b: Any, *, alpha: float = 1) -> Any:
+        recorder, dtype = self._recorder, result_type(a, b)
+        if alpha != 1:
+            b = self.mul(b, alpha)
+        if dtype == torch.bool:
+            return self.maximum(a, b)
+        made = patterns.rotation(recorder, a, b, recorder.held(dtype))
+        is_mask = isinstance(b, torch.Tensor) and patterns.could_be_mask(recorder, a, b) and weight_of(b) is None
+        if made is None and is_mask and self._is_static(b) and not self._is_static(a):
+            made = patterns.masked(recorder, a, recorder.evaluate(recorder.addresses(b)))
+        if made is not None:
+            return recorder.wrap(made, dtype)
+        result = self._each(Op.add, [a, b], dtype)
+        return note(result, patterns.of_sum(a, b)) if isinstance(result, Value) else result
+
+    def sub(self, a: Any, b: Any, *, alpha: float = 1) -> Any:
+        return self._each(Op.subtract, [a, b if alpha == 1 else self.mul(b, alpha)], result_type(a, b))
+
+    def rsub(self, a: Any, b: Any, alpha: float = 1) -> Any:
+        return self.sub(b, a, alpha=alpha)
+
+    def mul(self, a: Any, b: Any) -> Any:
+        recorder, dtype = self._recorder, result_type(a, b)
+        if dtype.is_complex:
+            return self._complex_product(a, b)
+        if found := patterns.norm_in_product(a, b) or patterns.norm_in_product(b, a):
+            return patterns.norm(recorder, found, dtype)
+        result = self._each(Op.multiply, [a, b], dtype, [not self._is_static(a) and not self._is_static(b)])
+        return note(result, patterns.of_product(recorder, a, b)) if dtype.is_floating_point else result
+
+    def _parts(self, x: Any) -> tuple[Any, Any]:
+        if not isinstance(x, torch.Tensor) or not x.is_complex():
+            return x, 0.0
+        pairs = torch.view_as_real(self._recorder.addresses(x))
+        return self._recorder.wrap(pairs[..., 0], torch.float32), self._recorder.wrap(pairs[..., 1], torch.float32)
+
+    def complex(self, real: Any, imaginary: Any) -> Value:
+        parts = torch.broadcast_tensors(self._recorder.addresses(real), self._recorder.addresses(imaginary))
+        return self._recorder.wrap(torch.complex(*parts), torch.complex64)
+
+    def polar(self, length: Any, angle: Any) -> Value:
+        return self.complex(self.mul(length, self.cos(angle)), self.mul(length, self.sin(angle)))
+
+    def _complex_product(self, x: Any, y: Any) -> Value:
+        (a, b), (c, d) = self._parts(x), self._parts(y)
+        return self.complex(self.sub(self.mul(a, c), self.mul(b, d)), self.add(self.mul(a, d), self.mul(b, c)))
+
+    def div(self, a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
+        if found := patterns.norm_in_product(a, b, power=0.5):
+            return patterns.norm(self._recorder, found, real_type(a, b))
+        if rounding_mode is None:
+            return self._each(Op.divide, [a, b], real_type(a, b), [not self._is_static(b)])
+        exact = self._recorder.addresses(self._each(Op.divide, [a, b], torch.int64 if not self._is_static(a) else torch.float64, [False]))
+        quotient = self._recorder.wrap(exact, result_type(a, b))
+        return self.floor(quotient) if rounding_mode == "floor" else self.trunc(quotient)
+
+    def floor_divide(self, a: Any, b: Any) -> Any:
+        return self.div(a, b, rounding_mode="floor")
+
+    def remainder(self, a: Any, b: Any) -> Any:
+        return self.sub(a, self.mul(self.floor_divide(a, b), b))
+
+    def reciprocal(self, x: Any) -> Any:
+        return note(self._each(Op.divide, [1.0, x], real_type(x), [False]), patterns.raised(x, -1))
+
+    def pow(self, x: Any, power: Any) -> Any:
+        result = self._each(Op.power, [x, power], result_type(x, power), [not self._is_static(x)])
+        return note(result, patterns.raised(x, power)) if isinstance(power, int | float) and isinstance(result, Value) else result
+
+    def sqrt(self, x: Any) -> Any:
+        return note(self._each(Op.sqrt, [x], real_type(x), noun="root"), patterns.raised(x, 0.5))
+
+    def rsqrt(self, x: Any) -> Any:
+        return note(self._each(Op.power, [x, -0.5], real_type(x), [False], "root"), patterns.raised(x, -0.5))
+
+    def neg(self, x: Any) -> Any:
+        return self._each(Op.negate, [x], x.dtype)
+
+    def abs(self, x: Any) -> Any:
+        return self._each(Op.abs, [x], x.dtype)
+
+    def floor(self, x: Any) -> Any:
+        return self._each(Op.floor, [x], x.dtype)
+
+    def ceil(self, x: Any) -> Any:
+        return self.neg(self.floor(self.neg(x)))
+
+    def trunc(self, x: Any) -> Any:
+        return self._each(Op.where, [self.lt(x, 0), self.ceil(x), self.floor(x)], x.dtype)
+
+    def sign(self, x: Any) -> Any:
+        return self._each(Op.where, [self.lt(x, 0), -1.0, self.gt(x, 0)], x.dtype)
+
+    def log(self, x: Any) -> Any:
+        return self._each(Op.log, [x], real_type(x))
+
+    def log1p(self, x: Any) -> Any:
+        return self._each(Op.log1p, [x], real_type(x))
+
+    def exp(self, x: Any) -> Any:
+        return self._each(Op.exp, [x], real_type(x))
+
+    def expm1(self, x: Any) -> Any:
+        return self._each(Op.expm1, [x], real_type(x))
+
+    def erf(self, x: Any) -> Any:
+        return self._each(Op.erf, [x], real_type(x))
+
+    def sin(self, x: Any) -> Any:
+        return self._each(Op.sin, [x], real_type(x))
+
+    def cos(self, x: Any) -> Any:
+        return self._each(Op.cos, [x], real_type(x))
+
+    def _activate(self, name: str, x: Any) -> Any:
+        return self._each(Op.activate, [x], real_type(x), [_ACTIVATIONS.index(name)], name)
+
+    def sigmoid(self, x: Any) -> Any:
+        return self._activate("sigmoid", x)
+
+    def silu(self, x: Any) -> Any:
+        return self._activate("SiLU", x)
+
+    def tanh(self, x: Any) -> Any:
+        return self._activate("tanh", x)
+
+    def relu(self, x: Any) -> Any:
+        return self._activate("ReLU", x)
+
+    def gelu(self, x: Any, *, approximate: str = "none") -> Any:
+        return self._activate("GELU" if approximate == "none" else "GELU's tanh form", x)
+
+    def softplus(self, x: Any, beta: float = 1, threshold: float = 20) -> Any:
+        scaled = x if beta == 1 else self.mul(x, beta)
+        result = self._activate("softplus", scaled)
+        result = result if beta == 1 else self.div(result, beta)
+        # From 20 on, the function is its argument to within 2e-9.
+        return result if threshold >= 20 else self.choice(self.gt(scaled, threshold), x, result)
+
+    def maximum(self, a: Any, b: Any) -> Any:
+        return self._each(Op.maximum, [a, b], result_type(a, b))
+
+    def minimum(self, a: Any, b: Any) -> Any:
+        return self.choice(self.lt(b, a), b, a)
+
+    def clamp(self, x: Any, min: Any = None, max: Any = None) -> Any:  # noqa: A002
+        x = x if min is None else self.maximum(x, min)
+        return x if max is None else self.minimum(x, max)
+
+    def clamp_min(self, x: Any, least: Any) -> Any:
+        return self.maximum(x, least)
+
+    def clamp_max(self, x: Any, most: Any) -> Any:
+        return self.minimum(x, most)
+
+    def choice(self, condition: Any, a: Any, b: Any) -> Any:
+        return self._each(Op.where, [condition, a, b], result_type(a, b))
+
+    def lt(self, a: Any, b: Any) -> Any:
+        return self._each(Op.less, [a, b], torch.bool)
+
+    def gt(self, a: Any, b: Any) -> Any:
+        return self.lt(b, a)
+
+    def eq(self, a: Any, b: Any) -> Any:
+        return self._each(Op.equal, [a, b], torch.bool)
+
+    def le(self, a: Any, b: Any) -> Any:
+        return self.logical_not(self.lt(b, a))
+
+    def ge(self, a: Any, b: Any) -> Any:
+        return self.logical_not(self.lt(a, b))
+
+    def ne(self, a: Any, b: Any) -> Any:
+        return self.logical_not(self.eq(a, b))
+
+    def logical_not(self, x: Any) -> Any:
+        return self.eq(x, 0)
+
+    def logical_and(self, a: Any, b: Any) -> Any:
+        return self._each(Op.where, [a, self.ne(b, 0), 0], torch.bool)
+
+    def logical_or(self, a: Any, b: Any) -> Any:
+        return self._each(Op.where, [a, 1, self.ne(b, 0)], torch.bool)
+
+    def isnan(self, x: Any) -> Any:
+        return self.ne(x, x)
+
+    def isinf(self, x: Any) -> Any:
+        return self.eq(self.abs(x), math.inf)
+
+    # Along an axis
+
+    def _is_last(self, x: Any, axes: Any, keepdim: bool) -> bool:
+        return keepdim and axes is not None and [axis % x.dim() for axis in axes] == [x.dim() - 1]
+
+    def sum(self, x: Any, axes: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
+        dtype = dtype or (x.dtype if x.is_floating_point() else torch.int64)
+        result = self._along(Op.sum, "total", x, axes, keepdim, dtype)
+        return note(result, patterns.summed(x, mean=False)) if self._is_last(x, axes, keepdim) and x.is_floating_point() else result
+
+    def mean(self, x: Any, axes: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
+        total = self._along(Op.sum, "total", x, axes, keepdim, torch.float32)
+        result = self._each(Op.divide, [total, x.numel() / max(1, total.numel())], dtype or x.dtype, [False], "mean")
+        return note(result, patterns.summed(x, mean=True)) if self._is_last(x, axes, keepdim) else result
+
+    def var_mean(self, x: Any, axes: Any = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
+        mean = self.mean(x, axes, keepdim=True, dtype=torch.float32)
+        squares = self.sum(self.pow(self.sub(x, mean), 2), axes, keepdim)
+        count = x.numel() / squares.numel() - (1 if correction is None else correction)
+        return self.cast(self.div(squares, count), x.dtype), self.mean(x, axes, keepdim)
+
+    def var(self, *args: Any, **kwargs: Any) -> Any:
+        return self.var_mean(*args, **kwargs)[0]
+
+    def linalg_vector_norm(self, x: Any, order: float = 2, axes: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
+        if order == math.inf:
+            return self.amax(self.abs(x), axes, keepdim)
+        powers = self._each(Op.power, [self.abs(x), order], torch.float32, [False])
+        return self._each(Op.power, [self.sum(powers, axes, keepdim), 1 / order], dtype or x.dtype, [False], "length")
+
+    def amax(self, x: Any, axes: Any = None, keepdim: bool = False) -> Any:
+        return self._along(Op.largest, "maximum", x, axes, keepdim, x.dtype)
+
+    def amin(self, x: Any, axes: Any = None, keepdim: bool = False) -> Any:
+        return self.neg(self.amax(self.neg(x), axes, keepdim))
+
+    def any(self, x: Any, axes: Any = None, keepdim: bool = False) -> Any:
+        return self.amax(self.ne(x, 0), [axes] if isinstance(axes, int) else axes, keepdim)
+
+    def all(self, x: Any, axes: Any = None, keepdim: bool = False) -> Any:
+        return self.logical_not(self.any(self.logical_not(x), axes, keepdim))
+
+    def cumsum(self, x: Any, axis: int, *, dtype: torch.dtype | None = None) -> Any:
+        return self._through(Op.cumsum, x, axis, dtype or (x.dtype if x.is_floating_point() else torch.int64))
+
+    def _softmax(self, x: Any, axis: int, to_float: Any = None) -> Any:
+        return self._through(Op.softmax, x, axis, torch.float32 if to_float else x.dtype)
+
+    _safe_softmax = _softmax
+
+    def native_layer_norm(self, x: Any, shape: list[int], weight: Any, bias: Any, eps: float) -> Any:
+        recorder = self._recorder
+        given = [weight_of(each) for each in (weight, bias) if each is not None]
+        weights = tuple(each for each in given if each is not None and each.dim() == 1)
+        fused = weight is not None and len(weights) == len(given)
+        rows = recorder.addresses(x).flatten(-len(shape)).clone()
+        result = patterns.norm(recorder, patterns.Norm(rows, eps, centred=True, weights=weights if fused else ()), x.dtype)
+        if len(shape) > 1:
+            result = recorder.wrap(recorder.addresses(result).reshape(x.shape), x.dtype)
+        if not fused:
+            result = result if weight is None else self.mul(result, weight)
+            result = result if bias is None else self.add(result, bias)
+        unknown = Value.shaped(torch.empty(*x.shape[: -len(shape)], 1, device="meta"), x.dtype)
+        return result, unknown, unknown
+
+    # Choices
+
+    def topk(self, x: Any, count: int, axis: int = -1, largest: bool = True, _sorted: bool = True) -> Any:
+        recorder, tokens = self._recorder, len(self._recorder.tokens)
+        scores = recorder.addresses(x if largest else self.neg(x)).movedim(axis, -1)
+        leading = scores.shape[:-1]
+        at = next((i for i, size in enumerate(leading) if size == tokens), None)
+        each = math.prod(leading[at + 1 :]) if at is not None and tokens > 1 else math.prod(leading) // tokens
+        # An engine may choose among scores that it has rounded.
+        held = Held.narrow if x.is_floating_point() else Held.exact
+        numbers = [each if math.prod(leading) % tokens == 0 else 0]
+        made = recorder.add(Op.choose, recorder.site("choice"), [scores], (*leading, count), held, numbers)
+        picks = self.value(made.movedim(-1, axis).contiguous(), torch.int64)
+        return self.gathered(x, axis, picks), picks
+
+    def sort(self, x: Any, *args: Any, stable: bool = False, dim: int = -1, descending: bool = False) -> Any:
+        axis, descending = (*args, *(dim, descending)[len(args) :])
+        return self.topk(x, x.shape[axis], axis, descending)
+
+    def _extreme(self, largest: bool, x: Any, axis: Any = None, keepdim: bool = False) -> Any:
+        if axis is None:
+            return self.amax(x) if largest else self.amin(x)
+        picks = self._recorder.addresses(self.topk(x, 1, axis, largest)[1])
+        values = self.amax(x, [axis], keepdim) if largest else self.amin(x, [axis], keepdim)
+        return values, self.value(picks if keepdim else picks.squeeze(axis), torch.int64)
+
+    def max(self, *args: Any, **kwargs: Any) -> Any:
+        return self._extreme(True, *args, **kwargs)
+
+    def min(self, *args: Any, **kwargs: Any) -> Any:
+        return self._extreme(False, *args, **kwargs)
+
+    def argmax(self, x: Any, axis: int | None = None, keepdim: bool = False) -> Any:
+        if axis is None:
+            x, axis = self._recorder.wrap(self._recorder.addresses(x).flatten(), x.dtype), 0
+        return self._extreme(True, x, axis, keepdim)[1]
+
+    def gathered(self, x: Any, axis: int, index: Any) -> Any:
+        """As torch.gather."""
+        recorder = self._recorder
+        rows, columns = (recorder.addresses(each).movedim(axis, -1) for each in (x, index))
+        rows = rows[tuple(slice(size) for size in columns.shape[:-1])]
+        made = recorder.add(Op.take, recorder.site("selection"), [rows, columns], columns.shape, recorder.held(x.dtype))
+        return self.value(made.movedim(-1, axis).contiguous(), x.dtype)
+
+    def scattered(self, x: Any, axis: int, index: Any, source: Any, adds: bool) -> Any:
+        """As torch.scatter."""
+        recorder = self._recorder
+        rows, columns, values = recorder.addresses(x), recorder.addresses(index), recorder.addresses(source)
+        values = values.expand(columns.shape) if values.dim() == 0 else values[tuple(map(slice, columns.shape))]
+        operands = [each.movedim(axis, -1) for each in (rows, columns, values)]
+        if operands[0].shape[:-1] != operands[1].shape[:-1]:
+            raise Unsupported("a scatter into a part of a tensor is not modelled")
+        made = operands[0]
+        if columns.numel() > 0:
+            made = recorder.add(Op.put, recorder.site("scatter"), operands, made.shape, recorder.held(x.dtype), [adds])
+        return self.value(made.movedim(-1, axis).contiguous(), x.dtype)
+
+    # Products
+
+    def _linear(self, x: Addresses, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Addresses:
+        recorder = self._recorder
+        site, shape = recorder.site("projection"), (*x.shape[:-1], weight.shape[0])
+        data = [recorder.data(each) for each in (weight, bias) if each is not None]
+        layout = recorder.layout(site, shape, shape[-1])
+        return recorder.add(Op.linear, site, [x], shape, Held.narrow, (), data, layout)
+
+    def _experts(self, x: Addresses, stack: Value, transposed: bool) -> Addresses:
+        """x is [row, 1, input]."""
+        recorder = self._recorder
+        if x.shape[1] != 1 or stack.known is None:
+            raise Unsupported("an expert's matrix is applied to several rows at once")
+        weights = stack.known.values.mT if transposed else stack.known.values
+        operands = [x, recorder.addresses(stack.picked)]
+        site, shape = recorder.site("experts' projection"), (x.shape[0], 1, weights.shape[1])
+        return recorder.add(Op.experts, site, operands, shape, Held.narrow, (), [recorder.data(weights)])
+
+    def _matrix_of(self, x: Any) -> torch.Tensor | None:
+        """A weight that is the same for the whole batch."""
+        weight = weight_of(x)
+        if weight is not None and weight.dim() == 3:
+            return weight[0] if weight.shape[0] == 1 or weight.stride(0) == 0 else None
+        return weight
+
+    def mm(self, a: Any, b: Any, _out_dtype: torch.dtype | None = None) -> Any:
+        recorder, dtype = self._recorder, _out_dtype or result_type(a, b)
+        if dtype.is_complex:
+            raise Unsupported("a product of complex matrices is not modelled")
+        shape = (*a.shape[:-1], b.shape[-1])
+        if a.shape[-1] == 0:
+            made = torch.zeros(shape, dtype=torch.float64)
+        elif getattr(b, "picked", None) is not None:
+            made = self._experts(recorder.addresses(a), b, transposed=True)
+        elif getattr(a, "picked", None) is not None:
+            made = self._experts(recorder.addresses(b).mT, a, transposed=False).mT
+        elif (weight := self._matrix_of(b)) is not None:
+            made = self._linear(recorder.addresses(a), weight.T)
+        elif (weight := self._matrix_of(a)) is not None:
+            made = self._linear(recorder.addresses(b).mT, weight).mT
+        else:
+            held = recorder.held(dtype)
+            if held != Held.exact and not (self._is_static(a) and self._is_static(b)):
+                # Tensor cores take factors of the activations' type, whatever the source holds them in.
+                a, b = (each if self._is_static(each) else self._rounded(each) for each in (a, b))
+                held = Held.narrow
+            operands, count = [recorder.addresses(a), recorder.addresses(b)], math.prod(a.shape[:-2])
+            made = recorder.add(Op.product, recorder.site("matrix product"), operands, shape, held, [count])
+        return self.value(made.contiguous(), dtype)
+
+    bmm = mm
+
+    def addmm(self, bias: Any, a: Any, b: Any, *, beta: float = 1, alpha: float = 1) -> Any:
+        weight, added = self._matrix_of(b), weight_of(bias)
+        if weight is not None and added is not None and added.shape == weight.shape[1:] and beta == alpha == 1:
+            return self._recorder.wrap(self._linear(self._recorder.addresses(a), weight.T, added), result_type(a, b))
+        product = self.mm(a, b) if alpha == 1 else self.mul(self.mm(a, b), alpha)
+        return product if beta == 0 else self.add(product, bias, alpha=beta)
+
+    baddbmm = addmm
+
+    def convolution(self, x: Any, weight: Any, bias: Any, stride: list[int], padding: list[int], dilation: list[int], transposed: bool, _output_padding: list[int], groups: int) -> Any:
+        recorder = self._recorder
+        if x.dim() != 3 or transposed:
+            raise Unsupported("only plain convolutions along one axis are modelled")
+        outputs, inputs, taps = weight.shape
+        padded = torch.nn.functional.pad(recorder.addresses(x), (padding[0], padding[0]))
+        # [batch, channel, token, tap]
+        windows = padded.unfold(2, dilation[0] * (taps - 1) + 1, stride[0])[..., :: dilation[0]]
+        if inputs == 1 and outputs == groups:
+            kernel = recorder.wrap(recorder.addresses(weight), torch.float32)
+            terms = self._each(Op.multiply, [recorder.wrap(windows, torch.float32), kernel], torch.float32, [False], "convolution")
+            result = self._along(Op.sum, "convolution's sum", terms, [-1], False, x.dtype)
+        else:
+            batch, length = windows.shape[0], windows.shape[2]
+            columns = windows.transpose(2, 3).reshape(batch * groups, inputs * taps, length)
+            kernels = recorder.addresses(weight).reshape(groups, -1, inputs * taps).repeat(batch, 1, 1)
+            product = self.mm(recorder.wrap(kernels, x.dtype), recorder.wrap(columns, x.dtype))
+            result = recorder.wrap(recorder.addresses(product).reshape(batch, outputs, length), x.dtype)
+        if bias is None:
+            return result
+        return self._each(Op.add, [result, recorder.wrap(recorder.addresses(bias)[:, None], x.dtype)], x.dtype, noun="sum with the bias")
+
+    def linalg_solve_triangular(self, a: Any, b: Any, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Any:
+        recorder = self._recorder
+        if not left or a.shape[:-2] != b.shape[:-2]:
+            raise Unsupported("only systems A X = B with as many of each are modelled")
+        matrices, sides = (recorder.addresses(self._rounded(each)) for each in (a, b))
+        if upper:
+            matrices, sides = matrices.flip(-2, -1), sides.flip(-2)
+        matrices = matrices.tril()
+        if unitriangular:
+            matrices.diagonal(dim1=-2, dim2=-1).copy_(recorder.scalar(1.0))
+        made = recorder.add(Op.solve, recorder.site("triangular solve"), [matrices, sides], b.shape, Held.narrow)
+        return recorder.wrap(made.flip(-2) if upper else made, b.dtype)

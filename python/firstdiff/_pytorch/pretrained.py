@@ -1,0 +1,184 @@
+"""A model of transformers as a source: its weights as they are stored, and its cache as states."""
+
+import collections
+import contextlib
+import copy
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from .. import _native
+from .._errors import InputError, describe
+from .._transformers_model import (
+    by_position,
+    cache_argument,
+    has_common_names,
+    holds,
+    load_pretrained,
+    read_config,
+    require_release,
+    states_of,
+)
+from .._transformers_taps import MAMBA, all_parts, tap_activations
+from .anatomy import RESERVED
+from .recorder import Unsupported
+from .source import Caller
+from .stages import Stages
+
+_WHO = "the transformers reference"
+_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+
+
+class Pretrained(Caller):
+    def __init__(self) -> None:
+        self.has_cache = True
+
+    def adapt(self, twin: Any) -> None:
+        # batched_mm picks each token's matrices by number, so the graph is the same whichever they are.
+        for config in {id(each.config): each.config for each in twin.modules() if hasattr(each, "config")}.values():
+            config._attn_implementation_internal, config._experts_implementation_internal = "eager", "batched_mm"
+
+    def taken_names(self, twin: Any) -> Sequence[str]:
+        return _native.common_stages() if has_common_names(twin) else ()
+
+    def conventions(self, twin: Any) -> list[str]:
+        return ["mamba-norm-whole"] if has_common_names(twin) and MAMBA in all_parts(twin) else []
+
+    def layers_in(self, cache: Any, twin: Any) -> list[int]:
+        return [state.layer for state in states_of(cache, twin)]
+
+    def tapping(self, twin: Any, stages: Stages) -> contextlib.AbstractContextManager[None]:
+        def tap(name: str, tensor: Any, /) -> None:
+            if name.rpartition(".")[2] not in RESERVED:
+                stages.tap(name, tensor)
+
+        return tap_activations(twin, tap) if has_common_names(twin) else contextlib.nullcontext()
+
+    def call(self, twin: Any, tokens: torch.Tensor, stages: Stages, cache: Any) -> tuple[Any, Any]:
+        if not self.has_cache:
+            return twin(input_ids=tokens, use_cache=False), None
+        if cache is None:
+            cache = transformers.DynamicCache(config=twin.config)
+        with _traced_cache(cache, twin, stages):
+            output = twin(input_ids=tokens, use_cache=True, **{cache_argument(twin): cache})
+        if not holds(output, cache):
+            raise Unsupported("it does not keep its states in the cache that it is given")
+        return output, cache
+
+
+def _update(layer: Any, index: int, stages: Stages, keys: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs the layer's own update on the judge's rows, both those that it has and the new ones."""
+    recorder, given = stages.recorder, {"keys": keys, "values": values}
+    with _disable_current_modes():
+        for stage, (attribute, x) in zip(("k_cache", "v_cache"), given.items(), strict=True):
+            if x.dim() != 4 or x.numel() == 0:
+                continue
+            reach = getattr(layer, "sliding_window", 0)
+            rows = stages.extend(f"layers.{index}.{stage}", by_position(recorder.addresses(x)), reach)
+            every = rows.transpose(0, 1)[None]
+            given[attribute] = recorder.wrap(every[:, :, recorder.position :], x.dtype)
+            if recorder.position > 0:
+                first = recorder.position - getattr(layer, attribute).shape[-2]
+                setattr(layer, attribute, recorder.wrap(every[:, :, first : recorder.position], x.dtype))
+    return type(layer).update(layer, *given.values(), *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _traced_cache(cache: Any, twin: Any, stages: Stages) -> Iterator[None]:
+    recorder = stages.recorder
+    with _disable_current_modes():
+        for state in states_of(cache, twin):
+            if state.kind != "cache":
+                addresses = torch.zeros(state.tensor.shape, dtype=torch.float64)
+                state.view(addresses).copy_(stages.load(state.name, tuple(state.view(addresses).shape)))
+                vars(state.tensor).update(addresses=addresses, recorder=recorder)
+    appended = {index: layer for index, layer in enumerate(cache.layers) if isinstance(layer, transformers.DynamicLayer)}
+    for index, layer in appended.items():
+        layer.update = functools.partial(_update, layer, index, stages)  # type: ignore[method-assign]
+    yield
+    for layer in appended.values():
+        del layer.update
+    with _disable_current_modes():
+        for state in states_of(cache, twin):
+            if state.kind != "cache":
+                stages.store(state.name, state.kind, state.view(recorder.addresses(state.tensor)))
+
+
+class _InFloat64(TorchDispatchMode):
+    def __enter__(self) -> Any:
+        self._default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        return super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *details: object) -> None:
+        torch.set_default_dtype(self._default)
+        super().__exit__(*details)  # type: ignore[no-untyped-call]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (dtype := kwargs.get("dtype")) and dtype.is_floating_point:
+            kwargs = {**kwargs, "dtype": torch.float64}
+        return func(*args, **kwargs)
+
+
+def _widen_buffers(model: Any) -> None:
+    """Computes again, in float64, the buffers that the model computed as it loaded, such as RoPE's frequencies."""
+    for module in model.modules():
+        buffers = {name: module._buffers[name] for name in module._non_persistent_buffers_set}
+        buffers = {name: x for name, x in buffers.items() if x is not None and x.is_floating_point()}
+        if not buffers:
+            continue
+        memo = {id(x): torch.nn.Parameter(x.to("meta")) for x in module.parameters()}
+        twin = copy.deepcopy(module, memo | {id(x): x.double() for x in buffers.values()})
+        with _InFloat64(), torch.no_grad():
+            model._init_weights(twin)
+        for name, narrow in buffers.items():
+            wide, step = twin._buffers[name], torch.finfo(narrow.dtype).eps
+            if wide.shape == narrow.shape and torch.allclose(wide.double(), narrow.double(), rtol=max(step, 1e-4), atol=1e-2 * (narrow.dim() > 1)):
+                module._buffers[name] = wide
+
+
+def _load_as_stored(folder: Path, trusted: bool) -> Any:
+    """transformers gives all weights one type. The few of a wider one are then found again by their values."""
+    load = functools.partial(load_pretrained, folder, trusted, attn_implementation="eager")
+    sizes: collections.Counter[str] = collections.Counter()
+    stored = []
+    for file in sorted(folder.glob("*.safetensors")):
+        tensors = safe_open(file, "pt")
+        for name in tensors.keys():  # noqa: SIM118 (it is no dict)
+            if (kind := tensors.get_slice(name).get_dtype()) in _TYPES:
+                sizes[kind] += torch.Size(tensors.get_slice(name).get_shape()).numel()
+                stored.append((kind, name, tensors))
+    if not sizes:
+        return load(dtype=torch.float32)
+    usual = sizes.most_common(1)[0][0]
+    model = load(dtype=_TYPES[usual])
+    weights = model.state_dict(keep_vars=True)
+    for kind, name, tensors in stored:
+        if kind == usual or torch.equal(exact := tensors.get_tensor(name), exact.to(_TYPES[usual]).to(exact.dtype)):
+            continue
+        same = [x for x in weights.values() if x.shape == exact.shape and torch.equal(x, exact.to(x.dtype))]
+        if len(same) != 1:
+            return load(dtype=torch.float64 if "F64" in sizes else torch.float32)
+        same[0].data = exact
+    return model
+
+
+def load(folder: Path, trusted: bool) -> Any:
+    require_release(_WHO)
+    if getattr(read_config(folder, _WHO, trusted), "quantization_config", None):
+        raise InputError(f"{folder}: {_WHO} does not read quantised weights")
+    try:
+        model = _load_as_stored(folder, trusted)
+        _widen_buffers(model)
+    except InputError:
+        raise
+    except Exception as error:  # A model's code raises whatever it likes.
+        raise InputError(f"{folder}: transformers cannot load it: {describe(error)}") from error
+    return model

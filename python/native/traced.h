@@ -1,0 +1,14 @@
+// The PyTorch reference: Python traces a model into graphs, which reference/traced/ evaluates.
+#pragma once
+
+#include "python/native/job.h"
+#include "reference/reference.h"
+
+namespace firstdiff::python {
+
+// For PyTorchSource::open. `host` is a firstdiff._host.Host.
+std::shared_ptr<const Reference> open_traced(py::handle host, ModelFacts facts, bool trust_remote_code);
+
+void bind_graphs(py::module_& module);
+
+}  // namespace firstdiff::python
