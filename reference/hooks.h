@@ -17,11 +17,11 @@ namespace firstdiff::reference {
 struct Site {
   Stage stage;
   std::string_view part;
-  int branch = 0;  // tells apart the products of different experts, for Rounding alone
+  int64_t branch = 0;  // tells apart the products of different experts, for Rounding alone
 
-  static constexpr int kUnshared = -1;  // the branch of a product whose rows differ from lane to lane
+  static constexpr int kUnshared = -1;  // the branch of a product or a ReLU whose rows differ from lane to lane
 
-  Site(Stage stage, std::string_view part = {}, int branch = 0) : stage(stage), part(part), branch(branch) {}
+  Site(Stage stage, std::string_view part = {}, int64_t branch = 0) : stage(stage), part(part), branch(branch) {}
   // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 takes the generated comparison with 0 for a pointer
   auto operator<=>(const Site&) const = default;
 };
@@ -165,7 +165,7 @@ struct Decay {
 
 // A wrong turn that a mixer knows how to take. The site's part describes it.
 struct Departure {
-  enum Kind { order, function, term, layout, mapping, scale };
+  enum Kind { order, function, term, layout, mapping, scale, state };
   Kind kind;
   bool taken = false;
 };

@@ -105,6 +105,7 @@ void propose(Rivals& rivals, Site site, const reference::Rotation& rotation);
 void propose(Rivals& rivals, Site site, const reference::Mask& mask);
 void propose(Rivals& rivals, Site site, const HeadMap& map);
 // state_rivals.cpp
+void propose_lost_state(Rivals& rivals, Site site);  // for a Departure that starts from no state
 void propose(Rivals& rivals, Site site, const reference::Decay& decay);
 void propose(Rivals& rivals, Site site, const reference::StateRead& read);
 void propose(Rivals& rivals, Site site, const reference::StateWritten& written);

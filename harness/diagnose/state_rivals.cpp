@@ -95,6 +95,25 @@ void propose_not_written(Rivals& rivals, Site site, const StageInfo& stage) {
       });
 }
 
+// Whether the trace has the state that the target's step starts from. An event in between, such as a fork whose
+// states are not traced, may have spoilt it unseen.
+bool was_seen(const Rivals& rivals, const StageInfo& state) {
+  const Evidence& evidence = *rivals.of.evidence;
+  const Node& reader = evidence.history()[rivals.target.node];
+  return evidence.has(reader.parent, state.id) &&
+         (reader.kind != Node::eval || evidence.history()[reader.parent].event + 1 == reader.event);
+}
+
+bool were_states_seen(const Rivals& rivals) {
+  bool any = false;
+  for (const StageInfo& stage : rivals.of.evidence->schema.layer(rivals.of.window.index)) {
+    if (!stage.is_state() || stage.is_internal) continue;
+    if (!was_seen(rivals, stage)) return false;
+    any = true;
+  }
+  return any;
+}
+
 }  // namespace
 
 void overlay(Matrix& state, const Matrix& other, Index rows) {
@@ -111,6 +130,13 @@ std::optional<Matrix> content_before(const Rivals& rivals, int node, const Stage
   if (evidence.has(old, stage.id) && (stage.reach == 0 || replayed == rivals.of.states.end()))
     return read_state(evidence, old, stage, true);
   return replayed == rivals.of.states.end() ? std::nullopt : std::optional(replayed->second->in(0));
+}
+
+void propose_lost_state(Rivals& rivals, Site site) {
+  const auto take = [](reference::Departure& d) { d.taken = true; };
+  rivals.add<reference::Departure>(Cause::state_not_read, site, std::string(site.part), take);
+  if (!were_states_seen(rivals))
+    rivals.add<reference::Departure>(Cause::state_not_written, site, std::string(site.part), take);
 }
 
 void propose(Rivals& rivals, Site site, const reference::Decay& decay) {
@@ -131,16 +157,14 @@ void propose(Rivals& rivals, Site site, const reference::Decay& decay) {
 void propose(Rivals& rivals, Site site, const StateRead& read) {
   const Evidence& evidence = *rivals.of.evidence;
   const StageInfo& stage = rivals.stage(site);
+  if (stage.is_internal) return;  // no engine has it
   const int node = rivals.target.node, parent = evidence.history()[node].parent;
   const Index past = stage.kind == StageKind::cache ? read.segment.position : stage.rows;
 
   const auto forget = [cache = stage.kind == StageKind::cache](StateRead& r) {
     r.value.topRows(cache ? r.segment.position : r.value.rows()).setZero();
   };
-  // An event in between, such as a fork whose states are not traced, may have spoilt it unseen.
-  const Node& reader = evidence.history()[node];
-  const bool stored = evidence.has(parent, stage.id) &&
-                      (reader.kind != Node::eval || evidence.history()[parent].event + 1 == reader.event);
+  const bool stored = was_seen(rivals, stage);
   const std::string from_zero = fmt::format("the step starts from a zero {}", describe(site));
   rivals.add<StateRead>(Cause::state_not_read, site,
                         from_zero + (stored ? ", though the stored one is right" : ""), forget);

@@ -91,9 +91,9 @@ std::vector<Matrix> Trial::elementwise_inputs() const {
   return inputs;
 }
 
-Matrix Trial::predict(const Rival& rival, double factor) const {
+Matrix Trial::predict(const Rival& rival, double factor, const NearTies& near_ties) const {
   return under(
-      first_, rival, factor, {.lanes = 0, .only = stage_, .score_variance = &base_.score_variance},
+      first_, rival, factor, {.lanes = 0, .only = stage_, .near_ties = &near_ties},
       [&](const Case& c, const Replay& replayed) { return Matrix(find_part(c, replayed, stage_).exact()); });
 }
 
@@ -105,12 +105,13 @@ double Trial::misfit(const Matrix& prediction) const {
       left.cwiseQuotient(target_.variance()).sum() / error.cwiseQuotient(target_.variance()).sum());
 }
 
-std::optional<Trial::Screened> Trial::screen(const Rival& rival) const {
+std::optional<Trial::Screened> Trial::screen(const Rival& rival, const NearTies& near_ties) const {
+  const auto predicted = [&](double factor) { return predict(rival, factor, near_ties); };
   double factor = 1;
-  Matrix prediction = rival.fitted ? Matrix(target_.exact()) : predict(rival, factor);
+  Matrix prediction = rival.fitted ? Matrix(target_.exact()) : predicted(factor);
   for (int step = 0; rival.fitted && step < kFitSteps; ++step) {  // Gauss-Newton
     const double nudge = nudge_for(factor);
-    const Matrix slope = (predict(rival, factor + nudge) - prediction) / nudge;
+    const Matrix slope = (predicted(factor + nudge) - prediction) / nudge;
     const Matrix weighted = slope.cwiseProduct(weights_);
     double change =
         weighted.cwiseProduct(target_.engine() - prediction).sum() / weighted.cwiseProduct(slope).sum();
@@ -118,9 +119,9 @@ std::optional<Trial::Screened> Trial::screen(const Rival& rival) const {
     const auto cost = [&](const Matrix& p) {
       return (target_.engine() - p).cwiseAbs2().cwiseProduct(weights_).sum();
     };
-    Matrix next = predict(rival, factor + change);
+    Matrix next = predicted(factor + change);
     for (int halving = 0; halving < 4 && !(cost(next) <= cost(prediction)); ++halving)
-      next = predict(rival, factor + (change /= 2));
+      next = predicted(factor + (change /= 2));
     const bool settled = !(cost(next) < 0.95 * cost(prediction));
     factor += change;
     prediction = std::move(next);
@@ -129,7 +130,7 @@ std::optional<Trial::Screened> Trial::screen(const Rival& rival) const {
   const double left = misfit(prediction);
   if (!(left < kScreenShare) || std::abs(factor) < kLeastFactor) return std::nullopt;
   const bool is_extreme = std::abs(factor) < kUsualFactor || std::abs(factor) > 1 / kUsualFactor;
-  if (is_extreme && !(misfit(predict(rival, 2 * factor)) > 4 * left)) return std::nullopt;
+  if (is_extreme && !(misfit(predicted(2 * factor)) > 4 * left)) return std::nullopt;
   return Screened{&rival, factor, left};
 }
 
@@ -150,10 +151,10 @@ bool Trial::holds_later(const Scores& before, const Scores& after, bool strong) 
 // factor that wanders from row to row can therefore pass the tests of single elements, and still show plainly
 // here.
 Factor Trial::factor_by_row(const Screened& screened, const Scores& before,
-                            const ScoreVariance& score_variance) const {
+                            const NearTies& near_ties) const {
   const Rival& rival = *screened.rival;
   const double factor = screened.factor, nudge = nudge_for(factor);
-  const ReplayOptions exactly{.lanes = 0, .only = stage_, .score_variance = &score_variance};
+  const ReplayOptions exactly{.lanes = 0, .only = stage_, .near_ties = &near_ties};
   auto slopes = under(whole_, rival, factor + nudge, exactly, exact_values);
   for (const auto& [key, value] : under(whole_, rival, factor, exactly, exact_values))
     slopes.at(key) = (slopes.at(key) - value) / nudge;
@@ -189,7 +190,7 @@ Factor Trial::factor_by_row(const Screened& screened, const Scores& before,
 }
 
 std::optional<Explanation> Trial::confirm(const Screened& screened, const Scores& before,
-                                          const ScoreVariance& score_variance) const {
+                                          const NearTies& near_ties) const {
   const Rival& rival = *screened.rival;
   Explanation found{.cause = rival.cause, .message = rival.message, .site = rival.site};
   double left_share = 1;
@@ -213,16 +214,21 @@ std::optional<Explanation> Trial::confirm(const Screened& screened, const Scores
     if (was.diverged() && !diverges) ++found.merit;
     if (!was.diverged() && diverges && key.first == target_.node) --found.merit;
   }
-  if (rival.fitted) found.factor = factor_by_row(screened, before, score_variance);
+  if (rival.fitted) found.factor = factor_by_row(screened, before, near_ties);
   return found;
 }
 
 std::vector<Explanation> Trial::explanations() const {
   const std::vector<Rival> rivals = survey(first_, whole_, target_);
+  // Fitting a traced model's choices takes several replays, so a rival is first tried with those that fit now.
+  const NearTies as_they_are{base_.near_ties.of_router, {}, base_.near_ties.swaps};
   std::vector<Screened> passed;
   for (size_t first = 0; first < rivals.size(); first += kScreenedAtOnce) {
     std::vector<std::optional<Screened>> batch(std::min(kScreenedAtOnce, rivals.size() - first));
-    reference::parallel_for(std::ssize(batch), [&](Index i) { batch[i] = screen(rivals[first + i]); });
+    reference::parallel_for(std::ssize(batch), [&](Index i) {
+      batch[i] = screen(rivals[first + i], as_they_are);
+      if (batch[i] && !base_.near_ties.of_contests.empty()) batch[i] = screen(rivals[first + i], base_.near_ties);
+    });
     poll_interrupt();
     for (const auto& screened : batch) {
       if (screened) passed.push_back(*screened);
@@ -238,7 +244,7 @@ std::vector<Explanation> Trial::explanations() const {
   std::vector<Explanation> found;
   for (const Screened& screened : passed) {
     if (++tried[screened.rival->cause] > (screened.rival->fitted ? kConfirmFitted : kConfirmEach)) continue;
-    if (auto explanation = confirm(screened, before, plain.score_variance))
+    if (auto explanation = confirm(screened, before, plain.near_ties))
       found.push_back(*std::move(explanation));
   }
   return found;

@@ -50,12 +50,12 @@ class Trial {
     double misfit;  // what is left of the error
   };
 
-  Matrix predict(const Rival& rival, double factor) const;
+  Matrix predict(const Rival& rival, double factor, const NearTies& near_ties) const;
   double misfit(const Matrix& prediction) const;
-  std::optional<Screened> screen(const Rival& rival) const;
+  std::optional<Screened> screen(const Rival& rival, const NearTies& near_ties) const;
   std::optional<Explanation> confirm(const Screened& screened, const Scores& before,
-                                     const ScoreVariance& score_variance) const;
-  Factor factor_by_row(const Screened& screened, const Scores& before, const ScoreVariance& score_variance) const;
+                                     const NearTies& near_ties) const;
+  Factor factor_by_row(const Screened& screened, const Scores& before, const NearTies& near_ties) const;
   bool holds_later(const Scores& before, const Scores& after, bool strong) const;
 
   const Case& whole_;

@@ -248,6 +248,7 @@ void propose(Rivals& rivals, Site site, Activation function) {
 }
 
 void propose(Rivals& rivals, Site site, const reference::Departure& departure) {
+  if (departure.kind == reference::Departure::state) return propose_lost_state(rivals, site);
   constexpr std::array kCauses{Cause::update_order, Cause::activation,   Cause::term_dropped,
                                Cause::layout,       Cause::head_mapping, Cause::scale};
   rivals.add<reference::Departure>(kCauses.at(departure.kind), site, std::string(site.part),

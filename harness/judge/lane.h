@@ -34,7 +34,8 @@ class Exact : public reference::Rounding {
     return case_.arithmetics.of(site.stage).weights;
   }
   Matrix product(Site site, const Linear& linear, const Matrix& x) override;
-  void kink(Site site, Matrix& x) override { products[site].kink = x; }
+  void kink(Site site, Matrix& x) override {
+ if (site.branch != Site::kUnshared) products[site].kink = x; }
 
   ProductNoises products;
   std::map<Stage, Matrix> closed_form;  // before the result is rounded

@@ -320,6 +320,7 @@ void Noise::decays(Site site, Values w) {
 // Just under zero, an engine's error may cross it where none of a few lanes does, and the variance would be
 // zero. So there each lane goes further up than its own error, to the alarm's multiple of it.
 void Noise::kink(Site site, Matrix& x) {
+  if (site.branch == Site::kUnshared) return;
   const auto exact = products_.at(site).kink.array();
   const Matrix error = (x.array() - exact).abs();
   x = (exact < error.array()).select(exact + kAlarm * error.array(), x);

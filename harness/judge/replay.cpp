@@ -136,7 +136,7 @@ Replay replay(const Case& c, const ReplayOptions& options) {
   for (Check& check : out.checks) {
     if (check.stage->chosen > 0) check.wrong_choices = router.wrong_choices();
   }
-  out.score_variance = {router.score_variance(), ties.variances()};
+  out.near_ties = {router.score_variance(), ties.variances(), ties.swaps()};
   run_noisy_lanes(c, options, exact, chooser, out.checks, lanes);
   if (options.lanes >= kLanes && !options.only) keep_outputs(c, lanes, out);
   return out;

@@ -18,10 +18,21 @@ struct LaneView {
   reference::Rounding& rounding;
 };
 
-// Of the scores by which a layer chooses, where a near-tie needed it.
-struct ScoreVariance {
+// In one row of a contest, a column that takes the place of a better one.
+struct Swap {
+  reference::Contest::Key key;
+  Index row, out, in;
+
+  // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy takes the generated comparison with 0 for a pointer
+  auto operator<=>(const Swap&) const = default;
+};
+using Swaps = std::map<Index, std::vector<Swap>>;  // by token
+
+// What a replay has learnt of near-ties: the variance of the scores by which a layer chooses, where it was needed.
+struct NearTies {
   Matrix of_router;
-  std::map<reference::Contest::Key, Matrix> of_contests;
+  std::map<reference::Contest::Key, Matrix> of_contests;  // without these, `swaps` are made as they are
+  Swaps swaps;
 };
 
 struct ReplayOptions {
@@ -29,8 +40,8 @@ struct ReplayOptions {
   std::function<void(reference::Site, reference::Edits::Subject, const LaneView&)> edit;
   std::optional<Stage> edited;  // the stage that `edit` changes
   std::optional<Stage> only;    // the results of other stages may be nonsense
-  // For a replay without lanes: Replay::score_variance, so that it can settle near-ties between experts.
-  const ScoreVariance* score_variance = nullptr;
+  // For a replay without lanes: Replay::near_ties, so that it can settle near-ties between experts.
+  const NearTies* near_ties = nullptr;
   const std::map<StateKey, Matrix>* directions = nullptr;  // one for each check, of its shape
   // The lanes stop early once this holds for every check. It is shown the least variance that the other
   // lanes could leave, which is the one where they add nothing.
@@ -53,7 +64,7 @@ struct Check {
 
 struct Replay {
   std::vector<Check> checks;  // they point into the Case
-  ScoreVariance score_variance;
+  NearTies near_ties;
   // Only from a replay of every stage that asked for kLanes or more:
   std::vector<Residual> outputs;  // by span
   States states;                  // of the window's own nodes

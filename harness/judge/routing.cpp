@@ -108,7 +108,7 @@ Router::Router(const Case& c, const ReplayOptions& options) : case_(c), options_
     return lane == 0 ? route_exactly(scores, routing) : route_noisily(lane, routing);
   };
   if (c.tapped.contains(stage_->id.stage) || c.window.rows() == 0) return;
-  if (options.score_variance) variance_ = options.score_variance->of_router;
+  if (options.near_ties) variance_ = options.near_ties->of_router;
   if (options.lanes > 0) measure_scores();
   if (const auto witness = witness_of(c, *stage_); witness && variance_.size() > 0) fit_to(*witness);
 }

@@ -10,12 +10,14 @@ namespace firstdiff {
 namespace {
 
 using reference::Contest;
+using reference::elements;
 
 // It bounds the work where the noise is so wide that nothing can be seen anyway.
 constexpr int kMostTrials = 64;
 
+// If both columns are picked, they change places.
 void swap_pick(reference::Picks& picks, Index row, Index out, Index in) {
-  if (!(picks.row(row).array() == in).any()) std::ranges::replace(picks.row(row), out, in);
+  for (Index& pick : picks.row(row)) pick = pick == out ? in : pick == in ? out : pick;
 }
 
 }  // namespace
@@ -24,8 +26,9 @@ Ties::Ties(const Case& c, const ReplayOptions& options) : case_(c), options_(opt
   if (c.window.part != Window::layer || !c.evidence->model.chooses(c.window.index)) return;
   if (options.lanes > 0) {
     measure_scores();
-  } else if (options.score_variance) {
-    variances_ = options.score_variance->of_contests;
+  } else if (options.near_ties) {
+    variances_ = options.near_ties->of_contests;
+    if (variances_.empty()) made_ = options.near_ties->swaps;
   }
   if (!variances_.empty()) fit();
 }
@@ -34,14 +37,16 @@ void Ties::choose(int lane, Contest& contest) {
   if (lane == 0) {
     for (const auto& [token, swaps] : made_) {
       for (const Swap& swap : swaps) {
-        if (swap.key == contest.key) swap_pick(contest.picks, swap.row, swap.out, swap.in);
+        if (swap.key == contest.key && swap.row < contest.picks.rows()) swap_pick(contest.picks, swap.row, swap.out, swap.in);
       }
     }
     const size_t order = seen_.contains(contest.key) ? seen_.at(contest.key).order : seen_.size();
     seen_[contest.key] = {order, contest.scores, contest.picks, contest.tokens};
     return;
   }
-  const Seen& exact = seen_.at(contest.key);
+  const auto found = seen_.find(contest.key);
+  if (found == seen_.end() || found->second.picks.rows() != contest.picks.rows()) return;  // it follows a turn
+  const Seen& exact = found->second;
   for (Index row = 0; row < contest.picks.rows(); ++row) {
     const Swap* turn = nullptr;
     if (const auto doubt = in_doubt_.find(contest.tokens[row]); doubt != in_doubt_.end()) {
@@ -75,29 +80,34 @@ void Ties::measure_scores() {
   }
 }
 
-Eigen::VectorXd Ties::misfits() {
+std::pair<Matrix, Matrix> Ties::misfits() {
   const ReplayOptions probe{.lanes = 0, .edit = options_.edit, .only = options_.only};
-  Eigen::VectorXd sums = Eigen::VectorXd::Zero(case_.window.rows());
+  const std::vector<Stage>& tapped = case_.window.tapped;
+  Matrix sums = Matrix::Zero(case_.window.rows(), std::ssize(tapped));
   Exact exact(case_, probe);
-  run_lane(case_, probe, 0, exact, {.choose = [this](int lane, Contest& contest) { choose(lane, contest); }},
+  LaneResult result = run_lane(case_, probe, 0, exact, {.choose = [this](int lane, Contest& contest) { choose(lane, contest); }},
            [&](StateKey key, const Matrix& value) {
              if (key.first != kEmpty || value.size() == 0) return;
              const auto engine = case_.tapped.at(key.second).array();
              // Rounding is relative, so an outlier channel must not decide.
              const Matrix size = engine.abs().colwise() + (engine.abs().rowwise().mean() + 1e-300);
-             sums += ((engine - value.array()) / size.array()).matrix().rowwise().squaredNorm();
+             sums.col(std::ranges::find(tapped, key.second) - tapped.begin()) = ((engine - value.array()) / size.array()).matrix().rowwise().squaredNorm();
            });
-  return sums;
+  return {std::move(sums), std::move(result.h)};
 }
 
-Ties::Swaps Ties::within_noise() const {
+Swaps Ties::within_noise() const {
   std::map<Index, std::multimap<double, Swap>> by_gap;
   for (const auto& [key, seen] : seen_) {
     const auto variance = variances_.find(key);
-    for (Index row = 0; row < seen.scores.rows() && variance != variances_.end(); ++row) {
+    if (variance == variances_.end() || variance->second.size() != seen.scores.size()) continue;
+    for (Index row = 0; row < seen.scores.rows(); ++row) {
       for (Index in = 0; in < seen.scores.cols() && seen.tokens[row] >= 0; ++in) {
-        if ((seen.picks.row(row).array() == in).any() || !(seen.scores(row, in) > -1e30)) continue;
+        const bool is_picked = (seen.picks.row(row).array() == in).any();
+        // A sort picks every column, and then the order is what may be otherwise.
+        if ((is_picked && seen.picks.cols() < seen.scores.cols()) || !(seen.scores(row, in) > -1e30)) continue;
         for (const Index out : seen.picks.row(row)) {
+          if (out == in) break;
           const double gap = seen.scores(row, out) - seen.scores(row, in),
                        noise = std::sqrt(variance->second(row, out) + variance->second(row, in));
           if (gap <= kAlarm * noise) by_gap[seen.tokens[row]].insert({gap / (noise + 1e-300), {key, row, out, in}});
@@ -114,29 +124,40 @@ Ties::Swaps Ties::within_noise() const {
 
 // Each replay tries one swap for every token that has one left.
 void Ties::fit() {
-  Eigen::VectorXd best = misfits();
+  auto [best, best_output] = misfits();
   Swaps open = within_noise();
-  std::set<Swap> tried;
+  std::map<Index, std::set<Swap>> tried;  // by token, since its last gain
   for (int trial = 0; trial < kMostTrials; ++trial) {
     std::vector<Index> trying;
     for (const auto& [token, swaps] : open) {
-      const auto next = std::ranges::find_if(swaps, [&](const Swap& swap) { return !tried.contains(swap); });
+      std::set<Swap>& own = tried[token];
+      const auto next = std::ranges::find_if(swaps, [&](const Swap& swap) { return !own.contains(swap); });
       if (next == swaps.end()) continue;
-      tried.insert({*next, {next->key, next->row, next->in, next->out}});
+      own.insert(*next);
       made_[token].push_back(*next);
       trying.push_back(token);
     }
     if (trying.empty()) return;
-    const Eigen::VectorXd now = misfits();
+    const auto [now, output] = misfits();
     Swaps after = within_noise();
     for (const Index token : trying) {
-      if (now[token] < best[token]) {
-        best[token] = now[token];
+      // The first tensor that the swap changes decides, since a bug may spoil a later one.
+      if (std::ranges::lexicographical_compare(elements(now.row(token)), elements(best.row(token)))) {
+        best.row(token) = now.row(token);
+        best_output.row(token) = output.row(token);
+        const Swap& made = made_[token].back();
+        tried[token] = {{made.key, made.row, made.in, made.out}};
         open[token] = std::move(after[token]);
+        in_doubt_.erase(token);
         continue;
       }
-      if (now[token] == best[token]) in_doubt_[token].push_back(made_[token].back());
+      if (now.row(token) == best.row(token) && output.row(token) != best_output.row(token)) in_doubt_[token].push_back(made_[token].back());
       made_[token].pop_back();
+    }
+  }
+  for (const auto& [token, swaps] : open) {
+    for (const Swap& swap : swaps) {
+      if (!tried[token].contains(swap)) in_doubt_[token].push_back(swap);
     }
   }
 }

@@ -1,7 +1,7 @@
 // Near-ties in a traced model, whose source may choose in any way and any number of times in a layer. As with
 // routing.h, the lanes do not choose for themselves. But nothing is known of what follows a choice, so each
 // swap that noise allows is tried in an exact replay. One that brings its token nearer to the trace is kept,
-// and one that changes nothing in the trace is made in some of the lanes, which turns the doubt into noise.
+// and one that changes only what the trace lacks is made in some of the lanes, which turns the doubt into noise.
 #pragma once
 
 #include <set>
@@ -16,18 +16,10 @@ class Ties {
 
   void choose(int lane, reference::Contest& contest);  // the exact lane must come first
   const std::map<reference::Contest::Key, Matrix>& variances() const { return variances_; }
+  const Swaps& swaps() const { return made_; }
 
  private:
   using Key = reference::Contest::Key;
-
-  struct Swap {
-    Key key;
-    Index row, out, in;
-
-    // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy takes the generated comparison with 0 for a pointer
-    auto operator<=>(const Swap&) const = default;
-  };
-  using Swaps = std::map<Index, std::vector<Swap>>;  // by token
 
   // A contest as the exact lane last had it.
   struct Seen {
@@ -38,7 +30,8 @@ class Ties {
   };
 
   void measure_scores();
-  Eigen::VectorXd misfits();  // by token, of an exact replay with `made_`
+  // Of an exact replay with `made_`: how far each token is from each traced tensor, in dataflow order, and what the layer hands on.
+  std::pair<Matrix, Matrix> misfits();
   Swaps within_noise() const;
   void fit();
 

@@ -1,4 +1,4 @@
-"""Taps for an engine that is made of torch modules."""
+"""Taps for an engine that is made of torch modules, and names for the tensors of a PyTorch reference."""
 
 import contextlib
 import difflib
@@ -11,7 +11,24 @@ import torch
 
 from ._engine import Tap
 
-__all__ = ["tap_modules"]
+__all__ = ["mark", "tap_modules"]
+
+
+def mark(stage: str, tensor: torch.Tensor) -> torch.Tensor:
+    """In a layer of a reference model, makes a tensor one of that layer's stages. It returns the tensor.
+
+    The name gives the axes that follow the batch of 1:
+
+        ..._cache                       [position, ...]
+        ...conv_state, ...shift_state   [slot, channel], oldest first, after the last token
+        any other ..._state             [head, ...], after the last token
+        anything else                   [token, ...]
+
+    Whenever firstdiff is not tracing the model, it does nothing.
+    """
+    if recorder := getattr(tensor, "recorder", None):
+        recorder.stages.mark(stage, tensor)
+    return tensor
 
 
 @contextlib.contextmanager

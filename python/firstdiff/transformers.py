@@ -14,7 +14,7 @@ import transformers
 from . import _native
 from ._engine import EngineConfig, EngineInfo, Generation, Tap
 from ._errors import AdapterError, InputError, describe
-from ._pytorch.anatomy import Anatomy, Calls, Layout, probe_length, watching
+from ._pytorch.anatomy import Anatomy, Calls, Layout, probe_lengths, probe_tokens, watching
 from ._transformers_model import (cache_argument, has_common_names, holds, load_pretrained, read_config, release, require_release, states_of)
 from ._transformers_taps import (
     DELTA_NET,
@@ -131,9 +131,11 @@ def _can_roll_back(cache: Any, context: int) -> bool:
 
 
 def _describe(model: Any, can_roll_back: bool) -> EngineInfo:
-    if model.dtype not in _NAMES:
-        raise InputError(f"the transformers engine runs in {', '.join(_DTYPES)}, not {model.dtype}")
-    dtype, on_gpu = _NAMES[model.dtype], model.device.type == "cuda"
+    # model.dtype is that of the first weight, which may be one of the few that are kept in f32.
+    usual = min((weight.dtype for weight in model.parameters()), key=lambda each: each.itemsize)
+    if usual not in _NAMES:
+        raise InputError(f"the transformers engine runs in {', '.join(_DTYPES)}, not {usual}")
+    dtype, on_gpu = _NAMES[usual], model.device.type == "cuda"
     precision: dict[str, Any] = {
         "activations": dtype,
         "weights": dtype,
@@ -197,25 +199,26 @@ class TransformersEngine:
         self.info = _describe(self.model, _can_roll_back(self._new_sequence().cache, config.context))
 
     def _probe(self, taken: Container[str]) -> None:
-        """Finds out by two passes how the model takes a cache, and which of its modules can be tapped."""
-        tokens = [1 + i % 2 for i in range(probe_length(self.model))]
+        """Finds out by a few passes how the model takes a cache, and which of its modules can be tapped."""
 
-        def watch(sequence: _Sequence, given: list[int]) -> Calls:
+        def watch(sequence: _Sequence, count: int) -> Calls:
             with watching(self.model) as calls:
-                self._forward(sequence, given)
+                self._forward(sequence, probe_tokens(count))
             return calls
 
         for self._caching in ("given", "own", "none"):
             try:
-                sequence = self._new_sequence()
-                prefill = watch(sequence, tokens)
-                decode = None if self._caching == "none" else watch(sequence, tokens[:1])
+                passes = {}
+                for length in probe_lengths(self.model):
+                    passes[length] = watch(sequence := self._new_sequence(), length)
+                if self._caching != "none":
+                    passes[1] = watch(sequence, 1)
                 break
             except Exception as error:  # A model's code raises whatever it likes.
                 if self._caching == "none":
                     raise InputError(f"{_WHO} cannot run {self.model.config.model_type}: {describe(error)}") from error
         try:
-            self._anatomy = Anatomy(self.model, len(tokens), prefill, decode, taken)
+            self._anatomy = Anatomy(self.model, passes, taken)
         except InputError:  # Its logits can still be recorded.
             self._taps = False
         layers = len(self._anatomy.layers) if self._anatomy else 0

@@ -41,6 +41,18 @@ auto call_tracer(Call call) {
   });
 }
 
+// The Python object also keeps the data that the nodes point to.
+GraphPtr graph_of(py::handle graph) {
+  if (graph.is_none()) return nullptr;
+  return {shared(py::reinterpret_borrow<py::object>(graph)), graph.cast<const Graph*>()};
+}
+
+void let_choose(Graph& graph, py::object trace) {
+  graph.with_choices = [trace = shared(std::move(trace))](int block, const auto& choices) {
+    return call_tracer([&] { return graph_of((*trace)(block, choices)); });
+  };
+}
+
 class PythonTracer : public traced::Tracer {
  public:
   explicit PythonTracer(py::object source) : source_(shared(std::move(source))) {}
@@ -60,12 +72,6 @@ class PythonTracer : public traced::Tracer {
   }
 
  private:
-  // The Python object also keeps the data that the nodes point to.
-  static GraphPtr graph_of(py::handle graph) {
-    return graph.is_none() ? nullptr
-                           : GraphPtr(shared(py::reinterpret_borrow<py::object>(graph)), graph.cast<const Graph*>());
-  }
-
   std::shared_ptr<py::object> source_;
 };
 
@@ -154,6 +160,7 @@ void bind_graphs(py::module_& module) {
              graph.name(node, std::move(stages));
            })
       .def("finish", &Graph::finish)
+      .def("let_choose", let_choose)
       .def("is_static", is_static)
       .def("whole_node", whole_node)
       .def("nodes_in", [](const Graph& graph, const Addresses& addresses) { return operand_of(graph, addresses).sources; })

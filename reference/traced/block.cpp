@@ -21,11 +21,11 @@ const StageInfo* import_of(const Node& node, const BlockFacts& block) {
   return nullptr;
 }
 
-// What depends only on weights and tokens is computed again in each block that needs it. So is a cache of a
-// graph that has every position, since it is just its new rows.
+// What depends only on weights and tokens is computed again in each block that needs it. So is a cast,
+// and a cache of a graph that has every position, since that is just its new rows.
 bool can_be_repeated(const Graph& graph, const Node& node, const BlockFacts& block) {
   if (block.layer == kNoLayer) return node.is_static && node.op != Op::positions;
-  return node.is_static || node.block == 0 || (node.op == Op::extend && graph.position == 0);
+  return node.is_static || node.block == 0 || (node.op == Op::round && node.stages.empty()) || (node.op == Op::extend && graph.position == 0);
 }
 
 // Whether the operation's own call on the Pass has a row for each token, and so can make the stage.
@@ -40,7 +40,9 @@ class Evaluation {
     for (Piece& piece : pieces) {
       const Index past = piece.graph->tokens - piece.segment->rows;
       runs_.push_back({std::move(piece), past});
-      if (past > 0) find_needed_rows(runs_.back());
+      Run& run = runs_.back();
+      if (block && run.graph->with_choices) run.first_fork = fork_of(run, 0);
+      if (past > 0) find_needed_rows(run);
       rows_ += runs_.back().segment->rows;
     }
   }
@@ -54,6 +56,7 @@ class Evaluation {
     const auto is_sought = [&](Stage stage) {
       return only ? stage == only : stage == block_->result->id.stage || pass_.taps().wants(stage);
     };
+    follow_choices();
     for (size_t r = 0; r < runs_.size(); ++r) {
       for (const int n : runs_[r].graph->block(block_->index)) {
         const Node& node = (*runs_[r].graph)[n];
@@ -83,6 +86,9 @@ class Evaluation {
     std::unordered_map<int, Slot> slots;
     std::map<int, Index> needed;  // by node: the first of its values that leads to the segment's own tokens
     Index padding = 0;
+    int first_fork = INT_MAX;
+    GraphPtr chosen;  // keeps `graph`, if that is not the one that the piece came with
+    std::vector<std::vector<double>> choices;
   };
 
   using Item = std::pair<size_t, int>;  // a run and a node
@@ -92,6 +98,33 @@ class Evaluation {
   bool is_own(const Node& node) const { return block_ && node.block == block_->index; }
   const StageInfo& state_of(const Node& node) const {
     return **std::ranges::find(block_->states, node.stages.front(), [](auto* s) { return s->id.stage; });
+  }
+
+  // INT_MAX if the block has no more.
+  int fork_of(const Run& run, size_t ordinal) const {
+    for (const int n : run.graph->block(block_->index)) {
+      if ((*run.graph)[n].is_fork() && ordinal-- == 0) return n;
+    }
+    return INT_MAX;
+  }
+
+  // Gives each run the graph for the choices that it makes. All runs take one choice before any takes the next.
+  void follow_choices() {
+    for (bool any = true; std::exchange(any, false);) {
+      for (size_t r = 0; r < runs_.size(); ++r) {
+        Run& run = runs_[r];
+        const int fork = run.first_fork == INT_MAX ? INT_MAX : fork_of(run, run.choices.size());
+        if (fork == INT_MAX) continue;
+        any = true;
+        demand({r, fork});
+        const auto made = elements(run.slots.at(fork).value);
+        run.choices.emplace_back(made.begin(), made.end());
+        if (run.choices.back() == (*run.graph)[fork].data[0].values()) continue;
+        run.chosen = run.graph->with_choices(block_->index, run.choices);
+        run.graph = run.chosen.get();
+        if (const std::string flaw = flaw_of(*run.graph, *block_); !flaw.empty()) throw InputError(flaw);
+      }
+    }
   }
 
   // Earlier tokens need only what a later one reads of them, which leaves out most of a layer.
@@ -115,6 +148,7 @@ class Evaluation {
   }
 
   static Index first_needed_row(const Run& run, int node) {
+    if (run.first_fork != INT_MAX) return 0;  // the graph may yet change
     const auto found = run.needed.find(node);
     return found == run.needed.end() ? run.past : std::min(run.past, found->second / (*run.graph)[node].columns);
   }
@@ -127,7 +161,7 @@ class Evaluation {
       const int n = node.stages.empty() ? runs_[r].graph->find(node.key) : find_stage(r, node.stages.front());
       if (n < 0) return {};
       const Node& other = (*runs_[r].graph)[n];
-      if (other.stages.empty() && (other.in_loop || !is_alike(node, other))) return {};
+      if (other.stages.empty() && (other.in_loop || n > runs_[r].first_fork || !is_alike(node, other))) return {};
       if (other.stages.empty() != node.stages.empty()) return {};
       all.emplace_back(r, n);
     }
@@ -229,20 +263,26 @@ class Evaluation {
         const Node& read = (*run.graph)[source];
         Slot& slot = run.slots.at(source);
         // What another block made may be read again, by more that is repeated from there.
-        if (is_own(node) && is_own(read) && !read.is_static && ++slot.reads == read.uses) slot.value = {};
+        if (!is_own(node) || !is_own(read) || read.is_static || run.first_fork != INT_MAX) continue;
+        if (++slot.reads == read.uses) slot.value = {};
       }
     }
     return all;
   }
 
-  Site part_site(const Node& node, int branch) const {
+  // Each product and ReLU needs a site of its own, which is the same in every lane.
+  Site part_site(Item item, bool of_past = false) const {
+    const Node& node = node_of(item);
+    const int64_t branch = item.second > runs_[item.first].first_fork
+                               ? Site::kUnshared
+                               : (static_cast<int64_t>(item.first) << 33) + 2 * int64_t{item.second} + (of_past ? 1 : 0);
     const Stage stage = is_own(node) ? node.owner : block_ ? block_->activations.front()->id.stage : Stage::embed;
     return {stage, node.place->part, branch};
   }
 
   Rows rows_of(Item item) {
     Run& run = runs_[item.first];
-    return {run.segment, run.past, item.second, &run.padding};
+    return {run.segment, run.past, &run.padding};
   }
 
   void compute(Item item, const std::vector<Item>& joined) {
@@ -264,7 +304,7 @@ class Evaluation {
     } else if (node.op == Op::extend) {
       slot.value = std::move(operands_of(item)[0]);
     } else {
-      slot.value = apply(pass_, part_site(node, ++calls_), node, rows_of(item), operands_of(item));
+      slot.value = apply(pass_, part_site(item), node, rows_of(item), operands_of(item));
     }
   }
 
@@ -294,17 +334,18 @@ class Evaluation {
     }
   }
 
-  // The tokens before a segment's own are as the model has them: no tap and no rival changes those.
+  // The tokens before a segment's own are as the model has them: no tap changes those, and a rival can only lose them.
   void compute_past(Item item, const std::vector<Matrix>& operands) {
     const Run& run = runs_[item.first];
     const Index first = first_needed_row(run, item.second);
-    if (first == run.past) return;
+    const Node& node = node_of(item);
+    if (first == run.past || pass_.departs({node.owner, node.place->without[2]}, Departure::state)) return;
     std::vector<Matrix> rows;
     rows.reserve(operands.size());
     for (const Matrix& operand : operands) rows.emplace_back(operand.middleRows(first, run.past - first));
     Pass unedited(pass_.segments(), pass_.taps(), pass_.rounding());
     slot_of(item).value.middleRows(first, run.past - first) =
-        apply(unedited, part_site(node_of(item), ++calls_), node_of(item), rows_of(item), std::move(rows));
+        apply(unedited, part_site(item, true), node, rows_of(item), std::move(rows));
   }
 
   void compute_together(const std::vector<Item>& joined) {
@@ -321,7 +362,7 @@ class Evaluation {
       compute_past(item, operands);
       if (given) continue;
       if (!alike)
-        operands = {apply(pass_, part_site(node_of(item), ++calls_), node_of(item), rows_of(item), std::move(operands))};
+        operands = {apply(pass_, part_site(item), node_of(item), rows_of(item), std::move(operands))};
       all.resize(operands.size());
       for (size_t i = 0; i < all.size(); ++i) {
         all[i].resize(rows_, operands[i].cols());
@@ -330,7 +371,7 @@ class Evaluation {
     }
 
     Matrix y;
-    const Site site = node.stages.empty() ? part_site(node, ++calls_) : Site(lead_of(node));
+    const Site site = node.stages.empty() ? part_site(joined[0]) : Site(lead_of(node));
     if (given) {
       pass_.taps().tap(site.stage, y);
       pass_.rounding().stored(site, {elements(y), y.rows()});
@@ -344,7 +385,7 @@ class Evaluation {
     for (size_t i = 0; i < joined.size() && y.size() > 0; ++i) {
       const Segment& segment = *runs_[i].segment;
       Matrix& value = slot_of(joined[i]).value;
-      if (node_of(joined[i]).uses == 0) continue;
+      if (node_of(joined[i]).uses == 0 && runs_[i].first_fork == INT_MAX) continue;
       value.resize(node_of(joined[i]).rows, node.columns);
       value.bottomRows(segment.rows) = y.middleRows(segment.first, segment.rows);
     }
@@ -355,7 +396,6 @@ class Evaluation {
   const BlockFacts* block_;  // null where only constants are evaluated
   std::vector<Run> runs_;
   Index rows_ = 0;
-  int calls_ = 0;  // gives each product and ReLU a site of its own
   std::map<Stage, const Segment*> next_segments_;
   std::optional<Matrix> result_;
 };

@@ -70,7 +70,8 @@ void for_each_source(const Node& node, Visit visit) {
 Place::Place(std::string part_text, std::string source_text)
     : part(std::move(part_text)),
       source(std::move(source_text)),
-      without{part + " has only its second operand", part + " has only its first operand"} {}
+      without{part + " has only its second operand", part + " has only its first operand",
+ "the step starts from a zero state, as if " + part + " had been zero for all earlier tokens"} {}
 
 Operand Operand::of(const double* addresses, std::span<const Index> shape, std::span<const Index> strides,
                     size_t nodes) {
@@ -134,7 +135,7 @@ void Graph::finish() {
   std::vector<bool> live(nodes_.size());
   for (int n = static_cast<int>(nodes_.size()) - 1; n >= 0; --n) {
     Node& node = nodes_[n];
-    if (!live[n] && (node.stages.empty() || node.op == Op::load)) {
+    if (!live[n] && !node.is_fork() && (node.stages.empty() || node.op == Op::load)) {
       node.operands = {};
       continue;
     }

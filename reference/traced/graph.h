@@ -7,6 +7,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <unordered_map>
@@ -45,7 +46,8 @@ struct Place {
 
   std::string part;    // for a Site, such as "the sum at model.py:12"
   std::string source;  // the file, the line's number and its text
-  std::array<std::string, 2> without;  // for the Sites of rivals that leave out one operand
+  // For the Sites of rivals that leave out the first operand, the second, and the rows of earlier steps.
+  std::array<std::string, 3> without;
 };
 
 struct Operand {
@@ -86,8 +88,12 @@ struct Node {
 
   bool is_by_token() const { return key >= 0; }
   bool is_state() const { return op == Op::load || op == Op::store || op == Op::extend; }
+  bool is_fork() const { return op == Op::choose && !data.empty(); }  // see Graph::with_choices
   bool is_activation() const { return !stages.empty() && !is_state(); }
 };
+
+class Graph;
+using GraphPtr = std::shared_ptr<const Graph>;
 
 class Graph {
  public:
@@ -95,6 +101,10 @@ class Graph {
   Graph(Index position, Index tokens);
 
   const Index position, tokens;
+  // Source that loops over its chosen experts has another graph for each choice. Its Op::choose nodes then have
+  // the choice that was traced as their data, and this gives the graph for other first choices of a block. That
+  // has the same nodes up to the last of those. Any thread may call it.
+  std::function<GraphPtr(int block, const std::vector<std::vector<double>>& choices)> with_choices;
 
   int add(Node node);  // returns its number
   void name(int node, std::vector<Stage> stages) { nodes_.at(node).stages = std::move(stages); }

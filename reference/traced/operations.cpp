@@ -383,13 +383,14 @@ class Operation {
     return finish(y);
   }
 
-  // The best columns of each row. numbers: how many rows in a run belong to one token; 0 if that is not known.
+  // The best columns of each row. numbers: how many rows in a run belong to one token, or 0 if that is not known;
+  // and how many choices the block has made before.
   Matrix choice() {
     Matrix& scores = in_[0];
     const Segment& segment = *rows_.segment;
     if (node_.held == Held::exact) return best_columns(scores, node_.columns).cast<double>();
     scores = rounded(std::move(scores));
-    Contest contest{{segment.id, rows_.node}, scores, best_columns(scores, node_.columns)};
+    Contest contest{{segment.id, number(1)}, scores, best_columns(scores, node_.columns)};
     for (Index row = 0; row < scores.rows(); ++row) {
       const Index t = number(0) > 0 ? row / number(0) % (rows_.past + segment.rows) - rows_.past : -1;
       contest.tokens.push_back(t < 0 ? -1 : segment.first + t);

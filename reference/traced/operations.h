@@ -12,7 +12,6 @@ struct Rows {
   // tokens are this segment's.
   const Segment* segment = nullptr;
   Index past = 0;            // the graph's tokens before those
-  int node = 0;              // in that graph
   Index* padding = nullptr;  // of the graph's last mask, for the softmax after it
 };
 

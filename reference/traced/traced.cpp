@@ -20,6 +20,8 @@ using Tokens = std::vector<int32_t>;
 
 // Two orders of summing in float64 differ by far less, and a difference that an f32 engine could show by far more.
 constexpr double kSameValue = 1e-10;
+// Tables of decays that a model computed in f32 make its chunks depend a little on the length of a sequence.
+constexpr double kCausal = 1e-6;
 constexpr size_t kStepsAtOnce = 32;
 
 Stage history_stage() {
@@ -168,11 +170,11 @@ class Rehearsal {
       if (!block.imports.empty()) sequence.forget(block.imports[0]->id);
     }
     // Where a token's result depends on how many follow it, as with dynamic RoPE, only the cache says what is meant.
-    if (of_first > kSameValue && !has_cache) {
+    if (of_first > kCausal && !has_cache) {
       throw InputError(model_.path, fmt::format("{} of a token changes with the tokens after it, so the model is not causal",
                                                 name_of(block.result->id)));
     }
-    if (!has_cache || of_first > kSameValue || of_later <= kSameValue) return !has_cache;
+    if (!has_cache || of_first > kCausal || of_later <= kSameValue) return !has_cache;
     if (block.layer != kNoLayer) unsound_.push_back(block.layer);
     worst_ = std::max(worst_, of_later);
     return true;
@@ -239,6 +241,8 @@ ModelFacts with_histories(ModelFacts facts, const Routes& routes) {
                         .is_internal = true});
     }
     stages.push_back(stage);
+    // Its old rows are then computed again, so they are no exact copies.
+    if (stage.kind == StageKind::window && routes.from_history.at(stage.id.layer + 1)) stages.back().source.reset();
   }
   facts.schema = Schema(std::move(stages), facts.schema.layer_names());
   return facts;
@@ -322,6 +326,7 @@ class Traced : public Reference {
                              : node.place->part == site.part || std::ranges::count(node.place->without, site.part) > 0;
       if (is_it) found = &node;
     }
+    if (found && found->op == Op::store) found = &(*graph)[found->operands[0].sources.back()];
     return found ? found->place->source : "";
   }
 

@@ -123,8 +123,9 @@ def judge(model: Path, outcome: Outcome) -> None:
             )
             remark, first = report.data["scenarios"][0]["remark"], report.first
             if first and remark and first.step > 0:
-                outcome.finding = outcome.finding or f"{remark.partition(', so ')[0].partition('by up to ')[2]}"
-            elif report.verdict != "pass":
+                outcome.finding = remark.partition(", so ")[0].partition("by up to ")[2]
+                return
+            if report.verdict != "pass":
                 outcome.problems.append(f"{precision}, {stages or 'every module'}: {report.reason or first}")
             else:
                 outcome.worst[precision] = max(outcome.worst.get(precision, 0), report.data["worst_passing"]["score"])

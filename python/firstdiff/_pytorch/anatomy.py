@@ -90,13 +90,18 @@ def result_of(output: Any) -> torch.Tensor | None:
     return None if first is None or any(x.shape == first.shape for x in numbers) else first
 
 
-def probe_length(model: torch.nn.Module) -> int:
-    """A number of tokens that no other axis is a multiple of."""
+def probe_lengths(model: torch.nn.Module) -> tuple[int, int]:
+    """A number of tokens that no other axis is a multiple of, and a larger one."""
     sizes = {size for tensor in model.parameters() for size in tensor.shape}
     for module in model.modules():
         sizes |= {value for name, value in vars(module).items() if type(value) is int and "layer" not in name}
     primes = (n for n in range(7, 1000) if all(n % d for d in range(2, n)))
-    return next(n for n in primes if all(size % n for size in sizes if size))
+    length = next(n for n in primes if all(size % n for size in sizes if size))
+    return length, 2 * length + 4
+
+
+def probe_tokens(count: int) -> list[int]:
+    return [1 + i % 2 for i in range(count)]
 
 
 @contextlib.contextmanager
@@ -121,7 +126,7 @@ def watching(model: torch.nn.Module) -> Iterator[Calls]:
         yield calls
 
 
-def _find_layers(model: torch.nn.Module, calls: Calls) -> list[str]:
+def _find_layers(model: torch.nn.Module, calls: Calls, tokens: int) -> list[str]:
     """The children of the list that has the most weights, which must run once each and in order."""
 
     def size(item: tuple[str, torch.nn.Module]) -> int:
@@ -129,6 +134,9 @@ def _find_layers(model: torch.nn.Module, calls: Calls) -> list[str]:
 
     kinds = torch.nn.ModuleList | torch.nn.Sequential | torch.nn.ModuleDict
     lists = [each for each in model.named_modules() if each[0] and isinstance(each[1], kinds)]
+    # An encoder of images or sound may be larger, but it is not given the tokens.
+    owners = {path.rpartition(".")[0] for path, each in calls.items() if Layout.of(each[0].given or (), tokens)}
+    lists = [each for each in lists if each[0] in owners]
     if not lists:
         raise InputError("its layers cannot be found; keep them in a torch.nn.ModuleList")
     path, found = max(lists, key=size)
@@ -140,16 +148,17 @@ def _find_layers(model: torch.nn.Module, calls: Calls) -> list[str]:
 
 
 class Anatomy:
-    """`prefill` is a pass over `tokens` tokens, and `decode` one that went on from it with a single token.
+    """`passes` has what was called, by the number of tokens. The first is a pass of the first of `probe_lengths`.
 
     A module whose path within its layer is in `taken` is called "module.PATH".
     """
 
     def __init__(
-        self, model: torch.nn.Module, tokens: int, prefill: Calls, decode: Calls | None, taken: Container[str]
+        self, model: torch.nn.Module, passes: Mapping[int, Calls], taken: Container[str]
     ) -> None:
-        self._tokens, self._prefill, self._decode = tokens, prefill, decode
-        self.layers = _find_layers(model, prefill)
+        self._passes = passes
+        self._tokens, prefill = next(iter(passes.items()))
+        self.layers = _find_layers(model, prefill, self._tokens)
         first, last = prefill[self.layers[0]][0], prefill[self.layers[-1]][0]
         stream = self._stream()
 
@@ -177,11 +186,11 @@ class Anatomy:
         for index, layer_path in enumerate(self.layers):
             self.frame.append(Output(f"layers.{index}.input", layer_path, stream, is_input=True))
             self.frame.append(Output(f"layers.{index}.output", layer_path, stream))
-        self.frame.append(norms[0] if norms else Output("final_norm", self.layers[-1], stream))
+        self.frame.append(norms[-1] if norms else Output("final_norm", self.layers[-1], stream))
 
     def _stream(self) -> Layout:
-        shapes = {shape for path in self.layers for call in self._prefill[path] for shape in (call.given, call.returned)}
-        layouts = {shape and Layout.of(shape, self._tokens) for shape in shapes}
+        shapes = {shape for path in self.layers for call in self._passes[self._tokens][path] for shape in (call.given, call.returned)}
+        layouts = {Layout.of(shape, self._tokens) if shape and self._tokens in shape else None for shape in shapes}
         if len(layouts) != 1 or not (layout := layouts.pop()):
             raise InputError(
                 "its layers do not all take and return one tensor of the same shape, with a row for each token"
@@ -193,14 +202,16 @@ class Anatomy:
         # How often an expert runs, and on which rows, is up to the engine.
         if any(part.endswith("experts") for part in path.split(".")[:-1]):
             return None
-        passes = [calls.get(path, []) for calls in (self._prefill, self._decode) if calls is not None]
-        shapes = [calls[0].returned for calls in passes if len(calls) == 1 and calls[0].returned]
-        if len(shapes) != len(passes):
+        made = {tokens: calls.get(path, []) for tokens, calls in self._passes.items()}
+        shapes = {tokens: calls[0].returned for tokens, calls in made.items() if len(calls) == 1 and calls[0].returned}
+        if len(shapes) != len(made):
             return None
-        layout = Layout.of(shapes[0], self._tokens)
-        if is_head and math.prod(shapes[0]) == shapes[0][-1]:  # It is given the last token alone.
-            layout = Layout(1, shapes[0][-1:])
-        return layout if layout and all(math.prod(shape) == layout.width for shape in shapes[1:]) else None
+        first = shapes[self._tokens]
+        if is_head and math.prod(first) == first[-1]:  # It is given the last token alone.
+            return Layout(1, first[-1:])
+        layout = Layout.of(first, self._tokens)
+        fits = layout and all(math.prod(shape) == tokens * layout.width for tokens, shape in shapes.items())
+        return layout if fits else None
 
     @contextlib.contextmanager
     def tapping(self, model: torch.nn.Module, outputs: list[Output], send: Send) -> Iterator[None]:

@@ -9,7 +9,7 @@ import torch
 from .._native import Held, Op
 from . import patterns
 from .patterns import note, weight_of
-from .recorder import Addresses, Recorder, Unsupported, Value
+from .recorder import Addresses, NeedsValues, Recorder, Unsupported, Value, as_data
 
 _NOUNS = {
     Op.add: "sum",
@@ -167,9 +167,11 @@ class Arithmetic:
             return patterns.norm(self._recorder, found, real_type(a, b))
         if rounding_mode is None:
             return self._each(Op.divide, [a, b], real_type(a, b), [not self._is_static(b)])
-        exact = self._recorder.addresses(self._each(Op.divide, [a, b], torch.int64 if not self._is_static(a) else torch.float64, [False]))
-        quotient = self._recorder.wrap(exact, result_type(a, b))
-        return self.floor(quotient) if rounding_mode == "floor" else self.trunc(quotient)
+        if result_type(a, b).is_floating_point:
+            return self._stepped(getattr(torch, rounding_mode), self._each(Op.divide, [a, b], result_type(a, b), [False]))
+        if rounding_mode != "floor":
+            raise NeedsValues("a division of whole numbers that rounds towards zero is not modelled")
+        return self._each(Op.floor, [self._each(Op.divide, [a, b], torch.int64, [False])], result_type(a, b))
 
     def floor_divide(self, a: Any, b: Any) -> Any:
         return self.div(a, b, rounding_mode="floor")
@@ -196,14 +198,24 @@ class Arithmetic:
     def abs(self, x: Any) -> Any:
         return self._each(Op.abs, [x], x.dtype)
 
+    def _stepped(self, function: Any, x: Any) -> Any:
+        """The least noise may move such a result by a whole step, so only constants are taken, and exactly."""
+        recorder = self._recorder
+        if not self._is_static(x):
+            raise Unsupported("activations are rounded to whole numbers, whose noise is not modelled")
+        return self.value(recorder.constant(function(recorder.evaluate(recorder.addresses(x)))).contiguous(), x.dtype)
+
     def floor(self, x: Any) -> Any:
-        return self._each(Op.floor, [x], x.dtype)
+        return self._stepped(torch.floor, x)
 
     def ceil(self, x: Any) -> Any:
-        return self.neg(self.floor(self.neg(x)))
+        return self._stepped(torch.ceil, x)
 
     def trunc(self, x: Any) -> Any:
-        return self._each(Op.where, [self.lt(x, 0), self.ceil(x), self.floor(x)], x.dtype)
+        return self._stepped(torch.trunc, x)
+
+    def round(self, x: Any) -> Any:
+        return self._stepped(torch.round, x)
 
     def sign(self, x: Any) -> Any:
         return self._each(Op.where, [self.lt(x, 0), -1.0, self.gt(x, 0)], x.dtype)
@@ -330,6 +342,15 @@ class Arithmetic:
     def var(self, *args: Any, **kwargs: Any) -> Any:
         return self.var_mean(*args, **kwargs)[0]
 
+    def std(self, *args: Any, **kwargs: Any) -> Any:
+        return self.sqrt(self.var(*args, **kwargs))
+
+    def searchsorted(self, ordered: Any, x: Any, *, right: bool = False, out_int32: bool = False) -> Any:
+        recorder = self._recorder
+        bounds = recorder.wrap(recorder.addresses(ordered).unsqueeze(-2), ordered.dtype)
+        values = recorder.wrap(recorder.addresses(x).unsqueeze(-1), x.dtype)
+        return self.sum((self.le if right else self.lt)(bounds, values), [-1], dtype=torch.int32 if out_int32 else torch.int64)
+
     def linalg_vector_norm(self, x: Any, order: float = 2, axes: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
         if order == math.inf:
             return self.amax(self.abs(x), axes, keepdim)
@@ -381,8 +402,20 @@ class Arithmetic:
         each = math.prod(leading[at + 1 :]) if at is not None and tokens > 1 else math.prod(leading) // tokens
         # An engine may choose among scores that it has rounded.
         held = Held.narrow if x.is_floating_point() else Held.exact
-        numbers = [each if math.prod(leading) % tokens == 0 else 0]
-        made = recorder.add(Op.choose, recorder.site("choice"), [scores], (*leading, count), held, numbers)
+        earlier = recorder.chosen[recorder.block]
+        numbers = [each if math.prod(leading) % tokens == 0 else 0, earlier]
+        site, shape = recorder.site("choice"), (*leading, count)
+        recorder.chosen[recorder.block] += 1
+        if recorder.sites.forks and not recorder.is_static(scores):
+            given = recorder.choices.get(recorder.block, [])[earlier : earlier + 1]
+            # Until the judge says otherwise, the tokens take the columns in turn.
+            numbered = torch.tensor(given[0]) if given else torch.arange(math.prod(shape)) % scores.shape[-1]
+            numbered = numbered.long().view(shape)
+            recorder.forks.append(recorder.add(Op.choose, site, [scores], shape, held, numbers, [as_data(numbered.double())]))
+            picks = numbered.movedim(-1, axis).contiguous()
+            picks.chosen_in = recorder.block
+            return recorder.wrap(recorder.addresses(x).gather(axis, picks), x.dtype), picks
+        made = recorder.add(Op.choose, site, [scores], shape, held, numbers)
         picks = self.value(made.movedim(-1, axis).contiguous(), torch.int64)
         return self.gathered(x, axis, picks), picks
 
@@ -438,14 +471,13 @@ class Arithmetic:
         layout = recorder.layout(site, shape, shape[-1])
         return recorder.add(Op.linear, site, [x], shape, Held.narrow, (), data, layout)
 
-    def _experts(self, x: Addresses, stack: Value, transposed: bool) -> Addresses:
-        """x is [row, 1, input]."""
+    def _experts(self, x: Addresses, stack: Any, transposed: bool) -> Addresses:
+        """x is [matrix, row, input], for a stack of weights."""
         recorder = self._recorder
-        if x.shape[1] != 1 or stack.known is None:
-            raise Unsupported("an expert's matrix is applied to several rows at once")
         weights = stack.known.values.mT if transposed else stack.known.values
-        operands = [x, recorder.addresses(stack.picked)]
-        site, shape = recorder.site("experts' projection"), (x.shape[0], 1, weights.shape[1])
+        picked = recorder.addresses(torch.arange(len(x)) if stack.picked is None else stack.picked)
+        operands = [x, picked[:, None].expand(x.shape[:2])]
+        site, shape = recorder.site("experts' projection"), (*x.shape[:2], weights.shape[1])
         return recorder.add(Op.experts, site, operands, shape, Held.narrow, (), [recorder.data(weights)])
 
     def _matrix_of(self, x: Any) -> torch.Tensor | None:
@@ -462,14 +494,14 @@ class Arithmetic:
         shape = (*a.shape[:-1], b.shape[-1])
         if a.shape[-1] == 0:
             made = torch.zeros(shape, dtype=torch.float64)
-        elif getattr(b, "picked", None) is not None:
-            made = self._experts(recorder.addresses(a), b, transposed=True)
-        elif getattr(a, "picked", None) is not None:
-            made = self._experts(recorder.addresses(b).mT, a, transposed=False).mT
         elif (weight := self._matrix_of(b)) is not None:
             made = self._linear(recorder.addresses(a), weight.T)
         elif (weight := self._matrix_of(a)) is not None:
             made = self._linear(recorder.addresses(b).mT, weight).mT
+        elif getattr(b, "known", None) and b.known.is_weight:
+            made = self._experts(recorder.addresses(a), b, transposed=True)
+        elif getattr(a, "known", None) and a.known.is_weight:
+            made = self._experts(recorder.addresses(b).mT, a, transposed=False).mT
         else:
             held = recorder.held(dtype)
             if held != Held.exact and not (self._is_static(a) and self._is_static(b)):

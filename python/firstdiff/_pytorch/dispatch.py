@@ -1,6 +1,7 @@
 """Takes each ATen operation that the source makes. One that only moves values is run on their addresses."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .._native import Held, Op
 from . import patterns
 from .arithmetic import Arithmetic, result_type
-from .recorder import Addresses, Known, Recorder, Unsupported, Value, as_data, is_sinusoid
+from .recorder import Addresses, Known, NeedsValues, Recorder, Unsupported, Value, as_data, is_sinusoid
 
 # By name, the places of the arguments whose values are moved. The others are sizes, axes and indices.
 _MOVES = {
@@ -42,6 +43,12 @@ def _is_real(x: torch.Tensor) -> bool:
     return x.dtype.is_floating_point or x.dtype.is_complex
 
 
+@functools.cache
+def _is_composite(func: Any) -> bool:
+    """Whether PyTorch defines it by other operations."""
+    return func.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd")
+
+
 def _current(arg: Any) -> Any:
     """A tensor of whole numbers is real, until something that depends on the activations is written to it."""
     if isinstance(arg, list | tuple):
@@ -61,8 +68,17 @@ class Tracing(TorchDispatchMode):
         if func.namespace not in ("aten", "prims", "prim", "profiler"):
             raise Unsupported(f"{func.namespace}::{name} is a custom kernel, which cannot be run in float64")
         tensors = _tensors_in([*args, *kwargs.values()])
+        choosers = {x.chosen_in for x in tensors if hasattr(x, "chosen_in")}
+        if choosers - {self._recorder.block}:
+            raise Unsupported("Python reads a choice, and a later layer uses it too")
         if not any(isinstance(x, Value) or _is_real(x) for x in tensors):
-            return self._of_whole_numbers(func, name, args, kwargs)
+            result = self._of_whole_numbers(func, name, args, kwargs)
+            for each in _tensors_in([result]) if choosers else ():
+                each.chosen_in = self._recorder.block
+            return result
+        if _is_composite(func):  # PyTorch breaks these up by itself, except in inference mode.
+            with self:
+                return func.decompose(*args, **kwargs)
         if func.is_view or name in _RESHAPES:
             return self._view(func, name, args, kwargs)
         if "out" in kwargs:
@@ -130,7 +146,7 @@ class Tracing(TorchDispatchMode):
         assert x.known is not None
         is_same = view.shape == x.shape and view.stride() == x.stride()
         if not is_same and (view.shape, view.stride()) != (x.shape[:1] + x.shape[:0:-1], x.stride()[:1] + x.stride()[:0:-1]):
-            raise Unsupported("an expert's weights are used other than in a matrix product")
+            raise NeedsValues("an expert's weights are used other than in a matrix product")
         result = Value.shaped(view, x.dtype)
         result.known, result.picked = x.known if is_same else dataclasses.replace(x.known, values=x.known.values.mT), x.picked
         return result
@@ -154,7 +170,7 @@ class Tracing(TorchDispatchMode):
                 vars(target).pop("replaced_by", None)
                 return target.copy_(result)
             if _is_real(target) or target._is_view():
-                raise Unsupported("it writes to a tensor that is not its own, or to a view of whole numbers")
+                raise NeedsValues("it writes to a tensor that is not its own, or to a view of whole numbers")
             target.replaced_by = recorder.wrap(recorder.addresses(result).clone(), target.dtype)
             return target
         if result.dtype != target.dtype:
@@ -181,19 +197,17 @@ class Tracing(TorchDispatchMode):
             return self._move(func, name, list(args), kwargs)
         if hasattr(Arithmetic, name):
             return getattr(self._arithmetic, name)(*args, **kwargs)
+        if func not in decomposition_table:
+            is_whole = not any(map(_is_real, _tensors_in(args)))
+            raise (NeedsValues if is_whole else Unsupported)(f"the operation {name} is not modelled")
         with self:
-            result = NotImplemented if func is None else func.decompose(*args, **kwargs)
-            if result is NotImplemented and func in decomposition_table:
-                result = decomposition_table[func](*args, **kwargs)
-        if result is NotImplemented:
-            raise Unsupported(f"the operation {name} is not modelled")
-        return result
+            return decomposition_table[func](*args, **kwargs)
 
     def _move(self, func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         recorder = self._recorder
         places = [place for place in _MOVES[name] if place < len(args)]
         if any(isinstance(x, Value) for x in _tensors_in(a for i, a in enumerate(args) if i not in places)):
-            raise Unsupported(f"{name} with a mask or an index that depends on the activations is not modelled")
+            raise NeedsValues(f"{name} with a mask or an index that depends on the activations is not modelled")
         if kwargs.get("reduce"):
             raise Unsupported(f"{name} with the argument reduce is not modelled")
         moved = args[0] if name in ("cat", "stack") else [args[place] for place in places]
@@ -235,14 +249,14 @@ class Tracing(TorchDispatchMode):
     def _aten_local_scalar_dense(self, x: Any) -> Any:
         addresses = self._recorder.addresses(x)
         if not self._recorder.is_static(addresses):
-            raise Unsupported("Python branches on a value that depends on the activations")
+            raise NeedsValues("Python branches on a value that depends on the activations")
         value = self._recorder.evaluate(addresses).item()
         return value if x.is_floating_point() else bool(value) if x.dtype == torch.bool else int(value)
 
     def _aten_nonzero(self, x: Any) -> Any:
         mask = self._arithmetic.ne(x, 0)
         if isinstance(mask, Value):
-            raise Unsupported("the shape of a tensor depends on the activations")
+            raise NeedsValues("the shape of a tensor depends on the activations")
         return mask.nonzero()
 
     def _aten_embedding(self, table: Any, index: Any, *_: Any, **__: Any) -> Any:
@@ -272,7 +286,7 @@ class Tracing(TorchDispatchMode):
                 return Value.of(dataclasses.replace(x.known, values=torch.ops.aten.index(x.known.values, indices)), x.dtype)
             return self._arithmetic.value(torch.ops.aten.index(recorder.addresses(x), indices), x.dtype)
         if not is_simple:
-            raise Unsupported("indexing by a mask or by several indices that depend on the activations is not modelled")
+            raise NeedsValues("indexing by a mask or by several indices that depend on the activations is not modelled")
         if weight is not None and axis == 0 and weight.dim() == 3 and index.dim() == 1:
             stack = Value.shaped(torch.empty(len(index), *weight.shape[1:], device="meta"), x.dtype)
             stack.known, stack.picked = x.known, index
@@ -310,7 +324,7 @@ class Tracing(TorchDispatchMode):
         if len(indices) == 1 and index.dtype == torch.bool and source.numel() == 1 and index.shape == x.shape and not accumulate:
             return self._arithmetic.cast(self._arithmetic.choice(index, source, x), x.dtype)
         if len(indices) > 1 or index.dim() != 1 or index.dtype == torch.bool:
-            raise Unsupported("a write by a mask or by several indices that depend on the activations is not modelled")
+            raise NeedsValues("a write by a mask or by several indices that depend on the activations is not modelled")
         values = self._recorder.wrap(self._recorder.addresses(source).expand(len(index), *x.shape[1:]), x.dtype)
         return self._arithmetic.scattered(x, 0, self._along_axis(index, 0, x.shape), values, accumulate)
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors import safe_open
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import _native
 from .._errors import InputError, describe
@@ -28,7 +28,7 @@ from .._transformers_model import (
 from .._transformers_taps import MAMBA, all_parts, tap_activations
 from .anatomy import RESERVED
 from .recorder import Unsupported
-from .source import Caller
+from .source import Caller, InFloat64
 from .stages import Stages
 
 _WHO = "the transformers reference"
@@ -60,9 +60,12 @@ class Pretrained(Caller):
 
         return tap_activations(twin, tap) if has_common_names(twin) else contextlib.nullcontext()
 
+    def call_plainly(self, model: Any, tokens: torch.Tensor) -> Any:
+        return model(input_ids=tokens, use_cache=False)
+
     def call(self, twin: Any, tokens: torch.Tensor, stages: Stages, cache: Any) -> tuple[Any, Any]:
         if not self.has_cache:
-            return twin(input_ids=tokens, use_cache=False), None
+            return self.call_plainly(twin, tokens), None
         if cache is None:
             cache = transformers.DynamicCache(config=twin.config)
         with _traced_cache(cache, twin, stages):
@@ -110,34 +113,18 @@ def _traced_cache(cache: Any, twin: Any, stages: Stages) -> Iterator[None]:
                 stages.store(state.name, state.kind, state.view(recorder.addresses(state.tensor)))
 
 
-class _InFloat64(TorchDispatchMode):
-    def __enter__(self) -> Any:
-        self._default = torch.get_default_dtype()
-        torch.set_default_dtype(torch.float64)
-        return super().__enter__()  # type: ignore[no-untyped-call]
-
-    def __exit__(self, *details: object) -> None:
-        torch.set_default_dtype(self._default)
-        super().__exit__(*details)  # type: ignore[no-untyped-call]
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if (dtype := kwargs.get("dtype")) and dtype.is_floating_point:
-            kwargs = {**kwargs, "dtype": torch.float64}
-        return func(*args, **kwargs)
-
-
 def _widen_buffers(model: Any) -> None:
     """Computes again, in float64, the buffers that the model computed as it loaded, such as RoPE's frequencies."""
-    for module in model.modules():
+    owners = {each: owner for owner in model.modules() if isinstance(owner, transformers.PreTrainedModel) for each in owner.modules()}
+    for module, owner in owners.items():
         buffers = {name: module._buffers[name] for name in module._non_persistent_buffers_set}
         buffers = {name: x for name, x in buffers.items() if x is not None and x.is_floating_point()}
         if not buffers:
             continue
         memo = {id(x): torch.nn.Parameter(x.to("meta")) for x in module.parameters()}
         twin = copy.deepcopy(module, memo | {id(x): x.double() for x in buffers.values()})
-        with _InFloat64(), torch.no_grad():
-            model._init_weights(twin)
+        with InFloat64(), torch.no_grad(), contextlib.suppress(Exception):  # They then stay as they are.
+            owner._init_weights(twin)
         for name, narrow in buffers.items():
             wide, step = twin._buffers[name], torch.finfo(narrow.dtype).eps
             if wide.shape == narrow.shape and torch.allclose(wide.double(), narrow.double(), rtol=max(step, 1e-4), atol=1e-2 * (narrow.dim() > 1)):

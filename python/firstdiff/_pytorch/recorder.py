@@ -34,6 +34,10 @@ class Unsupported(Exception):
     """The source does something that a graph cannot hold."""
 
 
+class NeedsValues(Unsupported):
+    """It needs real numbers where they depend on the activations. Those of a choice can be given."""
+
+
 @dataclass(frozen=True)
 class Known:
     """The real values of a weight or a buffer, or of a view of one."""
@@ -81,7 +85,10 @@ class Value(torch.Tensor):
     def data_ptr(self) -> Any:
         raise Unsupported("a tensor's memory is handed to code outside PyTorch, such as a custom kernel")
 
-    numpy = data_ptr  # type: ignore[assignment]
+    def numpy(self, *, force: bool = False) -> Any:
+        raise NeedsValues("values that depend on the activations are read outside PyTorch")
+
+    tolist = numpy  # type: ignore[assignment]
 
 
 class Site(NamedTuple):
@@ -93,6 +100,7 @@ class Site(NamedTuple):
 class Sites:
     """What holds for all of a model's graphs. The first pass, the probe, fills it in."""
 
+    forks: bool = False  # whether a graph is for one choice of experts, as Graph::with_choices says
     keys: dict[tuple[Any, ...], int] = field(default_factory=dict)
     layouts: dict[int, Layout] = field(default_factory=dict)  # of the results that have a row for each token
     rotations: dict[int, Any] = field(default_factory=dict)
@@ -133,8 +141,12 @@ class Recorder:
         self.modules: list[str] = [""]  # the running ones, by their paths within a layer
         self.nodes = [(Op.constant, Held.exact, 0, -1)]  # each one's operation, type, block and key
         self.names: dict[int, list[str]] = {}  # by node
+        self.choices: dict[int, list[list[float]]] = {}  # by block, where the graph forks
+        self.chosen: collections.Counter[int] = collections.Counter()  # how many choices each block has made
+        self.forks: list[Addresses] = []  # of those choices
+        self.stages: Any = None
         self._counts: collections.Counter[tuple[Any, ...]] = collections.Counter()
-        self._made: dict[Any, Addresses] = {0.0: torch.zeros((), dtype=torch.float64)}
+        self._scalars = {0.0: 0.0}  # the address of each
 
     def wrap(self, addresses: Addresses, dtype: torch.dtype) -> Value:
         value = Value.shaped(addresses, dtype)
@@ -183,7 +195,7 @@ class Recorder:
         """Returns the addresses of a new node's value. With a layout, that has a row for each token."""
         size, tokens = math.prod(shape), len(self.tokens)
         if size == 0 or (self.in_head and tokens > 1):
-            return self._made[0.0].expand(tuple(shape))
+            return self.scalar(0.0).expand(tuple(shape))
         if size >> OFFSET_BITS:
             raise Unsupported(f"a tensor of shape {list(shape)} is over the limit of 2^{OFFSET_BITS} values")
         outer = layout.outer if layout and tokens > 1 else 1
@@ -221,10 +233,10 @@ class Recorder:
         return self.add(Op.constant, self.site("constant"), [], values.shape, data=[as_data(values.clone())])
 
     def scalar(self, value: float) -> Addresses:
-        if value not in self._made:
+        if value not in self._scalars:
             data = [as_data(torch.tensor([value], dtype=torch.float64))]
-            self._made[value] = self.add(Op.constant, Site(Place("a constant", ""), -1), [], (), data=data)
-        return self._made[value]
+            self._scalars[value] = self.add(Op.constant, Site(Place("a constant", ""), -1), [], (), data=data).item()
+        return torch.scalar_tensor(self._scalars[value], dtype=torch.float64)
 
     def data(self, values: torch.Tensor) -> Data:
         """Of a weight. Any copy that it takes is made once for all graphs."""
@@ -242,7 +254,7 @@ class Recorder:
                 return self.constant(x)
             return self._of_known(Known(x, "a constant", is_weight=False, is_sinusoid=is_sinusoid(x)))
         if x.picked is not None:
-            raise Unsupported("an expert's weights are used other than in a matrix product")
+            raise NeedsValues("an expert's weights are used other than in a matrix product")
         if x.known is not None:
             return self._of_known(x.known)
         if x.addresses is None or x.recorder is not self:

@@ -7,21 +7,27 @@ import hashlib
 import itertools
 import json
 import re
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from .. import _native
 from .._errors import InputError, describe
 from .._native import Graph
-from .anatomy import Anatomy, Calls, Layout, probe_length, result_of, watching
+from .anatomy import Anatomy, Calls, Layout, probe_lengths, probe_tokens, result_of, watching
 from .dispatch import Tracing
-from .recorder import Known, Recorder, Sites, Unsupported, Value, is_model_code, is_sinusoid, line_of
+from .recorder import Known, NeedsValues, Recorder, Sites, Unsupported, Value, is_model_code, is_sinusoid, line_of
 from .stages import Stages, exports_of, schema_of
+
+Choices = dict[int, list[list[float]]]  # by block
+_KEPT_GRAPHS = 256
+_MOST_TRIED_WEIGHTS = 50_000_000  # A model that is run on real numbers is copied in float64.
+_SAME_LOGITS = 1e-4  # It may still have constants that were rounded to f32.
 
 
 class Caller:
@@ -34,7 +40,10 @@ class Caller:
 
     def call(self, twin: Any, tokens: torch.Tensor, _stages: Stages, _cache: Any) -> tuple[Any, Any]:
         """Returns what the model does, and its cache. `cache` is a copy of the pass before's, or None."""
-        return twin(tokens), None
+        return self.call_plainly(twin, tokens), None
+
+    def call_plainly(self, model: Any, tokens: torch.Tensor) -> Any:
+        return model(tokens)
 
     def tapping(self, _twin: Any, _stages: Stages) -> contextlib.AbstractContextManager[None]:
         """Sends the common stages that the model has besides its layers' outputs."""
@@ -48,6 +57,25 @@ class Caller:
 
     def conventions(self, _twin: Any) -> list[str]:
         return []
+
+
+class InFloat64(TorchDispatchMode):
+    """Real tensors are made in float64, whatever type is asked for."""
+
+    def __enter__(self) -> Any:
+        self._default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        return super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *details: object) -> None:
+        torch.set_default_dtype(self._default)
+        super().__exit__(*details)  # type: ignore[no-untyped-call]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (dtype := kwargs.get("dtype")) and dtype.is_floating_point:
+            kwargs = {**kwargs, "dtype": torch.float64}
+        return func(*args, **kwargs)
 
 
 class _ExactLiterals(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -99,6 +127,13 @@ def _running(twin: torch.nn.Module, recorder: Recorder) -> Iterator[None]:
             vars(module).update(attributes, _buffers=buffers)
 
 
+def _logits_in(output: Any) -> torch.Tensor:
+    logits = result_of(getattr(output, "logits", output))
+    if logits is None:
+        raise Unsupported("its forward must return logits, alone or first in a tuple")
+    return logits
+
+
 def _refusal(error: Exception) -> str:
     frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     where = next((line_of(code, line) for code, line in reversed(frames) if is_model_code(code)), "")
@@ -114,16 +149,22 @@ class Source:
         self._model, self._caller, self._name = model, caller, name
         self._twins: dict[bool, torch.nn.Module] = {}
         self._sites = Sites()
+        self._lock = threading.Lock()  # of the twins, which have hooks while they are traced
+        self._chosen: dict[str, tuple[Graph, object]] = {}
         self._anatomy: Anatomy | None = None
         self._chains: dict[str, list[str]] | None = None
         with self._refusing():
-            tokens = [1 + i % 2 for i in range(probe_length(model))]
-            self._anatomy = self._probe(tokens)
+            length, longer = probe_lengths(model)
+            tokens = probe_tokens(length)
+            self._anatomy = self._probe(tokens, probe_tokens(longer))
+            self._require_true_reading(tokens)
             layers, _ = self._trace(tokens)
             if exports := exports_of(layers):
                 self._sites.exports = exports
                 layers, _ = self._trace(tokens)
             head, _ = self._trace([0])
+            if not torch.allclose(self._last_logits(1), self._last_logits(3), rtol=1e-9, atol=1e-9, equal_nan=True):
+                raise Unsupported("what follows its last layer does not treat each token alone; make that a layer")
             twin = self._twin(True)
             kinds = [type(twin.get_submodule(path)).__name__ for path in self._anatomy.layers]
             paths = {each.name: each.path for each in self._anatomy.modules}
@@ -144,7 +185,7 @@ class Source:
 
     def whole(self, tokens: list[int], narrow: bool) -> Graph:
         with self._refusing():
-            return self._trace(tokens, narrow)[0].finish()
+            return self._graph(tokens, narrow, 0, None)[0]
 
     def stepwise(self, steps: list[tuple[int, list[int]]], narrow: bool) -> list[Graph | None]:
         graphs: list[Graph | None] = [None] * len(steps)
@@ -155,12 +196,33 @@ class Source:
             position, cache = after[parent]
             if tokens:
                 try:
-                    stages, cache = self._trace(tokens, narrow, position, copy.deepcopy(cache))
+                    graphs[index], cache = self._graph(tokens, narrow, position, cache)
                 except Exception:  # Then whole sequences are traced, and those must work.
                     return [None] * len(steps)
-                graphs[index], cache = stages.finish(), copy.deepcopy(cache)
             after[index] = position + len(tokens), cache
         return graphs
+
+    def _graph(self, tokens: list[int], narrow: bool, position: int, cache: Any, choices: Choices | None = None) -> tuple[Graph, Any]:
+        """Returns the cache after the pass too, and leaves the one that it is given as it is."""
+        with self._lock:
+            stages, after = self._trace(tokens, narrow, position, copy.deepcopy(cache), choices)
+        graph = stages.finish()
+        if self._sites.forks:
+            if any(not 0 < block <= (stages.layers or 0) for block in +stages.recorder.chosen):
+                raise Unsupported("Python reads a choice that is made outside the layers")
+            graph.let_choose(functools.partial(self._graph_with, (tokens, narrow, position, cache)))
+        return graph, copy.deepcopy(after)
+
+    def _graph_with(self, step: tuple[list[int], bool, int, Any], block: int, choices: list[list[float]]) -> Graph:
+        """The lanes of a replay mostly make the same choices, so the last few graphs are kept."""
+        key = repr((*step[:3], id(step[3]), block, choices))
+        if (found := self._chosen.get(key)) is None:
+            with self._refusing():
+                found = self._graph(*step, {block: choices})[0], step
+            if len(self._chosen) >= _KEPT_GRAPHS:
+                self._chosen.clear()
+            self._chosen[key] = found
+        return found[0]
 
     @contextlib.contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -175,43 +237,90 @@ class Source:
             self._caller.adapt(self._twins[narrow])
         return self._twins[narrow]
 
-    def _probe(self, tokens: list[int]) -> Anatomy:
+    def _probe(self, tokens: list[int], longer: list[int]) -> Anatomy:
         twin = self._twin(True)
 
         def watch(*args: Any) -> tuple[Calls, Any]:
             with watching(twin) as calls:
                 return calls, self._trace(*args)[1]
 
-        decode = None
-        try:
-            prefill, cache = watch(tokens)
-        except Exception:
-            if not self._caller.has_cache:
-                raise
-            self._caller.has_cache, self._sites = False, Sites()
-            prefill, cache = watch(tokens)
+        # Of the ways to trace it, the first that works. A cache and a single graph for all choices are faster.
+        has_cache = self._caller.has_cache
+        for self._caller.has_cache, forks in itertools.product([True, False] if has_cache else [False], [False, True]):
+            self._sites = Sites(forks)
+            try:
+                prefill, cache = watch(tokens)
+                break
+            except Exception as error:
+                if not self._caller.has_cache and (forks or not isinstance(error, NeedsValues)):
+                    raise
+        passes = {len(tokens): prefill, len(longer): watch(longer)[0]}
         if self._caller.has_cache:
             with contextlib.suppress(Exception):
-                decode, _ = watch(tokens[:1], True, len(tokens), copy.deepcopy(cache))
-        anatomy = Anatomy(twin, len(tokens), prefill, decode, self._caller.taken_names(twin))
+                passes[1], _ = watch(tokens[:1], True, len(tokens), copy.deepcopy(cache))
+        anatomy = Anatomy(twin, passes, self._caller.taken_names(twin))
         # Entries of a cache that are not numbered as the layers are have no common name.
         if self._caller.has_cache and any(layer >= len(anatomy.layers) for layer in self._caller.layers_in(cache, twin)):
             self._caller.has_cache = False
         return anatomy
 
-    def _trace(self, tokens: list[int], narrow: bool = True, position: int = 0, cache: Any = None) -> tuple[Stages, Any]:
+    def _require_true_reading(self, tokens: list[int]) -> None:
+        """Holds the graph against PyTorch itself, so that no engine is blamed for an operation that is misread."""
+        if sum(weight.numel() for weight in self._model.parameters()) > _MOST_TRIED_WEIGHTS:
+            return
+        real = copy.deepcopy(self._model).cpu().double().eval()
+        self._caller.adapt(real)
+        try:
+            with torch.no_grad(), InFloat64():
+                expected = _logits_in(self._caller.call_plainly(real, torch.tensor([tokens])))
+        except Exception:  # Not all source runs in float64.
+            return
+        choices: list[list[float]] = []
+        while True:
+            recorder = Recorder(self._sites, 0, tokens, torch.float32)
+            recorder.stages, recorder.choices = Stages(recorder, None, None), {0: choices}
+            logits = recorder.addresses(self._logits(self._twin(False), recorder, None)[0])
+            if len(choices) == len(recorder.forks):
+                break
+            choices.append(recorder.evaluate(recorder.forks[len(choices)]).flatten().tolist())
+        # A tie may go the other way for a token or two.
+        error = ((recorder.evaluate(logits) - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
+        if error > _SAME_LOGITS:
+            raise Unsupported(f"firstdiff misreads it: PyTorch's own logits are {error:.2g} of their size away")
+
+    def _last_logits(self, count: int) -> torch.Tensor:
+        """Of so many tokens, where the last layer's output is made up. The last token's is always the same."""
+        assert self._anatomy
+        twin, recorder = self._twin(True), Recorder(self._sites, 0, probe_tokens(count), torch.bfloat16)
+        recorder.stages = Stages(recorder, None, None)
+
+        def make_up(_name: str, output: torch.Tensor, layout: Layout) -> None:
+            with _disable_current_modes():
+                rows = torch.arange(output.numel(), 0, -1).sin().view(count, layout.outer, -1)
+                recorder.addresses(output).copy_(recorder.constant(rows).transpose(0, 1).reshape(output.shape))
+
+        with self._anatomy.tapping(twin, self._anatomy.frame[-2:-1], make_up):
+            logits = self._logits(twin, recorder, None)[0]
+        last = recorder.addresses(logits).flatten(0, -2)[-1]
+        if not recorder.is_static(last):
+            raise Unsupported("its logits depend on more than the last layer's output")
+        return recorder.evaluate(last)
+
+    def _logits(self, twin: torch.nn.Module, recorder: Recorder, cache: Any) -> tuple[torch.Tensor, Any]:
+        tokens = torch.tensor([recorder.tokens])
+        with _running(twin, recorder):
+            output, cache = self._caller.call(twin, tokens, recorder.stages, cache)
+        return _logits_in(output), cache
+
+    def _trace(self, tokens: list[int], narrow: bool = True, position: int = 0, cache: Any = None, choices: Choices | None = None) -> tuple[Stages, Any]:
         twin, anatomy = self._twin(narrow), self._anatomy
         recorder = Recorder(self._sites, position, tokens, torch.bfloat16 if narrow else torch.float32)
         stages = Stages(recorder, len(anatomy.layers) if anatomy else None, self._chains)
-        given = torch.tensor([tokens])
+        recorder.choices, recorder.stages = choices or {}, stages
         with contextlib.ExitStack() as undo:
             if anatomy:
                 undo.enter_context(self._caller.tapping(twin, stages))
                 undo.enter_context(anatomy.tapping(twin, anatomy.modules + anatomy.frame, stages.tap))
-            undo.enter_context(_running(twin, recorder))
-            output, cache = self._caller.call(twin, given, stages, cache)
-            logits = result_of(getattr(output, "logits", output))
-            if logits is None:
-                raise Unsupported("its forward must return logits, alone or first in a tuple")
-            stages.tap("logits", logits, Layout(1, tuple(logits.shape[-1:])))
+            logits, cache = self._logits(twin, recorder, cache)
+        stages.tap("logits", logits, Layout(1, tuple(logits.shape[-1:])))
         return stages, cache

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .._native import Graph, Held, Op, common_stages
+from .._native import Graph, Held, Op, Place, common_stages
 from .anatomy import Layout
 from .recorder import Addresses, Recorder, Site, Unsupported, Value
 
@@ -75,7 +75,7 @@ class Stages:
             if not names and not graph.is_used(node):
                 recorder.names[node] = [name]
                 return
-        site = Site(recorder.site("result").place, _COPY_KEY)
+        site = Site(Place("the logits", "") if name == "logits" else recorder.site("result").place, _COPY_KEY)
         made = recorder.add(Op.copy, site, [rows], rows.shape, Held.narrow, layout=Layout(1, layout.row))
         recorder.names[len(recorder.nodes) - 1], self.copied[len(recorder.nodes) - 1] = [name], node
         # What follows must read the stage, where the engine's value may take the place of ours. Constants stay
@@ -83,6 +83,23 @@ class Stages:
         is_expanded = any(stride == 0 and size > 1 for size, stride in zip(addresses.shape, addresses.stride(), strict=True))
         if isinstance(tensor, Value) and tensor.known is None and not is_expanded and not recorder.is_static(addresses):
             addresses.copy_(made.transpose(0, 1).reshape(addresses.shape))
+
+    def mark(self, stage: str, tensor: torch.Tensor) -> None:
+        """For firstdiff.torch.mark."""
+        recorder = self.recorder
+        if self.layers is None:
+            return
+        if not 0 < recorder.block <= self.layers or stage in ("input", *_ENDS):
+            raise Unsupported(f"{stage} cannot be marked: only a layer's own tensors can")
+        name = f"layers.{recorder.block - 1}.{stage}"
+        if not stage.endswith(("_cache", "_state")):
+            return self.tap(name, tensor, Layout(1, tuple(tensor.shape[2:])))
+        with _disable_current_modes():
+            addresses = recorder.addresses(tensor)
+            if stage.endswith("_cache"):
+                addresses[0].copy_(self.extend(name, addresses[0], 0))
+            else:
+                self.store(name, "window" if stage.endswith(("conv_state", "shift_state")) else "accumulated", addresses[0])
 
     def _source_of(self, row: Addresses) -> str | None:
         """The stage of this block whose last row this is."""
