@@ -18,11 +18,11 @@ struct StageInfo {
   std::optional<TensorId> source;  // the tensor that this one merely copies
   std::vector<TensorId> inputs;    // the tensors that it is computed from
   Role role = Role::none;
-  std::string label;        // what a message calls a term or a router's scores, such as "MLP output"
-  int reach = 0;            // for a sliding cache: a token sees this many positions, its own among them
-  int chosen = 0;           // for a choice among a row's channels, by inputs[0]: so many are not zero
-  bool read_later = false;  // later layers read it, beside the residual stream; Schema works this out
-  bool in_head = false;     // it follows the last layer; Schema works this out
+  std::string label;         // what a message calls a term or a router's scores, such as "MLP output"
+  int reach = 0;             // for a sliding cache: a token sees this many positions, its own among them
+  int chosen = 0;            // for a choice among a row's channels, by inputs[0]: so many are not zero
+  bool read_later = false;   // later layers read it, beside the residual stream; Schema works this out
+  bool in_head = false;      // it follows the last layer; Schema works this out
   bool is_internal = false;  // a reference keeps it for itself, so no trace has it
   std::string path;          // of the PyTorch module that makes it, which is another name for it
 

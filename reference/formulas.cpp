@@ -54,7 +54,8 @@ std::vector<Index> ranking(const Matrix& x, Index row) {
 
 Picks best_columns(const Matrix& x, Index count) {
   Picks picks(x.rows(), count);
-  for (Index row = 0; row < x.rows(); ++row) std::copy_n(ranking(x, row).begin(), count, picks.row(row).begin());
+  for (Index row = 0; row < x.rows(); ++row)
+    std::copy_n(ranking(x, row).begin(), count, picks.row(row).begin());
   return picks;
 }
 

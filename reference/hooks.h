@@ -19,9 +19,11 @@ struct Site {
   std::string_view part;
   int64_t branch = 0;  // tells apart the products of different experts, for Rounding alone
 
-  static constexpr int kUnshared = -1;  // the branch of a product or a ReLU whose rows differ from lane to lane
+  static constexpr int kUnshared =
+      -1;  // the branch of a product or a ReLU whose rows differ from lane to lane
 
-  Site(Stage stage, std::string_view part = {}, int64_t branch = 0) : stage(stage), part(part), branch(branch) {}
+  Site(Stage stage, std::string_view part = {}, int64_t branch = 0)
+      : stage(stage), part(part), branch(branch) {}
   // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 takes the generated comparison with 0 for a pointer
   auto operator<=>(const Site&) const = default;
 };
@@ -119,6 +121,9 @@ class Rounding {
   // The most tokens that a kernel would solve the delta rule for at once, and the error of doing so.
   virtual Index chunk_length(Site) const { return INT_MAX; }
   virtual std::optional<ChunkError> solved_at_once(Site, const DeltaChunk&) { return std::nullopt; }
+  // These two are for such a chunk in a traced model, where nothing says which token a row is for.
+  virtual void stored_in_chunk(Site, Matrix&) {}
+  virtual Matrix inverse(Site, const Block& unit_lower) { return inverse_of_unit_lower(unit_lower); }
   virtual Matrix dot(Site, const Block& a, const Block& b) { return times(a, b); }
   virtual Matrix dot_transposed(Site, const Block& a, const Block& b) { return times_transposed(a, b); }
   virtual void positive_sum(Site, double& /*total*/, std::span<const double> /*terms*/) {}

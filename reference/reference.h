@@ -19,7 +19,8 @@ struct Step {
 };
 
 // Blocks run on several threads at once, each with its own Pass. A block must make the same calls in the same
-// order whatever the values, since the order seeds the noise, and it must tap every tensor of its schema that is wanted.
+// order whatever the values, since the order seeds the noise, and it must tap every tensor of its schema that
+// is wanted.
 class Reference : public ModelFacts {
  public:
   using Matrix = reference::Matrix;
@@ -37,7 +38,8 @@ class Reference : public ModelFacts {
 
   // A reference that must know the whole history returns the one that replays it. Its schema may have more
   // states. `narrow` says whether the engine has activations of 16 bits.
-  virtual std::shared_ptr<const Reference> prepared_for(std::span<const Step>, bool /*narrow*/, const Progress&) const {
+  virtual std::shared_ptr<const Reference> prepared_for(std::span<const Step>, bool /*narrow*/,
+                                                        const Progress&) const {
     return nullptr;
   }
   virtual std::string remark() const { return {}; }  // what that preparation found, for the report

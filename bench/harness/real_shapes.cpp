@@ -24,15 +24,20 @@ struct Workload {
   int decode = kDecodeSteps;
   size_t layers = 0;  // 0 for all
   bool with_peer = false;
+  bool by_source = false;  // against the PyTorch reference, in the peer's Python
 };
+
+std::string peer_python() {
+  const char* python = std::getenv("FIRSTDIFF_PEER_PYTHON");
+  return python ? python : "python3";
+}
 
 // The best of a few runs each, in turn, so that both find their files in the page cache.
 void race_transformers(benchmark::State& state, const std::vector<std::string>& check,
                        const std::string& model, Cost& ours) {
-  const char* python = std::getenv("FIRSTDIFF_PEER_PYTHON");
   Cost peer{INFINITY};
   for (int run = 0; run < 3; ++run) {
-    const Cost theirs = run_measured({python ? python : "python3", FIRSTDIFF_PEER_SCRIPT, model,
+    const Cost theirs = run_measured({peer_python(), FIRSTDIFF_PEER_SCRIPT, model,
                                       std::to_string(kPromptTokens), std::to_string(kDecodeSteps)});
     if (theirs.seconds < peer.seconds) peer = theirs;
     if (run > 0) ours.seconds = std::min(ours.seconds, run_measured(check).seconds);
@@ -55,7 +60,10 @@ void measure(benchmark::State& state, const Workload& workload) {
       run_measured({FIRSTDIFF_PROGRAM, "record", "--model", model, "--engine", workload.engine, "--precision",
                     workload.precision, "--tokens", fmt::format("{}", fmt::join(tokens, ",")), "--decode",
                     std::to_string(workload.decode), "--timeout", "3600", "--out", trace});
-  const std::vector<std::string> check{FIRSTDIFF_PROGRAM, "check", "--model", model, trace};
+  std::vector<std::string> check{FIRSTDIFF_PROGRAM};
+  if (workload.by_source) check = {peer_python(), "-m", "firstdiff"};
+  check.insert(check.end(), {"check", "--model", model, "--reference",
+                             workload.by_source ? "transformers" : "builtin", trace});
   Cost checking = run_measured(check);
   if (workload.with_peer) race_transformers(state, check, model, checking);
   state.SetIterationTime(checking.seconds);
@@ -83,6 +91,7 @@ void timed_once(benchmark::internal::Benchmark* b) {
 
 BENCHMARK_CAPTURE(check, beside_transformers, {.with_peer = true})->Apply(timed_once);
 BENCHMARK_CAPTURE(check, f32, {.precision = "f32", .with_peer = true})->Apply(timed_once);
+BENCHMARK_CAPTURE(check, pytorch_reference, {.with_peer = true, .by_source = true})->Apply(timed_once);
 BENCHMARK_CAPTURE(check, quarter_of_the_layers, {.layers = 6})->Apply(timed_once);
 BENCHMARK_CAPTURE(check, quarter_ten_times_the_steps, {.decode = 178, .layers = 6})->Apply(timed_once);
 BENCHMARK_CAPTURE(check, 4B_bf16, {"Qwen3.5-4B", "reference"})->Apply(timed_once);

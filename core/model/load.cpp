@@ -164,7 +164,9 @@ Model load_model(const std::filesystem::path& path) {
 
 Model load_model_without_fingerprint(const std::filesystem::path& path) { return read_inventory(path).model; }
 
-bool is_builtin_family(const std::string& model_type) { return loader::find_family(model_type, Format::hugging_face) != nullptr; }
+bool is_builtin_family(const std::string& model_type) {
+  return loader::find_family(model_type, Format::hugging_face) != nullptr;
+}
 
 Outline read_outline(const std::filesystem::path& path) {
   const Format format = loader::format_of(path);

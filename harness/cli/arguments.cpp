@@ -25,9 +25,12 @@ struct Typed : Arguments {
 };
 
 void add_reference(CLI::App& command, Typed& a) {
-  command.add_option("--reference", a.model.reference, "auto (the default), builtin, transformers or module:Factory")
+  command
+      .add_option("--reference", a.model.reference,
+                  "auto (the default), builtin, transformers or module:Factory")
       ->type_name("R");
-  command.add_flag("--trust-remote-code", a.model.trust_remote_code, "Run the Python code that the checkpoint brings");
+  command.add_flag("--trust-remote-code", a.model.trust_remote_code,
+                   "Run the Python code that the checkpoint brings");
 }
 
 void add_model(CLI::App& command, Typed& a) {
@@ -242,8 +245,10 @@ void place_words_of_make_model(Typed& a) {
 
 void read_texts(Typed& a) {
   if (a.command == "make-model") place_words_of_make_model(a);
-  const bool needs_model = std::set<std::string>{"run", "record", "check", "shrink", "generate"}.contains(a.command);
-  if (needs_model && !a.has_model()) throw InputError(fmt::format("--model is required; see firstdiff {} --help", a.command));
+  const bool needs_model =
+      std::set<std::string>{"run", "record", "check", "shrink", "generate"}.contains(a.command);
+  if (needs_model && !a.has_model())
+    throw InputError(fmt::format("--model is required; see firstdiff {} --help", a.command));
   if (!a.precision.empty()) a.engine.precision = parse_precision(a.precision);
   a.capture = parse_capture(a.layers, a.stages, a.capture.states_every);
   for (const std::string& option : a.engine_options) {

@@ -40,8 +40,10 @@ std::vector<Item> tensors_of(const Schema& table) {
     const std::string rows = stage.rows > 0 ? std::to_string(stage.rows) : "n";
     items.push_back(
         {name_of(stage.id), fmt::format("{} = [{}, {}]", axes_of(stage), rows, fmt::join(stage.row, ", "))});
-    if (stage.is_copy()) items.back().summary += fmt::format(", the same as {}", name_of(stage.source->stage));
-    if (!stage.path.empty() && stage.path != items.back().name) items.back().summary += "; also called " + stage.path;
+    if (stage.is_copy())
+      items.back().summary += fmt::format(", the same as {}", name_of(stage.source->stage));
+    if (!stage.path.empty() && stage.path != items.back().name)
+      items.back().summary += "; also called " + stage.path;
   }
   return items;
 }

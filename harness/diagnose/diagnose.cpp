@@ -190,7 +190,8 @@ Diagnosis diagnose(const Case& c, const Comparison& first) {
   const Node& node = c.evidence->history()[first.node];
   Diagnosis diagnosis = find_cause(trial, c, first);
   diagnosis.extent = describe_extent(trial.target(), first, node.position + c.window.spans[0].first);
-  diagnosis.source = c.evidence->model.source_of(first.node, first.id.layer, diagnosis.site.value_or(first.id.stage));
+  diagnosis.source =
+      c.evidence->model.source_of(first.node, first.id.layer, diagnosis.site.value_or(first.id.stage));
   const int rows = c.evidence->rows(first.node, first.id);
   const StageInfo& stage = *trial.target().check.stage;
   const bool is_short =

@@ -96,7 +96,8 @@ void propose_stride(Rivals& rivals, Site site, const Normalisation& norm, Index 
               double total = head.square().sum();
               lane.rounding.positive_sum(site, total, reference::elements(Eigen::ArrayXd(head.square())));
               head /= norm.divisor(total);
-              if (std::ssize(norm.weight) >= d) head *= Eigen::ArrayXd::Map(norm.weight.data(), d) + norm.offset;
+              if (std::ssize(norm.weight) >= d)
+                head *= Eigen::ArrayXd::Map(norm.weight.data(), d) + norm.offset;
               lane.rounding.stored(site, reference::elements(head));
               r.value.row(t).segment(in_place ? start(c, width) : c, d) = head;
             }
@@ -131,7 +132,8 @@ void propose_norm_axes(Rivals& rivals, Site site, const Normalisation& norm, con
     rivals.add<Result>(Cause::norm_axis, site, name + " normalises across tokens, not channels",
                        [=](Result& r) {
                          regroup(r, norm, [&](const Matrix& squares, Index, Index c) {
-                           return squares.col(c).head(std::min(rows, squares.rows())).mean() * static_cast<double>(norm.group);
+                           return squares.col(c).head(std::min(rows, squares.rows())).mean() *
+                                  static_cast<double>(norm.group);
                          });
                        });
   }

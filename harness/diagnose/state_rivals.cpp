@@ -95,8 +95,8 @@ void propose_not_written(Rivals& rivals, Site site, const StageInfo& stage) {
       });
 }
 
-// Whether the trace has the state that the target's step starts from. An event in between, such as a fork whose
-// states are not traced, may have spoilt it unseen.
+// Whether the trace has the state that the target's step starts from. An event in between, such as a fork
+// whose states are not traced, may have spoilt it unseen.
 bool was_seen(const Rivals& rivals, const StageInfo& state) {
   const Evidence& evidence = *rivals.of.evidence;
   const Node& reader = evidence.history()[rivals.target.node];

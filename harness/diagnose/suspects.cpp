@@ -7,7 +7,8 @@ namespace firstdiff {
 std::vector<TensorId> untapped_sources(const Evidence& evidence, int node, TensorId id) {
   std::map<int, TensorId> found;  // by dataflow order
   const auto is_tapped = [&](TensorId input) {
-    return evidence.has(node, input) || std::ranges::any_of(evidence.schema.all(), [&](const StageInfo& other) {
+    return evidence.has(node, input) ||
+           std::ranges::any_of(evidence.schema.all(), [&](const StageInfo& other) {
              return other.source == input && other.is_copy() && evidence.has(node, other.id);
            });
   };
@@ -17,7 +18,8 @@ std::vector<TensorId> untapped_sources(const Evidence& evidence, int node, Tenso
     const StageInfo& stage = evidence.schema.at(open.back());
     open.pop_back();
     for (const TensorId input : stage.inputs) {
-      if (!found.contains(evidence.schema.order(input)) && !is_tapped(input) && found.emplace(evidence.schema.order(input), input).second)
+      if (!found.contains(evidence.schema.order(input)) && !is_tapped(input) &&
+          found.emplace(evidence.schema.order(input), input).second)
         open.push_back(input);
     }
   }

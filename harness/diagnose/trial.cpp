@@ -150,8 +150,7 @@ bool Trial::holds_later(const Scores& before, const Scores& after, bool strong) 
 // A row's own factor is an average over its elements, so it is known far better than any one of them. A
 // factor that wanders from row to row can therefore pass the tests of single elements, and still show plainly
 // here.
-Factor Trial::factor_by_row(const Screened& screened, const Scores& before,
-                            const NearTies& near_ties) const {
+Factor Trial::factor_by_row(const Screened& screened, const Scores& before, const NearTies& near_ties) const {
   const Rival& rival = *screened.rival;
   const double factor = screened.factor, nudge = nudge_for(factor);
   const ReplayOptions exactly{.lanes = 0, .only = stage_, .near_ties = &near_ties};
@@ -220,14 +219,16 @@ std::optional<Explanation> Trial::confirm(const Screened& screened, const Scores
 
 std::vector<Explanation> Trial::explanations() const {
   const std::vector<Rival> rivals = survey(first_, whole_, target_);
-  // Fitting a traced model's choices takes several replays, so a rival is first tried with those that fit now.
+  // Fitting a traced model's choices takes several replays, so a rival is first tried with those that fit
+  // now.
   const NearTies as_they_are{base_.near_ties.of_router, {}, base_.near_ties.swaps};
   std::vector<Screened> passed;
   for (size_t first = 0; first < rivals.size(); first += kScreenedAtOnce) {
     std::vector<std::optional<Screened>> batch(std::min(kScreenedAtOnce, rivals.size() - first));
     reference::parallel_for(std::ssize(batch), [&](Index i) {
       batch[i] = screen(rivals[first + i], as_they_are);
-      if (batch[i] && !base_.near_ties.of_contests.empty()) batch[i] = screen(rivals[first + i], base_.near_ties);
+      if (batch[i] && !base_.near_ties.of_contests.empty())
+        batch[i] = screen(rivals[first + i], base_.near_ties);
     });
     poll_interrupt();
     for (const auto& screened : batch) {

@@ -183,7 +183,8 @@ void propose(Rivals& rivals, Site site, const Product& product) {
     const auto transposed = std::make_shared<Tensor>(Tensor::from_values(DType::f32, weight.shape, values));
     rivals.add<Product>(Cause::layout, site, "the weight of " + name + " is transposed",
                         [transposed](Product& p) {
-                          if (p.linear.weight.shape == transposed->shape) p.linear = {transposed->view(), p.linear.bias};
+                          if (p.linear.weight.shape == transposed->shape)
+                            p.linear = {transposed->view(), p.linear.bias};
                         });
   }
   for (Index tile = 4; tile <= kLargestTile; tile *= 2) {

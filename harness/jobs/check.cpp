@@ -89,8 +89,10 @@ std::optional<Finding> control_failure(const TraceHeader& header, const History&
 
 ScenarioResult check_trace(const Reference& model, const Trace& trace, const CheckOptions& options,
                            TraceSink* reference) {
-  const Evidence evidence(model, trace, conventions_in_force(model, trace.header(), trace.file(), options), options.progress);
-  ScenarioResult result{.name = trace.header().scenario, .steps = trace.header().steps, .remark = evidence.model.remark()};
+  const Evidence evidence(model, trace, conventions_in_force(model, trace.header(), trace.file(), options),
+                          options.progress);
+  ScenarioResult result{
+      .name = trace.header().scenario, .steps = trace.header().steps, .remark = evidence.model.remark()};
   // Release 0.1.0 wrote a trace even then.
   if (const auto& failure = trace.header().failure;
       failure && failure->message.starts_with("while loading")) {
@@ -103,7 +105,8 @@ ScenarioResult check_trace(const Reference& model, const Trace& trace, const Che
   Judgement judgement = judge(evidence, {.excuse = std::bind_front(&Waiving::excuses, &waiving),
                                          .free_run = free_run ? &*free_run : nullptr,
                                          .scenes = options.impact ? kMostDiagnosed : 1,
-                                         .details = options.impact, .progress = options.progress});
+                                         .details = options.impact,
+                                         .progress = options.progress});
   summarise(evidence, judgement, result);
   result.waived = waiving.by_waiver();
   if (options.progress && judgement.first()) options.progress("looking for the cause");
@@ -152,7 +155,8 @@ Report start_report(const std::string& name, const ModelFacts& model, const Chec
                 .fingerprint = model.fingerprint,
                 .waivers = options.waivers,
                 .mixers = model.schema.layer_names(),
-                .known_conventions = model.conventions, .reference = model.reference};
+                .known_conventions = model.conventions,
+                .reference = model.reference};
   for (const StageInfo& stage : model.schema.all()) {
     report.tensors.push_back(stage.id);
     if (stage.is_state()) report.states[stage.id.stage] = stage.kind;

@@ -40,7 +40,8 @@ std::shared_ptr<const Reference> open_reference(const ModelChoice& model, const 
   const auto& [name, which, trusted] = model;
   const bool is_own = which.find(':') != std::string::npos;
   if (!is_own && which != "auto" && which != "builtin" && which != "transformers") {
-    throw InputError(fmt::format("--reference {}: expected auto, builtin, transformers or module:Factory", printable(which, 200)));
+    throw InputError(fmt::format("--reference {}: expected auto, builtin, transformers or module:Factory",
+                                 printable(which, 200)));
   }
   if (name.empty() && !is_own) throw InputError("--model is required");
   std::error_code ignored;
@@ -59,26 +60,30 @@ std::shared_ptr<const Reference> open_reference(const ModelChoice& model, const 
   if (!pytorch.open) {
     throw UnsupportedModel(fmt::format(
         "{} needs Python: install firstdiff[transformers] with pip, and run: python -m firstdiff {}",
-        refusal.empty() ? "--reference " + printable(which, 200) : refusal + "; to judge by its PyTorch source",
+        refusal.empty() ? "--reference " + printable(which, 200)
+                        : refusal + "; to judge by its PyTorch source",
         pytorch.arguments));
   }
   try {
-    const auto traced = pytorch.open({.path = known ? known->path : std::filesystem::path(name),
-                                      .fingerprint = known ? known->fingerprint : "",
-                                      .reference = is_own ? which : "transformers"},
-                                     trusted);
-    // A preset's files last as long as its Model.
+    ModelFacts facts{.path = known ? known->path : std::filesystem::path(name),
+                     .fingerprint = known ? known->fingerprint : "",
+                     .reference = is_own ? which : "transformers"};
+    if (std::filesystem::exists(name, ignored))
+      known.reset();  // but a preset's files last only as long as its Model
+    const auto traced = pytorch.open(std::move(facts), trusted);
     return {std::make_shared<std::pair<decltype(known), decltype(traced)>>(known, traced), traced.get()};
   } catch (const InputError& error) {
     if (refusal.empty()) throw;
-    throw UnsupportedModel(fmt::format("{}; and its PyTorch source cannot be the reference: {}", refusal, error.what()));
+    throw UnsupportedModel(
+        fmt::format("{}; and its PyTorch source cannot be the reference: {}", refusal, error.what()));
   }
 }
 
 AnyModel open_any_model(const ModelChoice& model, const PyTorchSource& pytorch) {
   const std::string& name = model.name;
   try {
-    const auto reference = open_reference({name, model.reference == "auto" ? "builtin" : model.reference, model.trust_remote_code}, pytorch);
+    const auto reference = open_reference(
+        {name, model.reference == "auto" ? "builtin" : model.reference, model.trust_remote_code}, pytorch);
     return {reference, reference.get()};
   } catch (const UnsupportedModel&) {
     if (model.reference != "auto") throw;

@@ -1,8 +1,8 @@
 // From an engine and a scenario to a trace, which is not judged here.
 #pragma once
 
-#include "core/interrupt.h"
 #include <functional>
+#include "core/interrupt.h"
 
 #include "harness/result/report.h"
 #include "harness/runner/recorder.h"

@@ -27,19 +27,22 @@ constexpr int kDefaultGenerated = 16;
 
 // From the parts of a request to what the harness takes.
 
-CheckOptions check_options(const Allowances& allowances, std::optional<double> max_kl = {}, Progress progress = {}) {
+CheckOptions check_options(const Allowances& allowances, std::optional<double> max_kl = {},
+                           Progress progress = {}) {
   if (max_kl && !(*max_kl >= 0)) throw InputError("--max-kl must be 0 or more");
   const auto* file = std::get_if<fs::path>(&allowances.waivers);
   return {.max_kl = max_kl,
           .no_conventions = allowances.no_conventions,
           .conventions = allowances.conventions,
-          .waivers = file ? read_waivers(*file) : std::get<std::vector<Waiver>>(allowances.waivers), .progress = std::move(progress)};
+          .waivers = file ? read_waivers(*file) : std::get<std::vector<Waiver>>(allowances.waivers),
+          .progress = std::move(progress)};
 }
 
 template <class Request>
 Launcher launcher_for(const Request& request, const Host& host, const Capture& capture = {}) {
   EngineOptions options = engine_options(request.engine, host);
-  if (request.model.trust_remote_code && options.engine == "transformers") options.options["trust-remote-code"] = "yes";
+  if (request.model.trust_remote_code && options.engine == "transformers")
+    options.options["trust-remote-code"] = "yes";
   options.capture = capture;
   return Launcher(std::move(options));
 }

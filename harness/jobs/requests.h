@@ -35,7 +35,7 @@ struct Host {
   PyTorchSource pytorch;
 
   Progress progress;
-  Progress note;      // gets lines that are meant to stay, such as the size of the traces
+  Progress note;  // gets lines that are meant to stay, such as the size of the traces
 };
 
 // The parts that requests share.

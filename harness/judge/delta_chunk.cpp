@@ -29,13 +29,8 @@ Matrix cut_to_tf32(Matrix x) {
 // (I + lower)⁻¹: small blocks by substitution, and larger ones by joining their halves.
 Matrix inverse_of(const reference::Block& lower, bool tf32_joins) {
   const Index size = lower.rows();
+  if (size <= kSubstitutedBlock) return reference::inverse_of_unit_lower(lower);
   Matrix inverse = Matrix::Identity(size, size);
-  if (size <= kSubstitutedBlock) {
-    for (Index t = 1; t < size; ++t) {
-      for (Index j = 0; j < t; ++j) inverse.row(t).head(j + 1) -= lower(t, j) * inverse.row(j).head(j + 1);
-    }
-    return inverse;
-  }
   const auto join = [tf32_joins](const Matrix& a, const Matrix& b) {
     return tf32_joins ? times(cut_to_tf32(a), cut_to_tf32(b)) : times(a, b);
   };
@@ -47,6 +42,17 @@ Matrix inverse_of(const reference::Block& lower, bool tf32_joins) {
   inverse.bottomRightCorner(rest, rest) = late;
   inverse.bottomLeftCorner(rest, half) = -join(join(late, lower.bottomLeftCorner(rest, half)), early);
   return inverse;
+}
+
+// Where a token repeats, T[t, j] depends on t - j alone, so that is the order in which a row is rounded.
+Matrix stored_by_distance(Matrix x, const AddRounding& round) {
+  for (Index t = 0; t < x.rows(); ++t) x.row(t).head(t + 1).reverseInPlace();
+  round(x, true);
+  for (Index t = 0; t < x.rows(); ++t) {
+    x.row(t).head(t + 1).reverseInPlace();
+    x.row(t).tail(x.cols() - t - 1).setZero();
+  }
+  return x;
 }
 
 // What does not depend on the state or the values.
@@ -75,18 +81,7 @@ ChunkError evaluate_chunk(const DeltaChunk& c, const Solution& solution, const A
     round(x, by_token);
     return x;
   };
-  // Where a token repeats, T[t, j] depends on t - j alone, so that is the order in which a row is rounded.
-  const auto stored_by_distance = [&](Matrix x) {
-    for (Index t = 0; t < x.rows(); ++t) x.row(t).head(t + 1).reverseInPlace();
-    round(x, true);
-    for (Index t = 0; t < x.rows(); ++t) {
-      x.row(t).head(t + 1).reverseInPlace();
-      x.row(t).tail(x.cols() - t - 1).setZero();
-    }
-    return x;
-  };
-  Matrix inverse = stored_by_distance(inverse_of(solution.overlap, tf32_joins));
-  inverse.diagonal().setOnes();
+  const Matrix inverse = stored_inverse(solution.overlap, round, tf32_joins);
 
   const auto beta = c.beta.col(0).asDiagonal();
   const auto gamma = solution.from_start.asDiagonal();
@@ -97,12 +92,18 @@ ChunkError evaluate_chunk(const DeltaChunk& c, const Solution& solution, const A
     updates -= times(stored(times(inverse, stored(gamma * stored(beta * c.k)))), state);
     output = gamma * times(c.q, state);
   }
-  output += times(stored_by_distance(solution.scores), stored(updates));
+  output += times(stored_by_distance(solution.scores, round), stored(updates));
   const Matrix kept = stored(solution.between.bottomRows<1>().asDiagonal() * updates);
   return {std::move(output), times(Matrix(c.k.transpose()), kept)};
 }
 
 }  // namespace
+
+Matrix stored_inverse(const reference::Block& unit_lower, const AddRounding& round, bool tf32_joins) {
+  Matrix inverse = stored_by_distance(inverse_of(unit_lower, tf32_joins), round);
+  inverse.diagonal().setOnes();
+  return inverse;
+}
 
 ChunkError error_of_solving(const DeltaChunk& chunk, const AddRounding& round, bool tf32_joins) {
   const Solution solution(chunk);

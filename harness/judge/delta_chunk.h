@@ -18,4 +18,8 @@ using AddRounding = std::function<void(reference::Matrix&, bool by_token)>;
 reference::ChunkError error_of_solving(const reference::DeltaChunk& chunk, const AddRounding& round,
                                        bool tf32_joins);
 
+// That inverse, as they store it.
+reference::Matrix stored_inverse(const reference::Block& unit_lower, const AddRounding& round,
+                                 bool tf32_joins);
+
 }  // namespace firstdiff

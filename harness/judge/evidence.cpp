@@ -64,8 +64,8 @@ void require_tensors_fit(const Schema& schema, const Trace& trace, const History
         throw InputError(fmt::format("{} is for sequence {}, which is not in use", name_of(key.id), key.seq));
       const StageInfo* stage = schema.find(key.id);
       if (!stage) {
-        throw InputError(fmt::format("{} was not stored as {}; record it again with --reference", name_of(key.id),
-                                     name_of(stage_named(name_of(key.id), schema).id)));
+        throw InputError(fmt::format("{} was not stored as {}; record it again with --reference",
+                                     name_of(key.id), name_of(stage_named(name_of(key.id), schema).id)));
       }
       checked_rows(*stage, shape, found->second);
     } catch (const InputError& error) {
@@ -84,7 +84,8 @@ std::shared_ptr<const Reference> prepare(const Reference& model, const Trace& tr
   const bool narrow = std::ranges::any_of(model.schema.all(), [&](const StageInfo& stage) {
     return !stage.is_state() && !holds(arithmetics.of(stage.id.stage).type, DType::f32);
   });
-  return model.prepared_for(steps, narrow, progress ? progress : [](const std::string&) {});
+  return model.prepared_for(
+      steps, narrow, progress ? progress : [](const std::string&) {});
 }
 
 }  // namespace

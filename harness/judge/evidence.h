@@ -8,7 +8,7 @@ namespace firstdiff {
 
 class Evidence {
   History history_;
-  std::array<Arithmetics, 3> arithmetics_;  // by phase
+  std::array<Arithmetics, 3> arithmetics_;     // by phase
   std::shared_ptr<const Reference> prepared_;  // for this history, if the reference asks for that
 
  public:

@@ -88,7 +88,8 @@ void FreeRun::edit(reference::Site site, Subject subject) {
 }
 
 bool FreeRun::wants(Stage stage) const {
-  return sink_ || case_->tapped.contains(stage) || evidence_.schema.at({case_->window.index, stage}).read_later;
+  return sink_ || case_->tapped.contains(stage) ||
+         evidence_.schema.at({case_->window.index, stage}).read_later;
 }
 
 bool FreeRun::tap(Stage stage, Matrix& value) {

@@ -78,7 +78,8 @@ class Sweep {
     HeapTrimmer heap;
     for (const Window& window : embed_windows(evidence_)) judge_window(window, options_.free_run);
     for (int layer = 0; layer < evidence_.schema.layers(); ++layer) {
-      if (options_.progress) options_.progress(fmt::format("judging layer {} of {}", layer + 1, evidence_.schema.layers()));
+      if (options_.progress)
+        options_.progress(fmt::format("judging layer {} of {}", layer + 1, evidence_.schema.layers()));
       bias_ = {};
       for (const Window& window : layer_windows(evidence_, layer, !options_.no_shortcuts)) {
         if (!judge_window(window, options_.free_run)) {

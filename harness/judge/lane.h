@@ -35,7 +35,8 @@ class Exact : public reference::Rounding {
   }
   Matrix product(Site site, const Linear& linear, const Matrix& x) override;
   void kink(Site site, Matrix& x) override {
- if (site.branch != Site::kUnshared) products[site].kink = x; }
+    if (site.branch != Site::kUnshared) products[site].kink = x;
+  }
 
   ProductNoises products;
   std::map<Stage, Matrix> closed_form;  // before the result is rounded

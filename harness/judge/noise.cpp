@@ -352,6 +352,21 @@ std::optional<reference::ChunkError> Noise::solved_at_once(Site site, const refe
   return error_of_solving(chunk, round_rows, r.u >= roundoff(DType::f16).u);
 }
 
+// In the lanes for repeated tokens, all rows are rounded alike.
+void Noise::stored_in_chunk(Site site, Matrix& x) {
+  const std::vector<int32_t> tokens(recurring_.tokens.empty() ? 0 : x.rows());
+  in_runs(elements(x), tokens,
+          [r = stored_roundoff(site.stage)](std::span<double> run, size_t, uint64_t& state) {
+            perturb(run, table(), state, r);
+          });
+}
+
+Matrix Noise::inverse(Site site, const reference::Block& unit_lower) {
+  return stored_inverse(
+      unit_lower, [&](Matrix& x, bool) { stored_in_chunk(site, x); },
+      stored_roundoff(site.stage).u >= roundoff(DType::f16).u);
+}
+
 Matrix Noise::summed(Site site, Index terms, Matrix y, Matrix squares) {
   const Arithmetic& arithmetic = arithmetics_.of(site.stage);
   double share = sum_roundoff(arithmetic, terms);

@@ -60,6 +60,8 @@ class Noise : public reference::Rounding {
   void chunked(Site site, Matrix& log_decay, const reference::Segment& segment) override;
   Index chunk_length(Site site) const override;
   std::optional<reference::ChunkError> solved_at_once(Site site, const reference::DeltaChunk& chunk) override;
+  void stored_in_chunk(Site site, Matrix& x) override;
+  Matrix inverse(Site site, const reference::Block& unit_lower) override;
   Matrix dot(Site site, const reference::Block& a, const reference::Block& b) override;
   Matrix dot_transposed(Site site, const reference::Block& a, const reference::Block& b) override;
   void positive_sum(Site site, double& total, std::span<const double> values) override;

@@ -28,7 +28,8 @@ struct Swap {
 };
 using Swaps = std::map<Index, std::vector<Swap>>;  // by token
 
-// What a replay has learnt of near-ties: the variance of the scores by which a layer chooses, where it was needed.
+// What a replay has learnt of near-ties: the variance of the scores by which a layer chooses, where it was
+// needed.
 struct NearTies {
   Matrix of_router;
   std::map<reference::Contest::Key, Matrix> of_contests;  // without these, `swaps` are made as they are

@@ -12,8 +12,8 @@ namespace {
 using reference::Contest;
 using reference::elements;
 
-// It bounds the work where the noise is so wide that nothing can be seen anyway.
-constexpr int kMostTrials = 64;
+// For one choice of one token. It bounds the work where many scores are equal, or the noise is very wide.
+constexpr int kMostTrials = 96;
 
 // If both columns are picked, they change places.
 void swap_pick(reference::Picks& picks, Index row, Index out, Index in) {
@@ -37,7 +37,8 @@ void Ties::choose(int lane, Contest& contest) {
   if (lane == 0) {
     for (const auto& [token, swaps] : made_) {
       for (const Swap& swap : swaps) {
-        if (swap.key == contest.key && swap.row < contest.picks.rows()) swap_pick(contest.picks, swap.row, swap.out, swap.in);
+        if (swap.key == contest.key && swap.row < contest.picks.rows())
+          swap_pick(contest.picks, swap.row, swap.out, swap.in);
       }
     }
     const size_t order = seen_.contains(contest.key) ? seen_.at(contest.key).order : seen_.size();
@@ -45,7 +46,8 @@ void Ties::choose(int lane, Contest& contest) {
     return;
   }
   const auto found = seen_.find(contest.key);
-  if (found == seen_.end() || found->second.picks.rows() != contest.picks.rows()) return;  // it follows a turn
+  if (found == seen_.end() || found->second.picks.rows() != contest.picks.rows())
+    return;  // it follows a turn
   const Seen& exact = found->second;
   for (Index row = 0; row < contest.picks.rows(); ++row) {
     const Swap* turn = nullptr;
@@ -56,7 +58,8 @@ void Ties::choose(int lane, Contest& contest) {
     }
     if (turn && seen_.at(turn->key).order < exact.order) continue;  // its scores follow from another choice
     contest.picks.row(row) = exact.picks.row(row);
-    if (turn && turn->key == contest.key && turn->row == row) swap_pick(contest.picks, row, turn->out, turn->in);
+    if (turn && turn->key == contest.key && turn->row == row)
+      swap_pick(contest.picks, row, turn->out, turn->in);
   }
 }
 
@@ -70,13 +73,16 @@ void Ties::measure_scores() {
   Exact exact(case_, probe);
   run_lane(case_, probe, 0, exact, watching, [](StateKey, const Matrix&) {});
   if (seen_.empty()) return;
-  reference::parallel_for(kLanes, [&](Index i) { run_noisy_lane(case_, probe, static_cast<int>(i) + 1, exact, watching); });
+  reference::parallel_for(
+      kLanes, [&](Index i) { run_noisy_lane(case_, probe, static_cast<int>(i) + 1, exact, watching); });
   for (const auto& [key, right] : scores[0]) {
     Matrix variance = Matrix::Zero(right.rows(), right.cols());
     for (const auto& lane : scores) variance += (lane.at(key) - right).cwiseAbs2() / kLanes;
-    // A mask's huge values have no noise that matters. The others have much the same, which few lanes may miss.
+    // A mask's huge values have no noise that matters. The others have much the same, which few lanes may
+    // miss.
     variance = (right.array().abs() < 1e30 && variance.array().isFinite()).select(variance, 0);
-    variances_[key] = variance.cwiseMax(Eigen::VectorXd(variance.rowwise().mean()).replicate(1, variance.cols()));
+    variances_[key] =
+        variance.cwiseMax(Eigen::VectorXd(variance.rowwise().mean()).replicate(1, variance.cols()));
   }
 }
 
@@ -85,14 +91,16 @@ std::pair<Matrix, Matrix> Ties::misfits() {
   const std::vector<Stage>& tapped = case_.window.tapped;
   Matrix sums = Matrix::Zero(case_.window.rows(), std::ssize(tapped));
   Exact exact(case_, probe);
-  LaneResult result = run_lane(case_, probe, 0, exact, {.choose = [this](int lane, Contest& contest) { choose(lane, contest); }},
-           [&](StateKey key, const Matrix& value) {
-             if (key.first != kEmpty || value.size() == 0) return;
-             const auto engine = case_.tapped.at(key.second).array();
-             // Rounding is relative, so an outlier channel must not decide.
-             const Matrix size = engine.abs().colwise() + (engine.abs().rowwise().mean() + 1e-300);
-             sums.col(std::ranges::find(tapped, key.second) - tapped.begin()) = ((engine - value.array()) / size.array()).matrix().rowwise().squaredNorm();
-           });
+  LaneResult result = run_lane(
+      case_, probe, 0, exact, {.choose = [this](int lane, Contest& contest) { choose(lane, contest); }},
+      [&](StateKey key, const Matrix& value) {
+        if (key.first != kEmpty || value.size() == 0) return;
+        const auto engine = case_.tapped.at(key.second).array();
+        // Rounding is relative, so an outlier channel must not decide.
+        const Matrix size = engine.abs().colwise() + (engine.abs().rowwise().mean() + 1e-300);
+        sums.col(std::ranges::find(tapped, key.second) - tapped.begin()) =
+            ((engine - value.array()) / size.array()).matrix().rowwise().squaredNorm();
+      });
   return {std::move(sums), std::move(result.h)};
 }
 
@@ -105,12 +113,14 @@ Swaps Ties::within_noise() const {
       for (Index in = 0; in < seen.scores.cols() && seen.tokens[row] >= 0; ++in) {
         const bool is_picked = (seen.picks.row(row).array() == in).any();
         // A sort picks every column, and then the order is what may be otherwise.
-        if ((is_picked && seen.picks.cols() < seen.scores.cols()) || !(seen.scores(row, in) > -1e30)) continue;
+        if ((is_picked && seen.picks.cols() < seen.scores.cols()) || !(seen.scores(row, in) > -1e30))
+          continue;
         for (const Index out : seen.picks.row(row)) {
           if (out == in) break;
           const double gap = seen.scores(row, out) - seen.scores(row, in),
                        noise = std::sqrt(variance->second(row, out) + variance->second(row, in));
-          if (gap <= kAlarm * noise) by_gap[seen.tokens[row]].insert({gap / (noise + 1e-300), {key, row, out, in}});
+          if (gap <= kAlarm * noise)
+            by_gap[seen.tokens[row]].insert({gap / (noise + 1e-300), {key, row, out, in}});
         }
       }
     }
@@ -127,17 +137,22 @@ void Ties::fit() {
   auto [best, best_output] = misfits();
   Swaps open = within_noise();
   std::map<Index, std::set<Swap>> tried;  // by token, since its last gain
-  for (int trial = 0; trial < kMostTrials; ++trial) {
+  for (std::map<std::pair<Index, Key>, int> trials;;) {
     std::vector<Index> trying;
-    for (const auto& [token, swaps] : open) {
+    for (const auto& each : open) {
+      const Index token = each.first;
+      const std::vector<Swap>& swaps = each.second;
       std::set<Swap>& own = tried[token];
-      const auto next = std::ranges::find_if(swaps, [&](const Swap& swap) { return !own.contains(swap); });
+      const auto next = std::ranges::find_if(swaps, [&](const Swap& swap) {
+        return !own.contains(swap) && trials[{token, swap.key}] < kMostTrials;
+      });
       if (next == swaps.end()) continue;
       own.insert(*next);
+      ++trials[{token, next->key}];
       made_[token].push_back(*next);
       trying.push_back(token);
     }
-    if (trying.empty()) return;
+    if (trying.empty()) break;
     const auto [now, output] = misfits();
     Swaps after = within_noise();
     for (const Index token : trying) {
@@ -151,7 +166,8 @@ void Ties::fit() {
         in_doubt_.erase(token);
         continue;
       }
-      if (now.row(token) == best.row(token) && output.row(token) != best_output.row(token)) in_doubt_[token].push_back(made_[token].back());
+      if (now.row(token) == best.row(token) && output.row(token) != best_output.row(token))
+        in_doubt_[token].push_back(made_[token].back());
       made_[token].pop_back();
     }
   }

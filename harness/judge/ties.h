@@ -1,7 +1,8 @@
 // Near-ties in a traced model, whose source may choose in any way and any number of times in a layer. As with
 // routing.h, the lanes do not choose for themselves. But nothing is known of what follows a choice, so each
 // swap that noise allows is tried in an exact replay. One that brings its token nearer to the trace is kept,
-// and one that changes only what the trace lacks is made in some of the lanes, which turns the doubt into noise.
+// and one that changes only what the trace lacks is made in some of the lanes, which turns the doubt into
+// noise.
 #pragma once
 
 #include <set>
@@ -30,7 +31,8 @@ class Ties {
   };
 
   void measure_scores();
-  // Of an exact replay with `made_`: how far each token is from each traced tensor, in dataflow order, and what the layer hands on.
+  // Of an exact replay with `made_`: how far each token is from each traced tensor, in dataflow order, and
+  // what the layer hands on.
   std::pair<Matrix, Matrix> misfits();
   Swaps within_noise() const;
   void fit();

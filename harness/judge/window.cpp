@@ -142,7 +142,8 @@ std::vector<Window> head_windows(const Evidence& evidence, bool last_rows) {
   for (int n = 0; n < evidence.history().size(); ++n) {
     const Node& node = evidence.history()[n];
     std::vector<std::pair<Stage, int>> traced;  // with how many of the last rows
-    for (const StageInfo& stage : evidence.schema.head()) traced.emplace_back(stage.id.stage, evidence.rows(n, stage.id));
+    for (const StageInfo& stage : evidence.schema.head())
+      traced.emplace_back(stage.id.stage, evidence.rows(n, stage.id));
     for (int row = 0; row < node.rows(); ++row) {
       const int from_end = node.rows() - row;
       std::vector<Stage> tapped;

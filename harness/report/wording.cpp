@@ -98,8 +98,10 @@ std::string reservations(const Report& report) {
 
 std::string describe_reference(const Report& report) {
   if (report.reference == "builtin") return "the built-in reference";
-  const auto remarked = std::ranges::find_if(report.scenarios, [](const ScenarioResult& s) { return !s.remark.empty(); });
-  return fmt::format("the model's PyTorch source, from {}{}", report.reference,
+  const auto remarked =
+      std::ranges::find_if(report.scenarios, [](const ScenarioResult& s) { return !s.remark.empty(); });
+  return fmt::format("the model's PyTorch source, from {}{}",
+                     report.reference.substr(report.reference.starts_with(':') ? 1 : 0),
                      remarked == report.scenarios.end() ? "" : "; " + remarked->remark);
 }
 

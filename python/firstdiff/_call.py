@@ -32,7 +32,9 @@ class Call:
             k: list(v) if isinstance(v, Iterator) else v for k, v in arguments.items()
         }
         engine = arguments.get("engine")
-        self.host = Host(engine if callable(engine) else None, self._as_python(function), self._own_reference())
+        self.host = Host(
+            engine if callable(engine) else None, self._as_python(function), self._own_reference()
+        )
 
     def path(self, name: str) -> bytes:
         return _encoded(os.fspath(self._given[name]))
@@ -67,11 +69,15 @@ class Call:
         """A reference that is an object has no module:Factory, so it goes by ":" and its own name."""
         model, reference = self._given["model"], self._given["reference"]
         if callable(model) and reference not in (None, "auto"):
-            raise InputError("the model is a module, and so the reference; give a path as the model, or no reference")
+            raise InputError(
+                "the model is a module, and so the reference; give a path as the model, or no reference"
+            )
         own = self._own_reference()
         return _native.ModelChoice(
             name=b"" if callable(model) else self.optional_text("model") or b"",
-            reference=self.optional_text("reference") or b"auto" if own is None else _encoded(":" + _source(own)),
+            reference=self.optional_text("reference") or b"auto"
+            if own is None
+            else _encoded(":" + _source(own)),
             trust_remote_code=bool(self._given["trust_remote_code"]),
         )
 

@@ -61,7 +61,9 @@ class Host:
 
     home = os.fsencode(Path(_native.__file__).parent / "lib")
 
-    def __init__(self, factory: EngineFactory | None = None, call: str = "", reference: object = None) -> None:
+    def __init__(
+        self, factory: EngineFactory | None = None, call: str = "", reference: object = None
+    ) -> None:
         self._factory = factory
         self._reference = reference  # a torch.nn.Module, or what makes one
         self.call = call.encode(errors="backslashreplace")  # what reports give in place of a command line
@@ -70,7 +72,9 @@ class Host:
     def find_engine(self, name: str) -> bool:
         """Whether the engine is a Python one. If so, `create` makes it."""
         if self._factory is None and is_python_engine(name):
-            self._factory = _import_transformers() if name == "transformers" else _import_named("engine", name)
+            self._factory = (
+                _import_transformers() if name == "transformers" else _import_named("engine", name)
+            )
         return self._factory is not None
 
     def find_worker(self, name: str) -> list[bytes]:
@@ -108,7 +112,9 @@ class Host:
                 given = _import_named("reference", name)
             return open_source(given, os.fsdecode(path), name.removeprefix(":"), trusted)
         except ImportError as error:
-            raise InputError(f"--reference {name} cannot run here: {error}; install firstdiff[transformers]") from error
+            raise InputError(
+                f"--reference {name} cannot run here: {error}; install firstdiff[transformers]"
+            ) from error
 
     def make_model_like(self, model: bytes, folder: bytes, seed: int) -> None:
         try:

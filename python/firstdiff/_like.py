@@ -8,8 +8,7 @@ import os
 import re
 import shutil
 import tempfile
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from ._errors import InputError, describe
 from ._small_config import VOCABULARY, WINDOW, Settings, by_layer, first_layers, most_layers, narrowed
-from ._transformers_model import no_progress_bars
+from ._transformers_model import quietly
 
 LEAST_LAYERS = 4
 MOST_LAYERS_TRIED = 32  # A model that needs more for all its kinds keeps every layer.
@@ -208,19 +207,6 @@ def _tiny(settings: Settings, seed: int) -> tuple[Settings, Any]:
     return small | types | {"architectures": [type(model).__name__]}, model
 
 
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """transformers remarks on each of the configs that are tried."""
-    logging: Any = transformers.utils.logging
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        undo.callback(logging.set_verbosity, logging.get_verbosity())
-        logging.set_verbosity(logging.CRITICAL)
-        undo.enter_context(no_progress_bars())
-        yield
-
-
 def _require_empty(folder: Path) -> None:
     if folder.exists() and any(folder.iterdir()):
         raise InputError(f"{folder}: the folder is not empty")
@@ -244,7 +230,7 @@ def _save(settings: Settings, model: Any, folder: Path) -> None:
 
 
 def write_model_like(model: str, folder: Path, seed: int) -> None:
-    with _quietly():
+    with quietly():
         try:
             _require_empty(folder)
             try:

@@ -127,7 +127,20 @@ class Place:
 class Graph:
     data: list[Any]  # keeps what the nodes point to
     def __init__(self, position: int, tokens: int, /) -> None: ...
-    def add(self, op: Op, held: Held, rows: int, columns: int, block: int, key: int, place: Place, operands: Sequence[_Addresses], numbers: Sequence[float], data: Sequence[Any], /) -> int: ...
+    def add(
+        self,
+        op: Op,
+        held: Held,
+        rows: int,
+        columns: int,
+        block: int,
+        key: int,
+        place: Place,
+        operands: Sequence[_Addresses],
+        numbers: Sequence[float],
+        data: Sequence[Any],
+        /,
+    ) -> int: ...
     def name(self, node: int, stages: list[str], /) -> None: ...
     def finish(self) -> None: ...
     def let_choose(self, trace: Callable[[int, list[list[float]]], Graph], /) -> None: ...

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import json
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,6 +44,19 @@ def no_progress_bars() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """For passes and configs that are only tried, on which transformers has nothing useful to say."""
+    logging: Any = transformers.utils.logging
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        undo.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity(logging.CRITICAL)
+        undo.enter_context(no_progress_bars())
+        yield
+
+
 def read_config(folder: Path, who: str, trusted: bool) -> Any:
     """`who` is what a message calls the user of the model. A checkpoint's own code runs only if `trusted`."""
     if not folder.is_dir():
@@ -55,7 +69,9 @@ def read_config(folder: Path, who: str, trusted: bool) -> Any:
     except Exception as error:  # A config's class raises whatever it likes.
         raise InputError(f"{folder / 'config.json'}: {describe(error)}") from error
     hint = "; to run the code that the checkpoint brings, add --trust-remote-code" * ("auto_map" in settings)
-    raise InputError(f"{who} runs the families that transformers {transformers.__version__} ships, not {family}{hint}")
+    raise InputError(
+        f"{who} runs the families that transformers {transformers.__version__} ships, not {family}{hint}"
+    )
 
 
 def load_pretrained(folder: Path, trusted: bool, **options: Any) -> Any:
@@ -83,7 +99,9 @@ def has_common_names(model: Any) -> bool:
 def cache_argument(model: Any) -> str:
     """transformers is renaming this argument, and ignores one that it does not know."""
     parameters = inspect.signature(type(model).forward).parameters
-    return next((name for name in ("cache", "cache_params", "state") if name in parameters), "past_key_values")
+    return next(
+        (name for name in ("cache", "cache_params", "state") if name in parameters), "past_key_values"
+    )
 
 
 def holds(output: Any, cache: Any) -> bool:
@@ -116,7 +134,13 @@ def _window(x: torch.Tensor) -> torch.Tensor:
 
 
 def _is_shaped(x: Any, *ranks: int) -> bool:
-    return isinstance(x, torch.Tensor) and x.is_floating_point() and x.dim() in ranks and x.numel() > 0 and len(x) == 1
+    return (
+        isinstance(x, torch.Tensor)
+        and x.is_floating_point()
+        and x.dim() in ranks
+        and x.numel() > 0
+        and len(x) == 1
+    )
 
 
 def states_of(cache: Any, model: Any) -> Iterator[State]:

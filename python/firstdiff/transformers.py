@@ -15,11 +15,19 @@ from . import _native
 from ._engine import EngineConfig, EngineInfo, Generation, Tap
 from ._errors import AdapterError, InputError, describe
 from ._pytorch.anatomy import Anatomy, Calls, Layout, probe_lengths, probe_tokens, watching
-from ._transformers_model import (cache_argument, has_common_names, holds, load_pretrained, read_config, release, require_release, states_of)
+from ._transformers_model import (
+    cache_argument,
+    has_common_names,
+    holds,
+    load_pretrained,
+    read_config,
+    release,
+    require_release,
+    states_of,
+)
 from ._transformers_taps import (
     DELTA_NET,
     MAMBA,
-    SHORT_CONV,
     Part,
     all_parts,
     call_engine,
@@ -191,7 +199,9 @@ class TransformersEngine:
         self._has_states = True
         is_common = has_common_names(self.model)
         if config.options.get("names") == "common" and not is_common:
-            raise InputError(f"engine option names=common: {self.model.config.model_type} is not a built-in family")
+            raise InputError(
+                f"engine option names=common: {self.model.config.model_type} is not a built-in family"
+            )
         if not is_common or config.options.get("names") == "modules":
             self._probe(_native.common_stages() if is_common else ())
         if self._caching != "given":
@@ -216,13 +226,17 @@ class TransformersEngine:
                 break
             except Exception as error:  # A model's code raises whatever it likes.
                 if self._caching == "none":
-                    raise InputError(f"{_WHO} cannot run {self.model.config.model_type}: {describe(error)}") from error
+                    raise InputError(
+                        f"{_WHO} cannot run {self.model.config.model_type}: {describe(error)}"
+                    ) from error
         try:
             self._anatomy = Anatomy(self.model, passes, taken)
         except InputError:  # Its logits can still be recorded.
             self._taps = False
         layers = len(self._anatomy.layers) if self._anatomy else 0
-        self._has_states = self._caching == "given" and all(each.layer < layers for each in states_of(sequence.cache, self.model))
+        self._has_states = self._caching == "given" and all(
+            each.layer < layers for each in states_of(sequence.cache, self.model)
+        )
 
     def _forward(self, sequence: _Sequence, tokens: list[int]) -> None:
         """A model without a cache is given the whole sequence again."""
@@ -234,7 +248,9 @@ class TransformersEngine:
             inputs = {"input_ids": self._batch(tokens), self._cache_argument: sequence.cache}
             output = call_engine(self.model, **inputs, use_cache=True)
         if self._caching == "own":
-            sequence.cache = next(output[key] for key in (self._cache_argument, "cache", "past_key_values") if key in output)
+            sequence.cache = next(
+                output[key] for key in (self._cache_argument, "cache", "past_key_values") if key in output
+            )
         elif not holds(output, sequence.cache):
             raise TypeError(f"the model did not take its cache from the argument {self._cache_argument}")
 
@@ -302,7 +318,9 @@ class TransformersEngine:
         return torch.tensor([tokens], device=self.model.device)
 
     def _new_sequence(self) -> _Sequence:
-        return _Sequence([], transformers.DynamicCache(config=self.model.config) if self._caching == "given" else None)
+        return _Sequence(
+            [], transformers.DynamicCache(config=self.model.config) if self._caching == "given" else None
+        )
 
     def _sequence(self, seq: int) -> _Sequence:
         if seq not in self._sequences:
@@ -318,5 +336,7 @@ class TransformersEngine:
             anatomy = self._anatomy
             if self._taps and anatomy:
                 undo.enter_context(anatomy.tapping(self.model, anatomy.modules + anatomy.frame, send))
-            undo.enter_context((tap_activations if self._taps and not anatomy else tap_logits)(self.model, tap))
+            undo.enter_context(
+                (tap_activations if self._taps and not anatomy else tap_logits)(self.model, tap)
+            )
             yield

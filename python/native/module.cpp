@@ -59,7 +59,8 @@ Allowances allowances_of(const Words& conventions, bool no_conventions, const Ma
 
 void bind_request_parts(py::module_& module) {
   py::class_<ModelChoice>(module, "ModelChoice")
-      .def(py::init<std::string, std::string, bool>(), py::kw_only(), "name"_a, "reference"_a, "trust_remote_code"_a);
+      .def(py::init<std::string, std::string, bool>(), py::kw_only(), "name"_a, "reference"_a,
+           "trust_remote_code"_a);
   py::class_<EngineChoice>(module, "EngineChoice")
       .def(py::init(&engine_choice), py::kw_only(), "name"_a, "precision"_a, "options"_a, "fault"_a,
            "timeout"_a);

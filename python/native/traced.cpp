@@ -66,7 +66,8 @@ class PythonTracer : public traced::Tracer {
       py::list given;
       for (const Step& step : steps) given.append(py::make_tuple(step.parent, step.tokens));
       std::vector<GraphPtr> graphs;
-      for (const py::handle graph : source_->attr("stepwise")(given, narrow)) graphs.push_back(graph_of(graph));
+      for (const py::handle graph : source_->attr("stepwise")(given, narrow))
+        graphs.push_back(graph_of(graph));
       return graphs;
     });
   }
@@ -78,8 +79,8 @@ class PythonTracer : public traced::Tracer {
 traced::Operand operand_of(const Graph& graph, const Addresses& addresses) {
   std::vector<Index> strides(addresses.strides(), addresses.strides() + addresses.ndim());
   for (Index& stride : strides) stride /= static_cast<Index>(sizeof(double));
-  return traced::Operand::of(addresses.data(), {addresses.shape(), static_cast<size_t>(addresses.ndim())}, strides,
-                             graph.size());
+  return traced::Operand::of(addresses.data(), {addresses.shape(), static_cast<size_t>(addresses.ndim())},
+                             strides, graph.size());
 }
 
 const traced::Node& node_at(const Graph& graph, int node) {
@@ -104,8 +105,9 @@ int add_node(Graph& graph, traced::Op op, traced::Held held, Index rows, Index c
 
 bool is_static(const Graph& graph, const Addresses& addresses) {
   const auto holds = [&](int node) { return node_at(graph, node).is_static; };
-  return addresses.size() == 0 || (holds(static_cast<int>(static_cast<int64_t>(*addresses.data()) >> traced::kOffsetBits)) &&
-                                   std::ranges::all_of(operand_of(graph, addresses).sources, holds));
+  return addresses.size() == 0 ||
+         (holds(static_cast<int>(static_cast<int64_t>(*addresses.data()) >> traced::kOffsetBits)) &&
+          std::ranges::all_of(operand_of(graph, addresses).sources, holds));
 }
 
 // The node whose value the addresses are, all of it and in order.
@@ -120,7 +122,8 @@ std::optional<int> whole_node(const Graph& graph, const Addresses& addresses) {
 
 std::shared_ptr<const Reference> open_traced(py::handle host, ModelFacts facts, bool trust_remote_code) {
   return call_tracer([&] {
-    const py::object source = host.attr("open_source")(py::bytes(facts.path.string()), text(facts.reference), trust_remote_code);
+    const py::object source =
+        host.attr("open_source")(py::bytes(facts.path.string()), text(facts.reference), trust_remote_code);
     facts.family = source.attr("family").cast<std::string>();
     facts.schema = parse_schema(source.attr("schema").cast<std::string>(), facts.family);
     facts.vocab = source.attr("vocabulary").cast<int>();
@@ -149,7 +152,8 @@ void bind_graphs(py::module_& module) {
     for (const Stage stage : common_stages()) names.push_back(name_of(stage));
     return names;
   });
-  py::class_<traced::Place, std::shared_ptr<traced::Place>>(module, "Place").def(py::init<std::string, std::string>());
+  py::class_<traced::Place, std::shared_ptr<traced::Place>>(module, "Place")
+      .def(py::init<std::string, std::string>());
   py::class_<Graph>(module, "Graph", py::dynamic_attr())
       .def(py::init<Index, Index>())
       .def("add", add_node)
@@ -163,7 +167,8 @@ void bind_graphs(py::module_& module) {
       .def("let_choose", let_choose)
       .def("is_static", is_static)
       .def("whole_node", whole_node)
-      .def("nodes_in", [](const Graph& graph, const Addresses& addresses) { return operand_of(graph, addresses).sources; })
+      .def("nodes_in", [](const Graph& graph,
+                          const Addresses& addresses) { return operand_of(graph, addresses).sources; })
       .def("evaluate",
            [](const Graph& graph, const Addresses& addresses) {
              const reference::Matrix values = traced::evaluate_static(graph, operand_of(graph, addresses));
@@ -175,7 +180,8 @@ void bind_graphs(py::module_& module) {
       .def("sources", [](const Graph& graph, int node) {
         std::vector<int> all;
         for (const traced::Operand& operand : node_at(graph, node).operands)
-          std::ranges::copy_if(operand.sources, std::back_inserter(all), [&](int n) { return !graph[n].is_static; });
+          std::ranges::copy_if(operand.sources, std::back_inserter(all),
+                               [&](int n) { return !graph[n].is_static; });
         return all;
       });
 }

@@ -54,7 +54,15 @@ Matrix times_transposed(const Block& a, const Block& b) {
   return y;
 }
 
-FIRSTDIFF_ALSO_AVX512 void scale_rows(std::span<double> S, std::span<const double> factors) {
+FIRSTDIFF_ALSO_AVX512 Matrix inverse_of_unit_lower(const Block& a) {
+  Matrix inverse = Matrix::Identity(a.rows(), a.rows());
+  for (Index t = 1; t < a.rows(); ++t) {
+    for (Index j = 0; j < t; ++j) inverse.row(t).head(j + 1) -= a(t, j) * inverse.row(j).head(j + 1);
+  }
+  return inverse;
+}
+
+void scale_rows(std::span<double> S, std::span<const double> factors) {
   const size_t width = S.size() / factors.size();
   for (size_t i = 0; i < factors.size(); ++i) {
     const double factor = factors[i];

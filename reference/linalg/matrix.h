@@ -24,6 +24,8 @@ Tensor to_tensor(const Block& matrix, const Shape& row);  // float64
 Matrix times(const Block& a, const Block& b);             // a b
 Matrix times_transposed(const Block& a, const Block& b);  // a bᵀ
 
+Matrix inverse_of_unit_lower(const Block& a);  // which reads only what is under the diagonal
+
 // Row i of S is multiplied by factors[i], or gains k[i] v.
 void scale_rows(std::span<double> S, std::span<const double> factors);
 void add_outer(std::span<double> S, std::span<const double> k, std::span<const double> v);

@@ -57,7 +57,7 @@ Matrix scan(Pass& pass, const Mamba2& m, const Matrix& u, const Matrix& input, c
 template <bool kWhole>
 void group_the_norm(const Model& model, Site site, Edits::Subject subject) {
   auto* norm = as<Normalisation>(subject);
-  if (!norm || site.stage != Stage::scan_gated) return;
+  if (!norm || (site.stage != Stage::scan_gated && !name_of(site.stage).ends_with("mamba.norm"))) return;
   if (const auto* m = first_of<Mamba2>(model)) norm->group = m->z.outputs() / (kWhole ? 1 : m->map.sources);
   if (kWhole && model.layers.empty()) norm->group = norm->width;  // in a traced model
 }

@@ -25,7 +25,8 @@ const StageInfo* import_of(const Node& node, const BlockFacts& block) {
 // and a cache of a graph that has every position, since that is just its new rows.
 bool can_be_repeated(const Graph& graph, const Node& node, const BlockFacts& block) {
   if (block.layer == kNoLayer) return node.is_static && node.op != Op::positions;
-  return node.is_static || node.block == 0 || (node.op == Op::round && node.stages.empty()) || (node.op == Op::extend && graph.position == 0);
+  return node.is_static || node.block == 0 || (node.op == Op::round && node.stages.empty()) ||
+         (node.op == Op::extend && graph.position == 0);
 }
 
 // Whether the operation's own call on the Pass has a row for each token, and so can make the stage.
@@ -52,7 +53,8 @@ class Evaluation {
     std::optional<Stage> only = pass_.taps().only();
     const bool states = !only || std::ranges::count(block_->states, *only, stage_of) > 0;
     // The head is two blocks, and the one that is asked for may be the other.
-    if (!states && std::ranges::count(block_->activations, *only, stage_of) == 0) only = block_->result->id.stage;
+    if (!states && std::ranges::count(block_->activations, *only, stage_of) == 0)
+      only = block_->result->id.stage;
     const auto is_sought = [&](Stage stage) {
       return only ? stage == only : stage == block_->result->id.stage || pass_.taps().wants(stage);
     };
@@ -60,7 +62,8 @@ class Evaluation {
     for (size_t r = 0; r < runs_.size(); ++r) {
       for (const int n : runs_[r].graph->block(block_->index)) {
         const Node& node = (*runs_[r].graph)[n];
-        if (node.is_state() ? states && node.op != Op::load : std::ranges::any_of(node.stages, is_sought)) demand({r, n});
+        if (node.is_state() ? states && node.op != Op::load : std::ranges::any_of(node.stages, is_sought))
+          demand({r, n});
       }
     }
     for (const StageInfo* state : block_->states) {
@@ -108,7 +111,8 @@ class Evaluation {
     return INT_MAX;
   }
 
-  // Gives each run the graph for the choices that it makes. All runs take one choice before any takes the next.
+  // Gives each run the graph for the choices that it makes. All runs take one choice before any takes the
+  // next.
   void follow_choices() {
     for (bool any = true; std::exchange(any, false);) {
       for (size_t r = 0; r < runs_.size(); ++r) {
@@ -132,7 +136,9 @@ class Evaluation {
     const auto nodes = run.graph->block(block_->index);
     for (auto each = nodes.rbegin(); each != nodes.rend(); ++each) {
       const Node& node = (*run.graph)[*each];
-      const Index first_row = !node.is_by_token() ? 0 : node.op == Op::extend ? run.past : first_needed_row(run, *each);
+      const Index first_row = !node.is_by_token()     ? 0
+                              : node.op == Op::extend ? run.past
+                                                      : first_needed_row(run, *each);
       for (const Operand& operand : node.operands) {
         Index skipped = first_row * operand.columns;
         for (const Operand::Run& part : operand.runs) {
@@ -150,7 +156,8 @@ class Evaluation {
   static Index first_needed_row(const Run& run, int node) {
     if (run.first_fork != INT_MAX) return 0;  // the graph may yet change
     const auto found = run.needed.find(node);
-    return found == run.needed.end() ? run.past : std::min(run.past, found->second / (*run.graph)[node].columns);
+    return found == run.needed.end() ? run.past
+                                     : std::min(run.past, found->second / (*run.graph)[node].columns);
   }
 
   // The same operation in every run, if it can be done for all at once; else nothing.
@@ -161,7 +168,8 @@ class Evaluation {
       const int n = node.stages.empty() ? runs_[r].graph->find(node.key) : find_stage(r, node.stages.front());
       if (n < 0) return {};
       const Node& other = (*runs_[r].graph)[n];
-      if (other.stages.empty() && (other.in_loop || n > runs_[r].first_fork || !is_alike(node, other))) return {};
+      if (other.stages.empty() && (other.in_loop || n > runs_[r].first_fork || !is_alike(node, other)))
+        return {};
       if (other.stages.empty() != node.stages.empty()) return {};
       all.emplace_back(r, n);
     }
@@ -185,14 +193,16 @@ class Evaluation {
 
   // Of a value's names, the one under which it is computed: the first that the taps want.
   Stage lead_of(const Node& node) const {
-    const auto wanted = std::ranges::find_if(node.stages, [&](Stage stage) { return pass_.taps().wants(stage); });
+    const auto wanted =
+        std::ranges::find_if(node.stages, [&](Stage stage) { return pass_.taps().wants(stage); });
     return wanted == node.stages.end() ? node.stages.front() : *wanted;
   }
 
   // Whether the taps have the value, and ask nothing of it.
   bool is_given(const Node& node) const {
     const std::optional<Stage> only = pass_.taps().only();
-    return only && is_own(node) && node.is_activation() && lead_of(node) != only && pass_.taps().wants(lead_of(node));
+    return only && is_own(node) && node.is_activation() && lead_of(node) != only &&
+           pass_.taps().wants(lead_of(node));
   }
 
   std::vector<Item> inputs_of(Item item, const std::vector<Item>& joined) const {
@@ -200,7 +210,8 @@ class Evaluation {
     std::vector<Item> inputs;
     if (block_ && !is_own(node) && import_of(node, *block_)) return inputs;
     for (const Item& each : joined.empty() ? std::vector{item} : joined) {
-      if (is_given(node) && first_needed_row(runs_[each.first], each.second) == runs_[each.first].past) continue;
+      if (is_given(node) && first_needed_row(runs_[each.first], each.second) == runs_[each.first].past)
+        continue;
       for (const Operand& operand : node_of(each).operands) {
         for (const int source : operand.sources) inputs.emplace_back(each.first, source);
       }
@@ -227,7 +238,8 @@ class Evaluation {
       const std::vector<Item> inputs = inputs_of(item, joined);
       for (auto input = inputs.rbegin(); input != inputs.rend(); ++input) {
         if (slot_of(*input).done) continue;
-        if (slot_of(*input).open) throw InputError(node_of(item).place->source + ": the steps cannot be replayed together here");
+        if (slot_of(*input).open)
+          throw InputError(node_of(item).place->source + ": the steps cannot be replayed together here");
         stack.push_back(*input);
       }
     }
@@ -273,10 +285,13 @@ class Evaluation {
   // Each product and ReLU needs a site of its own, which is the same in every lane.
   Site part_site(Item item, bool of_past = false) const {
     const Node& node = node_of(item);
-    const int64_t branch = item.second > runs_[item.first].first_fork
-                               ? Site::kUnshared
-                               : (static_cast<int64_t>(item.first) << 33) + 2 * int64_t{item.second} + (of_past ? 1 : 0);
-    const Stage stage = is_own(node) ? node.owner : block_ ? block_->activations.front()->id.stage : Stage::embed;
+    const int64_t branch =
+        item.second > runs_[item.first].first_fork
+            ? Site::kUnshared
+            : (static_cast<int64_t>(item.first) << 33) + 2 * int64_t{item.second} + (of_past ? 1 : 0);
+    const Stage stage = is_own(node) ? node.owner
+                        : block_     ? block_->activations.front()->id.stage
+                                     : Stage::embed;
     return {stage, node.place->part, branch};
   }
 
@@ -334,7 +349,8 @@ class Evaluation {
     }
   }
 
-  // The tokens before a segment's own are as the model has them: no tap changes those, and a rival can only lose them.
+  // The tokens before a segment's own are as the model has them: no tap changes those, and a rival can only
+  // lose them.
   void compute_past(Item item, const std::vector<Matrix>& operands) {
     const Run& run = runs_[item.first];
     const Index first = first_needed_row(run, item.second);
@@ -424,7 +440,8 @@ BlockFacts::BlockFacts(const Schema& schema, int block) : index(block) {
     if (!stage.is_internal) (stage.is_state() ? states : activations).push_back(&stage);
     for (const TensorId id : stage.inputs) {
       const StageInfo* input = &schema.at(id);
-      if (id.layer < layer && input->read_later && std::ranges::count(imports, input) == 0) imports.push_back(input);
+      if (id.layer < layer && input->read_later && std::ranges::count(imports, input) == 0)
+        imports.push_back(input);
     }
   }
 }

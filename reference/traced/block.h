@@ -1,7 +1,8 @@
 // Evaluates one block of a traced model for all the segments of a pass. Each segment has a graph of its own.
 //
 // A value is computed only when something needs it. Operations that treat each token alone are done once for
-// the whole pass, as the taps require. The others go segment by segment, which lets a state pass between them.
+// the whole pass, as the taps require. The others go segment by segment, which lets a state pass between
+// them.
 #pragma once
 
 #include <map>

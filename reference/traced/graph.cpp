@@ -21,11 +21,13 @@ class OperandWriter {
       const bool goes_on = i + 1 < count && node_of(addresses[(i + 1) * stride]) == node;
       const double step = goes_on ? addresses[(i + 1) * stride] - first : 0;
       Index length = 1;
-      for (double next = first + step; i + length < count && addresses[(i + length) * stride] == next; next += step)
+      for (double next = first + step; i + length < count && addresses[(i + length) * stride] == next;
+           next += step)
         ++length;
       // A long step may have led into another node.
       while (node_of(addresses[(i + length - 1) * stride]) != node) --length;
-      append(node, static_cast<int64_t>(first) - (int64_t{node} << kOffsetBits), length, static_cast<int64_t>(step));
+      append(node, static_cast<int64_t>(first) - (int64_t{node} << kOffsetBits), length,
+             static_cast<int64_t>(step));
       i += length;
     }
   }
@@ -71,7 +73,7 @@ Place::Place(std::string part_text, std::string source_text)
     : part(std::move(part_text)),
       source(std::move(source_text)),
       without{part + " has only its second operand", part + " has only its first operand",
- "the step starts from a zero state, as if " + part + " had been zero for all earlier tokens"} {}
+              "the step starts from a zero state, as if " + part + " had been zero for all earlier tokens"} {}
 
 Operand Operand::of(const double* addresses, std::span<const Index> shape, std::span<const Index> strides,
                     size_t nodes) {
@@ -165,7 +167,8 @@ int Graph::find(int key) const {
 // What leads only to a state goes with the next stage.
 void Graph::find_owners(std::span<const int> block) {
   std::map<int, int> first_reader;
-  const auto last = std::find_if(block.rbegin(), block.rend(), [&](int n) { return nodes_[n].is_activation(); });
+  const auto last =
+      std::find_if(block.rbegin(), block.rend(), [&](int n) { return nodes_[n].is_activation(); });
   if (last == block.rend()) return;
   int next = *last;
   for (auto each = block.rbegin(); each != block.rend(); ++each) {

@@ -1,8 +1,9 @@
-// One forward pass of a PyTorch model, as the operations that its source made. The Python package fills it in.
+// One forward pass of a PyTorch model, as the operations that its source made. The Python package fills it
+// in.
 //
 // Moving data is not an operation. While the source runs, each tensor holds the addresses of its values in
-// place of the values, so PyTorch itself works out every view, copy and write in place. An operand is then just
-// a list of addresses.
+// place of the values, so PyTorch itself works out every view, copy and write in place. An operand is then
+// just a list of addresses.
 #pragma once
 
 #include <array>
@@ -70,14 +71,14 @@ struct Node {
   Held held = Held::exact;
   Index rows = 0, columns = 0;  // of its value
   int block = 0;                // 0 is the embedding; then come the layers, the final norm and the head
-  // Not negative if the value and each operand have a row for each token. The same operation then has the same
-  // key in every graph of the model.
+  // Not negative if the value and each operand have a row for each token. The same operation then has the
+  // same key in every graph of the model.
   int key = -1;
   std::shared_ptr<const Place> place;
   std::vector<Operand> operands;
   std::vector<double> numbers;
   std::vector<TensorView> data;  // whoever fills in the graph keeps the bytes
-  std::vector<Stage> stages;  // the names of its value, or the state that it reads or writes
+  std::vector<Stage> stages;     // the names of its value, or the state that it reads or writes
 
   // The graph works these out.
   bool is_static = false;  // it depends on no activation
@@ -101,9 +102,9 @@ class Graph {
   Graph(Index position, Index tokens);
 
   const Index position, tokens;
-  // Source that loops over its chosen experts has another graph for each choice. Its Op::choose nodes then have
-  // the choice that was traced as their data, and this gives the graph for other first choices of a block. That
-  // has the same nodes up to the last of those. Any thread may call it.
+  // Source that loops over its chosen experts has another graph for each choice. Its Op::choose nodes then
+  // have the choice that was traced as their data, and this gives the graph for other first choices of a
+  // block. That has the same nodes up to the last of those. Any thread may call it.
   std::function<GraphPtr(int block, const std::vector<std::vector<double>>& choices)> with_choices;
 
   int add(Node node);  // returns its number

@@ -49,9 +49,10 @@ class Operation {
       case Op::divide:
         return lacks(1, Departure::scale) ? finish(in_[0]) : from_library(in_[0].cwiseQuotient(in_[1]));
       case Op::power:
-        return lacks(1, Departure::function)
-                   ? finish(in_[0])
-                   : from_library(in_[0].binaryExpr(in_[1], [](double x, double p) { return std::pow(x, p); }));
+        return lacks(1, Departure::function) ? finish(in_[0])
+                                             : from_library(in_[0].binaryExpr(in_[1], [](double x, double p) {
+                                                 return std::pow(x, p);
+                                               }));
       case Op::maximum:
         return selected((in_[0].array().isNaN() || in_[0].array() > in_[1].array()).select(in_[0], in_[1]));
       case Op::less:
@@ -60,8 +61,9 @@ class Operation {
         return (in_[0].array() == in_[1].array()).cast<double>();
       case Op::where:
         return selected((in_[0].array() != 0).select(in_[1], in_[2]));
-      case Op::round:
-        return site_.part.empty() ? finish(in_[0]) : rounded(std::move(in_[0]));
+      case Op::round:  // numbers: whether the source has no such cast
+        if (site_.part.empty()) return finish(in_[0]);
+        return number(0) != 0 ? in_chunk(in_[0]) : rounded(std::move(in_[0]));
       case Op::negate:
         return selected(-in_[0]);
       case Op::abs:
@@ -200,8 +202,9 @@ class Operation {
     Matrix y = to_matrix(node_.data.at(0), node_.columns);
     const Matrix exact = y;
     // The error of an angle is in its sine, and that of an exponent is magnified by the logarithm.
-    const Matrix cause = number(0) > 0 ? Matrix(Matrix::Constant(y.rows(), y.cols(), 2 * node_.numbers[0]))
-                                       : Matrix((y.array() == 0).select(0, y.array() * y.array().abs().log()));
+    const Matrix cause = number(0) > 0
+                             ? Matrix(Matrix::Constant(y.rows(), y.cols(), 2 * node_.numbers[0]))
+                             : Matrix((y.array() == 0).select(0, y.array() * y.array().abs().log()));
     Matrix error = cause;
     rounding().angles(site_, elements(error));
     error -= cause;
@@ -266,7 +269,7 @@ class Operation {
     if (rows_.segment) return sum_of_two();
     const Index pairs = number(0) / 2;
     const bool neighbours = number(1) != 0;
-    const Rotation right{parameters_of(node_, 0), node_.numbers.at(3), number(0),       0,
+    const Rotation right{parameters_of(node_, 0), node_.numbers.at(3),    number(0),       0,
                          neighbours ? 2 : 1,      neighbours ? 1 : pairs, pass_positions()};
     Rotation edited = right;
     pass_.edit(site_, edited);
@@ -274,7 +277,8 @@ class Operation {
     return finish(node_.numbers.at(2) * rotate(rounding(), site_, std::move(edited), in_[2]));
   }
 
-  // operands: scores, as [head and token, the last positions]. numbers: the reach, and what a hidden one becomes.
+  // operands: scores, as [head and token, the last positions]. numbers: the reach, and what a hidden one
+  // becomes.
   Matrix mask() {
     const Segment& segment = *rows_.segment;
     const Index reach = number(0), tokens = rows_.past + segment.rows;
@@ -284,7 +288,10 @@ class Operation {
     const Index dropped = mask.length - y.cols();
     for (Index row = 0; row < y.rows(); ++row) {
       const Index t = row % tokens - rows_.past, own_end = segment.position + t + 1;
-      const Index begin = t >= 0 ? mask.begin[t] : reach > 0 ? own_end - reach : 0, end = t >= 0 ? mask.end[t] : own_end;
+      const Index begin = t >= 0      ? mask.begin[t]
+                          : reach > 0 ? own_end - reach
+                                      : 0,
+                  end = t >= 0 ? mask.end[t] : own_end;
       y.row(row).head(std::clamp<Index>(begin - dropped, 0, y.cols())).setConstant(node_.numbers.at(1));
       y.row(row).tail(std::clamp<Index>(mask.length - end, 0, y.cols())).setConstant(node_.numbers.at(1));
     }
@@ -325,8 +332,16 @@ class Operation {
     return finish(y);
   }
 
+  // Negative terms are taken for log decays. An engine may multiply by each decay in turn instead, and where
+  // a token repeats, it makes the same error in each: that of exp, and that of the product.
   Matrix running_sum() const {
     Matrix y = in_[0].transpose();
+    if (node_.held != Held::exact && y.maxCoeff() <= 0) {
+      Matrix factor = Matrix::Ones(1, y.cols());
+      rounding().decays(site_, elements(factor));
+      for (int step = 0; step < 2; ++step) rounding().accumulated(site_, elements(factor));
+      y += (y.array() < 0).select((factor.array() - 1).replicate(y.rows(), 1), 0).matrix();
+    }
     for (Index i = 1; i < y.rows(); ++i) {
       y.row(i) += y.row(i - 1);
       if (node_.held != Held::exact) rounding().accumulated(site_, elements(y.row(i)));
@@ -337,7 +352,10 @@ class Operation {
   // operands: rows, and each one's expert. data: the experts' matrices.
   Matrix experts() const {
     const TensorView& all = node_.data.at(0);
-    const Index shift = pass_.departs({site_.stage, "each expert's matrices are those of the next one"}, Departure::mapping) ? 1 : 0;
+    const Index shift =
+        pass_.departs({site_.stage, "each expert's matrices are those of the next one"}, Departure::mapping)
+            ? 1
+            : 0;
     std::map<Index, std::vector<Index>> rows;
     for (Index row = 0; row < in_[0].rows(); ++row)
       rows[(index_in(in_[1](row), all.rows()) + shift) % all.rows()].push_back(row);
@@ -355,7 +373,8 @@ class Operation {
     return {common_role(site_.stage) == Role::scan ? site_.stage : Stage::attn, site_.part};
   }
 
-  // operands: matrices, one under the other, and as many more. numbers: how many.
+  // operands: matrices, one under the other, and as many more. numbers: how many, and whether the source has
+  // them in f32.
   Matrix product() const {
     const Index count = number(0), rows = in_[0].rows() / count, terms = in_[0].cols();
     Matrix y(in_[0].rows(), in_[1].cols());
@@ -363,28 +382,32 @@ class Operation {
       const auto a = in_[0].middleRows(i * rows, rows), b = in_[1].middleRows(i * terms, terms);
       y.middleRows(i * rows, rows) = node_.is_static ? times(a, b) : pass_.dot(product_site(), a, b);
     }
-    return finish(y);
+    return number(1) != 0 ? in_chunk(std::move(y)) : finish(y);
   }
 
-  // Kernels store the inverse, and multiply by that. operands: lower triangular matrices, and right-hand sides.
+  // A factor or a result of a product that the source does in f32, and a kernel in the activations' type.
+  Matrix in_chunk(Matrix y) const {
+    if (node_.op != Op::round) pass_.edit(site_, Result{y, in_[0]});
+    rounding().stored_in_chunk(site_, y);
+    return y;
+  }
+
+  // Kernels store the inverse, and multiply by that. operands: lower triangular matrices, and right-hand
+  // sides.
   Matrix solution() const {
     const Index size = in_[0].cols();
     Matrix y(in_[1].rows(), in_[1].cols());
     for (Index first = 0; first < y.rows(); first += size) {
       const auto a = in_[0].middleRows(first, size);
-      Matrix inverse = Matrix::Identity(size, size);
-      for (Index row = 0; row < size; ++row) {
-        if (row > 0) inverse.row(row) -= times(a.row(row).head(row), inverse.topRows(row));
-        inverse.row(row) /= a(row, row);
-      }
-      rounding().stored(site_, elements(inverse));
-      y.middleRows(first, size) = pass_.dot(product_site(), inverse, in_[1].middleRows(first, size));
+      const Eigen::VectorXd scale = a.diagonal().cwiseInverse();
+      y.middleRows(first, size) = pass_.dot(product_site(), rounding().inverse(site_, scale.asDiagonal() * a),
+                                            scale.asDiagonal() * in_[1].middleRows(first, size));
     }
-    return finish(y);
+    return in_chunk(std::move(y));
   }
 
-  // The best columns of each row. numbers: how many rows in a run belong to one token, or 0 if that is not known;
-  // and how many choices the block has made before.
+  // The best columns of each row. numbers: how many rows in a run belong to one token, or 0 if that is not
+  // known; and how many choices the block has made before.
   Matrix choice() {
     Matrix& scores = in_[0];
     const Segment& segment = *rows_.segment;
@@ -399,11 +422,18 @@ class Operation {
     return contest.picks.cast<double>();
   }
 
-  // operands: rows, and the columns to take of each
+  // operands: rows, and the columns to take of each. numbers: whether those are a choice's, best first.
   Matrix taken() const {
     Matrix y = in_[1];
     for (Index row = 0; row < y.rows(); ++row) {
       for (double& value : y.row(row)) value = in_[0](row, index_in(value, in_[0].cols()));
+    }
+    // What is taken may be weights, or logits of weights.
+    if (number(0) != 0 && y.cols() > 1) {
+      if (pass_.departs({site_.stage, "the last of a token's choices gets no weight"}, Departure::term))
+        y.rightCols(1).setZero();
+      if (pass_.departs({site_.stage, "the last of a token's choices is left out"}, Departure::term))
+        y.rightCols(1).setConstant(-INFINITY);
     }
     return y;
   }

@@ -18,7 +18,8 @@ namespace {
 
 using Tokens = std::vector<int32_t>;
 
-// Two orders of summing in float64 differ by far less, and a difference that an f32 engine could show by far more.
+// Two orders of summing in float64 differ by far less, and a difference that an f32 engine could show by far
+// more.
 constexpr double kSameValue = 1e-10;
 // Tables of decays that a model computed in f32 make its chunks depend a little on the length of a sequence.
 constexpr double kCausal = 1e-6;
@@ -45,7 +46,8 @@ class Unwatched : public Taps {
   }
   Matrix earlier(TensorId id) override { return kept.at(id); }
   Matrix load(Stage state, const Segment& segment) override {
-    return steps_.empty() || steps_[segment.id].parent < 0 ? Matrix() : states.at({steps_[segment.id].parent, state});
+    return steps_.empty() || steps_[segment.id].parent < 0 ? Matrix()
+                                                           : states.at({steps_[segment.id].parent, state});
   }
   bool store(Stage state, const Segment& segment, Matrix& value) override {
     if (!steps_.empty()) states[{segment.id, state}] = value;
@@ -104,7 +106,12 @@ struct Routes {
 class Rehearsal {
  public:
   Rehearsal(const ModelFacts& model, const Tracer& tracer, std::span<const Step> steps, bool narrow)
-      : model_(model), tracer_(tracer), steps_(steps), narrow_(narrow), positions_(steps.size()), leaves_(steps.size(), -1) {}
+      : model_(model),
+        tracer_(tracer),
+        steps_(steps),
+        narrow_(narrow),
+        positions_(steps.size()),
+        leaves_(steps.size(), -1) {}
 
   Routes run(const Progress& progress) && {
     progress("tracing the model's source");
@@ -126,7 +133,8 @@ class Rehearsal {
     }
     if (!unsound_.empty()) {
       routes_.remark = fmt::format(
-          "going on from its cache, the source is off from its own result for the whole sequence by up to {:.2g} "
+          "going on from its cache, the source is off from its own result for the whole sequence by up to "
+          "{:.2g} "
           "in layer{} {}, so the whole sequence was taken as right",
           worst_, unsound_.size() > 1 ? "s" : "", fmt::join(unsound_, ", "));
     }
@@ -145,7 +153,8 @@ class Rehearsal {
     return graph = tracer_.whole(tokens, narrow_);
   }
 
-  // Gives each step a longest sequence that it is part of, unless it is a whole sequence that nothing follows.
+  // Gives each step a longest sequence that it is part of, unless it is a whole sequence that nothing
+  // follows.
   void find_leaves() {
     for (int n = static_cast<int>(steps_.size()) - 1; n >= 0; --n) {
       if (leaves_[n] < 0 && rows(n) > 0 && positions_[n] > 0) {
@@ -169,10 +178,13 @@ class Rehearsal {
     for (WholeRun& sequence : sequences_) {
       if (!block.imports.empty()) sequence.forget(block.imports[0]->id);
     }
-    // Where a token's result depends on how many follow it, as with dynamic RoPE, only the cache says what is meant.
+    // Where a token's result depends on how many follow it, as with dynamic RoPE, only the cache says what is
+    // meant.
     if (of_first > kCausal && !has_cache) {
-      throw InputError(model_.path, fmt::format("{} of a token changes with the tokens after it, so the model is not causal",
-                                                name_of(block.result->id)));
+      throw InputError(
+          model_.path,
+          fmt::format("{} of a token changes with the tokens after it, so the model is not causal",
+                      name_of(block.result->id)));
     }
     if (!has_cache || of_first > kCausal || of_later <= kSameValue) return !has_cache;
     if (block.layer != kNoLayer) unsound_.push_back(block.layer);
@@ -192,7 +204,9 @@ class Rehearsal {
         segments.push_back({static_cast<int>(next), first, rows(next), positions_[next]});
         first += rows(next);
       }
-      const auto rows_in = [&](const Segment& s, TensorId id) { return sequences_[leaves_[s.id]][id].middleRows(s.position, s.rows); };
+      const auto rows_in = [&](const Segment& s, TensorId id) {
+        return sequences_[leaves_[s.id]][id].middleRows(s.position, s.rows);
+      };
       std::vector<Piece> pieces;
       for (const Segment& s : segments) {
         if (s.rows == 0) continue;
@@ -206,7 +220,8 @@ class Rehearsal {
         const auto expected = rows_in(s, block.result->id);
         double& worst = largest.at(s.position > 0 ? 1 : 0);
         for (Index t = 0; t < s.rows; ++t)
-          worst = std::fmax(worst, (result.row(s.first + t) - expected.row(t)).norm() / expected.row(t).norm());
+          worst =
+              std::fmax(worst, (result.row(s.first + t) - expected.row(t)).norm() / expected.row(t).norm());
       }
       std::erase_if(taps.states, [&](const auto& state) {
         return std::ranges::count(steps_.subspan(next), state.first.first, &Step::parent) == 0;
@@ -233,7 +248,8 @@ ModelFacts with_histories(ModelFacts facts, const Routes& routes) {
   for (const StageInfo& stage : facts.schema.all()) {
     if (stage.id.stage == Stage::output && routes.from_history.at(stage.id.layer + 1)) {
       int64_t width = 0;
-      for (const StageInfo* input : BlockFacts(facts.schema, stage.id.layer + 1).imports) width += input->width();
+      for (const StageInfo* input : BlockFacts(facts.schema, stage.id.layer + 1).imports)
+        width += input->width();
       stages.push_back({.id = {stage.id.layer, history_stage()},
                         .kind = StageKind::cache,
                         .row = {width},
@@ -242,7 +258,8 @@ ModelFacts with_histories(ModelFacts facts, const Routes& routes) {
     }
     stages.push_back(stage);
     // Its old rows are then computed again, so they are no exact copies.
-    if (stage.kind == StageKind::window && routes.from_history.at(stage.id.layer + 1)) stages.back().source.reset();
+    if (stage.kind == StageKind::window && routes.from_history.at(stage.id.layer + 1))
+      stages.back().source.reset();
   }
   facts.schema = Schema(std::move(stages), facts.schema.layer_names());
   return facts;
@@ -260,11 +277,13 @@ class Traced : public Reference {
     Routes routes;
     with_threads([&] { routes = Rehearsal(*this, *tracer_, steps, narrow).run(progress); });
     for (const BlockFacts& block : std::span(blocks_).last(2)) {
-      if (const std::string flaw = flaw_of(*routes.one_token, block); !flaw.empty()) throw InputError(path, flaw);
+      if (const std::string flaw = flaw_of(*routes.one_token, block); !flaw.empty())
+        throw InputError(path, flaw);
     }
     for (const BlockFacts& block : std::span(blocks_).first(routes.from_history.size())) {
       for (const GraphPtr& graph : routes.whole) {
-        if (const std::string flaw = graph ? flaw_of(*graph, block) : ""; !flaw.empty()) throw InputError(path, flaw);
+        if (const std::string flaw = graph ? flaw_of(*graph, block) : ""; !flaw.empty())
+          throw InputError(path, flaw);
       }
     }
     ModelFacts facts = with_histories(*this, routes);
@@ -274,7 +293,9 @@ class Traced : public Reference {
   Matrix embed(Pass& pass, std::span<const int32_t> /*tokens, which the graphs have*/) const override {
     return evaluate(pass, blocks_[0], {});
   }
-  Matrix layer(Pass& pass, int index, const Matrix& h) const override { return evaluate(pass, blocks_[index + 1], h); }
+  Matrix layer(Pass& pass, int index, const Matrix& h) const override {
+    return evaluate(pass, blocks_[index + 1], h);
+  }
   Matrix final_norm(Pass& pass, const Matrix& h) const override {
     const Matrix x = pass.inner({Stage::final_norm, "its input"}, h);
     return evaluate_by_row(pass, blocks_[schema.layers() + 1], *routes_.one_token, x);
@@ -293,7 +314,8 @@ class Traced : public Reference {
       Unwatched taps(schema, {});
       Rounding exact;
       Pass pass({}, taps, exact);
-      for (const BlockFacts& block : std::span(blocks_).last(2)) x = evaluate_by_row(pass, block, *one_token, x);
+      for (const BlockFacts& block : std::span(blocks_).last(2))
+        x = evaluate_by_row(pass, block, *one_token, x);
       tokens.push_back(static_cast<int32_t>(ranking(x, 0).front()));
     }
     return {tokens.end() - count, tokens.end()};
@@ -308,22 +330,26 @@ class Traced : public Reference {
 
   bool chooses(int index) const override {
     return std::ranges::any_of(graphs_of(blocks_[index + 1]), [&](const GraphPtr& graph) {
-      return graph && std::ranges::any_of(graph->block(index + 1), [&](int n) { return (*graph)[n].op == Op::choose; });
+      return graph && std::ranges::any_of(graph->block(index + 1),
+                                          [&](int n) { return (*graph)[n].op == Op::choose; });
     });
   }
 
   std::string source_of(int step, int index, Site site) const override {
     const auto block = std::ranges::find_if(blocks_, [&](const BlockFacts& each) {
-      return each.layer == index && (index != kNoLayer || std::ranges::count(each.activations, &schema.at({index, site.stage})) > 0);
+      return each.layer == index &&
+             (index != kNoLayer || std::ranges::count(each.activations, &schema.at({index, site.stage})) > 0);
     });
     const Graph* graph = (block->index > schema.layers() ? routes_.one_token : graphs_of(*block)[step]).get();
     const Node* found = nullptr;
     // A part may be a constant that an earlier block made.
-    for (int n = 0; graph && n < static_cast<int>(graph->size()) && !(found && found->block == block->index); ++n) {
+    for (int n = 0; graph && n < static_cast<int>(graph->size()) && !(found && found->block == block->index);
+         ++n) {
       const Node& node = (*graph)[n];
-      const bool is_it = site.part.empty()
-                             ? node.block == block->index && node.op != Op::load && std::ranges::count(node.stages, site.stage) > 0
-                             : node.place->part == site.part || std::ranges::count(node.place->without, site.part) > 0;
+      const bool is_it = site.part.empty() ? node.block == block->index && node.op != Op::load &&
+                                                 std::ranges::count(node.stages, site.stage) > 0
+                                           : node.place->part == site.part ||
+                                                 std::ranges::count(node.place->without, site.part) > 0;
       if (is_it) found = &node;
     }
     if (found && found->op == Op::store) found = &(*graph)[found->operands[0].sources.back()];
@@ -339,13 +365,15 @@ class Traced : public Reference {
     Matrix inputs = h;
     for (const StageInfo* stage : std::span(block.imports).subspan(block.imports.empty() ? 0 : 1)) {
       inputs.conservativeResize(Eigen::NoChange, inputs.cols() + stage->width());
-      inputs.rightCols(stage->width()) = pass.earlier({Stage::input, "what it reads of an earlier layer"}, stage->id);
+      inputs.rightCols(stage->width()) =
+          pass.earlier({Stage::input, "what it reads of an earlier layer"}, stage->id);
     }
     std::vector<Piece> pieces;
     for (const Segment& segment : pass.segments()) {
-      const Matrix rows = block.imports.empty()                 ? Matrix()
-                          : routes_.from_history[block.index] ? Matrix(pass.extend_cache(history_stage(), segment, inputs))
-                                                              : Matrix(inputs.middleRows(segment.first, segment.rows));
+      const Matrix rows = block.imports.empty() ? Matrix()
+                          : routes_.from_history[block.index]
+                              ? Matrix(pass.extend_cache(history_stage(), segment, inputs))
+                              : Matrix(inputs.middleRows(segment.first, segment.rows));
       if (segment.rows == 0) continue;
       pieces.push_back({&segment, graphs_of(block).at(segment.id).get(), {}});
       Index first = 0;

@@ -10,8 +10,8 @@
 
 namespace firstdiff::reference::traced {
 
-// With `narrow`, the model believes that its activations have 16 bits, so that its casts show what it keeps in
-// f32. Both methods throw InputError for source that cannot be traced.
+// With `narrow`, the model believes that its activations have 16 bits, so that its casts show what it keeps
+// in f32. Both methods throw InputError for source that cannot be traced.
 class Tracer {
  public:
   virtual ~Tracer() = default;

@@ -17,8 +17,6 @@ import re
 import sys
 import tempfile
 import time
-import warnings
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -30,6 +28,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import firstdiff
+from firstdiff._transformers_model import quietly
 from firstdiff.transformers import TransformersEngine
 
 TYPES = sorted(transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
@@ -69,7 +68,11 @@ class Bug(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = func(*args, **(kwargs or {}))
-        if func.overloadpacket.__name__ not in ("add", "mul") or not out.is_floating_point() or out.numel() < 32:
+        if (
+            func.overloadpacket.__name__ not in ("add", "mul")
+            or not out.is_floating_point()
+            or out.numel() < 32
+        ):
             return out
         self.count += 1
         if self.count != self.nth:
@@ -93,7 +96,9 @@ def with_bug(bug: Bug, model: Any) -> Any:
 
 def plant(model: Path, folder: Path, outcome: Outcome) -> None:
     """The first tensor that differs from a clean run, bit for bit, is where the bug must be found."""
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16, attn_implementation="eager")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.bfloat16, attn_implementation="eager"
+    )
     shared: dict[str, Any] = {"scenario": scenario(), "engine_options": OPTIONS, "reference": "transformers"}
     counter, draw = Bug(), random.Random(outcome.kind)
     firstdiff.record(model, with_bug(counter, loaded), out=folder / "clean.h5", **shared)
@@ -119,7 +124,13 @@ def judge(model: Path, outcome: Outcome) -> None:
     for precision in PRECISIONS:
         for stages in (None, "output,logits"):
             report = firstdiff.run(
-                model, "transformers", reference="transformers", scenario=scenario(), precision=precision, engine_options=OPTIONS, stages=stages
+                model,
+                "transformers",
+                reference="transformers",
+                scenario=scenario(),
+                precision=precision,
+                engine_options=OPTIONS,
+                stages=stages,
             )
             remark, first = report.data["scenarios"][0]["remark"], report.first
             if first and remark and first.step > 0:
@@ -128,17 +139,9 @@ def judge(model: Path, outcome: Outcome) -> None:
             if report.verdict != "pass":
                 outcome.problems.append(f"{precision}, {stages or 'every module'}: {report.reason or first}")
             else:
-                outcome.worst[precision] = max(outcome.worst.get(precision, 0), report.data["worst_passing"]["score"])
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    logging: Any = transformers.utils.logging
-    logging.set_verbosity(logging.CRITICAL)
-    logging.disable_progress_bar()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
+                outcome.worst[precision] = max(
+                    outcome.worst.get(precision, 0), report.data["worst_passing"]["score"]
+                )
 
 
 def make_tiny(kind: str, folder: Path) -> Path:
@@ -180,19 +183,41 @@ def table_of(outcomes: list[Outcome]) -> str:
 
     def section(title: str, columns: list[str], rows: list[list[str]]) -> None:
         if rows:
-            lines.extend(["", f"## {title} ({len(rows)})", "", *(f"| {' | '.join(row)} |" for row in [columns, ["---"] * len(columns), *rows])])
+            lines.extend(
+                [
+                    "",
+                    f"## {title} ({len(rows)})",
+                    "",
+                    *(f"| {' | '.join(row)} |" for row in [columns, ["---"] * len(columns), *rows]),
+                ]
+            )
 
     section(
         "transformers' cache disagrees with its own prefill",
         ["Type", "Largest relative difference, in float64"],
         [[each.kind, each.finding] for each in outcomes if each.finding and not each.refusal],
     )
-    section("Not clean", ["Type", "What happens"], [[each.kind, cell(each.problems[0])] for each in outcomes if each.problems and not each.refusal and not each.finding])
-    section("Do not run", ["Type", "Reason"], [[each.kind, cell(each.refusal)] for each in outcomes if each.refusal])
+    section(
+        "Not clean",
+        ["Type", "What happens"],
+        [
+            [each.kind, cell(each.problems[0])]
+            for each in outcomes
+            if each.problems and not each.refusal and not each.finding
+        ],
+    )
+    section(
+        "Do not run",
+        ["Type", "Reason"],
+        [[each.kind, cell(each.refusal)] for each in outcomes if each.refusal],
+    )
     section(
         "Pass",
         ["Type", "Worst score in f32", "In bf16", "The result that was spoilt, and the cause given"],
-        [[each.kind, *(f"{each.worst[precision]:.2f}" for precision in PRECISIONS), each.bug] for each in clean],
+        [
+            [each.kind, *(f"{each.worst[precision]:.2f}" for precision in PRECISIONS), each.bug]
+            for each in clean
+        ],
     )
     return "\n".join(lines) + "\n"
 

@@ -19,7 +19,11 @@ class Weights(nn.Module):
         super().__init__()
         for name, tensor in tensors.items():
             if name.startswith(prefix) and (prefix or not name.startswith(("blk.", "model.layers."))):
-                setattr(self, name.removeprefix(prefix).removesuffix(".weight").replace(".", "_"), nn.Parameter(tensor))
+                setattr(
+                    self,
+                    name.removeprefix(prefix).removesuffix(".weight").replace(".", "_"),
+                    nn.Parameter(tensor),
+                )
 
 
 def rms_norm(x, weight, eps):
@@ -46,7 +50,8 @@ class Rwkv6Layer(Weights):
         delta, size = token_shift("shift_state", x), self.head_size
         low = torch.tanh((x + delta * self.self_attn_time_maa_x) @ self.self_attn_time_maa_w1).chunk(5, -1)
         shifted = {
-            name: x + delta * (getattr(self, f"self_attn_time_maa_{name}") + low[i] @ self.self_attn_time_maa_w2[i])
+            name: x
+            + delta * (getattr(self, f"self_attn_time_maa_{name}") + low[i] @ self.self_attn_time_maa_w2[i])
             for i, name in enumerate("rkvwg")
         }
 
@@ -69,14 +74,21 @@ class Rwkv6Layer(Weights):
             rows.append((state * r[:, t, :, :, None].float()).sum(-2))
         y = mark("scan", (torch.stack(rows, 1) / math.sqrt(size)).to(x.dtype))
         mark("recurrent_state", state)
-        return functional.linear(mark("scan_gated", y * torch.sigmoid(gate)).flatten(2), self.self_attn_o_proj)
+        return functional.linear(
+            mark("scan_gated", y * torch.sigmoid(gate)).flatten(2), self.self_attn_o_proj
+        )
 
 
 class Rwkv6Qwen2(Weights):
     def __init__(self, folder):
-        config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+        config, tensors = (
+            json.loads((folder / "config.json").read_text()),
+            load_file(folder / "model.safetensors"),
+        )
         super().__init__(tensors)
-        self.layers = nn.ModuleList(Rwkv6Layer(tensors, f"model.layers.{i}.") for i in range(config["num_hidden_layers"]))
+        self.layers = nn.ModuleList(
+            Rwkv6Layer(tensors, f"model.layers.{i}.") for i in range(config["num_hidden_layers"])
+        )
         for layer in self.layers:
             layer.eps, layer.head_size = config["rms_norm_eps"], config["head_dim"]
         self.norm = nn.RMSNorm(config["hidden_size"], config["rms_norm_eps"])
@@ -91,17 +103,27 @@ class Rwkv6Qwen2(Weights):
 
 class Rwkv7Layer(Weights):
     def forward(self, h, first_v):
-        x = mark("mixer_norm", functional.layer_norm(h, h.shape[-1:], self.attn_norm, self.attn_norm_bias, self.eps))
+        x = mark(
+            "mixer_norm",
+            functional.layer_norm(h, h.shape[-1:], self.attn_norm, self.attn_norm_bias, self.eps),
+        )
         mixed, first_v = self.time_mix(x, first_v)
         h = mark("mixer_residual", h + mark("mixer_out", mixed))
-        x = mark("mlp_norm", functional.layer_norm(h, h.shape[-1:], self.attn_norm_2, self.attn_norm_2_bias, self.eps))
+        x = mark(
+            "mlp_norm",
+            functional.layer_norm(h, h.shape[-1:], self.attn_norm_2, self.attn_norm_2_bias, self.eps),
+        )
         shifted = x + token_shift("mlp_shift_state", x) * self.channel_mix_lerp_k.flatten()
-        act = mark("mlp_act", torch.relu(mark("mlp_up", functional.linear(shifted, self.channel_mix_key))) ** 2)
+        act = mark(
+            "mlp_act", torch.relu(mark("mlp_up", functional.linear(shifted, self.channel_mix_key))) ** 2
+        )
         return h + mark("mlp_out", functional.linear(act, self.channel_mix_value)), first_v
 
     def low_rank(self, letter, x, function=lambda x: x):
         bias, down, up = (getattr(self, f"time_mix_{letter}{i}", None) for i in range(3))
-        return functional.linear(function(functional.linear(x, down)), up, None if bias is None else bias.flatten())
+        return functional.linear(
+            function(functional.linear(x, down)), up, None if bias is None else bias.flatten()
+        )
 
     def time_mix(self, x, first_v):
         def heads(y):
@@ -114,7 +136,9 @@ class Rwkv7Layer(Weights):
         v = mark("v_proj", heads(functional.linear(x_v, self.time_mix_value)))
         a = torch.sigmoid(mark("a_proj", heads(self.low_rank("a", x_a))))
         gate = mark("gate_proj", heads(self.low_rank("g", x_g, torch.sigmoid)))
-        log_decay = mark("log_decay", heads(-math.exp(-0.5) * torch.sigmoid(self.low_rank("w", x_w, torch.tanh))))
+        log_decay = mark(
+            "log_decay", heads(-math.exp(-0.5) * torch.sigmoid(self.low_rank("w", x_w, torch.tanh)))
+        )
         if first_v is None:
             first_v = v
         else:
@@ -132,9 +156,13 @@ class Rwkv7Layer(Weights):
         y = mark("scan", torch.stack(rows, 1).to(x.dtype))
         mark("recurrent_state", state)
 
-        y = functional.layer_norm(y, y.shape[-1:], eps=64e-5) * heads(self.time_mix_ln) + heads(self.time_mix_ln_bias)
+        y = functional.layer_norm(y, y.shape[-1:], eps=64e-5) * heads(self.time_mix_ln) + heads(
+            self.time_mix_ln_bias
+        )
         bonus = (r * k * heads(self.time_mix_r_k.flatten())).sum(-1, keepdim=True) * v
-        return functional.linear(mark("scan_gated", (y + bonus) * gate).flatten(2), self.time_mix_output), first_v
+        return functional.linear(
+            mark("scan_gated", (y + bonus) * gate).flatten(2), self.time_mix_output
+        ), first_v
 
 
 class Rwkv7(Weights):
@@ -143,7 +171,8 @@ class Rwkv7(Weights):
         tensors = {tensor.name: torch.tensor(tensor.data) for tensor in file.tensors}
         super().__init__(tensors)
         count, self.eps, size = (
-            file.fields[f"rwkv7.{key}"].contents() for key in ("block_count", "attention.layer_norm_epsilon", "wkv.head_size")
+            file.fields[f"rwkv7.{key}"].contents()
+            for key in ("block_count", "attention.layer_norm_epsilon", "wkv.head_size")
         )
         self.layers = nn.ModuleList(Rwkv7Layer(tensors, f"blk.{i}.") for i in range(count))
         for layer in self.layers:

@@ -16,28 +16,53 @@ FAMILIES = [name for name in firstdiff.models() if re.fullmatch(r"tiny:\w+", nam
 # Each fault's model and scenario.
 FAULTS = {
     name: ("tiny:" + model, scenario)
-    for name, model, scenario in re.findall(r"^\| `([\w-]+)` \|.*\| `(\S+)`, `(\S+)` \|", (ROOT / "docs/faults.md").read_text(), re.M)
+    for name, model, scenario in re.findall(
+        r"^\| `([\w-]+)` \|.*\| `(\S+)`, `(\S+)` \|", (ROOT / "docs/faults.md").read_text(), re.M
+    )
 }
 # Its step, layer, stage and cause under the built-in reference, by precision.
-PINNED = {(row[0], row[1]): tuple(row[2:]) for row in map(str.split, (ROOT / "tests/pinned/faults.txt").read_text().splitlines()[1:])}
+PINNED = {
+    (row[0], row[1]): tuple(row[2:])
+    for row in map(str.split, (ROOT / "tests/pinned/faults.txt").read_text().splitlines()[1:])
+}
 SAMPLE = [
-    "stale-residual-buffer", "norm-offset-twice", "decode-at-position-zero", "mask-top-left", "tiled-kv-heads",
-    "bad-cache-offset", "initial-state-ignored", "gelu-for-silu", "token-shift-not-read", "expert-off-by-one",
+    "stale-residual-buffer",
+    "norm-offset-twice",
+    "decode-at-position-zero",
+    "mask-top-left",
+    "tiled-kv-heads",
+    "bad-cache-offset",
+    "initial-state-ignored",
+    "gelu-for-silu",
+    "token-shift-not-read",
+    "expert-off-by-one",
 ]
 
 
 def source_of(model):
-    return {"rwkv6qwen2": rwkv_models.Rwkv6Qwen2, "rwkv7": rwkv_models.Rwkv7}.get(model.split(":")[1], "transformers")
+    return {"rwkv6qwen2": rwkv_models.Rwkv6Qwen2, "rwkv7": rwkv_models.Rwkv7}.get(
+        model.split(":")[1], "transformers"
+    )
 
 
 def outcome(fault, precision):
     """As a row of the pinned file has it."""
     model, scenario = FAULTS[fault]
     timeout = 2 if fault == "spin" else None
-    first = firstdiff.run(model, "cuda-sim", reference=source_of(model), scenario=scenario, precision=precision, fault=fault, timeout=timeout).first
+    first = firstdiff.run(
+        model,
+        "cuda-sim",
+        reference=source_of(model),
+        scenario=scenario,
+        precision=precision,
+        fault=fault,
+        timeout=timeout,
+    ).first
     if first is None:
         return "-", "-", "-", "missed"
-    return *("-" if each is None else str(each) for each in (first.step, first.layer, first.stage)), first.cause
+    return *(
+        "-" if each is None else str(each) for each in (first.step, first.layer, first.stage)
+    ), first.cause
 
 
 @pytest.mark.parametrize("model", FAMILIES)
@@ -61,7 +86,11 @@ def test_the_whole_catalogue(precision):
     wrong = []
     for fault, (model, _) in FAULTS.items():
         # transformers reads no GGUF file as it is stored, so these count as different.
-        found = ("-", "-", "-", "unexplained") if model.endswith((":q4_0", ":gguf")) else outcome(fault, precision)
+        found = (
+            ("-", "-", "-", "unexplained")
+            if model.endswith((":q4_0", ":gguf"))
+            else outcome(fault, precision)
+        )
         pinned = PINNED[fault, precision]
         places += found[:3] == pinned[:3]
         causes += found[3] == pinned[3]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 from arithmetic import Array, round_bits, round_to
-from kernels import Kernels
+from routines import Kernels
 
 
 class NormSkipsChannels(Kernels):

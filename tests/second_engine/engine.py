@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from arithmetic import Array, round_to
 from checkpoint import read_model
-from kernels import Kernels
+from routines import Kernels
 
 
 def rope_frequencies(config: dict[str, Any], head_size: int) -> Array:

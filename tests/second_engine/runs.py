@@ -14,7 +14,7 @@ import numpy as np
 from arithmetic import ANY, KINDS
 from checkpoint import FAMILIES, RandomModel, write_safetensors
 from engine import Engine
-from kernels import Kernels
+from routines import Kernels
 
 Steps = tuple[tuple[int, ...], ...]
 

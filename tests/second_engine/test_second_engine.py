@@ -13,7 +13,7 @@ import numpy as np
 from arithmetic import Arithmetic, round_to
 from checkpoint import FAMILIES, RandomModel, read_safetensors
 from engine import Engine
-from kernels import Kernels
+from routines import Kernels
 from runs import Run, make_steps, random_run, summary
 
 ROOT = Path(__file__).resolve().parents[2]

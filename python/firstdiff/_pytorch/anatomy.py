@@ -121,7 +121,9 @@ def watching(model: torch.nn.Module) -> Iterator[Calls]:
 
     with contextlib.ExitStack() as hooks:
         for path, module in model.named_modules():
-            hooks.enter_context(module.register_forward_pre_hook(functools.partial(begin, path), with_kwargs=True))
+            hooks.enter_context(
+                module.register_forward_pre_hook(functools.partial(begin, path), with_kwargs=True)
+            )
             hooks.enter_context(module.register_forward_hook(end))
         yield calls
 
@@ -135,7 +137,9 @@ def _find_layers(model: torch.nn.Module, calls: Calls, tokens: int) -> list[str]
     kinds = torch.nn.ModuleList | torch.nn.Sequential | torch.nn.ModuleDict
     lists = [each for each in model.named_modules() if each[0] and isinstance(each[1], kinds)]
     # An encoder of images or sound may be larger, but it is not given the tokens.
-    owners = {path.rpartition(".")[0] for path, each in calls.items() if Layout.of(each[0].given or (), tokens)}
+    owners = {
+        path.rpartition(".")[0] for path, each in calls.items() if Layout.of(each[0].given or (), tokens)
+    }
     lists = [each for each in lists if each[0] in owners]
     if not lists:
         raise InputError("its layers cannot be found; keep them in a torch.nn.ModuleList")
@@ -153,9 +157,7 @@ class Anatomy:
     A module whose path within its layer is in `taken` is called "module.PATH".
     """
 
-    def __init__(
-        self, model: torch.nn.Module, passes: Mapping[int, Calls], taken: Container[str]
-    ) -> None:
+    def __init__(self, model: torch.nn.Module, passes: Mapping[int, Calls], taken: Container[str]) -> None:
         self._passes = passes
         self._tokens, prefill = next(iter(passes.items()))
         self.layers = _find_layers(model, prefill, self._tokens)
@@ -169,15 +171,23 @@ class Anatomy:
             layout = self._layout(path, is_head=call.begun > last.ended)
             index = next((i for i, layer in enumerate(self.layers) if path.startswith(layer + ".")), None)
             if index is None:
-                stage = f"module.{path}" if path in taken or path in RESERVED or path.startswith("layers.") else path
+                stage = (
+                    f"module.{path}"
+                    if path in taken or path in RESERVED or path.startswith("layers.")
+                    else path
+                )
                 is_placed = call.ended < first.begun or call.begun > last.ended
             else:
                 stage = path[len(self.layers[index]) + 1 :]
-                stage = f"module.{stage}" if stage in taken or stage in RESERVED or stage[0].isdigit() else stage
+                stage = (
+                    f"module.{stage}" if stage in taken or stage in RESERVED or stage[0].isdigit() else stage
+                )
                 layer = prefill[self.layers[index]][0]
                 is_placed = layer.begun < call.begun < layer.ended
             if layout and is_placed and _WELL_FORMED.fullmatch(stage):
-                self.modules.append(Output(stage if index is None else f"layers.{index}.{stage}", path, layout))
+                self.modules.append(
+                    Output(stage if index is None else f"layers.{index}.{stage}", path, layout)
+                )
                 if call.begun > last.ended and "norm" in type(model.get_submodule(path)).__name__.lower():
                     norms.append(Output("final_norm", path, layout))
 
@@ -189,8 +199,15 @@ class Anatomy:
         self.frame.append(norms[-1] if norms else Output("final_norm", self.layers[-1], stream))
 
     def _stream(self) -> Layout:
-        shapes = {shape for path in self.layers for call in self._passes[self._tokens][path] for shape in (call.given, call.returned)}
-        layouts = {Layout.of(shape, self._tokens) if shape and self._tokens in shape else None for shape in shapes}
+        shapes = {
+            shape
+            for path in self.layers
+            for call in self._passes[self._tokens][path]
+            for shape in (call.given, call.returned)
+        }
+        layouts = {
+            Layout.of(shape, self._tokens) if shape and self._tokens in shape else None for shape in shapes
+        }
         if len(layouts) != 1 or not (layout := layouts.pop()):
             raise InputError(
                 "its layers do not all take and return one tensor of the same shape, with a row for each token"
@@ -203,7 +220,11 @@ class Anatomy:
         if any(part.endswith("experts") for part in path.split(".")[:-1]):
             return None
         made = {tokens: calls.get(path, []) for tokens, calls in self._passes.items()}
-        shapes = {tokens: calls[0].returned for tokens, calls in made.items() if len(calls) == 1 and calls[0].returned}
+        shapes = {
+            tokens: calls[0].returned
+            for tokens, calls in made.items()
+            if len(calls) == 1 and calls[0].returned
+        }
         if len(shapes) != len(made):
             return None
         first = shapes[self._tokens]

@@ -58,21 +58,32 @@ class Arithmetic:
             return True
         return self._recorder.is_static(self._recorder.addresses(x))
 
-    def _each(self, op: Op, operands: Sequence[Any], dtype: torch.dtype, numbers: Sequence[float] = (), noun: str = "") -> Any:
+    def _each(
+        self,
+        op: Op,
+        operands: Sequence[Any],
+        dtype: torch.dtype,
+        numbers: Sequence[float] = (),
+        noun: str = "",
+    ) -> Any:
         recorder = self._recorder
         given = [recorder.addresses(x) for x in operands]
         if any(x.is_complex() for x in given):
             raise Unsupported(f"{op.name} of complex numbers is not modelled")
         given = list(torch.broadcast_tensors(*given))
         site, shape = recorder.site(noun or _NOUNS.get(op, op.name)), given[0].shape
-        made = recorder.add(op, site, given, shape, recorder.held(dtype), numbers, (), recorder.layout(site, shape))
+        made = recorder.add(
+            op, site, given, shape, recorder.held(dtype), numbers, (), recorder.layout(site, shape)
+        )
         return self.value(made, dtype)
 
     def _along(self, op: Op, noun: str, x: Any, axes: Any, keepdim: bool, dtype: torch.dtype) -> Any:
         """Reduces the axes."""
         recorder = self._recorder
         given = recorder.addresses(x)
-        axes = sorted(axis % given.dim() for axis in axes) if axes and given.dim() else list(range(given.dim()))
+        axes = (
+            sorted(axis % given.dim() for axis in axes) if axes and given.dim() else list(range(given.dim()))
+        )
         rest = [axis for axis in range(given.dim()) if axis not in axes]
         shape = [given.shape[axis] for axis in rest]
         rows = given.permute([*rest, *axes]).reshape(*shape, math.prod(given.shape[axis] for axis in axes))
@@ -91,11 +102,15 @@ class Arithmetic:
 
     # Types
 
-    def _rounded(self, x: Any) -> Any:
+    def _rounded(self, x: Any, is_factor: bool = False) -> Any:
         """As an activation."""
         recorder = self._recorder
         addresses = recorder.addresses(x)
-        return recorder.wrap(addresses, x.dtype) if recorder.is_rounded(addresses) else self._each(Op.round, [x], recorder.activations)
+        return (
+            recorder.wrap(addresses, x.dtype)
+            if recorder.is_rounded(addresses)
+            else self._each(Op.round, [x], recorder.activations, [is_factor])
+        )
 
     def cast(self, x: Any, dtype: torch.dtype) -> Any:
         recorder = self._recorder
@@ -122,7 +137,9 @@ class Arithmetic:
         if dtype == torch.bool:
             return self.maximum(a, b)
         made = patterns.rotation(recorder, a, b, recorder.held(dtype))
-        is_mask = isinstance(b, torch.Tensor) and patterns.could_be_mask(recorder, a, b) and weight_of(b) is None
+        is_mask = (
+            isinstance(b, torch.Tensor) and patterns.could_be_mask(recorder, a, b) and weight_of(b) is None
+        )
         if made is None and is_mask and self._is_static(b) and not self._is_static(a):
             made = patterns.masked(recorder, a, recorder.evaluate(recorder.addresses(b)))
         if made is not None:
@@ -149,7 +166,9 @@ class Arithmetic:
         if not isinstance(x, torch.Tensor) or not x.is_complex():
             return x, 0.0
         pairs = torch.view_as_real(self._recorder.addresses(x))
-        return self._recorder.wrap(pairs[..., 0], torch.float32), self._recorder.wrap(pairs[..., 1], torch.float32)
+        return self._recorder.wrap(pairs[..., 0], torch.float32), self._recorder.wrap(
+            pairs[..., 1], torch.float32
+        )
 
     def complex(self, real: Any, imaginary: Any) -> Value:
         parts = torch.broadcast_tensors(self._recorder.addresses(real), self._recorder.addresses(imaginary))
@@ -160,7 +179,9 @@ class Arithmetic:
 
     def _complex_product(self, x: Any, y: Any) -> Value:
         (a, b), (c, d) = self._parts(x), self._parts(y)
-        return self.complex(self.sub(self.mul(a, c), self.mul(b, d)), self.add(self.mul(a, d), self.mul(b, c)))
+        return self.complex(
+            self.sub(self.mul(a, c), self.mul(b, d)), self.add(self.mul(a, d), self.mul(b, c))
+        )
 
     def div(self, a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
         if found := patterns.norm_in_product(a, b, power=0.5):
@@ -168,7 +189,9 @@ class Arithmetic:
         if rounding_mode is None:
             return self._each(Op.divide, [a, b], real_type(a, b), [not self._is_static(b)])
         if result_type(a, b).is_floating_point:
-            return self._stepped(getattr(torch, rounding_mode), self._each(Op.divide, [a, b], result_type(a, b), [False]))
+            return self._stepped(
+                getattr(torch, rounding_mode), self._each(Op.divide, [a, b], result_type(a, b), [False])
+            )
         if rounding_mode != "floor":
             raise NeedsValues("a division of whole numbers that rounds towards zero is not modelled")
         return self._each(Op.floor, [self._each(Op.divide, [a, b], torch.int64, [False])], result_type(a, b))
@@ -184,7 +207,11 @@ class Arithmetic:
 
     def pow(self, x: Any, power: Any) -> Any:
         result = self._each(Op.power, [x, power], result_type(x, power), [not self._is_static(x)])
-        return note(result, patterns.raised(x, power)) if isinstance(power, int | float) and isinstance(result, Value) else result
+        return (
+            note(result, patterns.raised(x, power))
+            if isinstance(power, int | float) and isinstance(result, Value)
+            else result
+        )
 
     def sqrt(self, x: Any) -> Any:
         return note(self._each(Op.sqrt, [x], real_type(x), noun="root"), patterns.raised(x, 0.5))
@@ -203,7 +230,9 @@ class Arithmetic:
         recorder = self._recorder
         if not self._is_static(x):
             raise Unsupported("activations are rounded to whole numbers, whose noise is not modelled")
-        return self.value(recorder.constant(function(recorder.evaluate(recorder.addresses(x)))).contiguous(), x.dtype)
+        return self.value(
+            recorder.constant(function(recorder.evaluate(recorder.addresses(x)))).contiguous(), x.dtype
+        )
 
     def floor(self, x: Any) -> Any:
         return self._stepped(torch.floor, x)
@@ -272,7 +301,7 @@ class Arithmetic:
     def minimum(self, a: Any, b: Any) -> Any:
         return self.choice(self.lt(b, a), b, a)
 
-    def clamp(self, x: Any, min: Any = None, max: Any = None) -> Any:  # noqa: A002
+    def clamp(self, x: Any, min: Any = None, max: Any = None) -> Any:
         x = x if min is None else self.maximum(x, min)
         return x if max is None else self.minimum(x, max)
 
@@ -323,17 +352,29 @@ class Arithmetic:
     def _is_last(self, x: Any, axes: Any, keepdim: bool) -> bool:
         return keepdim and axes is not None and [axis % x.dim() for axis in axes] == [x.dim() - 1]
 
-    def sum(self, x: Any, axes: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
+    def sum(
+        self, x: Any, axes: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+    ) -> Any:
         dtype = dtype or (x.dtype if x.is_floating_point() else torch.int64)
         result = self._along(Op.sum, "total", x, axes, keepdim, dtype)
-        return note(result, patterns.summed(x, mean=False)) if self._is_last(x, axes, keepdim) and x.is_floating_point() else result
+        return (
+            note(result, patterns.summed(x, mean=False))
+            if self._is_last(x, axes, keepdim) and x.is_floating_point()
+            else result
+        )
 
-    def mean(self, x: Any, axes: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
+    def mean(
+        self, x: Any, axes: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+    ) -> Any:
         total = self._along(Op.sum, "total", x, axes, keepdim, torch.float32)
-        result = self._each(Op.divide, [total, x.numel() / max(1, total.numel())], dtype or x.dtype, [False], "mean")
+        result = self._each(
+            Op.divide, [total, x.numel() / max(1, total.numel())], dtype or x.dtype, [False], "mean"
+        )
         return note(result, patterns.summed(x, mean=True)) if self._is_last(x, axes, keepdim) else result
 
-    def var_mean(self, x: Any, axes: Any = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
+    def var_mean(
+        self, x: Any, axes: Any = None, *, correction: float | None = None, keepdim: bool = False
+    ) -> Any:
         mean = self.mean(x, axes, keepdim=True, dtype=torch.float32)
         squares = self.sum(self.pow(self.sub(x, mean), 2), axes, keepdim)
         count = x.numel() / squares.numel() - (1 if correction is None else correction)
@@ -349,13 +390,27 @@ class Arithmetic:
         recorder = self._recorder
         bounds = recorder.wrap(recorder.addresses(ordered).unsqueeze(-2), ordered.dtype)
         values = recorder.wrap(recorder.addresses(x).unsqueeze(-1), x.dtype)
-        return self.sum((self.le if right else self.lt)(bounds, values), [-1], dtype=torch.int32 if out_int32 else torch.int64)
+        return self.sum(
+            (self.le if right else self.lt)(bounds, values),
+            [-1],
+            dtype=torch.int32 if out_int32 else torch.int64,
+        )
 
-    def linalg_vector_norm(self, x: Any, order: float = 2, axes: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
+    def linalg_vector_norm(
+        self,
+        x: Any,
+        order: float = 2,
+        axes: Any = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+    ) -> Any:
         if order == math.inf:
             return self.amax(self.abs(x), axes, keepdim)
         powers = self._each(Op.power, [self.abs(x), order], torch.float32, [False])
-        return self._each(Op.power, [self.sum(powers, axes, keepdim), 1 / order], dtype or x.dtype, [False], "length")
+        return self._each(
+            Op.power, [self.sum(powers, axes, keepdim), 1 / order], dtype or x.dtype, [False], "length"
+        )
 
     def amax(self, x: Any, axes: Any = None, keepdim: bool = False) -> Any:
         return self._along(Op.largest, "maximum", x, axes, keepdim, x.dtype)
@@ -383,7 +438,9 @@ class Arithmetic:
         weights = tuple(each for each in given if each is not None and each.dim() == 1)
         fused = weight is not None and len(weights) == len(given)
         rows = recorder.addresses(x).flatten(-len(shape)).clone()
-        result = patterns.norm(recorder, patterns.Norm(rows, eps, centred=True, weights=weights if fused else ()), x.dtype)
+        result = patterns.norm(
+            recorder, patterns.Norm(rows, eps, centred=True, weights=weights if fused else ()), x.dtype
+        )
         if len(shape) > 1:
             result = recorder.wrap(recorder.addresses(result).reshape(x.shape), x.dtype)
         if not fused:
@@ -411,7 +468,9 @@ class Arithmetic:
             # Until the judge says otherwise, the tokens take the columns in turn.
             numbered = torch.tensor(given[0]) if given else torch.arange(math.prod(shape)) % scores.shape[-1]
             numbered = numbered.long().view(shape)
-            recorder.forks.append(recorder.add(Op.choose, site, [scores], shape, held, numbers, [as_data(numbered.double())]))
+            recorder.forks.append(
+                recorder.add(Op.choose, site, [scores], shape, held, numbers, [as_data(numbered.double())])
+            )
             picks = numbered.movedim(-1, axis).contiguous()
             picks.chosen_in = recorder.block
             return recorder.wrap(recorder.addresses(x).gather(axis, picks), x.dtype), picks
@@ -445,21 +504,37 @@ class Arithmetic:
         """As torch.gather."""
         recorder = self._recorder
         rows, columns = (recorder.addresses(each).movedim(axis, -1) for each in (x, index))
+        is_choice = (
+            x.is_floating_point()
+            and recorder.nodes[recorder.graph.nodes_in(columns.numpy())[0]][0] == Op.choose
+            and columns.stride(0) > 0
+        )
         rows = rows[tuple(slice(size) for size in columns.shape[:-1])]
-        made = recorder.add(Op.take, recorder.site("selection"), [rows, columns], columns.shape, recorder.held(x.dtype))
+        made = recorder.add(
+            Op.take,
+            recorder.site("selection"),
+            [rows, columns],
+            columns.shape,
+            recorder.held(x.dtype),
+            [is_choice],
+        )
         return self.value(made.movedim(-1, axis).contiguous(), x.dtype)
 
     def scattered(self, x: Any, axis: int, index: Any, source: Any, adds: bool) -> Any:
         """As torch.scatter."""
         recorder = self._recorder
         rows, columns, values = recorder.addresses(x), recorder.addresses(index), recorder.addresses(source)
-        values = values.expand(columns.shape) if values.dim() == 0 else values[tuple(map(slice, columns.shape))]
+        values = (
+            values.expand(columns.shape) if values.dim() == 0 else values[tuple(map(slice, columns.shape))]
+        )
         operands = [each.movedim(axis, -1) for each in (rows, columns, values)]
         if operands[0].shape[:-1] != operands[1].shape[:-1]:
             raise Unsupported("a scatter into a part of a tensor is not modelled")
         made = operands[0]
         if columns.numel() > 0:
-            made = recorder.add(Op.put, recorder.site("scatter"), operands, made.shape, recorder.held(x.dtype), [adds])
+            made = recorder.add(
+                Op.put, recorder.site("scatter"), operands, made.shape, recorder.held(x.dtype), [adds]
+            )
         return self.value(made.movedim(-1, axis).contiguous(), x.dtype)
 
     # Products
@@ -503,27 +578,47 @@ class Arithmetic:
         elif getattr(a, "known", None) and a.known.is_weight:
             made = self._experts(recorder.addresses(b).mT, a, transposed=False).mT
         else:
-            held = recorder.held(dtype)
+            held, is_wide = recorder.held(dtype), False
             if held != Held.exact and not (self._is_static(a) and self._is_static(b)):
                 # Tensor cores take factors of the activations' type, whatever the source holds them in.
-                a, b = (each if self._is_static(each) else self._rounded(each) for each in (a, b))
-                held = Held.narrow
+                a, b = (each if self._is_static(each) else self._rounded(each, True) for each in (a, b))
+                held, is_wide = Held.narrow, held == Held.wide
             operands, count = [recorder.addresses(a), recorder.addresses(b)], math.prod(a.shape[:-2])
-            made = recorder.add(Op.product, recorder.site("matrix product"), operands, shape, held, [count])
+            made = recorder.add(
+                Op.product, recorder.site("matrix product"), operands, shape, held, [count, is_wide]
+            )
         return self.value(made.contiguous(), dtype)
 
     bmm = mm
 
     def addmm(self, bias: Any, a: Any, b: Any, *, beta: float = 1, alpha: float = 1) -> Any:
         weight, added = self._matrix_of(b), weight_of(bias)
-        if weight is not None and added is not None and added.shape == weight.shape[1:] and beta == alpha == 1:
-            return self._recorder.wrap(self._linear(self._recorder.addresses(a), weight.T, added), result_type(a, b))
+        if (
+            weight is not None
+            and added is not None
+            and added.shape == weight.shape[1:]
+            and beta == alpha == 1
+        ):
+            return self._recorder.wrap(
+                self._linear(self._recorder.addresses(a), weight.T, added), result_type(a, b)
+            )
         product = self.mm(a, b) if alpha == 1 else self.mul(self.mm(a, b), alpha)
         return product if beta == 0 else self.add(product, bias, alpha=beta)
 
     baddbmm = addmm
 
-    def convolution(self, x: Any, weight: Any, bias: Any, stride: list[int], padding: list[int], dilation: list[int], transposed: bool, _output_padding: list[int], groups: int) -> Any:
+    def convolution(
+        self,
+        x: Any,
+        weight: Any,
+        bias: Any,
+        stride: list[int],
+        padding: list[int],
+        dilation: list[int],
+        transposed: bool,
+        _output_padding: list[int],
+        groups: int,
+    ) -> Any:
         recorder = self._recorder
         if x.dim() != 3 or transposed:
             raise Unsupported("only plain convolutions along one axis are modelled")
@@ -532,9 +627,16 @@ class Arithmetic:
         # [batch, channel, token, tap]
         windows = padded.unfold(2, dilation[0] * (taps - 1) + 1, stride[0])[..., :: dilation[0]]
         if inputs == 1 and outputs == groups:
-            kernel = recorder.wrap(recorder.addresses(weight), torch.float32)
-            terms = self._each(Op.multiply, [recorder.wrap(windows, torch.float32), kernel], torch.float32, [False], "convolution")
-            result = self._along(Op.sum, "convolution's sum", terms, [-1], False, x.dtype)
+            # Tap by tap and with the channels last, each operand is a few long runs of addresses.
+            kernel, total = recorder.addresses(weight)[:, 0], None
+            for tap in range(taps):
+                factors = [
+                    recorder.wrap(each, torch.float32) for each in (windows[..., tap].mT, kernel[:, tap])
+                ]
+                term = self._each(Op.multiply, factors, torch.float32, [False], f"convolution's tap {tap}")
+                dtype = x.dtype if tap == taps - 1 else torch.float32
+                total = self._each(Op.add, [total, term], dtype, noun=f"sum with tap {tap}") if tap else term
+            result = recorder.wrap(recorder.addresses(total).mT.contiguous(), x.dtype)
         else:
             batch, length = windows.shape[0], windows.shape[2]
             columns = windows.transpose(2, 3).reshape(batch * groups, inputs * taps, length)
@@ -543,17 +645,26 @@ class Arithmetic:
             result = recorder.wrap(recorder.addresses(product).reshape(batch, outputs, length), x.dtype)
         if bias is None:
             return result
-        return self._each(Op.add, [result, recorder.wrap(recorder.addresses(bias)[:, None], x.dtype)], x.dtype, noun="sum with the bias")
+        return self._each(
+            Op.add,
+            [result, recorder.wrap(recorder.addresses(bias)[:, None], x.dtype)],
+            x.dtype,
+            noun="sum with the bias",
+        )
 
-    def linalg_solve_triangular(self, a: Any, b: Any, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Any:
+    def linalg_solve_triangular(
+        self, a: Any, b: Any, *, upper: bool, left: bool = True, unitriangular: bool = False
+    ) -> Any:
         recorder = self._recorder
         if not left or a.shape[:-2] != b.shape[:-2]:
             raise Unsupported("only systems A X = B with as many of each are modelled")
-        matrices, sides = (recorder.addresses(self._rounded(each)) for each in (a, b))
+        matrices, sides = (recorder.addresses(self._rounded(each, True)) for each in (a, b))
         if upper:
             matrices, sides = matrices.flip(-2, -1), sides.flip(-2)
         matrices = matrices.tril()
         if unitriangular:
             matrices.diagonal(dim1=-2, dim2=-1).copy_(recorder.scalar(1.0))
-        made = recorder.add(Op.solve, recorder.site("triangular solve"), [matrices, sides], b.shape, Held.narrow)
+        made = recorder.add(
+            Op.solve, recorder.site("triangular solve"), [matrices, sides], b.shape, Held.narrow
+        )
         return recorder.wrap(made.flip(-2) if upper else made, b.dtype)

@@ -16,17 +16,35 @@ from .recorder import Addresses, Known, NeedsValues, Recorder, Unsupported, Valu
 
 # By name, the places of the arguments whose values are moved. The others are sizes, axes and indices.
 _MOVES = {
-    **dict.fromkeys(["cat", "stack", "clone", "repeat", "roll", "flip", "tril", "triu", "diag_embed", "zero"], (0,)),
+    **dict.fromkeys(
+        ["cat", "stack", "clone", "repeat", "roll", "flip", "tril", "triu", "diag_embed", "zero"], (0,)
+    ),
     **dict.fromkeys(["_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "narrow_copy"], (0,)),
-    **dict.fromkeys(["index", "index_select", "gather", "masked_select", "reflection_pad1d", "replication_pad1d"], (0,)),
+    **dict.fromkeys(
+        ["index", "index_select", "gather", "masked_select", "reflection_pad1d", "replication_pad1d"], (0,)
+    ),
     **dict.fromkeys(["copy", "fill", "slice_scatter", "select_scatter"], (0, 1)),
     **dict.fromkeys(["masked_fill", "masked_scatter", "index_put", "constant_pad_nd"], (0, 2)),
     **dict.fromkeys(["scatter", "index_copy", "index_fill"], (0, 3)),
     "where": (1, 2),
 }
-_LIKE = {"zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_empty", "new_full", "new_empty_strided"}
+_LIKE = {
+    "zeros_like",
+    "ones_like",
+    "empty_like",
+    "full_like",
+    "new_zeros",
+    "new_ones",
+    "new_empty",
+    "new_full",
+    "new_empty_strided",
+}
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias"}
-_ALIASES = {"bitwise_not": "logical_not", "bitwise_and": "logical_and", "bitwise_or": "logical_or"}  # of truth values
+_ALIASES = {
+    "bitwise_not": "logical_not",
+    "bitwise_and": "logical_and",
+    "bitwise_or": "logical_or",
+}  # of truth values
 
 
 def _tensors_in(args: Any) -> list[torch.Tensor]:
@@ -46,7 +64,9 @@ def _is_real(x: torch.Tensor) -> bool:
 @functools.cache
 def _is_composite(func: Any) -> bool:
     """Whether PyTorch defines it by other operations."""
-    return func.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd")
+    return func.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(
+        func.name(), "CompositeImplicitAutograd"
+    )
 
 
 def _current(arg: Any) -> Any:
@@ -107,7 +127,11 @@ class Tracing(TorchDispatchMode):
             exact = func(*args, **{**kwargs, "dtype": torch.float64})
         else:
             exact = result
-        made = self._positions(exact) if name in ("_to_copy", "arange") and not recorder.sites.rotations else None
+        made = (
+            self._positions(exact)
+            if name in ("_to_copy", "arange") and not recorder.sites.rotations
+            else None
+        )
         return recorder.wrap(recorder.constant(exact).contiguous() if made is None else made, result.dtype)
 
     def _positions(self, numbers: torch.Tensor) -> Addresses | None:
@@ -118,7 +142,10 @@ class Tracing(TorchDispatchMode):
         offsets = (numbers.flatten() - torch.arange(numbers.numel()) - recorder.position).unique()
         if len(offsets) > 1 or not 0 <= offsets[0] <= 2:  # Some models start at 2.
             return None
-        site, data = recorder.site("the position code", whole=True), as_data(numbers.to(torch.float64, copy=True))
+        site, data = (
+            recorder.site("the position code", whole=True),
+            as_data(numbers.to(torch.float64, copy=True)),
+        )
         return recorder.add(Op.positions, site, [], numbers.shape, data=[data])
 
     def _view(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -137,7 +164,9 @@ class Tracing(TorchDispatchMode):
             return self._view_of_picked(x, viewed(torch.empty_strided(x.shape, x.stride(), device="meta")))
         if x.known is not None and not x.known.is_copy:
             known, result = x.known, viewed(x.known.values)
-            wrap: Callable[[Any], Value] = lambda each: Value.of(dataclasses.replace(known, values=each), dtype)  # noqa: E731
+            wrap: Callable[[Any], Value] = lambda each: Value.of(
+                dataclasses.replace(known, values=each), dtype
+            )
         else:
             result, wrap = viewed(self._writable(x)), lambda each: recorder.wrap(each, dtype)
         return wrap(result) if isinstance(result, torch.Tensor) else [wrap(each) for each in result]
@@ -145,14 +174,22 @@ class Tracing(TorchDispatchMode):
     def _view_of_picked(self, x: Value, view: torch.Tensor) -> Value:
         assert x.known is not None
         is_same = view.shape == x.shape and view.stride() == x.stride()
-        if not is_same and (view.shape, view.stride()) != (x.shape[:1] + x.shape[:0:-1], x.stride()[:1] + x.stride()[:0:-1]):
+        if not is_same and (view.shape, view.stride()) != (
+            x.shape[:1] + x.shape[:0:-1],
+            x.stride()[:1] + x.stride()[:0:-1],
+        ):
             raise NeedsValues("an expert's weights are used other than in a matrix product")
         result = Value.shaped(view, x.dtype)
-        result.known, result.picked = x.known if is_same else dataclasses.replace(x.known, values=x.known.values.mT), x.picked
+        result.known, result.picked = (
+            x.known if is_same else dataclasses.replace(x.known, values=x.known.values.mT),
+            x.picked,
+        )
         return result
 
     def _known(self, x: torch.Tensor, is_copy: bool = False) -> Value:
-        return Value.of(Known(x, "a constant", is_weight=False, is_sinusoid=is_sinusoid(x), is_copy=is_copy), x.dtype)
+        return Value.of(
+            Known(x, "a constant", is_weight=False, is_sinusoid=is_sinusoid(x), is_copy=is_copy), x.dtype
+        )
 
     def _writable(self, x: Value) -> Addresses:
         """The addresses of a tensor that is not a weight or a buffer, which views of it share."""
@@ -190,7 +227,11 @@ class Tracing(TorchDispatchMode):
         if name in _LIKE:
             dtype = kwargs.get("dtype") or x.dtype
             exact = dtype.is_floating_point
-            made = func(torch.zeros(()).expand(x.shape), *args[1:], **{**kwargs, "dtype": torch.float64 if exact else dtype})
+            made = func(
+                torch.zeros(()).expand(x.shape),
+                *args[1:],
+                **{**kwargs, "dtype": torch.float64 if exact else dtype},
+            )
             made = (made.zero_() if "empty" in name else made).contiguous()
             return self._recorder.wrap(self._recorder.constant(made).contiguous(), dtype) if exact else made
         if name in _MOVES and func is not None:
@@ -207,7 +248,9 @@ class Tracing(TorchDispatchMode):
         recorder = self._recorder
         places = [place for place in _MOVES[name] if place < len(args)]
         if any(isinstance(x, Value) for x in _tensors_in(a for i, a in enumerate(args) if i not in places)):
-            raise NeedsValues(f"{name} with a mask or an index that depends on the activations is not modelled")
+            raise NeedsValues(
+                f"{name} with a mask or an index that depends on the activations is not modelled"
+            )
         if kwargs.get("reduce"):
             raise Unsupported(f"{name} with the argument reduce is not modelled")
         moved = args[0] if name in ("cat", "stack") else [args[place] for place in places]
@@ -243,7 +286,11 @@ class Tracing(TorchDispatchMode):
     def _aten_clone(self, x: Any, **options: Any) -> Any:
         if (weight := patterns.weight_of(x)) is not None and weight.dim() > 1:
             return Value.of(x.known, x.dtype) if weight.is_contiguous() else NotImplemented
-        shared = patterns.shared_heads(self._recorder, self._recorder.addresses(x)) if x.is_floating_point() else None
+        shared = (
+            patterns.shared_heads(self._recorder, self._recorder.addresses(x))
+            if x.is_floating_point()
+            else None
+        )
         return NotImplemented if shared is None else self._recorder.wrap(shared, x.dtype)
 
     def _aten_local_scalar_dense(self, x: Any) -> Any:
@@ -266,49 +313,71 @@ class Tracing(TorchDispatchMode):
         if isinstance(index, Value):
             rows = recorder.addresses(index)
         elif index.numel() > 0 and not 0 <= index.min() <= index.max() < len(weight):
-            raise Unsupported(f"row {int(index.max())} of {table.known.name} is read, which has {len(weight)}")
+            raise Unsupported(
+                f"row {int(index.max())} of {table.known.name} is read, which has {len(weight)}"
+            )
         else:
             positions = None if index.flatten().tolist() == recorder.tokens else self._positions(index)
             rows = recorder.constant(index) if positions is None else positions
         site, shape = recorder.site("lookup"), (*index.shape, weight.shape[1])
         layout = recorder.layout(site, shape, shape[-1])
-        made = recorder.add(Op.lookup, site, [rows[..., None]], shape, Held.narrow, (), [recorder.data(weight)], layout)
+        made = recorder.add(
+            Op.lookup, site, [rows[..., None]], shape, Held.narrow, (), [recorder.data(weight)], layout
+        )
         return recorder.wrap(made, table.dtype)
 
     def _aten_index(self, x: Any, indices: list[Any]) -> Any:
         recorder, axis, index = self._recorder, len(indices) - 1, indices[-1]
-        is_simple = all(each is None for each in indices[:-1]) and index.dtype not in (torch.bool, torch.uint8)
+        is_simple = all(each is None for each in indices[:-1]) and index.dtype not in (
+            torch.bool,
+            torch.uint8,
+        )
         weight = patterns.weight_of(x)
         if weight is not None and is_simple and axis == 0 and weight.dim() == 2:
             return self._aten_embedding(x, index if isinstance(index, Value) else index % len(weight))
         if not any(isinstance(each, Value) for each in indices):
             if isinstance(x, Value) and x.known and x.picked is None:
-                return Value.of(dataclasses.replace(x.known, values=torch.ops.aten.index(x.known.values, indices)), x.dtype)
+                return Value.of(
+                    dataclasses.replace(x.known, values=torch.ops.aten.index(x.known.values, indices)),
+                    x.dtype,
+                )
             return self._arithmetic.value(torch.ops.aten.index(recorder.addresses(x), indices), x.dtype)
         if not is_simple:
-            raise NeedsValues("indexing by a mask or by several indices that depend on the activations is not modelled")
+            raise NeedsValues(
+                "indexing by a mask or by several indices that depend on the activations is not modelled"
+            )
         if weight is not None and axis == 0 and weight.dim() == 3 and index.dim() == 1:
             stack = Value.shaped(torch.empty(len(index), *weight.shape[1:], device="meta"), x.dtype)
             stack.known, stack.picked = x.known, index
             return stack
         rows = recorder.wrap(recorder.addresses(x), x.dtype)
         taken = self._arithmetic.gathered(rows, axis, self._along_axis(index, axis, x.shape))
-        return recorder.wrap(recorder.addresses(taken).reshape(*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]), x.dtype)
+        return recorder.wrap(
+            recorder.addresses(taken).reshape(*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]), x.dtype
+        )
 
     def _along_axis(self, index: Any, axis: int, shape: Any) -> Value:
         """The index of torch.gather that does what this one does for a single axis."""
         axis %= len(shape)
         numbers = self._recorder.addresses(index).reshape([-1 if i == axis else 1 for i in range(len(shape))])
-        return self._recorder.wrap(numbers.expand([-1 if i == axis else size for i, size in enumerate(shape)]), torch.int64)
+        return self._recorder.wrap(
+            numbers.expand([-1 if i == axis else size for i, size in enumerate(shape)]), torch.int64
+        )
 
     def _aten_index_select(self, x: Any, axis: int, index: Any) -> Any:
-        return self._aten_index(x, [*[None] * (axis % x.dim()), index if isinstance(index, Value) else index.reshape(-1)])
+        return self._aten_index(
+            x, [*[None] * (axis % x.dim()), index if isinstance(index, Value) else index.reshape(-1)]
+        )
 
     def _aten_gather(self, x: Any, axis: int, index: Any, **_: Any) -> Any:
         return self._arithmetic.gathered(x, axis, index) if isinstance(index, Value) else NotImplemented
 
     def _aten_scatter(self, x: Any, axis: int, index: Any, source: Any, **options: Any) -> Any:
-        return self._arithmetic.scattered(x, axis, index, source, adds=False) if isinstance(index, Value) and not options else NotImplemented
+        return (
+            self._arithmetic.scattered(x, axis, index, source, adds=False)
+            if isinstance(index, Value) and not options
+            else NotImplemented
+        )
 
     def _aten_scatter_add(self, x: Any, axis: int, index: Any, source: Any) -> Any:
         return self._arithmetic.scattered(x, axis, index, source, adds=True)
@@ -321,11 +390,21 @@ class Tracing(TorchDispatchMode):
         if not accumulate and not any(isinstance(each, Value) for each in indices):
             return NotImplemented
         index = indices[0]
-        if len(indices) == 1 and index.dtype == torch.bool and source.numel() == 1 and index.shape == x.shape and not accumulate:
+        if (
+            len(indices) == 1
+            and index.dtype == torch.bool
+            and source.numel() == 1
+            and index.shape == x.shape
+            and not accumulate
+        ):
             return self._arithmetic.cast(self._arithmetic.choice(index, source, x), x.dtype)
         if len(indices) > 1 or index.dim() != 1 or index.dtype == torch.bool:
-            raise NeedsValues("a write by a mask or by several indices that depend on the activations is not modelled")
-        values = self._recorder.wrap(self._recorder.addresses(source).expand(len(index), *x.shape[1:]), x.dtype)
+            raise NeedsValues(
+                "a write by a mask or by several indices that depend on the activations is not modelled"
+            )
+        values = self._recorder.wrap(
+            self._recorder.addresses(source).expand(len(index), *x.shape[1:]), x.dtype
+        )
         return self._arithmetic.scattered(x, 0, self._along_axis(index, 0, x.shape), values, accumulate)
 
     def _aten_where(self, condition: Any, a: Any, b: Any) -> Any:
@@ -342,9 +421,15 @@ class Tracing(TorchDispatchMode):
 
     def _mask(self, x: Any, hidden: torch.Tensor, value: float) -> Any:
         recorder = self._recorder
-        if value >= 0 or not patterns.could_be_mask(recorder, x, hidden) or recorder.is_static(recorder.addresses(x)):
+        if (
+            value >= 0
+            or not patterns.could_be_mask(recorder, x, hidden)
+            or recorder.is_static(recorder.addresses(x))
+        ):
             return NotImplemented
-        made = patterns.masked(recorder, x, torch.zeros(hidden.shape, dtype=torch.float64).masked_fill(hidden, value))
+        made = patterns.masked(
+            recorder, x, torch.zeros(hidden.shape, dtype=torch.float64).masked_fill(hidden, value)
+        )
         return NotImplemented if made is None else recorder.wrap(made, x.dtype)
 
     def _aten_convert_element_type(self, x: Any, dtype: torch.dtype) -> Any:

@@ -141,7 +141,8 @@ def _learn_rotation(recorder: Recorder, straight: Scaled, turned: Scaled) -> tup
         return None
     pairs = slice(0, size, 2) if neighbours else slice(size // 2)
     cos, sin = (
-        recorder.evaluate(layout.by_token(each.factor.expand(x.shape))[1, 0, pairs]) for each in (straight, turned)
+        recorder.evaluate(layout.by_token(each.factor.expand(x.shape))[1, 0, pairs])
+        for each in (straight, turned)
     )
     frequencies = torch.atan2(sin, cos)
     ratio = float(frequencies[0] / frequencies[1]) if size > 2 else math.nan
@@ -183,8 +184,12 @@ def masked(recorder: Recorder, scores: Value, added: torch.Tensor) -> Addresses 
     added = added.reshape(added.shape[-2:])
     seen, length = added == 0, recorder.position + len(recorder.tokens)
     count = int(seen[-1].sum())
-    distance = torch.arange(recorder.position, length)[:, None] - torch.arange(length - added.shape[1], length)
-    if not torch.equal(seen, (distance >= 0) & (distance < count)) or not bool((seen | (added < _HIDDEN)).all()):
+    distance = torch.arange(recorder.position, length)[:, None] - torch.arange(
+        length - added.shape[1], length
+    )
+    if not torch.equal(seen, (distance >= 0) & (distance < count)) or not bool(
+        (seen | (added < _HIDDEN)).all()
+    ):
         return None
     numbers = [count if count < length else 0, -math.inf if bool(seen.all()) else float(added.min())]
     site = recorder.site("the mask", whole=True)
@@ -202,4 +207,6 @@ def shared_heads(recorder: Recorder, x: Addresses) -> Addresses | None:
     numbers = [x.shape[axis - 1] * x.shape[axis], x.shape[axis - 1]]
     shape = (*x.shape[: axis + 1], heads.shape[-1])
     held = Held.narrow if recorder.is_rounded(heads) else Held.wide
-    return recorder.add(Op.share, recorder.site("the repeat", whole=True), [heads], shape, held, numbers).reshape(x.shape)
+    return recorder.add(
+        Op.share, recorder.site("the repeat", whole=True), [heads], shape, held, numbers
+    ).reshape(x.shape)

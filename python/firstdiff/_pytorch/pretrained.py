@@ -21,6 +21,7 @@ from .._transformers_model import (
     has_common_names,
     holds,
     load_pretrained,
+    quietly,
     read_config,
     require_release,
     states_of,
@@ -41,8 +42,13 @@ class Pretrained(Caller):
 
     def adapt(self, twin: Any) -> None:
         # batched_mm picks each token's matrices by number, so the graph is the same whichever they are.
-        for config in {id(each.config): each.config for each in twin.modules() if hasattr(each, "config")}.values():
-            config._attn_implementation_internal, config._experts_implementation_internal = "eager", "batched_mm"
+        for config in {
+            id(each.config): each.config for each in twin.modules() if hasattr(each, "config")
+        }.values():
+            config._attn_implementation_internal, config._experts_implementation_internal = (
+                "eager",
+                "batched_mm",
+            )
 
     def taken_names(self, twin: Any) -> Sequence[str]:
         return _native.common_stages() if has_common_names(twin) else ()
@@ -61,14 +67,15 @@ class Pretrained(Caller):
         return tap_activations(twin, tap) if has_common_names(twin) else contextlib.nullcontext()
 
     def call_plainly(self, model: Any, tokens: torch.Tensor) -> Any:
-        return model(input_ids=tokens, use_cache=False)
+        with quietly():
+            return model(input_ids=tokens, use_cache=False)
 
     def call(self, twin: Any, tokens: torch.Tensor, stages: Stages, cache: Any) -> tuple[Any, Any]:
         if not self.has_cache:
             return self.call_plainly(twin, tokens), None
         if cache is None:
             cache = transformers.DynamicCache(config=twin.config)
-        with _traced_cache(cache, twin, stages):
+        with quietly(), _traced_cache(cache, twin, stages):
             output = twin(input_ids=tokens, use_cache=True, **{cache_argument(twin): cache})
         if not holds(output, cache):
             raise Unsupported("it does not keep its states in the cache that it is given")
@@ -101,7 +108,11 @@ def _traced_cache(cache: Any, twin: Any, stages: Stages) -> Iterator[None]:
                 addresses = torch.zeros(state.tensor.shape, dtype=torch.float64)
                 state.view(addresses).copy_(stages.load(state.name, tuple(state.view(addresses).shape)))
                 vars(state.tensor).update(addresses=addresses, recorder=recorder)
-    appended = {index: layer for index, layer in enumerate(cache.layers) if isinstance(layer, transformers.DynamicLayer)}
+    appended = {
+        index: layer
+        for index, layer in enumerate(cache.layers)
+        if isinstance(layer, transformers.DynamicLayer)
+    }
     for index, layer in appended.items():
         layer.update = functools.partial(_update, layer, index, stages)  # type: ignore[method-assign]
     yield
@@ -115,7 +126,12 @@ def _traced_cache(cache: Any, twin: Any, stages: Stages) -> Iterator[None]:
 
 def _widen_buffers(model: Any) -> None:
     """Computes again, in float64, the buffers that the model computed as it loaded, such as RoPE's frequencies."""
-    owners = {each: owner for owner in model.modules() if isinstance(owner, transformers.PreTrainedModel) for each in owner.modules()}
+    owners = {
+        each: owner
+        for owner in model.modules()
+        if isinstance(owner, transformers.PreTrainedModel)
+        for each in owner.modules()
+    }
     for module, owner in owners.items():
         buffers = {name: module._buffers[name] for name in module._non_persistent_buffers_set}
         buffers = {name: x for name, x in buffers.items() if x is not None and x.is_floating_point()}
@@ -127,7 +143,9 @@ def _widen_buffers(model: Any) -> None:
             owner._init_weights(twin)
         for name, narrow in buffers.items():
             wide, step = twin._buffers[name], torch.finfo(narrow.dtype).eps
-            if wide.shape == narrow.shape and torch.allclose(wide.double(), narrow.double(), rtol=max(step, 1e-4), atol=1e-2 * (narrow.dim() > 1)):
+            if wide.shape == narrow.shape and torch.allclose(
+                wide.double(), narrow.double(), rtol=max(step, 1e-4), atol=1e-2 * (narrow.dim() > 1)
+            ):
                 module._buffers[name] = wide
 
 
@@ -148,7 +166,9 @@ def _load_as_stored(folder: Path, trusted: bool) -> Any:
     model = load(dtype=_TYPES[usual])
     weights = model.state_dict(keep_vars=True)
     for kind, name, tensors in stored:
-        if kind == usual or torch.equal(exact := tensors.get_tensor(name), exact.to(_TYPES[usual]).to(exact.dtype)):
+        if kind == usual or torch.equal(
+            exact := tensors.get_tensor(name), exact.to(_TYPES[usual]).to(exact.dtype)
+        ):
             continue
         same = [x for x in weights.values() if x.shape == exact.shape and torch.equal(x, exact.to(x.dtype))]
         if len(same) != 1:

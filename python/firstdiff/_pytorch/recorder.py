@@ -27,7 +27,17 @@ _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.
 _HELPERS = tuple(os.path.join("transformers", name) for name in ("activations.py", "pytorch_utils.py"))
 _ORDINALS = ("", "second ", "third ", "fourth ", "fifth ", "sixth ")
 # Their results are rounded as activations, whatever the source holds them in.
-_ROUNDING = {Op.norm, Op.activate, Op.linear, Op.experts, Op.product, Op.solve, Op.copy, Op.lookup, Op.constant}
+_ROUNDING = {
+    Op.norm,
+    Op.activate,
+    Op.linear,
+    Op.experts,
+    Op.product,
+    Op.solve,
+    Op.copy,
+    Op.lookup,
+    Op.constant,
+}
 
 
 class Unsupported(Exception):
@@ -125,7 +135,11 @@ def as_data(values: torch.Tensor) -> Data:
     if dense.dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
         raise Unsupported(f"a weight is stored as {dense.dtype}")
     name = str(dense.dtype).removeprefix("torch.")
-    return name, tuple(dense.shape), dense.reshape(-1).as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
+    return (
+        name,
+        tuple(dense.shape),
+        dense.reshape(-1).as_strided([dense.numel()], [1]).view(torch.uint8).numpy(),
+    )
 
 
 class Recorder:
@@ -204,7 +218,9 @@ class Recorder:
         rows = tokens if layout else size // (shape[-1] if shape else 1)
         key = site.key if layout or is_cache else -1
         arrays = [x.numpy() for x in operands]
-        node = self.graph.add(op, held, rows, size // rows, self.block, key, site.place, arrays, numbers, data)
+        node = self.graph.add(
+            op, held, rows, size // rows, self.block, key, site.place, arrays, numbers, data
+        )
         self.graph.data += data
         self.nodes.append((op, held, self.block, key))
         if key in self.sites.exports:
@@ -235,7 +251,9 @@ class Recorder:
     def scalar(self, value: float) -> Addresses:
         if value not in self._scalars:
             data = [as_data(torch.tensor([value], dtype=torch.float64))]
-            self._scalars[value] = self.add(Op.constant, Site(Place("a constant", ""), -1), [], (), data=data).item()
+            self._scalars[value] = self.add(
+                Op.constant, Site(Place("a constant", ""), -1), [], (), data=data
+            ).item()
         return torch.scalar_tensor(self._scalars[value], dtype=torch.float64)
 
     def data(self, values: torch.Tensor) -> Data:
@@ -264,9 +282,14 @@ class Recorder:
     def _of_known(self, known: Known) -> Addresses:
         values = known.values
         if values.is_complex():
-            pairs = Known(torch.view_as_real(values.resolve_conj()), known.name, known.is_weight, known.is_sinusoid)
+            pairs = Known(
+                torch.view_as_real(values.resolve_conj()), known.name, known.is_weight, known.is_sinusoid
+            )
             return torch.view_as_complex(self._of_known(pairs).contiguous())
-        unexpanded = [min(size, 1) if stride == 0 else size for size, stride in zip(values.shape, values.stride(), strict=True)]
+        unexpanded = [
+            min(size, 1) if stride == 0 else size
+            for size, stride in zip(values.shape, values.stride(), strict=True)
+        ]
         distinct = values.as_strided(unexpanded, values.stride())
         site = self.site(known.name, whole=True)
         if known.is_weight:

@@ -9,19 +9,28 @@ import json
 import re
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from .. import _native
 from .._errors import InputError, describe
 from .._native import Graph
 from .anatomy import Anatomy, Calls, Layout, probe_lengths, probe_tokens, result_of, watching
 from .dispatch import Tracing
-from .recorder import Known, NeedsValues, Recorder, Sites, Unsupported, Value, is_model_code, is_sinusoid, line_of
+from .recorder import (
+    Known,
+    NeedsValues,
+    Recorder,
+    Sites,
+    Unsupported,
+    Value,
+    is_model_code,
+    is_sinusoid,
+    line_of,
+)
 from .stages import Stages, exports_of, schema_of
 
 Choices = dict[int, list[list[float]]]  # by block
@@ -83,7 +92,12 @@ class _ExactLiterals(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, function: Any, _types: object, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        if function in (torch.tensor, torch.as_tensor) and args and not isinstance(args[0], torch.Tensor) and result.is_floating_point():
+        if (
+            function in (torch.tensor, torch.as_tensor)
+            and args
+            and not isinstance(args[0], torch.Tensor)
+            and result.is_floating_point()
+        ):
             return torch.tensor(args[0], dtype=torch.float64).to(result.dtype)
         return result
 
@@ -97,8 +111,12 @@ def _twin_of(model: torch.nn.Module, activations: torch.dtype) -> torch.nn.Modul
     memo: dict[int, Any] = {}
     for name, weight in model.named_parameters():
         if not weight.is_floating_point():
-            raise InputError(f"{name} is stored as {weight.dtype}; give the model with its weights dequantised")
-        memo[id(weight)] = Value.of(Known(weight.detach(), "the weight " + _within_layer(name), True), activations)
+            raise InputError(
+                f"{name} is stored as {weight.dtype}; give the model with its weights dequantised"
+            )
+        memo[id(weight)] = Value.of(
+            Known(weight.detach(), "the weight " + _within_layer(name), True), activations
+        )
     for name, buffer in model.named_buffers():
         if buffer.is_floating_point() or buffer.is_complex():
             values = buffer.detach().cpu()
@@ -119,6 +137,9 @@ def _running(twin: torch.nn.Module, recorder: Recorder) -> Iterator[None]:
                 enter = functools.partial(lambda name, *_: recorder.modules.append(name), _within_layer(path))
                 undo.enter_context(module.register_forward_pre_hook(enter))
                 undo.enter_context(module.register_forward_hook(lambda *_: recorder.modules.__delitem__(-1)))
+            # The tensors are small, and torch's threads would spin between them.
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
             with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), _ExactLiterals(), Tracing(recorder):
                 yield
     finally:
@@ -137,7 +158,11 @@ def _logits_in(output: Any) -> torch.Tensor:
 def _refusal(error: Exception) -> str:
     frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     where = next((line_of(code, line) for code, line in reversed(frames) if is_model_code(code)), "")
-    why = str(error) if isinstance(error, Unsupported | InputError) else f"tracing it fails with {describe(error)}"
+    why = (
+        str(error)
+        if isinstance(error, Unsupported | InputError)
+        else f"tracing it fails with {describe(error)}"
+    )
     return why + (f" ({where})" if where else "")
 
 
@@ -163,14 +188,20 @@ class Source:
                 self._sites.exports = exports
                 layers, _ = self._trace(tokens)
             head, _ = self._trace([0])
-            if not torch.allclose(self._last_logits(1), self._last_logits(3), rtol=1e-9, atol=1e-9, equal_nan=True):
-                raise Unsupported("what follows its last layer does not treat each token alone; make that a layer")
+            if not torch.allclose(
+                self._last_logits(1), self._last_logits(3), rtol=1e-9, atol=1e-9, equal_nan=True
+            ):
+                raise Unsupported(
+                    "what follows its last layer does not treat each token alone; make that a layer"
+                )
             twin = self._twin(True)
             kinds = [type(twin.get_submodule(path)).__name__ for path in self._anatomy.layers]
             paths = {each.name: each.path for each in self._anatomy.modules}
             paths |= {f"layers.{index}.output": path for index, path in enumerate(self._anatomy.layers)}
             self.schema = json.dumps({"layers": kinds, "tensors": schema_of(layers, head, paths)})
-            self._chains = {name: names for each in (layers, head) for names in each.own_names() for name in names}
+            self._chains = {
+                name: names for each in (layers, head) for names in each.own_names() for name in names
+            }
         self.vocabulary = head.rows["logits"][-1]
         self.conventions = caller.conventions(twin)
         self.conventions += ["rope-frequencies-bf16", "rope-frequencies-f16"] if self._sites.rotations else []
@@ -202,7 +233,9 @@ class Source:
             after[index] = position + len(tokens), cache
         return graphs
 
-    def _graph(self, tokens: list[int], narrow: bool, position: int, cache: Any, choices: Choices | None = None) -> tuple[Graph, Any]:
+    def _graph(
+        self, tokens: list[int], narrow: bool, position: int, cache: Any, choices: Choices | None = None
+    ) -> tuple[Graph, Any]:
         """Returns the cache after the pass too, and leaves the one that it is given as it is."""
         with self._lock:
             stages, after = self._trace(tokens, narrow, position, copy.deepcopy(cache), choices)
@@ -213,7 +246,9 @@ class Source:
             graph.let_choose(functools.partial(self._graph_with, (tokens, narrow, position, cache)))
         return graph, copy.deepcopy(after)
 
-    def _graph_with(self, step: tuple[list[int], bool, int, Any], block: int, choices: list[list[float]]) -> Graph:
+    def _graph_with(
+        self, step: tuple[list[int], bool, int, Any], block: int, choices: list[list[float]]
+    ) -> Graph:
         """The lanes of a replay mostly make the same choices, so the last few graphs are kept."""
         key = repr((*step[:3], id(step[3]), block, choices))
         if (found := self._chosen.get(key)) is None:
@@ -246,7 +281,9 @@ class Source:
 
         # Of the ways to trace it, the first that works. A cache and a single graph for all choices are faster.
         has_cache = self._caller.has_cache
-        for self._caller.has_cache, forks in itertools.product([True, False] if has_cache else [False], [False, True]):
+        for self._caller.has_cache, forks in itertools.product(
+            [True, False] if has_cache else [False], [False, True]
+        ):
             self._sites = Sites(forks)
             try:
                 prefill, cache = watch(tokens)
@@ -260,7 +297,9 @@ class Source:
                 passes[1], _ = watch(tokens[:1], True, len(tokens), copy.deepcopy(cache))
         anatomy = Anatomy(twin, passes, self._caller.taken_names(twin))
         # Entries of a cache that are not numbered as the layers are have no common name.
-        if self._caller.has_cache and any(layer >= len(anatomy.layers) for layer in self._caller.layers_in(cache, twin)):
+        if self._caller.has_cache and any(
+            layer >= len(anatomy.layers) for layer in self._caller.layers_in(cache, twin)
+        ):
             self._caller.has_cache = False
         return anatomy
 
@@ -286,7 +325,9 @@ class Source:
         # A tie may go the other way for a token or two.
         error = ((recorder.evaluate(logits) - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
         if error > _SAME_LOGITS:
-            raise Unsupported(f"firstdiff misreads it: PyTorch's own logits are {error:.2g} of their size away")
+            raise Unsupported(
+                f"firstdiff misreads it: PyTorch's own logits are {error:.2g} of their size away"
+            )
 
     def _last_logits(self, count: int) -> torch.Tensor:
         """Of so many tokens, where the last layer's output is made up. The last token's is always the same."""
@@ -297,7 +338,9 @@ class Source:
         def make_up(_name: str, output: torch.Tensor, layout: Layout) -> None:
             with _disable_current_modes():
                 rows = torch.arange(output.numel(), 0, -1).sin().view(count, layout.outer, -1)
-                recorder.addresses(output).copy_(recorder.constant(rows).transpose(0, 1).reshape(output.shape))
+                recorder.addresses(output).copy_(
+                    recorder.constant(rows).transpose(0, 1).reshape(output.shape)
+                )
 
         with self._anatomy.tapping(twin, self._anatomy.frame[-2:-1], make_up):
             logits = self._logits(twin, recorder, None)[0]
@@ -312,7 +355,14 @@ class Source:
             output, cache = self._caller.call(twin, tokens, recorder.stages, cache)
         return _logits_in(output), cache
 
-    def _trace(self, tokens: list[int], narrow: bool = True, position: int = 0, cache: Any = None, choices: Choices | None = None) -> tuple[Stages, Any]:
+    def _trace(
+        self,
+        tokens: list[int],
+        narrow: bool = True,
+        position: int = 0,
+        cache: Any = None,
+        choices: Choices | None = None,
+    ) -> tuple[Stages, Any]:
         twin, anatomy = self._twin(narrow), self._anatomy
         recorder = Recorder(self._sites, position, tokens, torch.bfloat16 if narrow else torch.float32)
         stages = Stages(recorder, len(anatomy.layers) if anatomy else None, self._chains)

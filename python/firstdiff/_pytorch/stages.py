@@ -41,7 +41,9 @@ class Stages:
     `chains` has, for each name, all those of the same value. It is None until the schema is written.
     """
 
-    def __init__(self, recorder: Recorder, layers: int | None, chains: Mapping[str, list[str]] | None) -> None:
+    def __init__(
+        self, recorder: Recorder, layers: int | None, chains: Mapping[str, list[str]] | None
+    ) -> None:
         self.recorder, self.layers, self._chains = recorder, layers, chains
         self.rows: dict[str, tuple[int, ...]] = {}  # the shape of each tensor's rows
         self.states: dict[str, StateFacts] = {}
@@ -53,7 +55,11 @@ class Stages:
         if self.layers is None or (recorder.in_head and tokens > 1):
             return
         with _disable_current_modes():
-            layout = layout or (tokens > 1 and Layout.of(tuple(tensor.shape), tokens)) or Layout(1, (tensor.numel() // tokens,))
+            layout = (
+                layout
+                or (tokens > 1 and Layout.of(tuple(tensor.shape), tokens))
+                or Layout(1, (tensor.numel() // tokens,))
+            )
             if name in self.rows or tensor.numel() != tokens * layout.width:
                 raise Unsupported(f"{name} is not made once in each pass, with a row for each token")
             self.rows[name] = layout.row
@@ -69,7 +75,11 @@ class Stages:
         node = graph.whole_node(rows.numpy())
         if node is not None and graph.is_by_token(node) and recorder.nodes[node][2] == recorder.block:
             names = recorder.names.get(node)
-            if names and names[0] not in self.states and (self._chains is None or names[0] in self._chains.get(name, ())):
+            if (
+                names
+                and names[0] not in self.states
+                and (self._chains is None or names[0] in self._chains.get(name, ()))
+            ):
                 names.append(name)
                 return
             if not names and not graph.is_used(node):
@@ -80,8 +90,15 @@ class Stages:
         recorder.names[len(recorder.nodes) - 1], self.copied[len(recorder.nodes) - 1] = [name], node
         # What follows must read the stage, where the engine's value may take the place of ours. Constants stay
         # so, since RoPE is recognised by them.
-        is_expanded = any(stride == 0 and size > 1 for size, stride in zip(addresses.shape, addresses.stride(), strict=True))
-        if isinstance(tensor, Value) and tensor.known is None and not is_expanded and not recorder.is_static(addresses):
+        is_expanded = any(
+            stride == 0 and size > 1 for size, stride in zip(addresses.shape, addresses.stride(), strict=True)
+        )
+        if (
+            isinstance(tensor, Value)
+            and tensor.known is None
+            and not is_expanded
+            and not recorder.is_static(addresses)
+        ):
             addresses.copy_(made.transpose(0, 1).reshape(addresses.shape))
 
     def mark(self, stage: str, tensor: torch.Tensor) -> None:
@@ -99,14 +116,23 @@ class Stages:
             if stage.endswith("_cache"):
                 addresses[0].copy_(self.extend(name, addresses[0], 0))
             else:
-                self.store(name, "window" if stage.endswith(("conv_state", "shift_state")) else "accumulated", addresses[0])
+                self.store(
+                    name,
+                    "window" if stage.endswith(("conv_state", "shift_state")) else "accumulated",
+                    addresses[0],
+                )
 
     def _source_of(self, row: Addresses) -> str | None:
         """The stage of this block whose last row this is."""
         recorder = self.recorder
         nodes = recorder.graph.nodes_in(row.numpy())
         name = self._ordered(recorder.names.get(nodes[0], [""]))[0]
-        is_row = len(nodes) == 1 and name in self.rows and name not in self.states and math.prod(self.rows[name]) == row.numel()
+        is_row = (
+            len(nodes) == 1
+            and name in self.rows
+            and name not in self.states
+            and math.prod(self.rows[name]) == row.numel()
+        )
         return name if is_row and bool((row.flatten().diff() == 1).all()) else None
 
     def _add_state(self, op: Op, name: str, operands: list[Addresses], shape: tuple[int, ...]) -> Addresses:
@@ -114,8 +140,13 @@ class Stages:
         site = Site(recorder.site("state").place, _COPY_KEY)
         with contextlib.ExitStack() as undo:
             undo.callback(vars(recorder).update, block=recorder.block, in_head=recorder.in_head)
-            recorder.block, recorder.in_head = (0 if self.layers is None else int(name.split(".")[1]) + 1), False
-            made = recorder.add(op, site, operands, (shape[0], math.prod(shape[1:])), Held.wide, is_cache=op == Op.extend)
+            recorder.block, recorder.in_head = (
+                (0 if self.layers is None else int(name.split(".")[1]) + 1),
+                False,
+            )
+            made = recorder.add(
+                op, site, operands, (shape[0], math.prod(shape[1:])), Held.wide, is_cache=op == Op.extend
+            )
         recorder.names[len(recorder.nodes) - 1] = [name]
         return made.view(shape)
 
@@ -123,7 +154,10 @@ class Stages:
         """Appends the pass's rows to a cache, and returns a row for each position."""
         if name in self.states or len(rows) != len(self.recorder.tokens):
             raise Unsupported(f"{name} is not written once in each pass, with a row for each token")
-        self.rows[name], self.states[name] = tuple(rows.shape[1:]), StateFacts("cache", reach, self._source_of(rows[-1]))
+        self.rows[name], self.states[name] = (
+            tuple(rows.shape[1:]),
+            StateFacts("cache", reach, self._source_of(rows[-1])),
+        )
         return self._add_state(Op.extend, name, [rows], (self.recorder.position + len(rows), *rows.shape[1:]))
 
     def load(self, name: str, shape: tuple[int, ...]) -> Addresses:
@@ -138,7 +172,9 @@ class Stages:
         """The others are copies of the first, which is a common one if it can be."""
         if self._chains and set(names) == set(self._chains.get(names[0], ())):
             return self._chains[names[0]]
-        return sorted(names, key=lambda name: 2 if _stage(name) in _ENDS else int(_stage(name) not in _COMMON))
+        return sorted(
+            names, key=lambda name: 2 if _stage(name) in _ENDS else int(_stage(name) not in _COMMON)
+        )
 
     def named(self) -> Iterator[tuple[int, list[str]]]:
         return ((node, self._ordered(names)) for node, names in self.recorder.names.items())
@@ -147,7 +183,9 @@ class Stages:
         """A graph of one token stands only for the head, and a longer one only for the rest."""
         is_head = len(self.recorder.tokens) == 1
         assert self.layers is not None
-        return (names for node, names in self.named() if (self.recorder.nodes[node][2] > self.layers) == is_head)
+        return (
+            names for node, names in self.named() if (self.recorder.nodes[node][2] > self.layers) == is_head
+        )
 
     def finish(self) -> Graph:
         for node, names in self.named():
@@ -165,7 +203,11 @@ class Stages:
             seen.add(source)
             op, _, home, _ = recorder.nodes[source]
             is_foreign = 0 < home < block
-            is_passed = is_foreign and op in (Op.extend, Op.round) and recorder.names.get(source, [""])[0] not in self.rows.keys() - self.states.keys()
+            is_passed = (
+                is_foreign
+                and op in (Op.extend, Op.round)
+                and recorder.names.get(source, [""])[0] not in self.rows.keys() - self.states.keys()
+            )
             if not is_passed and (is_foreign or source in recorder.names):
                 yield source
             else:
@@ -195,7 +237,9 @@ def _tensors_of(stages: Stages, paths: Mapping[str, str]) -> list[dict[str, Any]
     own = {names[0] for names in stages.own_names()}
 
     def called(source: int, reader: int) -> str:
-        is_stream = recorder.nodes[source][2] < recorder.nodes[reader][2] and _stage(named[source][-1]) in _ENDS
+        is_stream = (
+            recorder.nodes[source][2] < recorder.nodes[reader][2] and _stage(named[source][-1]) in _ENDS
+        )
         return named[source][-1 if is_stream else 0]
 
     def place(node: int) -> tuple[int, bool, float]:
@@ -204,7 +248,11 @@ def _tensors_of(stages: Stages, paths: Mapping[str, str]) -> list[dict[str, Any]
         if op != Op.store:
             return block, _stage(named[node][-1]) in _ENDS, node
         made = max(recorder.graph.sources(node), default=0)
-        return block, False, min((n for n in named if n > made and recorder.nodes[n][0] != Op.store), default=node) + 0.5
+        return (
+            block,
+            False,
+            min((n for n in named if n > made and recorder.nodes[n][0] != Op.store), default=node) + 0.5,
+        )
 
     tensors: dict[str, dict[str, Any]] = {}
     for node in sorted((node for node, names in named.items() if names[0] in own), key=place):
@@ -221,14 +269,25 @@ def _tensors_of(stages: Stages, paths: Mapping[str, str]) -> list[dict[str, Any]
         tensors[first] = tensor
         for name in copies:
             row = stages.rows[name]
-            tensors[name] = {"name": name, "row": row, "axes": _axes("token", row), "inputs": [first], "source": first}
+            tensors[name] = {
+                "name": name,
+                "row": row,
+                "axes": _axes("token", row),
+                "inputs": [first],
+                "source": first,
+            }
 
     for name, tensor in tensors.items():
         tensor |= {"path": paths[name]} if name in paths else {}
         tensor |= {"role": _ROLES[_stage(name)]} if _stage(name) in _ROLES else {}
         # Where a sum adds one tensor to the residual stream, the diagnosis can say which is missing.
         terms = [each for each in tensor["inputs"] if _ROLES.get(_stage(each)) != "residual"]
-        if tensor.get("role") == "residual" and len(terms) == 1 and len(tensor["inputs"]) == 2 and terms[0] in tensors:
+        if (
+            tensor.get("role") == "residual"
+            and len(terms) == 1
+            and len(tensor["inputs"]) == 2
+            and terms[0] in tensors
+        ):
             tensors[terms[0]] |= {"role": "term", "label": _stage(terms[0])}
     return list(tensors.values())
 
