@@ -59,11 +59,11 @@ def scenario() -> firstdiff.Scenario:
     return firstdiff.Scenario("pieces", steps=steps)
 
 
-class Bug(TorchDispatchMode):
+class Bug(TorchDispatchMode):  # type: ignore[misc]
     """Spoils the nth sum or product of activations that a layer makes. It counts them all."""
 
     def __init__(self, nth: int = -1, how: str = "") -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.nth, self.how, self.count = nth, how, 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -94,6 +94,12 @@ def with_bug(bug: Bug, model: Any) -> Any:
     return lambda config: Buggy(config, model)
 
 
+def place_of(first: firstdiff.Finding | None) -> str:
+    return (
+        f"step {first.step}, layer {first.layer}, {first.stage}: {first.cause}" if first else "no divergence"
+    )
+
+
 def plant(model: Path, folder: Path, outcome: Outcome) -> None:
     """The first tensor that differs from a clean run, bit for bit, is where the bug must be found."""
     loaded = transformers.AutoModelForCausalLM.from_pretrained(
@@ -117,7 +123,7 @@ def plant(model: Path, folder: Path, outcome: Outcome) -> None:
     if first and (first.step, first.layer, first.stage) == (changed.step, changed.layer, changed.stage):
         outcome.bug = f"{bug.how}, {first.cause}"
     else:
-        outcome.problems.append(f"a bug in layer {changed.layer}, {changed.stage} gives {first}")
+        outcome.problems.append(f"a bug in layer {changed.layer}, {changed.stage} gives {place_of(first)}")
 
 
 def judge(model: Path, outcome: Outcome) -> None:
@@ -137,7 +143,9 @@ def judge(model: Path, outcome: Outcome) -> None:
                 outcome.finding = remark.partition(", so ")[0].partition("by up to ")[2]
                 return
             if report.verdict != "pass":
-                outcome.problems.append(f"{precision}, {stages or 'every module'}: {report.reason or first}")
+                outcome.problems.append(
+                    f"{precision}, {stages or 'every module'}: {report.reason or place_of(first)}"
+                )
             else:
                 outcome.worst[precision] = max(
                     outcome.worst.get(precision, 0), report.data["worst_passing"]["score"]
@@ -162,7 +170,7 @@ def try_type(kind: str) -> Outcome:
             if not outcome.problems and not outcome.finding:
                 plant(model, folder, outcome)
         except (firstdiff.InputError, firstdiff.EngineError) as error:
-            outcome.refusal = re.sub(rf"({re.escape(name)}/[\w./]+|^{kind}): ", "", str(error))
+            outcome.refusal = re.sub(rf"({re.escape(name)}/[\w./]+|^{kind}): | \(/[^()]*\)", "", str(error))
     outcome.seconds = round(time.process_time() - start, 1)
     return outcome
 
@@ -175,10 +183,10 @@ def table_of(outcomes: list[Outcome]) -> str:
     lines = [
         "# Model types",
         "",
-        f"`scripts/types/sweep.py` writes this page, here for transformers {transformers.__version__} on the CPU. "
+        f"`scripts/types/sweep.py` wrote this page for transformers {transformers.__version__}. "
         "[Its method](pytorch.md#measurements) is described with the PyTorch reference.",
         "",
-        f"Of {len(outcomes)} causal types, **{len(clean)}** pass all four clean runs and have their bug placed.",
+        f"Of {len(outcomes)} causal types, **{len(clean)}** pass all clean runs and have their bug placed.",
     ]
 
     def section(title: str, columns: list[str], rows: list[list[str]]) -> None:

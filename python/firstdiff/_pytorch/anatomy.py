@@ -152,7 +152,7 @@ def _find_layers(model: torch.nn.Module, calls: Calls, tokens: int) -> list[str]
 
 
 class Anatomy:
-    """`passes` has what was called, by the number of tokens. The first is a pass of the first of `probe_lengths`.
+    """`passes` has what was called, by the number of tokens, first for the first of `probe_lengths`.
 
     A module whose path within its layer is in `taken` is called "module.PATH".
     """
@@ -210,7 +210,7 @@ class Anatomy:
         }
         if len(layouts) != 1 or not (layout := layouts.pop()):
             raise InputError(
-                "its layers do not all take and return one tensor of the same shape, with a row for each token"
+                "its layers do not all take and return a tensor of one shape, with a row for each token"
             )
         return layout
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._native import Held, Op
 from . import patterns
-from .arithmetic import Arithmetic, result_type
+from .arithmetic import Arithmetic
+from .elementwise import result_type
 from .recorder import Addresses, Known, NeedsValues, Recorder, Unsupported, Value, as_data, is_sinusoid
 
 # By name, the places of the arguments whose values are moved. The others are sizes, axes and indices.
@@ -58,15 +58,14 @@ def _tensors_in(args: Any) -> list[torch.Tensor]:
 
 
 def _is_real(x: torch.Tensor) -> bool:
-    return x.dtype.is_floating_point or x.dtype.is_complex
+    return bool(x.dtype.is_floating_point or x.dtype.is_complex)
 
 
 @functools.cache
 def _is_composite(func: Any) -> bool:
     """Whether PyTorch defines it by other operations."""
-    return func.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(
-        func.name(), "CompositeImplicitAutograd"
-    )
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return bool(func.namespace == "aten" and has_kernel(func.name(), "CompositeImplicitAutograd"))
 
 
 def _current(arg: Any) -> Any:
@@ -76,9 +75,9 @@ def _current(arg: Any) -> Any:
     return getattr(arg, "replaced_by", arg) if type(arg) is torch.Tensor else arg
 
 
-class Tracing(TorchDispatchMode):
+class Tracing(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, recorder: Recorder) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._recorder = recorder
         self._arithmetic = Arithmetic(recorder)
 
@@ -162,13 +161,16 @@ class Tracing(TorchDispatchMode):
 
         if x.picked is not None:
             return self._view_of_picked(x, viewed(torch.empty_strided(x.shape, x.stride(), device="meta")))
-        if x.known is not None and not x.known.is_copy:
-            known, result = x.known, viewed(x.known.values)
-            wrap: Callable[[Any], Value] = lambda each: Value.of(
-                dataclasses.replace(known, values=each), dtype
+        known = None if x.known is None or x.known.is_copy else x.known
+
+        def wrap(view: torch.Tensor) -> Value:
+            return (
+                Value.of(dataclasses.replace(known, values=view), dtype)
+                if known
+                else recorder.wrap(view, dtype)
             )
-        else:
-            result, wrap = viewed(self._writable(x)), lambda each: recorder.wrap(each, dtype)
+
+        result = viewed(known.values if known else self._writable(x))
         return wrap(result) if isinstance(result, torch.Tensor) else [wrap(each) for each in result]
 
     def _view_of_picked(self, x: Value, view: torch.Tensor) -> Value:

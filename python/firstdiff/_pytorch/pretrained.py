@@ -114,7 +114,7 @@ def _traced_cache(cache: Any, twin: Any, stages: Stages) -> Iterator[None]:
         if isinstance(layer, transformers.DynamicLayer)
     }
     for index, layer in appended.items():
-        layer.update = functools.partial(_update, layer, index, stages)  # type: ignore[method-assign]
+        layer.update = functools.partial(_update, layer, index, stages)
     yield
     for layer in appended.values():
         del layer.update
@@ -125,7 +125,7 @@ def _traced_cache(cache: Any, twin: Any, stages: Stages) -> Iterator[None]:
 
 
 def _widen_buffers(model: Any) -> None:
-    """Computes again, in float64, the buffers that the model computed as it loaded, such as RoPE's frequencies."""
+    """Computes in float64 the buffers that were computed while loading, such as RoPE's frequencies."""
     owners = {
         each: owner
         for owner in model.modules()
@@ -150,7 +150,7 @@ def _widen_buffers(model: Any) -> None:
 
 
 def _load_as_stored(folder: Path, trusted: bool) -> Any:
-    """transformers gives all weights one type. The few of a wider one are then found again by their values."""
+    """transformers gives all weights one type. The few of a wider one are found again by their values."""
     load = functools.partial(load_pretrained, folder, trusted, attn_implementation="eager")
     sizes: collections.Counter[str] = collections.Counter()
     stored = []

@@ -12,14 +12,14 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from .._native import OFFSET_BITS, Graph, Held, Op, Place
 from .anatomy import Layout
 
-Addresses = torch.Tensor
+Addresses: TypeAlias = torch.Tensor
 Data = tuple[str, tuple[int, ...], Any]  # a type's name, a shape, and bytes
 
 # An operation is blamed on the innermost line that is in none of these.
@@ -59,10 +59,10 @@ class Known:
     is_copy: bool = False  # so the source may write to it
 
 
-class Value(torch.Tensor):
-    """What the source takes for a tensor. It has `addresses`, or is `known`, or is the `picked` of `known`."""
+class Value(torch.Tensor):  # type: ignore[misc]
+    """What the source takes for a tensor. It has `addresses`, or is `known`, or `picked` from that."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
     addresses: Addresses | None = None
     recorder: "Recorder | None" = None  # whose graph the addresses are in
@@ -85,11 +85,11 @@ class Value(torch.Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         raise Unsupported("a tensor is used outside the forward pass, or on another thread")
 
-    def __deepcopy__(self, _memo: object) -> "Value":  # type: ignore[override]
+    def __deepcopy__(self, _memo: object) -> "Value":
         """A cache is copied between passes, and its addresses mean nothing in the next one."""
         return Value.shaped(torch.empty(self.shape, device="meta"), self.dtype)
 
-    def __repr__(self) -> str:  # type: ignore[override]
+    def __repr__(self) -> str:
         return f"Value({self.dtype}, {list(self.shape)})"
 
     def data_ptr(self) -> Any:
@@ -98,7 +98,7 @@ class Value(torch.Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         raise NeedsValues("values that depend on the activations are read outside PyTorch")
 
-    tolist = numpy  # type: ignore[assignment]
+    tolist = numpy
 
 
 class Site(NamedTuple):
@@ -204,7 +204,7 @@ class Recorder:
         numbers: Sequence[float] = (),
         data: Sequence[Data] = (),
         layout: Layout | None = None,
-        is_cache: bool = False,  # whose operand has a row for each token, and whose value one for each position
+        is_cache: bool = False,  # whose value has a row for each position
     ) -> Addresses:
         """Returns the addresses of a new node's value. With a layout, that has a row for each token."""
         size, tokens = math.prod(shape), len(self.tokens)

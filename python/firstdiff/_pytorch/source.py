@@ -68,17 +68,17 @@ class Caller:
         return []
 
 
-class InFloat64(TorchDispatchMode):
+class InFloat64(TorchDispatchMode):  # type: ignore[misc]
     """Real tensors are made in float64, whatever type is asked for."""
 
     def __enter__(self) -> Any:
         self._default = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)
-        return super().__enter__()  # type: ignore[no-untyped-call]
+        return super().__enter__()
 
     def __exit__(self, *details: object) -> None:
         torch.set_default_dtype(self._default)
-        super().__exit__(*details)  # type: ignore[no-untyped-call]
+        super().__exit__(*details)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -129,7 +129,7 @@ def _twin_of(model: torch.nn.Module, activations: torch.dtype) -> torch.nn.Modul
 
 @contextlib.contextmanager
 def _running(twin: torch.nn.Module, recorder: Recorder) -> Iterator[None]:
-    """Tells the recorder which module runs. Afterwards the modules forget whatever they have kept of the pass."""
+    """Tells the recorder which module runs. Afterwards the modules forget what they kept of the pass."""
     saved = [(module, dict(vars(module)), dict(module._buffers)) for module in twin.modules()]
     try:
         with contextlib.ExitStack() as undo:
@@ -279,7 +279,7 @@ class Source:
             with watching(twin) as calls:
                 return calls, self._trace(*args)[1]
 
-        # Of the ways to trace it, the first that works. A cache and a single graph for all choices are faster.
+        # Of the ways to trace it, the first that works. A cache and one graph for all choices are faster.
         has_cache = self._caller.has_cache
         for self._caller.has_cache, forks in itertools.product(
             [True, False] if has_cache else [False], [False, True]
@@ -304,7 +304,7 @@ class Source:
         return anatomy
 
     def _require_true_reading(self, tokens: list[int]) -> None:
-        """Holds the graph against PyTorch itself, so that no engine is blamed for an operation that is misread."""
+        """Holds the graph against PyTorch itself, so that no engine is blamed for a misreading."""
         if sum(weight.numel() for weight in self._model.parameters()) > _MOST_TRIED_WEIGHTS:
             return
         real = copy.deepcopy(self._model).cpu().double().eval()
@@ -330,7 +330,7 @@ class Source:
             )
 
     def _last_logits(self, count: int) -> torch.Tensor:
-        """Of so many tokens, where the last layer's output is made up. The last token's is always the same."""
+        """Of so many tokens, where the last layer's output is made up. The last token's never changes."""
         assert self._anatomy
         twin, recorder = self._twin(True), Recorder(self._sites, 0, probe_tokens(count), torch.bfloat16)
         recorder.stages = Stages(recorder, None, None)

@@ -88,7 +88,7 @@ class Stages:
         site = Site(Place("the logits", "") if name == "logits" else recorder.site("result").place, _COPY_KEY)
         made = recorder.add(Op.copy, site, [rows], rows.shape, Held.narrow, layout=Layout(1, layout.row))
         recorder.names[len(recorder.nodes) - 1], self.copied[len(recorder.nodes) - 1] = [name], node
-        # What follows must read the stage, where the engine's value may take the place of ours. Constants stay
+        # What follows must read the stage, where the engine's value may replace ours. Constants stay
         # so, since RoPE is recognised by them.
         is_expanded = any(
             stride == 0 and size > 1 for size, stride in zip(addresses.shape, addresses.stride(), strict=True)
@@ -216,7 +216,8 @@ class Stages:
 
 def exports_of(stages: Stages) -> dict[int, str]:
     """Names, by key, for the results that a later layer reads and that have none."""
-    recorder, exports = stages.recorder, {}
+    recorder = stages.recorder
+    exports: dict[int, str] = {}
     for source in sorted({source for node in recorder.names for source in stages.read_by(node)}):
         _, held, block, key = recorder.nodes[source]
         if source not in recorder.names and recorder.graph.is_by_token(source) and held != Held.exact:
@@ -243,7 +244,7 @@ def _tensors_of(stages: Stages, paths: Mapping[str, str]) -> list[dict[str, Any]
         return named[source][-1 if is_stream else 0]
 
     def place(node: int) -> tuple[int, bool, float]:
-        """A state is stored after the pass, but belongs just after the first stage that follows its making."""
+        """A state is stored after the pass, but belongs after the first stage that follows its making."""
         op, _, block, _ = recorder.nodes[node]
         if op != Op.store:
             return block, _stage(named[node][-1]) in _ENDS, node
