@@ -26,7 +26,10 @@ struct Arguments {
   std::string other;    // diff and weights: B
 
   // A reference of the user's own may need no file.
-  bool has_model() const { return !model.name.empty() || model.reference.find(':') != std::string::npos; }
+  bool has_model() const {
+    return !model.name.empty() ||
+           (model.reference != "auto" && model.reference != "builtin" && model.reference != "transformers");
+  }
 };
 
 // Nothing if help or the version was asked for, and printed. Throws InputError, and then leaves no earlier

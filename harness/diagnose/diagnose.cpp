@@ -24,6 +24,7 @@ constexpr std::pair<Cause, Cause> kSpecialCases[]{
     {Cause::state_not_read, Cause::state_leaked},    {Cause::state_not_read, Cause::mask},
     {Cause::state_not_read, Cause::scale},           {Cause::state_stale, Cause::state_leaked},
     {Cause::state_stale, Cause::cache_offset},       {Cause::state_leaked, Cause::cache_offset},
+    {Cause::state_not_read, Cause::term_dropped},
 };
 
 std::string count_of(const Flags& flags, std::string_view noun, Index first_number = 0) {
@@ -118,8 +119,10 @@ Diagnosis diagnosis_of(const std::vector<Explanation>& found) {
   for (const Explanation& e : found) {
     if (std::ranges::count(diagnosis.candidates, e.cause) > 0) continue;
     diagnosis.candidates.push_back(e.cause);
-    messages.push_back(fmt::format("{} ({})", message_of(e), name_of(e.cause)));
+    const bool is_repeated = !messages.empty() && messages.back().starts_with(message_of(e) + " (");
+    messages.push_back(fmt::format("{} ({})", is_repeated ? "the same" : message_of(e), name_of(e.cause)));
   }
+  diagnosis.site = found[0].site;
   if (messages.size() > 1) {
     diagnosis.message = fmt::format("the taps cannot tell these apart: {}", fmt::join(messages, "; "));
     return diagnosis;
@@ -127,7 +130,6 @@ Diagnosis diagnosis_of(const std::vector<Explanation>& found) {
 
   const auto sites = by_site(found, found[0].cause);
   diagnosis.message = message_of(sites);
-  diagnosis.site = sites[0]->site;
   for (const Explanation* e : sites) {
     if (sites.size() > 1) diagnosis.sites.push_back(e->site ? describe(*e->site) : "everywhere");
   }

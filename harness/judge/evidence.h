@@ -14,7 +14,7 @@ class Evidence {
  public:
   // Throws InputError if the trace's steps, tokens, names or shapes cannot be this model's.
   // `conventions` are the names of those that were declared.
-  Evidence(const Reference& model, const Trace& trace, std::vector<std::string> conventions = {},
+  Evidence(const Reference& given, const Trace& trace, std::vector<std::string> conventions = {},
            const Progress& progress = {});
   Evidence(Reference&& model, const Trace& trace, std::vector<std::string> conventions = {}) = delete;
 

@@ -10,7 +10,6 @@ namespace firstdiff {
 namespace {
 
 using reference::Contest;
-using reference::elements;
 
 // For one choice of one token. It bounds the work where many scores are equal, or the noise is very wide.
 constexpr int kMostTrials = 96;
@@ -18,6 +17,16 @@ constexpr int kMostTrials = 96;
 // If both columns are picked, they change places.
 void swap_pick(reference::Picks& picks, Index row, Index out, Index in) {
   for (Index& pick : picks.row(row)) pick = pick == out ? in : pick == in ? out : pick;
+}
+
+// Of the first misfit that a swap changes, since a bug may spoil a later tensor. Two replays of the same
+// choices differ in their last digits.
+double first_gain(const reference::Block& before, const reference::Block& after) {
+  for (Index i = 0; i < before.size(); ++i) {
+    if (const double gain = before(0, i) - after(0, i); std::abs(gain) > 1e-6 * before(0, i) + 1e-20)
+      return gain;
+  }
+  return 0;
 }
 
 }  // namespace
@@ -156,8 +165,8 @@ void Ties::fit() {
     const auto [now, output] = misfits();
     Swaps after = within_noise();
     for (const Index token : trying) {
-      // The first tensor that the swap changes decides, since a bug may spoil a later one.
-      if (std::ranges::lexicographical_compare(elements(now.row(token)), elements(best.row(token)))) {
+      const double gain = first_gain(best.row(token), now.row(token));
+      if (gain > 0) {
         best.row(token) = now.row(token);
         best_output.row(token) = output.row(token);
         const Swap& made = made_[token].back();
@@ -166,7 +175,7 @@ void Ties::fit() {
         in_doubt_.erase(token);
         continue;
       }
-      if (now.row(token) == best.row(token) && output.row(token) != best_output.row(token))
+      if (gain == 0 && !output.row(token).isApprox(best_output.row(token)))
         in_doubt_[token].push_back(made_[token].back());
       made_[token].pop_back();
     }

@@ -138,12 +138,14 @@ std::vector<Window> head_windows(const Evidence& evidence, bool last_rows) {
   for (const Choice& choice : evidence.history().choices()) choosing.emplace(choice.node, choice.row);
 
   const int norm = evidence.schema.order({kNoLayer, Stage::final_norm});
+  // Without layers, the schema has all that follows the embedding in its first block.
+  const auto head =
+      evidence.schema.layers() > 0 ? evidence.schema.head() : evidence.schema.embedding().subspan(1);
   Cutter norms(evidence, kNoLayer), heads(evidence, kNoLayer);
   for (int n = 0; n < evidence.history().size(); ++n) {
     const Node& node = evidence.history()[n];
     std::vector<std::pair<Stage, int>> traced;  // with how many of the last rows
-    for (const StageInfo& stage : evidence.schema.head())
-      traced.emplace_back(stage.id.stage, evidence.rows(n, stage.id));
+    for (const StageInfo& stage : head) traced.emplace_back(stage.id.stage, evidence.rows(n, stage.id));
     for (int row = 0; row < node.rows(); ++row) {
       const int from_end = node.rows() - row;
       std::vector<Stage> tapped;

@@ -28,7 +28,9 @@ def _refuse(message: str) -> int:
 def main() -> int:
     signal.signal(signal.SIGTERM, _terminate)
     try:
-        return _native.main([os.fsencode(word) for word in ["firstdiff", *sys.argv[1:]]], CommandHost())
+        # C++ prints the report. What a reference model prints must not end up in it.
+        with contextlib.redirect_stdout(sys.stderr):
+            return _native.main([os.fsencode(word) for word in ["firstdiff", *sys.argv[1:]]], CommandHost())
     except InputError as error:
         return _refuse(f"firstdiff: {error}")
     except KeyboardInterrupt:

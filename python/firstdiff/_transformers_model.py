@@ -159,5 +159,7 @@ def states_of(cache: Any, model: Any) -> Iterator[State]:
             if _is_shaped(x, 2, 3, 4):
                 yield State(index, "recurrent_state" + f"_{number}" * (number > 0), "accumulated", x, heads)
         for stage, attribute in (("k_cache", "keys"), ("v_cache", "values")):
-            if _is_shaped(x := getattr(layer, attribute, None), 4):
+            if isinstance(layer, transformers.CacheLayerMixin) and _is_shaped(
+                x := getattr(layer, attribute), 4
+            ):
                 yield State(index, stage, "cache", x, by_position)

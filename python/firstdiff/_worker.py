@@ -1,6 +1,5 @@
 """A Python engine in a process of its own, where the command runs it as it does a plugin."""
 
-import contextlib
 import os
 import signal
 import sys
@@ -24,9 +23,7 @@ class CommandHost(Host):
     def open_source(self, path: bytes, name: str, trusted: bool) -> Any:
         if name != "transformers":
             sys.path.append(os.getcwd())
-        # What a model prints must not end up in a JSON report.
-        with contextlib.redirect_stdout(sys.stderr):
-            return super().open_source(path, name, trusted)
+        return super().open_source(path, name, trusted)
 
     def find_worker(self, name: str) -> list[bytes]:
         if not is_python_engine(name):

@@ -174,7 +174,6 @@ void bind_graphs(py::module_& module) {
              const reference::Matrix values = traced::evaluate_static(graph, operand_of(graph, addresses));
              return py::array_t<double>(values.size(), values.data());
            })
-      .def("is_used", [](const Graph& graph, int node) { return node_at(graph, node).is_used; })
       .def("columns", [](const Graph& graph, int node) { return node_at(graph, node).columns; })
       .def("is_by_token", [](const Graph& graph, int node) { return node_at(graph, node).is_by_token(); })
       .def("sources", [](const Graph& graph, int node) {

@@ -364,6 +364,28 @@ class Evaluation {
         apply(unedited, part_site(item, true), node, rows_of(item), std::move(rows));
   }
 
+  // A token shift or a convolution reads rows of earlier steps, which an engine must have kept.
+  void offer_no_shift(Item item, std::vector<Matrix>& operands) {
+    const Run& run = runs_[item.first];
+    const Node& node = node_of(item);
+    std::vector<double*> earlier;
+    for (size_t i = 0; i < operands.size() && run.past > 0; ++i) {
+      const Operand& operand = node.operands[i];
+      Index first = 0;
+      for (const Operand::Run& part : operand.runs) {
+        const Node& source = (*run.graph)[operand.sources[part.source]];
+        for (Index k = std::max<Index>(0, run.past * operand.columns - first);
+             k < part.count && source.is_by_token(); ++k) {
+          if (part.first + k * part.step < run.past * source.columns)
+            earlier.push_back(&operands[i](first + k));
+        }
+        first += part.count;
+      }
+    }
+    if (earlier.empty() || !pass_.departs({node.owner, node.place->without[3]}, Departure::state)) return;
+    for (double* value : earlier) *value = 0;
+  }
+
   void compute_together(const std::vector<Item>& joined) {
     const Node& node = node_of(joined[0]);
     const bool given = is_given(node);
@@ -377,6 +399,7 @@ class Evaluation {
       std::vector<Matrix> operands = operands_of(item);
       compute_past(item, operands);
       if (given) continue;
+      offer_no_shift(item, operands);
       if (!alike)
         operands = {apply(pass_, part_site(item), node_of(item), rows_of(item), std::move(operands))};
       all.resize(operands.size());

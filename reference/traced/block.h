@@ -22,7 +22,7 @@ struct Piece {
 
 // What a block is to the schema.
 struct BlockFacts {
-  BlockFacts(const Schema& schema, int index);
+  BlockFacts(const Schema& schema, int block);
 
   int index;  // as Node::block
   int layer = kNoLayer;

@@ -73,7 +73,8 @@ Place::Place(std::string part_text, std::string source_text)
     : part(std::move(part_text)),
       source(std::move(source_text)),
       without{part + " has only its second operand", part + " has only its first operand",
-              "the step starts from a zero state, as if " + part + " had been zero for all earlier tokens"} {}
+              "the step starts from a zero state, as if " + part + " had been zero for all earlier tokens",
+              "the step starts from a zero state: " + part + " reads zeros for the tokens before it"} {}
 
 Operand Operand::of(const double* addresses, std::span<const Index> shape, std::span<const Index> strides,
                     size_t nodes) {
@@ -113,10 +114,7 @@ Graph::Graph(Index first_position, Index count) : position(first_position), toke
 
 int Graph::add(Node node) {
   node.is_static = node.op != Op::lookup && node.op != Op::copy && !node.is_state();
-  for_each_source(node, [&](int source) {
-    nodes_[source].is_used = true;
-    node.is_static = node.is_static && nodes_[source].is_static;
-  });
+  for_each_source(node, [&](int source) { node.is_static = node.is_static && nodes_[source].is_static; });
   if (node.is_static) node.key = -1;
   for (Operand& operand : node.operands) {
     if (node.is_by_token()) operand.columns = operand.size / tokens;

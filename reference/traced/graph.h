@@ -43,12 +43,13 @@ enum class Held : uint8_t { narrow, wide, exact };
 
 // Where in the source an operation is.
 struct Place {
-  Place(std::string part, std::string source);
+  Place(std::string part_text, std::string source_text);
 
   std::string part;    // for a Site, such as "the sum at model.py:12"
   std::string source;  // the file, the line's number and its text
-  // For the Sites of rivals that leave out the first operand, the second, and the rows of earlier steps.
-  std::array<std::string, 3> without;
+  // For the Sites of rivals that leave out the first operand, the second, and the rows of earlier steps:
+  // those that it makes, and those that it reads.
+  std::array<std::string, 4> without;
 };
 
 struct Operand {
@@ -82,9 +83,8 @@ struct Node {
 
   // The graph works these out.
   bool is_static = false;  // it depends on no activation
-  bool is_used = false;
-  bool in_loop = false;  // it is on the way from a state back to that state, so steps must take turns at it
-  int uses = 0;          // by its own block
+  bool in_loop = false;    // it is on the way from a state back to that state, so steps must take turns at it
+  int uses = 0;            // by its own block
   Stage owner = Stage::output;  // the first stage that is computed from it
 
   bool is_by_token() const { return key >= 0; }
@@ -99,7 +99,7 @@ using GraphPtr = std::shared_ptr<const Graph>;
 class Graph {
  public:
   // The pass evaluates so many tokens, from this position on. Node 0 is the constant zero.
-  Graph(Index position, Index tokens);
+  Graph(Index first_position, Index count);
 
   const Index position, tokens;
   // Source that loops over its chosen experts has another graph for each choice. Its Op::choose nodes then

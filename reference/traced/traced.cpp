@@ -25,6 +25,10 @@ constexpr double kSameValue = 1e-10;
 constexpr double kCausal = 1e-6;
 constexpr size_t kStepsAtOnce = 32;
 
+std::filesystem::path called(const ModelFacts& model) {
+  return model.path.empty() ? std::filesystem::path(model.family) : model.path;
+}
+
 Stage history_stage() {
   static const Stage stage = own_stage("history");
   return stage;
@@ -171,7 +175,7 @@ class Rehearsal {
       if (rows(n) == 0) continue;
       has_cache = has_cache && routes_.stepwise[n] && flaw_of(*routes_.stepwise[n], block).empty();
       if (const std::string flaw = positions_[n] == 0 ? flaw_of(*whole(n), block) : ""; !flaw.empty())
-        throw InputError(model_.path, flaw);
+        throw InputError(called(model_), flaw);
     }
     parallel_for(std::ssize(sequences_), [&](Index i) { sequences_[i].advance(block); });
     const auto [of_first, of_later] = differences(block, has_cache);
@@ -182,7 +186,7 @@ class Rehearsal {
     // meant.
     if (of_first > kCausal && !has_cache) {
       throw InputError(
-          model_.path,
+          called(model_),
           fmt::format("{} of a token changes with the tokens after it, so the model is not causal",
                       name_of(block.result->id)));
     }
@@ -278,12 +282,12 @@ class Traced : public Reference {
     with_threads([&] { routes = Rehearsal(*this, *tracer_, steps, narrow).run(progress); });
     for (const BlockFacts& block : std::span(blocks_).last(2)) {
       if (const std::string flaw = flaw_of(*routes.one_token, block); !flaw.empty())
-        throw InputError(path, flaw);
+        throw InputError(called(*this), flaw);
     }
     for (const BlockFacts& block : std::span(blocks_).first(routes.from_history.size())) {
       for (const GraphPtr& graph : routes.whole) {
         if (const std::string flaw = graph ? flaw_of(*graph, block) : ""; !flaw.empty())
-          throw InputError(path, flaw);
+          throw InputError(called(*this), flaw);
       }
     }
     ModelFacts facts = with_histories(*this, routes);

@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch", reason="torch is not installed")
 transformers = pytest.importorskip("transformers", reason="transformers is not installed")
 
 SAMPLE = ["deepseek_v3", "gemma3n_text", "gemma4_text", "gpt2", "gpt_oss", "jamba", "llama4", "mimo_v2_flash"]
-MISSING = json.loads((FIXTURES.parent / "scripts/types/missing.json").read_text())
+MISSING = json.loads((FIXTURES.parent / "scripts/model_types/missing.json").read_text())
 REFUSED = {
     *("cohere_compass_text", "qwen4_exp", "qwen4_exp_text"),  # Their defaults are incomplete too.
     *(

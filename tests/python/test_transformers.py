@@ -131,7 +131,7 @@ def rename_a_function(monkeypatch):
 
 
 def rename_the_caches_keys(monkeypatch):
-    monkeypatch.setattr(adapter, "tap_states", lambda cache, *_: cache.layers[0].key_states)
+    monkeypatch.setattr(adapter, "states_of", lambda cache, *_: cache.layers[0].key_states)
 
 
 def transpose_inside_rope(monkeypatch):
@@ -335,14 +335,13 @@ def test_the_text_model_is_found_beside_a_vision_tower(tmp_path):
     assert report.data["coverage"]["tensors_tapped"] == report.data["coverage"]["tensors"]
 
 
-def test_a_family_that_has_no_reference_is_recorded_if_its_layers_are_known(tmp_path):
+def test_a_family_that_is_not_built_in_is_recorded_by_its_modules(tmp_path):
     options = {"engine_options": {"attention": "eager"}, "decode": 1, "out": tmp_path / "trace.h5"}
     record = functools.partial(firstdiff.record, engine="transformers", **options)
     config = transformers.Gemma2Config(**SIZES, intermediate_size=32, num_key_value_heads=1, head_dim=16)
     names = {name for name, _, _ in record(save_random(config, tmp_path / "gemma2")).keys()}  # noqa: SIM118
-    assert names >= {"layers.1.mixer_post_norm", "layers.1.k_cache", "logits"}
-    with pytest.raises(firstdiff.InputError, match="does not know the layers of gpt2"):
-        record(save_random(transformers.GPT2Config(**SIZES), tmp_path / "gpt2"))
+    assert names >= {"layers.1.post_attention_layernorm", "layers.1.k_cache", "logits"}
+    firstdiff.check(tmp_path / "gemma2", tmp_path / "trace.h5").assert_passed()
 
 
 def test_a_sliding_cache_is_rolled_back_only_until_it_is_full():

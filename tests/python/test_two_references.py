@@ -1,5 +1,6 @@
 """The PyTorch reference against the built-in one, which shares no formula with it."""
 
+import json
 import re
 
 import pytest
@@ -102,3 +103,23 @@ def test_the_whole_catalogue(precision):
     assert not wrong
     assert places >= 0.9 * len(FAULTS)
     assert causes >= 0.7 * len(FAULTS)
+
+
+@pytest.mark.parametrize("model", ["tiny:qwen3_5", "tiny:rwkv7"])  # With a cache, and without.
+@pytest.mark.parametrize(
+    "scenario",
+    firstdiff.scenarios() if FULL else ["fork", "speculate", "ragged-batch", "generate-stop-token"],
+)
+def test_a_scenario_raises_no_alarm(model, scenario):
+    firstdiff.run(model, "cuda-sim", reference=source_of(model), scenario=scenario).assert_passed()
+
+
+def test_a_setting_that_is_not_built_in_goes_to_the_source(tmp_path):
+    model = firstdiff.make_model("tiny:llama", tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 1e4}
+    (model / "config.json").write_text(json.dumps(config | {"rope_parameters": rope, "rope_scaling": rope}))
+    report = firstdiff.run(model, "transformers", decode=1)
+    assert (report.verdict, report.data["reference"]) == ("pass", "transformers")
+    with pytest.raises(firstdiff.InputError, match="yarn"):
+        firstdiff.run(model, "transformers", reference="builtin")

@@ -1,5 +1,6 @@
 """PyTorch's sums, choices and products as nodes. Each method has ATen's name and arguments."""
 
+import itertools
 import math
 from typing import Any
 
@@ -115,6 +116,23 @@ class Arithmetic(Elementwise):
 
     def cumsum(self, x: Any, axis: int, *, dtype: torch.dtype | None = None) -> Any:
         return self._through(Op.cumsum, x, axis, dtype or (x.dtype if x.is_floating_point() else torch.int64))
+
+    def _scanned(self, combine: Any, x: Any, axis: int) -> Value:
+        recorder = self._recorder
+        slices = (recorder.wrap(each, x.dtype) for each in recorder.addresses(x).unbind(axis))
+        return recorder.wrap(
+            torch.stack([recorder.addresses(each) for each in itertools.accumulate(slices, combine)], axis),
+            x.dtype,
+        )
+
+    def cumprod(self, x: Any, axis: int, *, dtype: torch.dtype | None = None) -> Value:
+        return self._scanned(self.mul, self.cast(x, dtype or x.dtype), axis)
+
+    def logcumsumexp(self, x: Any, axis: int) -> Value:
+        def combine(a: Any, b: Any) -> Any:
+            return self.add(self.maximum(a, b), self.softplus(self.neg(self.abs(self.sub(a, b)))))
+
+        return self._scanned(combine, x, axis)
 
     def _softmax(self, x: Any, axis: int, to_float: Any = None) -> Any:
         return self._through(Op.softmax, x, axis, torch.float32 if to_float else x.dtype)

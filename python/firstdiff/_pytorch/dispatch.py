@@ -82,6 +82,11 @@ class Tracing(TorchDispatchMode):  # type: ignore[misc]
         self._arithmetic = Arithmetic(recorder)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            torch.is_inference_mode_enabled()
+        ):  # Its tensors could be neither views of others nor written to later.
+            with torch.inference_mode(False):
+                return self.__torch_dispatch__(func, types, args, kwargs)
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         target, args = args[0] if args else None, _current(args)
         if func.namespace not in ("aten", "prims", "prim", "profiler"):
@@ -106,6 +111,10 @@ class Tracing(TorchDispatchMode):  # type: ignore[misc]
             return self._compute(func, name, args, kwargs)
         # The same without the last underscore, and then a write.
         plain = getattr(getattr(torch.ops.aten, name[:-1], None), func._overloadname, None)
+        if name in ("transpose_", "t_", "squeeze_", "unsqueeze_") and isinstance(target, Value):
+            target.addresses = getattr(torch.ops.aten, name[:-1])(self._writable(target), *args[1:])
+            with torch._C._DisableTorchDispatch():
+                return func(target, *args[1:])
         if torch.Tag.inplace_view in func.tags or not name.endswith("_"):
             raise Unsupported(f"{name} is not modelled")
         return self._write(target, self._compute(plain, name[:-1], args, kwargs))
@@ -197,7 +206,9 @@ class Tracing(TorchDispatchMode):  # type: ignore[misc]
         """The addresses of a tensor that is not a weight or a buffer, which views of it share."""
         if x.known is not None:
             if not x.known.is_copy:
-                raise Unsupported(f"it writes to {x.known.name} as it runs")
+                raise Unsupported(
+                    f"it writes to {x.known.name} as it runs; if that is a cache, give the model without it"
+                )
             x.addresses = self._recorder.addresses(x).contiguous()
             x.known, x.recorder = None, self._recorder
         return self._recorder.addresses(x)
@@ -216,7 +227,7 @@ class Tracing(TorchDispatchMode):  # type: ignore[misc]
             result = self._arithmetic.cast(result, target.dtype)
         if not (recorder.in_head and len(recorder.tokens) > 1):
             self._writable(target).copy_(recorder.addresses(result))
-        return target
+        return patterns.note(target, patterns.fact_of(result, object))
 
     def _compute(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         x = args[0]
@@ -287,7 +298,11 @@ class Tracing(TorchDispatchMode):  # type: ignore[misc]
 
     def _aten_clone(self, x: Any, **options: Any) -> Any:
         if (weight := patterns.weight_of(x)) is not None and weight.dim() > 1:
-            return Value.of(x.known, x.dtype) if weight.is_contiguous() else NotImplemented
+            return (
+                Value.of(dataclasses.replace(x.known, is_copy=True), x.dtype)
+                if weight.is_contiguous()
+                else NotImplemented
+            )
         shared = (
             patterns.shared_heads(self._recorder, self._recorder.addresses(x))
             if x.is_floating_point()
@@ -340,7 +355,9 @@ class Tracing(TorchDispatchMode):  # type: ignore[misc]
         if not any(isinstance(each, Value) for each in indices):
             if isinstance(x, Value) and x.known and x.picked is None:
                 return Value.of(
-                    dataclasses.replace(x.known, values=torch.ops.aten.index(x.known.values, indices)),
+                    dataclasses.replace(
+                        x.known, values=torch.ops.aten.index(x.known.values, indices), is_copy=True
+                    ),
                     x.dtype,
                 )
             return self._arithmetic.value(torch.ops.aten.index(recorder.addresses(x), indices), x.dtype)
@@ -383,6 +400,15 @@ class Tracing(TorchDispatchMode):  # type: ignore[misc]
 
     def _aten_scatter_add(self, x: Any, axis: int, index: Any, source: Any) -> Any:
         return self._arithmetic.scattered(x, axis, index, source, adds=True)
+
+    def _aten_scatter_reduce(
+        self, x: Any, axis: int, index: Any, source: Any, reduce: str, *, include_self: bool = True
+    ) -> Any:
+        return (
+            self._aten_scatter_add(x, axis, index, source)
+            if reduce == "sum" and include_self
+            else NotImplemented
+        )
 
     def _aten_index_add(self, x: Any, axis: int, index: Any, source: Any, *, alpha: float = 1) -> Any:
         source = source if alpha == 1 else self._arithmetic.mul(source, alpha)

@@ -5,6 +5,8 @@ can move it just as it would the value, also in pairs as a complex number.
 """
 
 import collections
+import contextlib
+import copy
 import linecache
 import math
 import os
@@ -127,7 +129,9 @@ def line_of(code: CodeType, number: int) -> str:
 
 def is_model_code(code: CodeType) -> bool:
     file = code.co_filename
-    return not (file.startswith(_LIBRARIES) or file.endswith(_HELPERS) or file.endswith("contextlib.py"))
+    return not (
+        file.startswith(_LIBRARIES) or file.endswith(_HELPERS) or file in (contextlib.__file__, copy.__file__)
+    )
 
 
 def as_data(values: torch.Tensor) -> Data:
@@ -159,6 +163,8 @@ class Recorder:
         self.chosen: collections.Counter[int] = collections.Counter()  # how many choices each block has made
         self.forks: list[Addresses] = []  # of those choices
         self.stages: Any = None
+        self._call: tuple[Any, ...] = ()
+        self._in_call: collections.Counter[str] = collections.Counter()
         self._counts: collections.Counter[tuple[Any, ...]] = collections.Counter()
         self._scalars = {0.0: 0.0}  # the address of each
 
@@ -178,7 +184,11 @@ class Recorder:
         while frame.f_back and not is_model_code(frame.f_code):
             frame = frame.f_back
         code, module, sites = frame.f_code, self.modules[-1], self.sites
-        spot = (code, frame.f_lasti, noun, module)
+        # One call, such as that of fused attention, may make several operations of a kind.
+        if self._call != (code, frame.f_lasti, module):
+            self._call, self._in_call = (code, frame.f_lasti, module), collections.Counter()
+        self._in_call[noun] += 1
+        spot = (*self._call, noun, min(self._in_call[noun], len(_ORDINALS)))
         if spot not in sites.places:
             line = (code, frame.f_lineno, noun, module)
             earlier = sites.on_line[line]
@@ -215,6 +225,14 @@ class Recorder:
         outer = layout.outer if layout and tokens > 1 else 1
         if outer > 1:
             operands = [x.reshape(outer, tokens, -1).transpose(0, 1) for x in operands]
+        # Source that is told of f32 shows no casts, but RoPE's angles are in f32 in any engine.
+        if (
+            self.activations == torch.float32
+            and held == Held.narrow
+            and operands
+            and all(map(self.is_static, operands))
+        ):
+            held = Held.wide
         rows = tokens if layout else size // (shape[-1] if shape else 1)
         key = site.key if layout or is_cache else -1
         arrays = [x.numpy() for x in operands]

@@ -9,6 +9,8 @@ import json
 import re
 import threading
 import traceback
+import warnings
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,7 +18,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from .._errors import InputError, describe
+from .._errors import InputError
 from .._native import Graph
 from .anatomy import Anatomy, Calls, Layout, probe_lengths, probe_tokens, result_of, watching
 from .dispatch import Tracing
@@ -124,6 +126,10 @@ def _twin_of(model: torch.nn.Module, activations: torch.dtype) -> torch.nn.Modul
             memo[id(buffer)] = Value.of(known, torch.complex64 if buffer.is_complex() else torch.float32)
         else:
             memo[id(buffer)] = buffer.cpu().clone()
+    for module in model.modules():  # One that is left from training cannot be copied with its gradient.
+        memo |= {
+            id(x): x.detach() for x in vars(module).values() if isinstance(x, torch.Tensor) and x.grad_fn
+        }
     return copy.deepcopy(model, memo).eval()
 
 
@@ -140,6 +146,9 @@ def _running(twin: torch.nn.Module, recorder: Recorder) -> Iterator[None]:
             # The tensors are small, and torch's threads would spin between them.
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
+            undo.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")  # They would be about the types that the source is told of.
+            undo.enter_context(torch.backends.mkldnn.flags(enabled=False))  # It has fused kernels for RNNs.
             with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), _ExactLiterals(), Tracing(recorder):
                 yield
     finally:
@@ -155,15 +164,15 @@ def _logits_in(output: Any) -> torch.Tensor:
     return logits
 
 
-def _refusal(error: Exception) -> str:
+def _refusal(error: Exception, tokens: int) -> str:
     frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     where = next((line_of(code, line) for code, line in reversed(frames) if is_model_code(code)), "")
     why = (
         str(error)
         if isinstance(error, Unsupported | InputError)
-        else f"tracing it fails with {describe(error)}"
+        else f"tracing it on {tokens} tokens fails with {type(error).__name__}: {error}"
     )
-    return why + (f" ({where})" if where else "")
+    return " ".join(why.split()) + (f" ({where})" if where else "")
 
 
 class Source:
@@ -178,10 +187,16 @@ class Source:
         self._chosen: dict[str, tuple[Graph, object]] = {}
         self._anatomy: Anatomy | None = None
         self._chains: dict[str, list[str]] | None = None
+        self._last_length = 0
+        self._narrow_type, has_cache = torch.bfloat16, caller.has_cache
         with self._refusing():
             length, longer = probe_lengths(model)
             tokens = probe_tokens(length)
-            self._anatomy = self._probe(tokens, probe_tokens(longer))
+            try:
+                self._anatomy = self._probe(tokens, probe_tokens(longer))
+            except RuntimeError:  # Source that was written for f32 may mix its types in any other.
+                self._narrow_type, self._twins, caller.has_cache = torch.float32, {}, has_cache
+                self._anatomy = self._probe(tokens, probe_tokens(longer))
             self._require_true_reading(tokens)
             layers, _ = self._trace(tokens)
             if exports := exports_of(layers):
@@ -243,7 +258,10 @@ class Source:
         if self._sites.forks:
             if any(not 0 < block <= (stages.layers or 0) for block in +stages.recorder.chosen):
                 raise Unsupported("Python reads a choice that is made outside the layers")
-            graph.let_choose(functools.partial(self._graph_with, (tokens, narrow, position, cache)))
+            # The collector cannot see a cycle through C++.
+            graph.let_choose(
+                functools.partial(Source._graph_with, weakref.proxy(self), (tokens, narrow, position, cache))
+            )
         return graph, copy.deepcopy(after)
 
     def _graph_with(
@@ -264,11 +282,11 @@ class Source:
         try:
             yield
         except Exception as error:  # A model's code raises whatever it likes.
-            raise InputError(f"{self._name}: {_refusal(error)}") from error
+            raise InputError(f"{self._name}: {_refusal(error, self._last_length)}") from error
 
     def _twin(self, narrow: bool) -> torch.nn.Module:
         if narrow not in self._twins:
-            self._twins[narrow] = _twin_of(self._model, torch.bfloat16 if narrow else torch.float32)
+            self._twins[narrow] = _twin_of(self._model, self._narrow_type if narrow else torch.float32)
             self._caller.adapt(self._twins[narrow])
         return self._twins[narrow]
 
@@ -307,9 +325,9 @@ class Source:
         """Holds the graph against PyTorch itself, so that no engine is blamed for a misreading."""
         if sum(weight.numel() for weight in self._model.parameters()) > _MOST_TRIED_WEIGHTS:
             return
-        real = copy.deepcopy(self._model).cpu().double().eval()
-        self._caller.adapt(real)
         try:
+            real = copy.deepcopy(self._model).cpu().double().eval()
+            self._caller.adapt(real)
             with torch.no_grad(), InFloat64():
                 expected = _logits_in(self._caller.call_plainly(real, torch.tensor([tokens])))
         except Exception:  # Not all source runs in float64.
@@ -332,7 +350,7 @@ class Source:
     def _last_logits(self, count: int) -> torch.Tensor:
         """Of so many tokens, where the last layer's output is made up. The last token's never changes."""
         assert self._anatomy
-        twin, recorder = self._twin(True), Recorder(self._sites, 0, probe_tokens(count), torch.bfloat16)
+        twin, recorder = self._twin(True), Recorder(self._sites, 0, probe_tokens(count), self._narrow_type)
         recorder.stages = Stages(recorder, None, None)
 
         def make_up(_name: str, output: torch.Tensor, layout: Layout) -> None:
@@ -346,12 +364,16 @@ class Source:
             logits = self._logits(twin, recorder, None)[0]
         last = recorder.addresses(logits).flatten(0, -2)[-1]
         if not recorder.is_static(last):
-            raise Unsupported("its logits depend on more than the last layer's output")
+            raise Unsupported(
+                "its logits depend on more than the last layer's output; each layer must return the whole "
+                "residual stream, and not only what it adds"
+            )
         return recorder.evaluate(last)
 
     def _logits(self, twin: torch.nn.Module, recorder: Recorder, cache: Any) -> tuple[torch.Tensor, Any]:
         tokens = torch.tensor([recorder.tokens])
         with _running(twin, recorder):
+            self._last_length = len(recorder.tokens)
             output, cache = self._caller.call(twin, tokens, recorder.stages, cache)
         return _logits_in(output), cache
 
@@ -364,7 +386,7 @@ class Source:
         choices: Choices | None = None,
     ) -> tuple[Stages, Any]:
         twin, anatomy = self._twin(narrow), self._anatomy
-        recorder = Recorder(self._sites, position, tokens, torch.bfloat16 if narrow else torch.float32)
+        recorder = Recorder(self._sites, position, tokens, self._narrow_type if narrow else torch.float32)
         stages = Stages(recorder, len(anatomy.layers) if anatomy else None, self._chains)
         recorder.choices, recorder.stages = choices or {}, stages
         with contextlib.ExitStack() as undo:

@@ -82,7 +82,7 @@ class Stages:
             ):
                 names.append(name)
                 return
-            if not names and not graph.is_used(node):
+            if not names:
                 recorder.names[node] = [name]
                 return
         site = Site(Place("the logits", "") if name == "logits" else recorder.site("result").place, _COPY_KEY)
@@ -119,7 +119,7 @@ class Stages:
                 self.store(
                     name,
                     "window" if stage.endswith(("conv_state", "shift_state")) else "accumulated",
-                    addresses[0],
+                    torch.atleast_2d(addresses[0]),
                 )
 
     def _source_of(self, row: Addresses) -> str | None:

@@ -183,7 +183,7 @@ def table_of(outcomes: list[Outcome]) -> str:
     lines = [
         "# Model types",
         "",
-        f"`scripts/types/sweep.py` wrote this page for transformers {transformers.__version__}. "
+        f"`scripts/model_types/sweep.py` wrote this page for transformers {transformers.__version__}. "
         "[Its method](pytorch.md#measurements) is described with the PyTorch reference.",
         "",
         f"Of {len(outcomes)} causal types, **{len(clean)}** pass all clean runs and have their bug placed.",
