@@ -35,6 +35,14 @@ bool can_tap(const Node& node) {
   return node.op == Op::lookup ? node.operands[0].columns == 1 : node.held != Held::exact;
 }
 
+bool is_as_in_schema(const Node& node, Stage name, const BlockFacts& block) {
+  return std::ranges::any_of(node.is_state() ? block.states : block.activations, [&](const StageInfo* stage) {
+    const bool has_rows = !node.is_state() || node.op == Op::extend || node.rows == stage->rows;
+    return stage->id.stage == name && has_rows && node.columns == stage->width() &&
+           node.stages.front() == (stage->is_copy() ? stage->source->stage : name);
+  });
+}
+
 class Evaluation {
  public:
   Evaluation(Pass& pass, const BlockFacts* block, std::vector<Piece> pieces) : pass_(pass), block_(block) {
@@ -44,7 +52,7 @@ class Evaluation {
       Run& run = runs_.back();
       if (block && run.graph->with_choices) run.first_fork = fork_of(run, 0);
       if (past > 0) find_needed_rows(run);
-      rows_ += runs_.back().segment->rows;
+      rows_ += run.segment->rows;
     }
   }
 
@@ -482,13 +490,12 @@ std::string flaw_of(const Graph& graph, const BlockFacts& block) {
         return node.place->source + ": another layer reads this value, which has no row for each token";
     } else if (node.is_activation() && node.in_loop) {
       return node.place->source + ": this tensor is inside a recurrence";
-    } else if (node.op != Op::load) {
-      made.insert(node.stages.begin(), node.stages.end());
-    }
-    for (const StageInfo* stage : block.activations) {
-      const Stage first = stage->is_copy() ? stage->source->stage : stage->id.stage;
-      if (node.block == block.index && has_stage(node, stage->id.stage) && node.stages.front() != first)
-        return name_of(stage->id) + " is not the same tensor in every step";
+    } else {
+      for (const Stage stage : node.stages) {
+        if (!is_as_in_schema(node, stage, block))
+          return name_of(TensorId{block.layer, stage}) + " is not the same tensor in every step";
+        if (node.op != Op::load) made.insert(stage);
+      }
     }
     for (const Operand& operand : node.operands) {
       for (const int source : operand.sources) {

@@ -113,6 +113,8 @@ TEST_F(UnknownModel, ATensorWithOneAxisMayHaveAValueForEachToken) {
 
 TEST_F(UnknownModel, ItCannotBeJudged) {
   EXPECT_THAT(input_error([&] { open_reference(novel); }), HasSubstr("unknown family"));
+  EXPECT_THAT(input_error([&] { open_reference({novel}, {.arguments = "check dump"}); }),
+              ::testing::EndsWith("run: python -m firstdiff check dump"));
 }
 
 TEST(KnownModel, ItsTraceCarriesItsSchemaAndTakesNoOtherName) {
