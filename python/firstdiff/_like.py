@@ -157,8 +157,9 @@ def _randomise(model: Any) -> None:
             continue
         done.add(id(tensor))
         owner = model.get_submodule(name.rpartition(".")[0])
-        is_table = tensor.dim() > 1 and not isinstance(tensor, torch.nn.Parameter)  # as of decays
-        if name.endswith(_KEPT) or "inv_freq" in name or is_table:
+        if tensor.dim() > 1 and not isinstance(tensor, torch.nn.Parameter):
+            continue  # Tables, such as those of a decay's powers, must go on fitting each other.
+        if name.endswith(_KEPT) or "inv_freq" in name:
             pass
         elif tensor.squeeze().dim() < 2:
             # Norms and scales are near 1 and biases near 0. Each moves by 0.1 to 0.3, either way.
