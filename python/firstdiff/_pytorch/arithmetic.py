@@ -186,7 +186,8 @@ class Arithmetic(Elementwise):
         return self.gathered(x, axis, picks), picks
 
     def sort(self, x: Any, *args: Any, stable: bool = False, dim: int = -1, descending: bool = False) -> Any:
-        axis, descending = [*args, *[dim, descending][len(args) :]][:2]
+        axis = args[0] if args else dim
+        descending = args[1] if len(args) > 1 else descending
         return self.topk(x, x.shape[axis], axis, descending)
 
     def _extreme(self, largest: bool, x: Any, axis: Any = None, keepdim: bool = False) -> Any:
