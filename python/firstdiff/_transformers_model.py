@@ -13,11 +13,28 @@ import torch
 import transformers
 from packaging.version import Version
 
-from . import _native
 from ._errors import InputError, describe
 from ._transformers_taps import parts_of
 
 _OLDEST = (5, 17)
+# They are listed here since the bundle for a GPU runs the engine without the extension module.
+BUILTIN_TYPES = frozenset(
+    [
+        "gemma3",
+        "gemma3_text",
+        "granitemoehybrid",
+        "lfm2",
+        "llama",
+        "mistral",
+        "nemotron_h",
+        "qwen2",
+        "qwen3",
+        "qwen3_5",
+        "qwen3_5_moe",
+        "qwen3_5_moe_text",
+        "qwen3_5_text",
+    ]
+)
 
 
 def release() -> tuple[int, ...]:
@@ -89,7 +106,7 @@ def load_pretrained(folder: Path, trusted: bool, **options: Any) -> Any:
 
 def has_common_names(model: Any) -> bool:
     """Whether its tensors are those of a built-in family, whose layers have at most one mixer and one MLP."""
-    if not _native.is_builtin_family(model.config.model_type):
+    if model.config.model_type not in BUILTIN_TYPES:
         return False
     layers = getattr(model.get_decoder(), "layers", [])
     found = [[part.sublayer for part, _, _ in parts_of(layer)] for layer in layers]

@@ -11,7 +11,6 @@ from typing import Any, Literal
 import torch
 import transformers
 
-from . import _native
 from ._engine import EngineConfig, EngineInfo, Generation, Tap
 from ._errors import AdapterError, InputError, describe
 from ._pytorch.anatomy import Anatomy, Calls, Layout, probe_lengths, probe_tokens, watching
@@ -203,7 +202,9 @@ class TransformersEngine:
                 f"engine option names=common: {self.model.config.model_type} is not a built-in family"
             )
         if not is_common or config.options.get("names") == "modules":
-            self._probe(_native.common_stages() if is_common else ())
+            from ._native import common_stages
+
+            self._probe(common_stages() if is_common else ())
         if self._caching != "given":
             vars(self)["generate"] = None  # Its loop would not use the sequence's cache.
         self.info = _describe(self.model, _can_roll_back(self._new_sequence().cache, config.context))

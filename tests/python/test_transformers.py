@@ -459,3 +459,8 @@ def test_a_bug_planted_in_trained_weights_is_named():
     report = firstdiff.run(folder, lambda config: TransformersEngine(config, model), tokens=france, decode=1)
     assert place(report)[1:] == (17, "q_rope", "rope_position")
     assert "off by +1" in report.first.message
+
+
+def test_the_engine_knows_which_types_are_built_in():
+    known = set(filter(firstdiff._native.is_builtin_family, transformers.CONFIG_MAPPING.keys()))
+    assert known == firstdiff._transformers_model.BUILTIN_TYPES
