@@ -20,9 +20,7 @@ _MOVES = {
         ["cat", "stack", "clone", "repeat", "roll", "flip", "tril", "triu", "diag_embed", "zero"], (0,)
     ),
     **dict.fromkeys(["_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "narrow_copy"], (0,)),
-    **dict.fromkeys(
-        ["index", "index_select", "gather", "masked_select", "reflection_pad1d", "replication_pad1d"], (0,)
-    ),
+    **dict.fromkeys(["gather", "masked_select", "reflection_pad1d", "replication_pad1d"], (0,)),
     **dict.fromkeys(["copy", "fill", "slice_scatter", "select_scatter"], (0, 1)),
     **dict.fromkeys(["masked_fill", "masked_scatter", "index_put", "constant_pad_nd"], (0, 2)),
     **dict.fromkeys(["scatter", "index_copy", "index_fill"], (0, 3)),
