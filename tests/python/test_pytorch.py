@@ -57,6 +57,19 @@ def test_the_model_is_left_as_it_was():
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in net.modules())
 
 
+def test_the_fingerprint_covers_every_weight(tmp_path):
+    def fingerprint():
+        judge(net, out=tmp_path).assert_passed()
+        return json.loads((tmp_path / "report.json").read_text())["model"]["fingerprint"]
+
+    net = Net(own_models.Attention)
+    net.spare = torch.nn.Parameter(torch.zeros(4096))
+    before = fingerprint()
+    assert fingerprint() == before
+    net.spare.data[1] = 1
+    assert fingerprint() != before
+
+
 def wrong_eps(net, _):
     net.blocks[1].norm.eps = 1e-2
 

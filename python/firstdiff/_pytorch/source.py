@@ -222,12 +222,12 @@ class Source:
         self.conventions += ["rope-frequencies-bf16", "rope-frequencies-f16"] if self._sites.rotations else []
 
     def fingerprint(self) -> str:
-        """Of a sample of each weight, in the form of the built-in loader's."""
-        digest = hashlib.blake2b(digest_size=16)
+        """Of every weight, in the form of the built-in loader's. A bf16 file and its f32 copy share one."""
+        digest = hashlib.sha256()
         for weight in self._model.parameters():
-            values = weight.detach().flatten()
-            digest.update(values[:: len(values) // 1024 + 1].cpu().double().numpy().tobytes())
-        return digest.hexdigest()
+            for part in weight.detach().flatten().split(1 << 20):
+                digest.update(part.cpu().float().contiguous().numpy())
+        return digest.hexdigest()[:32]
 
     def whole(self, tokens: list[int], narrow: bool) -> Graph:
         with self._refusing():
