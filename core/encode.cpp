@@ -34,6 +34,15 @@ constexpr auto kRoundF32 = round_one<23, 127>;
 constexpr auto kRoundF16 = round_one<10, 15>;
 constexpr auto kRoundBf16 = round_one<7, 127>;
 
+// An 8-bit float has no room to overflow into: kernels clamp first.
+template <int kFractionBits, int kMaxExponent, int kMinExponent, int kLargest>
+double round_clamped(double x) {
+  // round_one's exponents are symmetric, and e4m3's are not.
+  constexpr double kShift = power_of_two(1 - kMaxExponent - kMinExponent);
+  const double clamped = x > kLargest ? kLargest : x < -kLargest ? -kLargest : x;
+  return round_one<kFractionBits, kMaxExponent>(clamped * kShift) / kShift;
+}
+
 double to_f64(double x) { return x; }
 float to_f32(double x) { return static_cast<float>(x); }
 uint16_t to_bf16(double x) { return std::bit_cast<uint32_t>(static_cast<float>(kRoundBf16(x))) >> 16; }
@@ -82,6 +91,8 @@ void round_to(DType dtype, std::span<double> values) {
   if (dtype == DType::f32) return round_all<kRoundF32>(values);
   if (dtype == DType::f16) return round_all<kRoundF16>(values);
   if (dtype == DType::bf16) return round_all<kRoundBf16>(values);
+  if (dtype == DType::f8_e4m3) return round_all<round_clamped<3, 15, -6, 448>>(values);
+  if (dtype == DType::f8_e5m2) return round_all<round_clamped<2, 15, -14, 57344>>(values);
   if (dtype != DType::f64) refuse("round_to", dtype);
 }
 

@@ -25,11 +25,13 @@ std::optional<NumberFormat> NumberFormat::parse(std::string_view text) {
   if (text == "tf32") return {{tf32}};
   if (text == "3xtf32") return {{tf32x3}};
   if (const auto type = parse_float_type(text)) return of(*type);
-  NumberFormat format{int8, 32};
-  if (text == "int8") return format;
-  if (!text.starts_with("int8:")) return std::nullopt;
+  const std::string_view name = text.substr(0, text.find(':'));
+  if (name != "int8" && name != "fp8_e4m3" && name != "fp8_e5m2") return std::nullopt;
+  NumberFormat format{name == "int8" ? int8 : name == "fp8_e4m3" ? e4m3 : e5m2, kWholeRow};
+  if (text == "int8") format.block = 32;
+  if (text == name || text.substr(name.size()) == ":row") return format;
   const char* end = text.data() + text.size();
-  const auto [last, error] = std::from_chars(text.data() + 5, end, format.block);
+  const auto [last, error] = std::from_chars(text.data() + name.size() + 1, end, format.block);
   return error == std::errc() && last == end && format.block > 0 ? std::optional(format) : std::nullopt;
 }
 
@@ -49,6 +51,8 @@ Roundoff roundoff(NumberFormat format) {
     case NumberFormat::bf16:
       return {0x1p-8, 0x1p-126};
     case NumberFormat::int8:
+    case NumberFormat::e4m3:
+    case NumberFormat::e5m2:
       break;
   }
   throw std::invalid_argument("a scaled number format has no roundoff of its own");

@@ -15,14 +15,16 @@ struct Roundoff {
 };
 
 struct NumberFormat {
-  enum Element { f64, f32, tf32x3, f16, tf32, bf16, int8 };  // from fine to coarse
+  enum Element { f64, f32, tf32x3, f16, tf32, bf16, int8, e4m3, e5m2 };  // from fine to coarse
+  static constexpr int kWholeRow = 1 << 30;
 
   Element element = f32;
   int block = 0;  // so many neighbours share a scale, which is set by the largest of them; 0 for no scaling
 
   // Throws std::invalid_argument for a type that is not a floating-point one.
   static NumberFormat of(DType type);
-  // A floating-point type, tf32, 3xtf32, int8, or int8:<block>.
+  // A floating-point type, tf32, 3xtf32, or int8, fp8_e4m3 or fp8_e5m2. Those three may end in
+  // :<block> or :row.
   static std::optional<NumberFormat> parse(std::string_view text);
 
   // Tensor cores make these out of f32 values on the way into a product, from both of its factors.

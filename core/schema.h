@@ -103,6 +103,7 @@ struct ModelFacts {
   Schema schema;                        // empty for a model that no reference knows
   std::vector<Convention> conventions;  // that its reference can follow
   std::string reference = "builtin";    // as --reference takes it
+  CacheScales cache_scales;
 
   bool is_known() const { return !schema.all().empty(); }
 };

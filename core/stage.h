@@ -4,6 +4,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -98,5 +99,8 @@ struct TensorId {
 std::string name_of(TensorId id);  // "logits", "layers.3.k_cache"
 // Nothing for a name that is not well formed, or a common stage in the wrong place, as in layers.0.logits.
 std::optional<TensorId> parse_tensor_name(std::string_view name);
+
+// The scales that a checkpoint gives for keeping a cache in 8-bit floats: one, or one for each head.
+using CacheScales = std::map<TensorId, std::vector<double>>;
 
 }  // namespace firstdiff

@@ -24,6 +24,12 @@ TensorView TensorView::slice_rows(int64_t first, int64_t count) const {
     throw std::out_of_range(
         fmt::format("slice_rows: {} rows from row {} of shape {}", count, first, to_string(shape)));
   }
+  if (codec) {
+    TensorView slice = *this;
+    slice.first_line += first * (row_elements() / shape.back());
+    slice.shape[0] = count;
+    return slice;
+  }
   if (row_elements() % info(dtype).block_elements != 0) {
     throw std::invalid_argument("slice_rows: the rows of " + to_string(shape) + " are not whole blocks");
   }
@@ -34,11 +40,32 @@ TensorView TensorView::slice_rows(int64_t first, int64_t count) const {
 
 std::vector<double> TensorView::values() const {
   std::vector<double> out(element_count(shape));
-  decode(dtype, bytes, out);
+  if (!codec) firstdiff::decode(dtype, bytes, out);
+  for (int64_t line = 0; codec && line * shape.back() < std::ssize(out); ++line)
+    decode(line, 0, std::span(out).subspan(line * shape.back(), shape.back()));
   return out;
 }
 
+void TensorView::decode(int64_t line, int64_t first, std::span<double> out) const {
+  if (codec) return codec->decode(first_line + line, first, out);
+  firstdiff::decode(dtype, bytes.subspan(byte_size(dtype, line * shape.back() + first)), out);
+}
+
+const Quantisation* TensorView::quantisation() const {
+  return codec ? codec->quantisation() : quantisation_of(dtype);
+}
+
+void TensorView::take_apart(int64_t line, int64_t first, std::span<QuantisedValue> out) const {
+  if (codec) return codec->take_apart(first_line + line, first, out);
+  take_blocks_apart(dtype, bytes.subspan(byte_size(dtype, line * shape.back() + first)), out);
+}
+
+void Codec::take_apart(int64_t /*line*/, int64_t /*first*/, std::span<QuantisedValue> /*out*/) const {
+  throw std::invalid_argument("take_apart: the tensor is not quantised");
+}
+
 Tensor Tensor::copy_of(const TensorView& view) {
+  if (view.codec) return from_values(view.dtype, view.shape, view.values());
   return {view.dtype, view.shape, {view.bytes.begin(), view.bytes.end()}};
 }
 

@@ -114,7 +114,7 @@ std::vector<Convention> builtin_conventions() {
 
 Builtin::Builtin(Model model)
     : Reference({model.path, model.family, model.fingerprint, model.vocab, schema_of(model),
-                 builtin_conventions()}),
+                 builtin_conventions(), "builtin", model.cache_scales}),
       model_(std::move(model)) {}
 
 Matrix Builtin::embed(Pass& pass, std::span<const int32_t> tokens) const {

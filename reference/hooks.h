@@ -109,8 +109,10 @@ class Rounding {
   virtual void stored(Site, Values) {}       // in the type of the site's stage
   virtual void accumulated(Site, Values) {}  // in the accumulator's type
   virtual void carried(Stage, Values) {}     // a running state, between two tokens
-  virtual void parameters(Site, Values) {}   // small weights
-  virtual void angles(Site, Values) {}       // RoPE's frequencies and angles
+  // A cache's new rows, one for each token of the pass from `first` on, where the cache is quantised.
+  virtual void cached(Stage, Index /*first*/, Matrix& /*rows*/) {}
+  virtual void parameters(Site, Values) {}  // small weights
+  virtual void angles(Site, Values) {}      // RoPE's frequencies and angles
   // One for each pair of a head, in order
   virtual void frequencies(Site site, Values f) { angles(site, f); }
   virtual void sine(Site, const Matrix& /*angles*/, Matrix& /*their sines or cosines*/) {}
@@ -132,7 +134,7 @@ class Rounding {
   virtual std::optional<DType> weight_type(Site) const { return std::nullopt; }
   // W x, without the bias. It may be left out, as a matrix of no columns, where a tap will replace it.
   virtual Matrix product(Site site, const Linear& linear, const Matrix& x) {
-    return Weights{linear.weight, weight_type(site), linear.codec.get()}.apply(x);
+    return Weights{linear.weight, weight_type(site)}.apply(x);
   }
 };
 

@@ -22,20 +22,23 @@ using nlohmann::json;
 enum class ValueType : uint32_t { u8, i8, u16, i16, u32, i32, f32, boolean, string, array, u64, i64, f64 };
 
 std::optional<DType> dtype_of(uint32_t ggml_type) {
-  static const std::map<uint32_t, DType> kTypes{{0, DType::f32},   {1, DType::f16},   {2, DType::q4_0},
-                                                {3, DType::q4_1},  {6, DType::q5_0},  {7, DType::q5_1},
-                                                {8, DType::q8_0},  {12, DType::q4_k}, {13, DType::q5_k},
-                                                {14, DType::q6_k}, {30, DType::bf16}};
+  static const std::map<uint32_t, DType> kTypes{
+      {0, DType::f32},      {1, DType::f16},     {2, DType::q4_0},     {3, DType::q4_1},
+      {6, DType::q5_0},     {7, DType::q5_1},    {8, DType::q8_0},     {10, DType::q2_k},
+      {11, DType::q3_k},    {12, DType::q4_k},   {13, DType::q5_k},    {14, DType::q6_k},
+      {16, DType::iq2_xxs}, {17, DType::iq2_xs}, {18, DType::iq3_xxs}, {19, DType::iq1_s},
+      {20, DType::iq4_nl},  {21, DType::iq3_s},  {22, DType::iq2_s},   {23, DType::iq4_xs},
+      {28, DType::f64},     {29, DType::iq1_m},  {30, DType::bf16},    {34, DType::tq1_0},
+      {35, DType::tq2_0},   {39, DType::mxfp4},  {40, DType::nvfp4},   {41, DType::q1_0},
+      {42, DType::q2_0},    {43, DType::f8_e4m3}};
   const auto found = kTypes.find(ggml_type);
   return found == kTypes.end() ? std::nullopt : std::optional(found->second);
 }
 
 std::string unreadable_name(uint32_t ggml_type) {
-  static const std::map<uint32_t, const char*> kNames{
-      {9, "Q8_1"},     {10, "Q2_K"},  {11, "Q3_K"},   {15, "Q8_K"},  {16, "IQ2_XXS"}, {17, "IQ2_XS"},
-      {18, "IQ3_XXS"}, {19, "IQ1_S"}, {20, "IQ4_NL"}, {21, "IQ3_S"}, {22, "IQ2_S"},   {23, "IQ4_XS"},
-      {24, "I8"},      {25, "I16"},   {26, "I32"},    {27, "I64"},   {28, "F64"},     {29, "IQ1_M"},
-      {34, "TQ1_0"},   {35, "TQ2_0"}, {39, "MXFP4"},  {40, "NVFP4"}, {41, "Q1_0"}};
+  // llama.cpp keeps the first two for activations, and no weight is an integer.
+  static const std::map<uint32_t, const char*> kNames{{9, "Q8_1"}, {15, "Q8_K"}, {24, "I8"},
+                                                      {25, "I16"}, {26, "I32"},  {27, "I64"}};
   const auto found = kNames.find(ggml_type);
   return found == kNames.end() ? fmt::format("number {}", ggml_type) : found->second;
 }

@@ -6,7 +6,7 @@ namespace firstdiff {
 
 std::vector<double> Weight::values(int64_t first, int64_t count) const {
   const bool is_decoded = !small.empty();
-  if (!is_decoded && !codec && scale.empty() && row_order.empty() && column_order.empty())
+  if (!is_decoded && scale.empty() && row_order.empty() && column_order.empty())
     return matrix.slice_rows(first, count).values();
   const int64_t width = element_count(shape) / rows();
   std::vector<double> all;
@@ -16,10 +16,8 @@ std::vector<double> Weight::values(int64_t first, int64_t count) const {
     std::vector<double> row(width);
     if (is_decoded) {
       std::copy_n(small.begin() + at * width, width, row.begin());
-    } else if (codec) {
-      codec->decode(at, 0, row);
     } else {
-      row = matrix.slice_rows(at, 1).values();
+      matrix.decode(at, 0, row);
     }
     const double factor = scale.empty() ? 1 : scale[at % scale.size()];
     for (int64_t c = 0; c < width; ++c)

@@ -38,9 +38,8 @@ struct Weight {
   int64_t first_row = 0;    // where it starts, in a matrix that holds several projections
   double offset = 0;        // what the file has subtracted from every value
 
-  std::optional<DType> stored;         // the type of a matrix; a small weight is decoded at load
-  TensorView matrix;                   // if `stored` is set
-  std::shared_ptr<const Codec> codec;  // as in Linear
+  std::optional<DType> stored;  // the type of a matrix; a small weight is decoded at load
+  TensorView matrix;            // if `stored` is set
   Parameters scale;  // by stored row, or one for all, or empty: a multiplier that a converter may fold in
   Parameters small;  // otherwise
   std::vector<int> row_order, column_order;  // the stored index of each; empty where they are in order

@@ -171,7 +171,6 @@ Linear Scope::matrix(const Use& use, const std::string& stored_name, Linear rear
   Weight& weight = record(use, ".weight", stored_name, rearranged.weight.shape);
   weight.stored = rearranged.weight.dtype;
   weight.matrix = rearranged.weight;
-  weight.codec = rearranged.codec;
   Parameters scale = use.scale.empty() ? Parameters{1} : use.scale;
   for (double& factor : scale) factor *= use.input_scale;
   if (std::ranges::count(scale, 1) == std::ssize(scale)) return rearranged;

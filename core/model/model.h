@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/model/operations.h"
+#include "core/stage.h"
 
 namespace firstdiff {
 
@@ -79,9 +80,10 @@ struct Model {
   std::optional<LayerEmbeddings> layer_embeddings;
   std::vector<Layer> layers;
   Norm final_norm;
-  Linear head;                          // [vocab, D]; the bytes of `embedding` when tied
-  double logit_scale = 1;               // multiplies the head's result
-  double logit_softcap = 0;             // a logit s then becomes softcap · tanh(s / softcap); 0 for none
+  Linear head;               // [vocab, D]; the bytes of `embedding` when tied
+  double logit_scale = 1;    // multiplies the head's result
+  double logit_softcap = 0;  // a logit s then becomes softcap · tanh(s / softcap); 0 for none
+  CacheScales cache_scales;
   std::shared_ptr<const void> storage;  // keeps every view valid
 };
 

@@ -19,23 +19,11 @@ namespace firstdiff {
 
 using Parameters = std::vector<double>;  // a small weight, decoded at load
 
-// Decodes a matrix that is not one stored tensor of a DType, such as integers with a tensor of scales.
-class Codec {
- public:
-  virtual ~Codec() = default;
-  virtual std::string name() const = 0;  // for an engine that refuses it
-  // Fills `out` with a run of one row, from column `first` on. Any thread may call it.
-  virtual void decode(int64_t row, int64_t first, std::span<double> out) const = 0;
-  // A type without blocks that holds every value exactly, if there is one.
-  virtual std::optional<DType> exact_type() const { return std::nullopt; }
-};
-
 // y = (W x + b) ⊙ scale
 struct Linear {
-  TensorView weight;                   // [out, in], in its stored type; with a codec, only its shape is set
-  Parameters bias;                     // [out], or empty
-  std::shared_ptr<const Codec> codec;  // null where `weight` has the bytes
-  Parameters scale;                    // [out], or empty
+  TensorView weight;  // [out, in], as it is stored
+  Parameters bias;    // [out], or empty
+  Parameters scale;   // [out], or empty
 
   int outputs() const { return static_cast<int>(weight.shape[0]); }
   int inputs() const { return static_cast<int>(weight.shape[1]); }

@@ -40,7 +40,7 @@ Grid grid_of(const Weight& weight) {
     case DType::q4_k: return {7.5, 15 * 63, 2.5};
     case DType::q5_k: return {15.5, 31 * 63, 2.5};
     case DType::q6_k: return {32, 32 * 128};
-    case DType::f32: case DType::f16: case DType::bf16: case DType::f64: break;
+    default: break;
   }
   // clang-format on
   return {INFINITY, 0};

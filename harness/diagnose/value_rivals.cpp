@@ -191,7 +191,7 @@ void propose(Rivals& rivals, Site site, const Product& product) {
                         [](Product& p, const LaneView& lane) { p.input = lane.input(); });
   }
   if (product.linear.inputs() == product.linear.outputs()) {
-    Matrix whole = reference::Weights{weight, {}, product.linear.codec.get()}.rows(0, weight.rows());
+    Matrix whole = reference::Weights{weight, {}}.rows(0, weight.rows());
     const auto values = elements(whole);
     transpose_in_place(values, weight.rows(), weight.rows());
     const auto transposed = std::make_shared<Tensor>(Tensor::from_values(DType::f32, weight.shape, values));

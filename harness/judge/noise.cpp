@@ -206,7 +206,7 @@ Matrix measure_product(const Arithmetic& arithmetic, const Linear& linear, const
   Matrix squares = input_noise(arithmetic.matmul_input, x) + (sum * sum + weight * weight) * x.cwiseAbs2();
   if (input) squares += 3 * rounding_variance(*input, x);
   if (input && !holds(arithmetic.type, *input)) squares += 3 * rounding_variance(arithmetic.type, x);
-  Matrix y = reference::Weights{linear.weight, arithmetic.weights, linear.codec.get()}.apply(x, squares);
+  Matrix y = reference::Weights{linear.weight, arithmetic.weights}.apply(x, squares);
   const double of_result = sum + factor_roundoff(arithmetic.matmul_input);
   squares = (squares + (of_result * y).cwiseAbs2()) * (1.0 / 3);
   variance = std::move(squares);

@@ -23,7 +23,7 @@ class Weights {
 
  private:
   const Device& device_;
-  std::map<std::pair<const void*, size_t>, Buffer> copies_;
+  std::map<std::tuple<const void*, size_t, int64_t>, Buffer> copies_;  // by source, size and first line
   std::map<int, Parameters> ones_;
 };
 

@@ -35,18 +35,16 @@ class Decoder {
  public:
   explicit Decoder(const Weights& weights)
       : stored_(weights.stored),
-        codec_(weights.codec),
         row_bytes_(stored_.row_bytes()),
         depth_bytes_(byte_size(stored_.dtype, kDepth)) {
     const DType type = weights.rounded_to.value_or(DType::f64);
-    if (codec_ || (type != stored_.dtype && (type != DType::f32 || stored_.dtype == DType::f64)))
-      rounded_to_ = type;
+    if (!holds(type, stored_.dtype)) rounded_to_ = type;
   }
 
   // `channel` is a multiple of kDepth.
   void decode_row(Index row, Index channel, std::span<double> values) const {
-    if (codec_) {
-      codec_->decode(row, channel, values);
+    if (stored_.codec) {
+      stored_.decode(row, channel, values);
     } else {
       decode(stored_.dtype, stored_.bytes.subspan(offset(row, channel)), values);
     }
@@ -63,7 +61,6 @@ class Decoder {
   Index offset(Index row, Index channel) const { return row * row_bytes_ + channel / kDepth * depth_bytes_; }
 
   const TensorView& stored_;
-  const Codec* codec_;
   Index row_bytes_, depth_bytes_;
   DType rounded_to_ = DType::f64;
 };
@@ -113,6 +110,25 @@ FIRSTDIFF_ALSO_AVX512 void square(const Strip<double>& strip, Index depth, Strip
   for (Index row = 0; row < kStripRows; ++row) {
 #pragma omp simd
     for (Index i = 0; i < depth; ++i) squares[row][i] = static_cast<float>(strip[row][i] * strip[row][i]);
+  }
+}
+
+// The columns that share a scale, as far as one strip can see them.
+Index peak_group(const TensorView& stored) {
+  const Quantisation* quantisation = stored.quantisation();
+  return quantisation && quantisation->group > 0 && kDepth % quantisation->group == 0 ? quantisation->group
+                                                                                      : kDepth;
+}
+
+template <class T>
+FIRSTDIFF_ALSO_AVX512 void add_peaks(std::span<T> squares, size_t group, T share) {
+  for (size_t first = 0; first < squares.size(); first += group) {
+    const size_t end = std::min(first + group, squares.size());
+    T peak = 0;
+#pragma omp simd reduction(max : peak)
+    for (size_t i = first; i < end; ++i) peak = squares[i] > peak ? squares[i] : peak;
+#pragma omp simd
+    for (size_t i = first; i < end; ++i) squares[i] += share * peak;
   }
 }
 
@@ -184,7 +200,8 @@ Matrix Weights::apply(const Matrix& x) const {
   return y;
 }
 
-Matrix Weights::apply(const Matrix& x, Matrix& squares) const {
+Matrix Weights::apply(const Matrix& x, Matrix& squares, double of_peak) const {
+  const Index group = of_peak > 0 ? peak_group(stored) : 0;
   Matrix y(x.rows(), stored.rows()), y_squares(x.rows(), stored.rows());
   for_each_group(x, stored, [&](Index token, Index tokens) {
     const Panels<double> panels(x.middleRows(token, tokens));
@@ -199,6 +216,8 @@ Matrix Weights::apply(const Matrix& x, Matrix& squares) const {
       for_each_strip(*this, first, count,
                      [&](Index row, const Strip<double>& strip, Index channel, Index depth) {
                        square(strip, depth, squared);
+                       for (auto& values : std::span(squared).first(group > 0 ? kStripRows : 0))
+                         add_peaks(std::span(values).first(depth), group, static_cast<float>(of_peak));
                        panels.add(gemm().strip, sums, row, strip, channel, depth);
                        scaled.add(gemm().strip_f32, rough_sums, row, squared, channel, depth);
                      });
@@ -208,7 +227,10 @@ Matrix Weights::apply(const Matrix& x, Matrix& squares) const {
       if (std::isfinite(rough.sum()) && rough.minCoeff() > kLeastSoundSum) {
         result = scale.asDiagonal() * rough.transpose().cast<double>();
       } else {
-        result = times_transposed(own, rows(first, count).cwiseAbs2());
+        Matrix wide = rows(first, count).cwiseAbs2();
+        for (Index row = 0; row < count && group > 0; ++row)
+          add_peaks(elements(wide.row(row)), group, of_peak);
+        result = times_transposed(own, wide);
       }
     });
   });

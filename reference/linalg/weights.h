@@ -11,12 +11,12 @@ namespace firstdiff::reference {
 struct Weights {
   const TensorView& stored;
   std::optional<DType> rounded_to;
-  const Codec* codec = nullptr;  // with one, `stored` has only a shape
 
   Matrix rows(Index first, Index count) const;
   Matrix apply(const Matrix& x) const;  // x Wᵀ
-  // Also replaces `squares` by squares (W ⊙ W)ᵀ, while the weights are at hand.
-  Matrix apply(const Matrix& x, Matrix& squares) const;
+  // Also replaces `squares` by squares (W ⊙ W)ᵀ, while the weights are at hand. Each squared weight
+  // first gains `of_peak` times the largest among those that share its scale.
+  Matrix apply(const Matrix& x, Matrix& squares, double of_peak = 0) const;
 };
 
 }  // namespace firstdiff::reference

@@ -25,8 +25,7 @@ Matrix whole_keys(const Matrix& own, const Matrix& shared, Index heads) {
 }
 
 Matrix head_of(Pass& pass, const Linear& linear, Index head, Index size) {
-  return Weights{linear.weight, pass.rounding().weight_type(Stage::attn), linear.codec.get()}.rows(
-      head * size, size);
+  return Weights{linear.weight, pass.rounding().weight_type(Stage::attn)}.rows(head * size, size);
 }
 
 // a b, as an engine would store it.

@@ -42,7 +42,6 @@ Parameters uneven(int count, double middle) {
 
 // A matrix that is a formula, and that no narrow type holds.
 struct Waves : Codec {
-  std::string name() const override { return "waves"; }
   void decode(int64_t row, int64_t first, std::span<double> out) const override {
     for (int64_t i = 0; i < std::ssize(out); ++i) out[i] = std::sin(0.37 * (row + 1) * (first + i + 1)) / 8;
   }
@@ -148,7 +147,7 @@ const std::vector<Setting> kSettings{
        m.clamped = ClampedGate{1, 1.702};
      })},
     {"codec_without_an_exact_type", "tiny:gemma3", "{}", in_each<Mlp>([](Mlp& m) {
-       m.up = {.weight = {.shape = m.up.weight.shape}, .codec = std::make_shared<Waves>()};
+       m.up = {.weight = {DType::f64, m.up.weight.shape, {}, std::make_shared<Waves>()}};
      })},
     {"grouped_softmax_with_a_bias", "tiny:nemotron_h:latent", "{}", in_each<Experts>([](Experts& m) {
        m.rule.scores = RoutingRule::softmax;

@@ -85,7 +85,6 @@ class RowScaled : public Codec {
     }
   }
 
-  std::string name() const override { return "row-scaled int4"; }
   void decode(int64_t row, int64_t first, std::span<double> out) const override {
     for (size_t i = 0; i < out.size(); ++i) out[i] = scales_[row] * numbers_[row * width_ + first + i];
   }
@@ -100,12 +99,8 @@ TEST(Layers, AWeightMayHaveACodecOverSeveralTensors) {
   const Model plain = open_model("tiny:llama");
   Model coded = plain, decoded = plain;
   Linear& down = coded.layers[1].get<Mlp>().down;
-  down.codec = std::make_shared<RowScaled>(down.weight);
-  down.weight.bytes = {};
-  std::vector<double> values(element_count(down.weight.shape));
-  for (int row = 0; row < down.outputs(); ++row)
-    down.codec->decode(row, 0, std::span(values).subspan(row * down.inputs(), down.inputs()));
-  const Tensor same = Tensor::from_values(DType::f64, down.weight.shape, values);
+  down.weight = {DType::f64, down.weight.shape, {}, std::make_shared<RowScaled>(down.weight)};
+  const Tensor same = Tensor::copy_of(down.weight);
   decoded.layers[1].get<Mlp>().down.weight = same.view();
 
   EXPECT_EQ(outcome_of(check_with(coded, simulate(decoded, {DType::f32}))), "pass");
