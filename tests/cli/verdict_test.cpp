@@ -91,7 +91,8 @@ void expect_clean(const std::string& model, const std::string& precision, const 
 class CleanOracle : public testing::TestWithParam<Oracle> {};
 
 TEST_P(CleanOracle, Passes) {
-  for (const std::string& precision : kPrecisions) expect_clean(GetParam().model, precision);
+  for (const std::string& precision : precisions(GetParam().name.size()))
+    expect_clean(GetParam().model, precision);
 }
 
 INSTANTIATE_TEST_SUITE_P(Folders, CleanOracle, testing::ValuesIn(oracles()),
@@ -129,7 +130,7 @@ TEST_P(CleanPreset, PassesEveryScenario) {
 }
 
 TEST_P(CleanPreset, PassesRandomScenarios) {
-  for (int seed = 1; seed <= 2; ++seed) {
+  for (int seed = 1; seed <= (full() ? 2 : 1); ++seed) {
     for (const std::string& precision : precisions(GetParam().size() + seed)) {
       expect_clean(GetParam(), precision,
                    {"--scenario", "random", "--seed", std::to_string(seed * GetParam().size())});
@@ -250,30 +251,59 @@ TEST(LastLayer, AStaleResidualBufferShowsInTheFinalNorm) {
             "step 2, final_norm: term_dropped");
 }
 
-class Selftest : public testing::TestWithParam<std::string> {};
-
-TEST_P(Selftest, EachFaultKeepsItsPinnedPlaceAndCause) {
-  const Outcome run = firstdiff({"selftest", "--engine", "cuda-sim", "--precision", GetParam(), "--json"});
-  const nlohmann::json card = run.json()["precisions"][GetParam()];
+// The rows of faults.txt that selftest gives in one precision, by fault: for one fault, or for all.
+std::map<std::string, Words> selftest_rows(const std::string& precision, const std::string& only = "") {
+  Words words{"selftest", "--engine", "cuda-sim", "--precision", precision, "--json"};
+  if (!only.empty()) words.insert(words.end(), {"--fault", only});
+  const Outcome run = firstdiff(words);
+  const nlohmann::json card = run.json()["precisions"][precision];
   std::map<std::string, Words> found;
   for (const auto& fault : card["faults"]) {
     const nlohmann::json first =
         fault["first"].is_null() ? nlohmann::json{{"cause", "missed"}} : fault["first"];
-    Words& row = found[fault["name"]] = {fault["name"], GetParam()};
+    Words& row = found[fault["name"]] = {fault["name"], precision};
     for (const char* key : {"step", "layer", "stage", "cause"}) {
       const nlohmann::json cell = first.value(key, nlohmann::json());
       row.push_back(cell.is_null() ? "-" : cell.is_string() ? cell.get<std::string>() : cell.dump());
     }
   }
+  EXPECT_EQ(card["cause_wrong"], 0) << only;
+  EXPECT_EQ(card["false_alarms"], 0) << only;
+  EXPECT_EQ(run.status, 0) << only;
+  return found;
+}
+
+std::map<std::string, Words> pinned_faults(const std::string& precision) {
+  std::map<std::string, Words> rows;
   for (const Words& row : pinned("faults.txt")) {
-    if (row.at(1) != GetParam()) continue;
-    EXPECT_EQ(found[row[0]], row) << kRepin;
-    found.erase(row[0]);
+    if (row.at(1) == precision) rows[row[0]] = row;
   }
-  EXPECT_THAT(found, testing::IsEmpty()) << "these are not pinned" << kRepin;
-  EXPECT_EQ(card["cause_wrong"], 0);
-  EXPECT_EQ(card["false_alarms"], 0);
-  EXPECT_EQ(run.status, 0);
+  return rows;
+}
+
+class Selftest : public testing::TestWithParam<std::string> {};
+
+// The sample plants every fault in bf16, where it is hardest to see. In a finer precision, it plants those
+// that show in another way there, and a few of the rest.
+TEST_P(Selftest, EachFaultKeepsItsPinnedPlaceAndCause) {
+  const std::map<std::string, Words> wanted = pinned_faults(GetParam()), coarsest = pinned_faults("bf16");
+  ASSERT_EQ(wanted.size(), coarsest.size()) << "each fault needs a line for each precision" << kRepin;
+  if (full() || GetParam() == "bf16") {
+    std::map<std::string, Words> found = selftest_rows(GetParam());
+    for (const auto& [name, row] : wanted) {
+      EXPECT_EQ(found[name], row) << kRepin;
+      found.erase(name);
+    }
+    EXPECT_THAT(found, testing::IsEmpty()) << "these are not pinned" << kRepin;
+    return;
+  }
+  int place = GetParam() == "f16" ? 0 : 16;
+  for (const auto& [name, row] : wanted) {
+    const bool as_in_bf16 = std::equal(row.begin() + 2, row.end(), coarsest.at(name).begin() + 2);
+    if (++place % 32 == 0 || !as_in_bf16) {
+      EXPECT_EQ(selftest_rows(GetParam(), name)[name], row) << kRepin;
+    }
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Precisions, Selftest, testing::ValuesIn(kPrecisions), test_name);

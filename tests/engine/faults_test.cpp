@@ -7,6 +7,7 @@
 #include "fixtures/faults/mutant.h"
 #include "reference/schema.h"
 #include "tests/engine/rig.h"
+#include "tests/support/support.h"
 
 namespace firstdiff::test {
 namespace {
@@ -58,17 +59,20 @@ TEST_P(Faults, FirstShowWhereTheCatalogueSaysInAnyLayer) {
   const std::vector<Tensors> clean = two_prefills_and_a_decode(mutant(fault.needs.preset, ""), table);
   const auto layers = static_cast<int>(model.layers.size());
 
-  std::optional<int> first;
+  std::vector<int> suited;
   for (int layer = 0; layer < layers; ++layer) {
-    if (!fault.needs.suits(model.layers[layer])) continue;
-    const Rig rig = mutant(fault.needs.preset, fault.name, first ? layer : kNoLayer);
-    first = first.value_or(layer);
-    TensorId wanted{fault.expected.layer.value() + layer - *first, fault.expected.stage.value()};
+    if (fault.needs.suits(model.layers[layer])) suited.push_back(layer);
+  }
+  ASSERT_FALSE(suited.empty());
+  const int first = suited.front();
+  if (!full()) suited = {suited.back()};  // selftest plants it in the first
+  for (const int layer : suited) {
+    const Rig rig = mutant(fault.needs.preset, fault.name, layer == first ? kNoLayer : layer);
+    TensorId wanted{fault.expected.layer.value() + layer - first, fault.expected.stage.value()};
     if (wanted.layer == layers) wanted = {kNoLayer, Stage::final_norm};
     EXPECT_EQ(first_difference(table, clean, two_prefills_and_a_decode(rig, table)),
               std::to_string(fault.expected.step) + " " + name_of(wanted));
   }
-  EXPECT_TRUE(first);
 }
 
 INSTANTIATE_TEST_SUITE_P(Engine, Faults, testing::ValuesIn(faults_in_layers()), [](const auto& each) {

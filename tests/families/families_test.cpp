@@ -20,6 +20,8 @@ using testing::StartsWith;
 class Family : public testing::TestWithParam<std::string> {
  protected:
   const Model model = open_model("tiny:" + GetParam());
+  // For the tests that plant many errors, each of which is diagnosed: the time goes with the tokens.
+  const std::string scenario = full() ? "basic" : "prompt-3";
 };
 
 TEST_P(Family, HonestRoundingPassesWithAnyTaps) {
@@ -37,7 +39,7 @@ TEST_P(Family, HonestRoundingPassesWithAnyTaps) {
 }
 
 TEST_P(Family, AnErrorInAnyTensorIsPlacedThere) {
-  MemoryTrace clean = simulate(model);
+  MemoryTrace clean = simulate(model, {.scenario = scenario});
   clean.keep([](const TensorKey& key) { return key.event <= 2; });
   const Schema table = reference::schema_of(model);
   std::set<Stage> done;
@@ -59,7 +61,9 @@ TEST_P(Family, EveryWrongTurnIsNamed) {
   ASSERT_GE(turns.size(), least.contains(GetParam()) ? least.at(GetParam()) : 1U);
   for (const auto& [text, cause] : turns) {
     if (text.ends_with("lacks its ceiling")) continue;  // no preset reaches it; see the next test
-    const MemoryTrace trace = simulate(model, {.precision = DType::f16, .departure = text});
+    const std::string steps = text.ends_with("with the position") ? "basic" : scenario;  // it shows late
+    const MemoryTrace trace =
+        simulate(model, {.precision = DType::f16, .scenario = steps, .departure = text});
     const ScenarioResult fine = check_with(model, trace);
     ASSERT_TRUE(fine.first) << text;
     EXPECT_THAT(outcome_of(fine), EndsWith(cause)) << text << ": " << fine.first->message;
