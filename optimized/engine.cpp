@@ -41,15 +41,17 @@ class CudaEngine : public Engine {
   }
 
   EngineInfo info() const override {
+    const std::string_view activations = firstdiff::info(config_.precision).name;
+    const std::string_view cache = cache_name(device_.switches().kv_cache);
     return {
         .name = is_emulated() ? "cuda-sim" : "cuda",
         .device = device_.name(),
         .kernels = is_emulated() ? FD_EMULATED : FD_ON_GPU,
         .precision =
-            fmt::format(R"({{"activations":"{0}","accumulate":"f32","kv_cache":"{0}","conv_state":"{0}",)"
+            fmt::format(R"({{"activations":"{0}","accumulate":"f32","kv_cache":"{1}","conv_state":"{0}",)"
                         R"("shift_state":"{0}","recurrent_state":"f32","prefill":{{"weights":"{0}"}},)"
                         R"("stages":{{"logits":{{"weights":"stored"}}}}}})",
-                        firstdiff::info(config_.precision).name),
+                        activations, cache.empty() ? activations : cache),
         .capabilities = FD_CAN_SEQUENCES | FD_CAN_BATCH | FD_CAN_RESET | FD_CAN_FORK | FD_CAN_SNAPSHOT |
                         FD_CAN_ROLLBACK | FD_CAN_GENERATE,
     };
@@ -103,7 +105,7 @@ class CudaEngine : public Engine {
   const Schema stages_ = reference::schema_of(model_);
   const Device device_{parse_switches(config_.options)};
   Weights weights_{device_};
-  const StateStore state_{stages_, config_, device_};
+  const StateStore state_{stages_, model_.cache_scales, config_, device_};
   const Resources resources_{model_, stages_, config_, device_, weights_, state_};
   Sequences sequences_;
   Snapshots snapshots_;    // the caller's

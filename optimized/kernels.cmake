@@ -11,6 +11,6 @@ set(sources add_terms argmax conv gather matmul matvec ring rms_norm rope swiglu
 list(TRANSFORM sources REPLACE ".+" "${folder}/kernels/\\0.cu")
 firstdiff_join_kernels(packed_kernels packed ${sources})
 
-set(sources attention copy delta_scan experts head_products mamba1_scan mamba2_scan rwkv6_scan rwkv7 window)
+set(sources attention cache copy delta_scan experts head_products mamba1_scan mamba2_scan rwkv6_scan rwkv7 window)
 list(TRANSFORM sources REPLACE ".+" "${folder}/kernels/\\0.cu")
 firstdiff_join_kernels(general_kernels general ${folder}/gpu/device.cu ${sources})

@@ -1,8 +1,12 @@
-// The engine's options. Each turns off one kind of optimisation, so that a wrong result can be bisected.
+// The engine's options: the type of its caches, and switches that each turn off one kind of optimisation, so
+// that a wrong result can be bisected.
 #pragma once
 
 #include <map>
 #include <string>
+#include <string_view>
+
+#include "optimized/kernels/coding.h"
 
 namespace firstdiff::gpu {
 
@@ -10,9 +14,13 @@ struct Switches {
   bool graphs = true;   // off: each decode step launches its kernels one by one
   bool overlap = true;  // off: no kernel starts before the one before it has ended
   bool tuned = true;    // off: every size takes the general kernels, and no launches overlap
+  CacheCoding::Kind kv_cache = CacheCoding::none;
 };
 
-// Each key is the name of a switch, and each value `on` or `off`. Throws InputError for anything else.
+// As the option and the declared precision spell it.
+std::string_view cache_name(CacheCoding::Kind kind);
+
+// A switch is `on` or `off`, and kv_cache is `q8_0` or `fp8_e4m3`. Throws InputError for anything else.
 Switches parse_switches(const std::map<std::string, std::string>& options);
 
 // The options in FIRSTDIFF_SWITCHES, such as "graphs=off overlap=off". That is for the kernel tests and the

@@ -1,5 +1,6 @@
 #include "optimized/kernels/attention.cuh"
 
+#include "optimized/kernels/cache.cuh"
 #include "optimized/kernels/dot.cuh"
 #include "optimized/tuned/tuned.h"
 
@@ -15,13 +16,41 @@ struct Softmax {
   float total = 0;
 };
 
+// The two ways to read one slot of a cache. `dot` takes `size` channels of a row, from `column`.
+template <DType kType>
+struct FloatCache {
+  const Rows rows;
+
+  __device__ __forceinline__ FloatCache(const SlotRows& cache, int slot) : rows(in_slot(cache, slot)) {}
+  __device__ __forceinline__ float at(int row, int column) const {
+    return load(rows.data, kType, row * rows.stride + column);
+  }
+  __device__ __forceinline__ float dot(int row, int column, const float* q, int size) const {
+    const std::byte* first = rows.data + (row * rows.stride + column) * (kType == DType::f32 ? 4 : 2);
+    return partial_dot<FloatFormat<kType>>(first, q, size, 0, 1);
+  }
+};
+
+struct CodedCache {
+  const SlotRows cache;
+  const int slot;
+
+  __device__ __forceinline__ float at(int row, int column) const {
+    return load_coded(cache, slot, row, column);
+  }
+  __device__ __forceinline__ float dot(int row, int column, const float* q, int size) const {
+    float sum = 0;
+    for (int i = 0; i < size; ++i) sum += at(row, column + i) * q[i];
+    return sum;
+  }
+};
+
 // Adds positions [begin, end), a tile of one position per thread at a time. `tile` is 2 · blockDim floats.
-template <class Format>
+template <class Cache>
 __device__ __forceinline__ void accumulate(const Attend& p, int slot, int head, int begin, int end,
                                            const float* q, float* tile, Softmax& softmax) {
-  constexpr int kBytes = 16 / Format::kChunk;
   const int d = p.head_size, column = source_head(p.map, head) * d;
-  const Rows keys = in_slot(p.k_cache, slot), values = in_slot(p.v_cache, slot);
+  const Cache keys{p.k_cache, slot}, values{p.v_cache, slot}, shared{p.shared_key.cache, slot};
   float* scores = tile;
   float* weights = tile + thread_count();
 
@@ -30,11 +59,8 @@ __device__ __forceinline__ void accumulate(const Attend& p, int slot, int head, 
     const int first_row = row_of(p.k_cache, first);
     if (mine < count) {
       const int row = row_after(p.k_cache, first_row, mine);
-      float product = partial_dot<Format>(keys.data + (row * keys.stride + column) * kBytes, q, d, 0, 1);
-      if (const Rows rest = in_slot(p.shared_key.cache, slot); rest.data) {
-        product +=
-            partial_dot<Format>(rest.data + row * rest.stride * kBytes, q + d, p.shared_key.size, 0, 1);
-      }
+      float product = keys.dot(row, column, q, d);
+      if (p.shared_key.cache.rows.data) product += shared.dot(row, 0, q + d, p.shared_key.size);
       scores[mine] = softcapped(p.scale * product, p.softcap);
     }
     __syncthreads();
@@ -52,10 +78,8 @@ __device__ __forceinline__ void accumulate(const Attend& p, int slot, int head, 
     for (int i = mine; i < d; i += thread_count()) {
       float sum = 0;
 #pragma unroll 8
-      for (int s = 0; s < count; ++s) {
-        const int row = row_after(p.k_cache, first_row, s);
-        sum += weights[s] * load(values.data, Format::kType, row * values.stride + column + i);
-      }
+      for (int s = 0; s < count; ++s)
+        sum += weights[s] * values.at(row_after(p.k_cache, first_row, s), column + i);
       softmax.weighted[i] = softmax.weighted[i] * rescale + sum;
     }
     // The next tile's first barrier comes before `weights` is written again.
@@ -98,7 +122,7 @@ __device__ __forceinline__ bool merge(const Attend& p, int head, int blocks, flo
 
 // The grid is [row, head, share of the positions]. Shared memory is q, with any channels for a shared
 // key, then Σ p v and a tile.
-template <class Format>
+template <class Cache>
 __global__ void attend(const Attend p) {
   const int row = static_cast<int>(blockIdx.x), head = static_cast<int>(blockIdx.y), d = p.head_size;
   const BatchRow token = p.batch.row[row];
@@ -118,7 +142,7 @@ __global__ void attend(const Attend p) {
     softmax.weighted[i] = 0;
   }
   __syncthreads();
-  accumulate<Format>(p, token.slot, head, begin, min(begin + share, end), q, tile, softmax);
+  accumulate<Cache>(p, token.slot, head, begin, min(begin + share, end), q, tile, softmax);
   if (visible > share && !merge(p, head, ceil_div(visible, share), tile, softmax)) return;
   if (p.sinks) softmax.total += expf(p.sinks[head] - softmax.top);
 
@@ -135,9 +159,10 @@ __global__ void attend(const Attend p) {
 void enqueue(const Attend& params, const Device& device) {
   if (device.switches().tuned && (attend_one_step(params, device) || attend_in_tiles(params, device))) return;
   const DType type = params.k_cache.rows.type;
-  void (*kernel)(Attend) = attend<FloatFormat<DType::f32>>;
-  if (type == DType::f16) kernel = attend<FloatFormat<DType::f16>>;
-  if (type == DType::bf16) kernel = attend<FloatFormat<DType::bf16>>;
+  void (*kernel)(Attend) = attend<FloatCache<DType::f32>>;
+  if (type == DType::f16) kernel = attend<FloatCache<DType::f16>>;
+  if (type == DType::bf16) kernel = attend<FloatCache<DType::bf16>>;
+  if (params.k_cache.coding.kind != CacheCoding::none) kernel = attend<CodedCache>;
   const int threads = threads_for(params.head_size, 1, kLeastPositions);
   launch(kernel, dim3(params.batch.rows, params.map.heads, params.split.blocks), dim3(threads),
          (2 * (params.head_size + threads) + params.shared_key.size) * sizeof(float), stream_of(device),

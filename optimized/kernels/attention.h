@@ -33,7 +33,7 @@ struct Attend {
   float scale = 0;
   int mask_offset = 0;
   Rows q;
-  SlotRows k_cache, v_cache;  // of one type
+  SlotRows k_cache, v_cache;  // of one type and coding
   Output out;
   Rows gate;
   int gate_head_stride = 0;

@@ -1,7 +1,7 @@
-// Decoders of the eleven weight types. A row is read in chunks, which decode to quads of four values.
+// Decoders of the weight types. A row is read in chunks, which decode to quads of four values.
 #pragma once
 
-#include "optimized/kernels/pack.cuh"
+#include "optimized/kernels/float8.cuh"
 
 namespace firstdiff::gpu {
 
@@ -20,7 +20,25 @@ __device__ __forceinline__ float raised(uint32_t word, int i) {
   return __uint_as_float(__byte_perm(word, 0x4b000000U, 0x7440 + i));
 }
 
-// 32 quantised values, as views.h lays them out. Where `coding` is a constant, its branches fold away.
+// Four levels of a table, each raised by 128.
+__host__ __device__ constexpr uint32_t table_word(int a, int b, int c, int d) {
+  return static_cast<uint32_t>(a + 128) | static_cast<uint32_t>(b + 128) << 8 |
+         static_cast<uint32_t>(c + 128) << 16 | static_cast<uint32_t>(d + 128) << 24;
+}
+
+// 128 + the level of each of the four lowest nibbles, one in each byte. FP4's are doubled to make them whole.
+__device__ __forceinline__ uint32_t look_up(Levels levels, uint32_t nibbles) {
+  const uint4 table = levels == Levels::iq4
+                          ? uint4{table_word(-127, -104, -83, -65), table_word(-49, -35, -22, -10),
+                                  table_word(1, 13, 25, 38), table_word(53, 69, 89, 113)}
+                          : uint4{table_word(0, 1, 2, 3), table_word(4, 6, 8, 12), table_word(0, -1, -2, -3),
+                                  table_word(-4, -6, -8, -12)};
+  const uint32_t within = nibbles & 0x7777;
+  return __byte_perm(__byte_perm(table.x, table.y, within), __byte_perm(table.z, table.w, within),
+                     0x3210 | (nibbles >> 1 & 0x4444));
+}
+
+// 32 quantised values, as coding.h lays them out. Where `coding` is a constant, its branches fold away.
 struct QuantisedChunk {
   static constexpr int kValues = 32;
 
@@ -29,51 +47,80 @@ struct QuantisedChunk {
 
   static __device__ __forceinline__ QuantisedChunk read(Coding coding, const Planes& planes,
                                                         const std::byte* row, int index) {
-    QuantisedChunk chunk{load_entry<uint4>(row, index)};
-    if (coding.bits == 5) chunk.high.x = load_entry<uint32_t>(row + planes.high, index);
-    if (coding.bits == 6) {
-      const auto pair = load_entry<uint2>(row + planes.high, index);
-      chunk.high = {pair.x, pair.y};
-    }
+    const auto two_words = [&](const std::byte* plane) {
+      const auto pair = load_entry<uint2>(plane, index);
+      return uint4{pair.x, pair.y};
+    };
+    QuantisedChunk chunk{coding.bits < 4 ? two_words(row) : load_entry<uint4>(row, index)};
+    if (coding.bits == 3 || coding.bits == 5) chunk.high.x = load_entry<uint32_t>(row + planes.high, index);
+    if (coding.bits == 6) chunk.high = two_words(row + planes.high);
     if (coding.bits == 8) chunk.high = load_entry<uint4>(row + planes.high, index);
-    const int block = coding.grouped ? index >> 3 : index;
-    chunk.factors = coding.minimum ? load_entry<uint32_t>(row + planes.factors, block)
-                                   : load_entry<uint16_t>(row + planes.factors, block);
-    if (coding.grouped) chunk.groups = load_entry<uint16_t>(row + planes.groups, index);
+
+    const bool grouped = coding.scales == Scales::by_chunk || coding.scales == Scales::by_half;
+    const bool wide = coding.scales == Scales::f32;
+    const int block = grouped ? index >> 3 : wide ? index >> planes.run_bits : index;
+    chunk.factors = coding.scales == Scales::e8m0 ? load_entry<uint8_t>(row + planes.factors, block)
+                    : coding.minimum || wide      ? load_entry<uint32_t>(row + planes.factors, block)
+                                                  : load_entry<uint16_t>(row + planes.factors, block);
+    if (grouped) {
+      chunk.groups = coding.minimum || coding.scales == Scales::by_half
+                         ? load_entry<uint16_t>(row + planes.groups, index)
+                         : load_entry<uint8_t>(row + planes.groups, index);
+    }
     return chunk;
   }
 
-  // The q of a quad, one in each byte.
+  // The q of a quad, one in each byte, or what look_up makes of them.
   __device__ __forceinline__ uint32_t codes(Coding coding, int quad) const {
     const int word = quad & 3, part = quad >> 2;
     if (coding.bits == 8) return part == 0 ? word_of(low, word) : word_of(high, word);
-    const uint32_t nibbles = word_of(low, word) >> 4 * part & 0x0f0f0f0fU;
-    const auto to_bit_4 = [](uint32_t bits, int from) {
-      return from < 4 ? bits << (4 - from) : bits >> (from - 4);
+    if (coding.levels != Levels::integers)
+      return look_up(coding.levels, word_of(low, quad >> 1) >> 16 * (quad & 1));
+    const auto moved = [](uint32_t bits, int from, int to) {
+      return from < to ? bits << (to - from) : bits >> (from - to);
     };
-    if (coding.bits == 5) return nibbles | (to_bit_4(high.x, quad) & 0x10101010U);
-    if (coding.bits == 6) return nibbles | (to_bit_4(word_of(high, part), 2 * word) & 0x30303030U);
+    if (coding.bits < 4) {
+      const uint32_t pairs = word_of(low, part) >> 2 * word & 0x03030303U;
+      return coding.bits == 3 ? pairs | (moved(high.x, quad, 2) & 0x04040404U) : pairs;
+    }
+    const uint32_t nibbles = word_of(low, word) >> 4 * part & 0x0f0f0f0fU;
+    if (coding.bits == 5) return nibbles | (moved(high.x, quad, 4) & 0x10101010U);
+    if (coding.bits == 6) return nibbles | (moved(word_of(high, part), 2 * word, 4) & 0x30303030U);
     return nibbles;
   }
 
   // The values of a quad, which scale() has yet to multiply.
   __device__ __forceinline__ Pack<4> unscaled(Coding coding, int quad) const {
     const uint32_t bytes = codes(coding, quad);
-    const float zero = 0x1p23f + static_cast<float>(coding.minimum ? 0 : 1 << (coding.bits - 1));
+    if (coding.scales == Scales::f32) return widen_float8(coding.levels, bytes);
+    const int middle = coding.levels == Levels::integers ? 1 << (coding.bits - 1) : 128;
+    const float zero = 0x1p23f + static_cast<float>(coding.minimum ? 0 : middle);
     const Pack<4> q{
         {raised(bytes, 0) - zero, raised(bytes, 1) - zero, raised(bytes, 2) - zero, raised(bytes, 3) - zero}};
     if (!coding.minimum) return q;
     const float2 both = widen_pair(DType::f16, factors);
-    const float d = coding.grouped ? both.x * static_cast<float>(groups & 255) : both.x;
-    const float m = coding.grouped ? -both.y * static_cast<float>(groups >> 8) : both.y;
+    float d = both.x, m = both.y;
+    if (coding.scales != Scales::f16) {
+      const int bits = coding.scales == Scales::by_half ? 4 : 8;
+      const uint32_t own = coding.scales == Scales::by_half ? groups >> 8 * (quad >> 2) & 255 : groups;
+      d *= static_cast<float>(own & ((1U << bits) - 1));
+      m *= -static_cast<float>(own >> bits);
+    }
     return {{d * q[0] + m, d * q[1] + m, d * q[2] + m, d * q[3] + m}};
   }
 
   // For quads 4 · part to 4 · part + 3.
   __device__ __forceinline__ float scale(Coding coding, int part) const {
     if (coding.minimum) return 1;
+    if (coding.scales == Scales::f32)
+      return __uint_as_float(factors) * (coding.levels == Levels::e4m3 ? kE4m3Factor : 1.0f);
+    // Half of 2^(e - 127), as the levels are doubled. The least two are subnormal.
+    if (coding.scales == Scales::e8m0)
+      return __uint_as_float(factors < 2 ? 0x00200000U << factors : (factors - 1) << 23);
     const float d = widen_pair(DType::f16, factors).x;
-    return coding.grouped ? d * static_cast<float>(static_cast<int8_t>(groups >> 8 * part)) : d;
+    if (coding.scales == Scales::f16) return d;
+    return d * static_cast<float>(
+                   static_cast<int8_t>(groups >> (coding.scales == Scales::by_half ? 8 * part : 0)));
   }
 };
 
@@ -121,13 +168,19 @@ struct FloatFormat {
   }
 };
 
-template <int kBits, bool kMinimum, bool kGrouped>
+template <DType type>
 struct QuantisedFormat {
+  // Device code may use a host's constants only if they are scalars.
+  static constexpr uint8_t kBits = coding_of(type).bits;
+  static constexpr Levels kLevels = coding_of(type).levels;
+  static constexpr Scales kScales = coding_of(type).scales;
+  static constexpr bool kMinimum = coding_of(type).minimum;
+
   static constexpr bool kQuantised = true, kWide = kBits > 5;
   static constexpr int kChunk = QuantisedChunk::kValues;
   using Chunk = QuantisedChunk;
 
-  static __device__ __forceinline__ Coding coding() { return {kBits, kMinimum, kGrouped}; }
+  static __device__ __forceinline__ Coding coding() { return {kBits, kLevels, kScales, kMinimum}; }
   static __device__ __forceinline__ Chunk read(const Planes& planes, const std::byte* row, int index) {
     return Chunk::read(coding(), planes, row, index);
   }
@@ -144,17 +197,24 @@ template <class Visit>
 __device__ __forceinline__ void with_format(DType type, Visit visit) {
   // clang-format off
   switch (type) {
-    case DType::f16:  return visit(FloatFormat<DType::f16>{});
-    case DType::bf16: return visit(FloatFormat<DType::bf16>{});
-    case DType::q4_0: return visit(QuantisedFormat<4, false, false>{});
-    case DType::q4_1: return visit(QuantisedFormat<4, true, false>{});
-    case DType::q5_0: return visit(QuantisedFormat<5, false, false>{});
-    case DType::q5_1: return visit(QuantisedFormat<5, true, false>{});
-    case DType::q8_0: return visit(QuantisedFormat<8, false, false>{});
-    case DType::q4_k: return visit(QuantisedFormat<4, true, true>{});
-    case DType::q5_k: return visit(QuantisedFormat<5, true, true>{});
-    case DType::q6_k: return visit(QuantisedFormat<6, false, true>{});
-    default:          return visit(FloatFormat<DType::f32>{});
+    case DType::f16:     return visit(FloatFormat<DType::f16>{});
+    case DType::bf16:    return visit(FloatFormat<DType::bf16>{});
+    case DType::q4_0:    return visit(QuantisedFormat<DType::q4_0>{});
+    case DType::q4_1:    return visit(QuantisedFormat<DType::q4_1>{});
+    case DType::q5_0:    return visit(QuantisedFormat<DType::q5_0>{});
+    case DType::q5_1:    return visit(QuantisedFormat<DType::q5_1>{});
+    case DType::q8_0:    return visit(QuantisedFormat<DType::q8_0>{});
+    case DType::q2_k:    return visit(QuantisedFormat<DType::q2_k>{});
+    case DType::q3_k:    return visit(QuantisedFormat<DType::q3_k>{});
+    case DType::q4_k:    return visit(QuantisedFormat<DType::q4_k>{});
+    case DType::q5_k:    return visit(QuantisedFormat<DType::q5_k>{});
+    case DType::q6_k:    return visit(QuantisedFormat<DType::q6_k>{});
+    case DType::iq4_nl:  return visit(QuantisedFormat<DType::iq4_nl>{});
+    case DType::iq4_xs:  return visit(QuantisedFormat<DType::iq4_xs>{});
+    case DType::mxfp4:   return visit(QuantisedFormat<DType::mxfp4>{});
+    case DType::f8_e4m3: return visit(QuantisedFormat<DType::f8_e4m3>{});
+    case DType::f8_e5m2: return visit(QuantisedFormat<DType::f8_e5m2>{});
+    default:             return visit(FloatFormat<DType::f32>{});
   }
   // clang-format on
 }

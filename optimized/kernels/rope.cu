@@ -1,5 +1,6 @@
 #include "optimized/kernels/rope.h"
 
+#include "optimized/kernels/cache.cuh"
 #include "optimized/kernels/rms_norm.cuh"
 
 namespace firstdiff::gpu {
@@ -22,6 +23,7 @@ __global__ void rope_and_cache(const __grid_constant__ RopeAndCache p) {
   const int cache_row = row_of(p.k_cache, token.position + p.cache_offset);
   const int cache_column = head * p.cache_head_stride;
   const bool cached = is_key && cache_row >= 0 && cache_row < p.k_cache.count;
+  const bool coded = p.k_cache.coding.kind != CacheCoding::none;
   const int first = lane_index() * N, step = kLanes * N;
   float* x = dynamic_shared<float>();
   float squares = 0;
@@ -31,7 +33,7 @@ __global__ void rope_and_cache(const __grid_constant__ RopeAndCache p) {
     const Pack<N> weight = load_pack<N>(norm.weight, at), y = input.values();
     unrolled<N>([&](int i) { squares += y[i] * y[i]; });
     store(x + at, norm.weight ? pack_of<N>([&](int i) { return y[i] * (norm.offset + weight[i]); }) : y);
-    if (cached) store(in_slot(p.v_cache, token.slot), cache_row, cache_column + at, v.values());
+    if (cached && !coded) store(in_slot(p.v_cache, token.slot), cache_row, cache_column + at, v.values());
   }
   if (norm.weight) {
     const float factor = 1.0f / sqrtf(warp_sum(squares) / static_cast<float>(d) + norm.eps);
@@ -56,7 +58,12 @@ __global__ void rope_and_cache(const __grid_constant__ RopeAndCache p) {
 
   for (int at = first; at < d; at += step) {
     const Pack<N> rotated = emit(heads.rotated, row, head * d + at, load_pack<N>(x + at));
-    if (cached) store(in_slot(p.k_cache, token.slot), cache_row, cache_column + at, rotated);
+    if (cached && !coded) store(in_slot(p.k_cache, token.slot), cache_row, cache_column + at, rotated);
+  }
+  for (int at = lane_index(); cached && coded && at < d; at += kLanes) {
+    store_coded(p.k_cache, token.slot, cache_row, cache_column + at, rounded(heads.rotated.precision, x[at]));
+    if (p.v.data)
+      store_coded(p.v_cache, token.slot, cache_row, cache_column + at, load(p.v, row, head * d + at));
   }
 }
 

@@ -9,6 +9,7 @@
 
 #include "core/dtype.h"
 #include "optimized/gpu/device.h"
+#include "optimized/kernels/coding.h"
 
 namespace firstdiff::gpu {
 
@@ -32,28 +33,7 @@ struct Output {
   Output from(int64_t column) const { return {precision, buffer.from(0, column), tap.from(0, column)}; }
 };
 
-// How a quantised type codes a chunk, which is 32 values of a row. A value is d · q + m, or without a
-// minimum d · (q - 2^(bits - 1)).
-struct Coding {
-  int bits = 0;  // of q; 0 for a floating-point type
-  bool minimum = false;
-  bool grouped =
-      false;  // eight chunks share their f16 factors, and each chunk has two bytes to multiply them
-};
-
-// GGUF's blocks are aligned to 2 bytes only, so each quantised row is repacked as planes, with an entry in
-// each for every chunk. These are their offsets in bytes.
-//   0        16 bytes: byte i has the low bits of q[i] and then of q[i + 16]; with 8 bits, all of q[i]
-//   high     4 (bits - 4) bytes: the other bits, so that byte j of each word belongs to q[4 k + j] for some k
-//   factors  f16 d, then f16 m if there is a minimum
-//   groups   the multipliers of d and of -m; without a minimum, a signed one of d for each half of the chunk
-struct Planes {
-  int high = 0;
-  int factors = 0;
-  int groups = 0;
-};
-
-// A weight in any of the eleven types. Floating-point rows are as stored.
+// A weight in f32, f16 or bf16, whose rows are as stored, or in a type that has a coding.
 struct Matrix {
   const std::byte* data = nullptr;
   int64_t row_bytes = 0;
@@ -70,6 +50,8 @@ struct SlotRows {
   int64_t slot_stride = 0;
   int count = 0;
   bool ring = false;  // a cache that has position p in row p mod count
+  // With one, `rows` calls the bytes f32, so that they can be copied like those of any other cache.
+  CacheCoding coding;
 };
 
 // S[slot, head, key, value]

@@ -1,7 +1,11 @@
 #include "optimized/memory/state_store.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 
+#include "core/error.h"
+#include "optimized/kernels/cache.h"
 #include "optimized/kernels/copy.h"
 
 namespace firstdiff::gpu {
@@ -21,17 +25,52 @@ int capacity_of(const StageInfo& stage, int context) {
 
 }  // namespace
 
-StateStore::StateStore(const Schema& stages, const EngineConfig& config, const Device& device)
+StateStore::StateStore(const Schema& stages, const CacheScales& scales, const EngineConfig& config,
+                       const Device& device)
     : device_(device) {
   for (const StageInfo& stage : stages.all()) {
     if (!is_kept(stages, stage)) continue;
     Array array{&stage, stage.kind == StageKind::accumulated ? DType::f32 : config.precision,
-                capacity_of(stage, config.context)};
+                capacity_of(stage, config.context), stage.width()};
+    if (stage.kind == StageKind::cache && device.switches().kv_cache != CacheCoding::none)
+      give_coding(array, scales);
     array.memory = Buffer(array.bytes(config.context) * config.sequences);
     enqueue(Copy{array.memory.data(), nullptr, array.memory.size()}, device);
     arrays_.push_back(std::move(array));
   }
   device.synchronise();
+}
+
+void StateStore::give_coding(Array& cache, const CacheScales& scales) const {
+  constexpr int kSectorBytes = 32;
+  const StageInfo& stage = *cache.stage;
+  const auto width = static_cast<int>(stage.width()), head_size = static_cast<int>(stage.row.back());
+  CacheCoding& coding = cache.coding = {device_.switches().kv_cache, cache.type, width, head_size};
+  const auto refuse = [&](const std::string& cause) {
+    throw InputError(fmt::format("the CUDA engine cannot keep {} in {}, as {}", name_of(stage.id),
+                                 cache_name(coding.kind), cause));
+  };
+  int bytes = width;
+  if (coding.kind == CacheCoding::q8_0) {
+    if (head_size % CacheCoding::kBlock != 0) {
+      refuse(
+          fmt::format("its heads of {} channels are not whole blocks of {}; kv_cache=fp8_e4m3 takes any size",
+                      head_size, CacheCoding::kBlock));
+    }
+    bytes += width / CacheCoding::kBlock * 2;
+  } else {
+    const auto found = scales.find(stage.id);
+    const std::vector<double> given = found == scales.end() ? std::vector{1.0} : found->second;
+    std::vector<float> by_head(width / head_size);
+    if (given.size() != 1 && given.size() != by_head.size())
+      refuse(fmt::format("the checkpoint has {} scales for its {} heads", given.size(), by_head.size()));
+    for (size_t h = 0; h < by_head.size(); ++h) by_head[h] = static_cast<float>(given[h % given.size()]);
+    cache.head_scales = Buffer(std::ssize(by_head) * sizeof(float));
+    device_.upload(cache.head_scales.data(), by_head.data(), cache.head_scales.size());
+    coding.head_scales = cache.head_scales.as<float>();
+  }
+  cache.type = DType::f32;
+  cache.stride = (bytes + kSectorBytes - 1) / kSectorBytes * kSectorBytes / sizeof(float);
 }
 
 bool StateStore::only_caches() const {
@@ -53,11 +92,11 @@ const StateStore::Array& StateStore::array(TensorId id) const {
 
 SlotRows StateStore::rows(TensorId id) const {
   const Array& state = array(id);
-  const int64_t width = state.stage->width();
-  return {{state.memory.data(), width, state.type},
-          state.capacity * width,
+  return {{state.memory.data(), state.stride, state.type},
+          state.capacity * state.stride,
           state.capacity,
-          state.stage->reach > 0};
+          state.stage->reach > 0,
+          state.coding};
 }
 
 RecurrentState StateStore::recurrent(TensorId id) const {
@@ -99,11 +138,17 @@ void StateStore::send(int slot, int length, Sink& sink) const {
   std::vector<std::byte> host;
   for (size_t i = 0; i < arrays_.size(); ++i) {
     const Array& state = arrays_[i];
-    host.resize(state.bytes(length));
-    device_.download(host.data(), place[i], state.bytes(length));
+    const bool coded = state.coding.kind != CacheCoding::none;
+    const DType type = coded ? state.coding.precision : state.type;
+    const auto count = state.rows(length), width = static_cast<int>(state.stage->width());
+    host.resize(byte_size(type, int64_t{count} * width));
+    const Buffer decoded = coded ? Buffer(std::ssize(host)) : Buffer();
+    if (coded)
+      enqueue(DecodeCache{rows(state.stage->id), slot, count, width, {decoded.data(), width, type}}, device_);
+    device_.download(host.data(), coded ? decoded.data() : place[i], std::ssize(host));
     Shape shape = state.stage->row;
-    shape.insert(shape.begin(), state.rows(length));
-    sink.tensor(slot, state.stage->id, {state.type, shape, host});
+    shape.insert(shape.begin(), count);
+    sink.tensor(slot, state.stage->id, {type, shape, host});
   }
 }
 

@@ -10,8 +10,8 @@
 namespace firstdiff::gpu {
 
 // The caches, windows and recurrent states of every sequence slot, all zero at first. Recurrent states are
-// f32, and the others have the activations' type. A sliding cache is a ring, and latent attention has only
-// its latent pair of caches.
+// f32, and the others have the activations' type, unless the options ask for caches in 8 bits. A sliding
+// cache is a ring, and latent attention has only its latent pair of caches.
 class StateStore {
  public:
   // The rows of a ring beyond its window. They let a rollback of so many tokens just shorten the sequence.
@@ -26,7 +26,9 @@ class StateStore {
     Place place;
   };
 
-  StateStore(const Schema& stages, const EngineConfig& config, const Device& device);
+  // Throws InputError if a cache cannot be kept in the type that the options ask for.
+  StateStore(const Schema& stages, const CacheScales& scales, const EngineConfig& config,
+             const Device& device);
 
   // Whether all state is caches, which can be cut short.
   bool only_caches() const;
@@ -41,21 +43,25 @@ class StateStore {
 
   // Copies every window and recurrent state, and the rows that `length` tokens fill in every cache.
   Plan copy(PlanKind kind, const Place& to, const Place& from, int length) const;
+  // An 8-bit cache is sent as attention reads it.
   void send(int slot, int length, Sink& sink) const;
 
  private:
   struct Array {
     const StageInfo* stage;
     DType type;
-    int capacity;  // rows in a slot
-    Buffer memory;
+    int capacity;    // rows in a slot
+    int64_t stride;  // of a row, in elements of `type`
+    CacheCoding coding;
+    Buffer memory, head_scales;
 
     int rows(int length) const {
       return stage->kind == StageKind::cache ? std::min(length, capacity) : capacity;
     }
-    int64_t bytes(int length) const { return byte_size(type, rows(length) * stage->width()); }
+    int64_t bytes(int length) const { return byte_size(type, rows(length) * stride); }
   };
 
+  void give_coding(Array& cache, const CacheScales& scales) const;
   const Array& array(TensorId id) const;
 
   const Device& device_;

@@ -8,36 +8,49 @@
 namespace firstdiff::gpu {
 namespace {
 
-// The weight's type and shape on the way to the device. One that has a codec has no bytes.
-TensorView form_of(const Linear& linear) {
-  if (!linear.weight.codec) return linear.weight;
-  return {linear.weight.dtype == DType::f64 ? DType::f32 : linear.weight.dtype, linear.weight.shape};
+// The narrowest floating-point type that holds all the weights, or if there is none, f32.
+Matrix float_layout(const std::vector<const Linear*>& linears) {
+  const TensorView& first = linears.front()->weight;
+  DType type = first.dtype == DType::f16 || first.dtype == DType::bf16 ? first.dtype : DType::f32;
+  for (const Linear* each : linears) {
+    if (each->weight.dtype == DType::f64 && !each->weight.codec)
+      throw InputError("the CUDA engine does not take f64 weights");
+    if (!holds(type, each->weight.dtype)) type = DType::f32;
+  }
+  return {.row_bytes = byte_size(type, first.row_elements()),
+          .rows = static_cast<int>(first.rows()),
+          .columns = static_cast<int>(first.row_elements()),
+          .type = type};
 }
 
-void decode_rows(const TensorView& weight, int64_t first, const Matrix& layout, std::span<std::byte> out) {
+void decode_rows(const TensorView& weight, const Matrix& layout, std::span<std::byte> out) {
   std::vector<double> values(layout.columns);
-  for (int64_t row = 0; row * layout.row_bytes < std::ssize(out); ++row) {
-    weight.decode(first + row, 0, values);
+  for (int64_t row = 0; row < weight.rows(); ++row) {
+    weight.decode(row, 0, values);
     encode(layout.type, values, out.subspan(row * layout.row_bytes, layout.row_bytes));
   }
 }
 
-void upload_rows(const Linear& linear, const Matrix& layout, std::byte* to, const Device& device) {
-  const TensorView& weight = linear.weight;
-  if (!weight.codec && !is_quantised(weight.dtype))
-    return device.upload(to, weight.bytes.data(), std::ssize(weight.bytes));
+// Returns false if the layout is a quantised one that cannot hold the weight.
+bool upload_rows(const TensorView& weight, const Matrix& layout, std::byte* to, const Device& device) {
+  const bool quantised = layout.coding.bits > 0;
+  if (!quantised && !weight.codec && weight.dtype == layout.type) {
+    device.upload(to, weight.bytes.data(), std::ssize(weight.bytes));
+    return true;
+  }
   constexpr int64_t kSlabBytes = 4 << 20;  // the host holds no more than this of the device's form
   const int64_t slab_rows = std::min(kSlabBytes / layout.row_bytes + 1, weight.rows());
   std::vector<std::byte> slab(slab_rows * layout.row_bytes);
   for (int64_t first = 0; first < weight.rows(); first += slab_rows) {
-    const int64_t rows = std::min(slab_rows, weight.rows() - first);
-    if (weight.codec) {
-      decode_rows(weight, first, layout, std::span(slab).first(rows * layout.row_bytes));
-    } else {
-      repack(weight.slice_rows(first, rows), layout, slab);
+    const TensorView rows = weight.slice_rows(first, std::min(slab_rows, weight.rows() - first));
+    if (!quantised) {
+      decode_rows(rows, layout, slab);
+    } else if (!repack(rows, layout, slab)) {
+      return false;
     }
-    device.upload(to + first * layout.row_bytes, slab.data(), rows * layout.row_bytes);
+    device.upload(to + first * layout.row_bytes, slab.data(), rows.rows() * layout.row_bytes);
   }
+  return true;
 }
 
 }  // namespace
@@ -48,30 +61,30 @@ Matrix Weights::matrix(const TensorView& weight) {
 }
 
 Matrix Weights::stack(const std::vector<const Linear*>& linears) {
-  const Codec* codec = linears.front()->weight.codec.get();
-  const TensorView first = form_of(*linears.front());
-  if (first.dtype == DType::f64) throw InputError("the CUDA engine does not take f64 weights");
-  Matrix layout = device_layout(first);
-  const int64_t each = layout.rows * layout.row_bytes;
-  const void* address = codec ? static_cast<const void*>(codec) : first.bytes.data();
-  Buffer& copy = copies_[{address, each * linears.size(), linears.front()->weight.first_line}];
-  if (!copy.data()) {
-    copy = Buffer(each * std::ssize(linears));
+  const TensorView& first = linears.front()->weight;
+  const void* address = first.codec ? static_cast<const void*>(first.codec.get()) : first.bytes.data();
+  const Source source{address, first.first_line, first.dtype, first.shape, linears.size()};
+  if (const auto found = stacks_.find(source); found != stacks_.end()) return found->second.first;
+
+  const auto upload = [&](Matrix layout) -> std::optional<Matrix> {
+    const int64_t each = layout.rows * layout.row_bytes;
+    Buffer memory(each * std::ssize(linears));
     for (int i = 0; i < std::ssize(linears); ++i) {
-      if (form_of(*linears[i]).dtype != first.dtype) {
-        throw InputError("the CUDA engine needs a layer's experts to be stored in one type");
-      }
-      upload_rows(*linears[i], layout, copy.data() + i * each, device_);
+      if (!upload_rows(linears[i]->weight, layout, memory.data() + i * each, device_)) return std::nullopt;
     }
-  }
-  layout.data = copy.data();
-  return layout;
+    layout.data = memory.data();
+    stacks_.try_emplace(source, layout, std::move(memory));
+    return layout;
+  };
+  std::optional<Matrix> matrix = quantised_layout(first);
+  if (matrix) matrix = upload(*matrix);
+  return matrix ? *matrix : upload(float_layout(linears)).value();
 }
 
 const float* Weights::vectors(const std::vector<const Parameters*>& all) {
   const Parameters& first = *all.front();
   if (first.empty()) return nullptr;
-  Buffer& copy = copies_[{first.data(), first.size() * all.size(), 0}];
+  Buffer& copy = vectors_[{first.data(), first.size() * all.size()}];
   if (!copy.data()) {
     std::vector<float> narrow;
     for (const Parameters* each : all) narrow.insert(narrow.end(), each->begin(), each->end());

@@ -14,16 +14,20 @@ class Weights {
   explicit Weights(const Device& device) : device_(device) {}
 
   Matrix matrix(const TensorView& weight);
-  // Matrices of one shape and type, end to end. The result is the first of them. A matrix with a codec is
-  // decoded into the type that holds it exactly, or if there is none, into f32.
+  // Matrices of one shape, end to end. The result is the first of them. They stay quantised if the kernels
+  // decode their type. Any others are decoded into the type that holds them exactly, or else into f32.
   Matrix stack(const std::vector<const Linear*>& linears);
   const float* vector(const Parameters& values) { return vectors({&values}); }  // null if there are none
   const float* vectors(const std::vector<const Parameters*>& all);              // of one length, end to end
   const float* ones(int count);
 
  private:
+  // The first matrix's address, first line, type and shape, and the number of matrices.
+  using Source = std::tuple<const void*, int64_t, DType, Shape, size_t>;
+
   const Device& device_;
-  std::map<std::tuple<const void*, size_t, int64_t>, Buffer> copies_;  // by source, size and first line
+  std::map<Source, std::pair<Matrix, Buffer>> stacks_;
+  std::map<std::pair<const void*, size_t>, Buffer> vectors_;  // by address and size
   std::map<int, Parameters> ones_;
 };
 

@@ -83,7 +83,7 @@ MixerTail plan_mixer(PlanBuilder& b, const Attention& mixer, const Input& input)
   const bool borrows = keys.ring && !b.decoding();
   rope.k_cache = borrows ? larger_ring(b, "prefill's keys", keys) : keys;
   rope.v_cache = borrows ? larger_ring(b, "prefill's values", values) : values;
-  const int width = mixer.map.sources * d;
+  const auto width = static_cast<int>(keys.rows.stride);  // in words, for an 8-bit cache
   if (borrows) {
     b.add("read_ring",
           CopyRing{b.batch, width, CopyRing::past, keys.count, keys, values, rope.k_cache, rope.v_cache});

@@ -10,8 +10,9 @@ constexpr float kLog2E = 1.44269504f;
 
 inline bool has_tuned_cache(const Attend& p) {
   const DType type = p.out.precision;
+  const DType stored = p.k_cache.coding.kind == CacheCoding::none ? type : DType::f32;
   return is_tuned_size(p.head_size) && type != DType::f32 && p.shared_key.size == 0 &&
-         are_wide(type, {p.k_cache.rows, p.v_cache.rows}) && p.k_cache.slot_stride % 8 == 0 &&
+         are_wide(stored, {p.k_cache.rows, p.v_cache.rows}) && p.k_cache.slot_stride % 8 == 0 &&
          p.v_cache.slot_stride % 8 == 0 && p.gate_head_stride % 8 == 0;
 }
 
@@ -39,7 +40,12 @@ struct OnlineSoftmax {
     const Tile values = keys.after();
     const auto fetch = [&](const Tile& tile, const SlotRows& cache, int first) {
       const uint16_t* from = halves_at(cache.rows, 0, span.slot * cache.slot_stride + span.source * kSize);
-      if (first < span.end) tile.fetch_round(copies, from, cache, row_of(cache, first), span.end - first);
+      if (first < span.end && cache.coding.kind == CacheCoding::none) {
+        tile.fetch_round(copies, from, cache, row_of(cache, first), span.end - first);
+      } else if (first < span.end) {
+        tile.decode_round(kType, cache, span.slot, span.source * kSize, row_of(cache, first),
+                          span.end - first);
+      }
       copies.commit();
     };
     fetch(keys, p.k_cache, span.begin);

@@ -3,6 +3,7 @@
 
 #include <initializer_list>
 
+#include "optimized/kernels/cache.cuh"
 #include "optimized/tuned/blocks.cuh"
 #include "optimized/tuned/tuned.h"
 
@@ -100,6 +101,29 @@ struct Tile {
       const int row = first + i * step;
       copies.start(at(row, column), from + row_after(cache, start, row) * cache.rows.stride + column,
                    row < rows);
+    }
+  }
+
+  // The same from an 8-bit cache, for the head that starts at channel `head`. These are plain loads and
+  // stores.
+  __device__ __forceinline__ void decode_round(DType type, const SlotRows& cache, int slot, int head,
+                                               int start, int rows) const {
+    const int across = width / 16, column = static_cast<int>(threadIdx.x % across * 16);
+#pragma unroll 1
+    for (auto row = static_cast<int>(threadIdx.x / across); row < kTileRows; row += kTileThreads / across) {
+      uint4 codes{};
+      float scale = 0;
+      if (row < rows) {
+        std::byte* bytes = coded_row(cache, slot, row_after(cache, start, row));
+        codes = *reinterpret_cast<const uint4*>(bytes + head + column);
+        scale = scale_at(cache.coding, bytes, head + column);
+      }
+      const auto eight = [&](uint32_t first, uint32_t second) {
+        const Pack<4> a = dequantise(cache.coding, first, scale), b = dequantise(cache.coding, second, scale);
+        return narrow_pack(type, {{a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]}});
+      };
+      *reinterpret_cast<uint4*>(at(row, column)) = eight(codes.x, codes.y);
+      *reinterpret_cast<uint4*>(at(row, column + 8)) = eight(codes.z, codes.w);
     }
   }
 
