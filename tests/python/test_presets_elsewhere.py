@@ -15,7 +15,8 @@ TOKENS = list(TEXT.encode().replace(b"  ", b"\xc0"))
 
 # docs/families.md gives the reason for each entry of the next four.
 NOT_IN_MLX = re.compile(
-    r".*:(gguf|q4_0)|tiny:(rwkv.*|bamba|cohere2_moe|granite_swa|hy_v3|ministral|gemma4_unified|gpt_oss|llama4"
+    r".*:(gguf|i?q\d_\w+|mxfp4|fp8.*)"
+    r"|tiny:(rwkv.*|bamba|cohere2_moe|granite_swa|hy_v3|ministral|gemma4_unified|gpt_oss|llama4"
     r"|qwen2|qwen3_5(?!.*:nested).*)"
 )
 WHOLE_MAMBA_NORM = re.compile(r"tiny:(granitemoehybrid.*|falcon_h1|mamba2)")
