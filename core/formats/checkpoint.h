@@ -16,8 +16,9 @@ enum class Format { hugging_face, gguf };
 
 struct StoredTensor {
   TensorView view;
-  std::string unreadable_type;  // if not empty, the name of a type that has no DType, and `view` has no bytes
+  std::string unreadable_type;  // if not empty, the name of a type that `view` cannot decode
   size_t file = 0;              // index into Checkpoint::files
+  bool may_be_unused = false;
 };
 
 struct Checkpoint {
@@ -28,6 +29,12 @@ struct Checkpoint {
   std::map<std::string, StoredTensor> tensors;
   std::vector<std::filesystem::path> files;
   std::vector<std::shared_ptr<const void>> storage;  // keeps the views valid
+
+  bool is_from_mlx = false;
+  // Its convolutions were stored as MLX has them. mlx-lm changes some families' other weights with them.
+  bool had_moved_taps = false;
+  // Those of an FP8 cache, by the names of their tensors
+  std::map<std::string, std::vector<double>> key_scales, value_scales;
 };
 
 // These map their files and throw InputError. Shapes are row-major, so GGUF's are reversed.

@@ -38,7 +38,9 @@ std::map<std::string, StoredTensor> add_file(Checkpoint& checkpoint, const fs::p
   checkpoint.storage.push_back(file.storage);
   std::map<std::string, StoredTensor> tensors;
   for (auto& [name, view] : file.tensors) tensors[name] = {std::move(view), "", number};
-  for (const auto& [name, type] : file.unreadable) tensors[name] = {{}, type.empty() ? "''" : type, number};
+  for (const auto& [name, raw] : file.unreadable)
+    tensors[name] = {{.shape = raw.shape, .bytes = raw.bytes}, raw.type.empty() ? "''" : raw.type, number};
+  checkpoint.is_from_mlx = checkpoint.is_from_mlx || file.is_from_mlx;
   return tensors;
 }
 

@@ -94,13 +94,15 @@ SafetensorsFile parse(const fs::path& path, const std::shared_ptr<MappedFile>& m
   const uint64_t length = header_length(path, mapped->text());
   json header = parse_json(mapped->text().substr(sizeof length, length), path);
   if (!header.is_object()) throw InputError(path, "the header is not a JSON object");
+  const json& metadata = header["__metadata__"];
+  const bool is_from_mlx = metadata.contains("format") && metadata["format"] == "mlx";
   header.erase("__metadata__");
   if (header.size() > limits::kTensors) {
     throw InputError(path,
                      fmt::format("{} tensors are over the limit of {}", header.size(), limits::kTensors));
   }
 
-  SafetensorsFile file{.storage = mapped};
+  SafetensorsFile file{.is_from_mlx = is_from_mlx, .storage = mapped};
   std::vector<NamedBytes> extents;
   for (const auto& [name, fields] : header.get_ref<const json::object_t&>()) {
     const Entry entry{path, name, fields};
@@ -110,7 +112,7 @@ SafetensorsFile parse(const fs::path& path, const std::shared_ptr<MappedFile>& m
     extents.push_back({name, bytes});
     const std::optional<DType> dtype = parse_float_type(type);
     if (!dtype) {
-      file.unreadable[name] = printable(type);
+      file.unreadable[name] = {printable(type), shape, bytes};
       continue;
     }
     if (const int64_t needed = byte_size(*dtype, element_count(shape)); needed != std::ssize(bytes)) {
@@ -134,7 +136,7 @@ std::vector<StoredArray> list_safetensors(const fs::path& path) {
   const SafetensorsFile file = parse(path, mapped);
   std::vector<StoredArray> arrays;
   arrays.reserve(file.unreadable.size() + file.tensors.size());
-  for (const auto& [name, type] : file.unreadable) arrays.push_back({name, type});
+  for (const auto& [name, raw] : file.unreadable) arrays.push_back({name, raw.type});
   for (const auto& [name, view] : file.tensors) {
     const Extent extent = Extent::plain(view.bytes.data() - mapped->bytes().data(), std::ssize(view.bytes));
     arrays.push_back({.name = name, .dtype = view.dtype, .shape = view.shape, .extent = extent});

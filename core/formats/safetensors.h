@@ -9,10 +9,18 @@
 
 namespace firstdiff {
 
+// Of any type but f16, bf16, f32 and f64. Nothing says that it has the right number of bytes.
+struct RawTensor {
+  std::string type;
+  Shape shape;
+  std::span<const std::byte> bytes;
+};
+
 struct SafetensorsFile {
   std::map<std::string, TensorView> tensors;
-  std::map<std::string, std::string> unreadable;  // name to dtype, for types that are not floating-point
-  std::shared_ptr<const void> storage;            // keeps the views valid
+  std::map<std::string, RawTensor> unreadable;
+  bool is_from_mlx = false;
+  std::shared_ptr<const void> storage;  // keeps the views valid
 };
 
 // Maps the file. Throws InputError.

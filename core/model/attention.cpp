@@ -78,7 +78,8 @@ void bind_qkv(const Scope& scope, const AttentionSettings& s, int64_t value_size
   mixer.k = part({.stage = Stage::k_proj, .name = "k", .scale = {s.key_scale}}, {"k_proj", "attn_k"}, q_width,
                  k_width);
   if (!s.values_from_keys)
-    mixer.v = part({Stage::v_proj, "v"}, {"v_proj", "attn_v"}, q_width + k_width, v_width);
+    mixer.v = part({.stage = Stage::v_proj, .name = "v", .scale = {s.value_weight_scale}},
+                   {"v_proj", "attn_v"}, q_width + k_width, v_width);
 }
 
 // A layer that borrows its keys has no norm for them, but it says which of the lender's stages they are.

@@ -22,6 +22,7 @@ struct Stack {
   Linear bind(const Scope& expert, const Use& use, int index) const {
     const NamedTensor own = entry(weights, index);
     Linear linear = transposed ? expert.matrix(use, own.name, joined_columns({own.view}, first, count, step))
+                    : step > 1 ? expert.matrix(use, own.name, spaced_rows(own.view, first, count, step))
                                : expert.rows(use, {own}, first, count);
     if (!biases) return linear;
     const Parameters all = entry(*biases, index).view.values();
@@ -31,33 +32,55 @@ struct Stack {
   }
 };
 
-// A stack's biases have "_bias" after its name in a folder, and ".bias" in place of ".weight" in GGUF.
+// In a folder, a stack that is a module's weight is never transposed: MLX's, and gpt-oss's in MXFP4.
+// Its biases are then the module's, or else have "_bias" after its name. In GGUF they have ".bias" in place
+// of
+// ".weight".
 Stack take_stack(const Scope& scope, const ExpertsSettings& s, const Name& name, int64_t outputs,
                  int64_t inputs) {
-  const bool transposed = !scope.is_gguf() && s.storage >= ExpertsSettings::transposed;
-  Stack stack{
-      scope.take(name, transposed ? Shape{s.count, inputs, outputs} : Shape{s.count, outputs, inputs}),
-      {},
-      transposed,
-      0,
-      outputs};
-  const std::string hf = fmt::format("{}_bias", name.hf),
+  const bool is_module = !scope.is_gguf() && scope.has(name, ".weight");
+  const bool transposed = !scope.is_gguf() && !is_module && s.storage >= ExpertsSettings::transposed;
+  Stack stack{scope.take(name, transposed ? Shape{s.count, inputs, outputs} : Shape{s.count, outputs, inputs},
+                         is_module ? ".weight" : ""),
+              {},
+              transposed,
+              0,
+              outputs};
+  const std::string hf = fmt::format("{0}_bias|{0}.bias", name.hf),
                     gguf = fmt::format("{}.bias", name.gguf.substr(0, name.gguf.rfind('.')));
   if (s.routed.bias == Presence::present) stack.biases = scope.take({hf, gguf}, {s.count, outputs});
   return stack;
 }
 
+struct StackNames {
+  Name gates, ups, downs;
+};
+
+// mlx-lm has a stack of each kind, in a module whose name depends on the family.
+constexpr StackNames kMlxStacks[] = {
+    {{"switch_mlp.gate_proj"}, {"switch_mlp.up_proj"}, {"switch_mlp.down_proj"}},
+    {{"switch_mlp.gate_proj"}, {"switch_mlp.fc1"}, {"switch_mlp.fc2"}},
+    {{"experts.gate_proj"}, {"experts.up_proj"}, {"experts.down_proj"}},
+    {{"experts.switch_glu.gate_proj"}, {"experts.switch_glu.up_proj"}, {"experts.switch_glu.down_proj"}}};
+
 // Checkpoints hold each expert's own matrices, or a stack of each kind, or gate and up in one stack.
 std::vector<Mlp> bind_routed(const Scope& scope, const ExpertsSettings& settings, int64_t hidden) {
-  constexpr Name kGates{"", "ffn_gate_exps.weight"}, kUps{"experts.up_proj", "ffn_up_exps.weight"};
+  const auto* of_mlx = std::ranges::find_if(
+      kMlxStacks, [&](const StackNames& each) { return scope.has(each.ups, ".weight"); });
+  const bool is_mlx = of_mlx != std::end(kMlxStacks);
+  const StackNames names = is_mlx ? *of_mlx
+                                  : StackNames{{"", "ffn_gate_exps.weight"},
+                                               {"experts.up_proj", "ffn_up_exps.weight"},
+                                               settings.down_stack};
   const MlpUses uses(Stage::experts_out, Stage::experts_out, Stage::experts_out);
   const MlpSettings& s = settings.routed;
   const int64_t width = s.width;
   const bool one_by_one =
       settings.storage == ExpertsSettings::one_by_one || scope.has({"experts.0"}, ".down_proj.weight");
-  const bool fused = s.gated && (scope.has(settings.gate_up_stack) || (!scope.is_gguf() && !one_by_one));
+  const bool fused =
+      s.gated && !is_mlx && (scope.has(settings.gate_up_stack) || (!scope.is_gguf() && !one_by_one));
   std::vector<Mlp> routed;
-  if (!fused && !scope.is_gguf() && (s.gated || !scope.has(kUps))) {
+  if (!fused && !is_mlx && !scope.is_gguf() && (s.gated || !scope.has(names.ups))) {
     for (int e = 0; e < settings.count; ++e) {
       const Scope expert = scope.in(std::to_string(e), {fmt::format("experts.{}.", e)});
       routed.push_back(bind_matrices(expert, s, uses, hidden));
@@ -66,13 +89,13 @@ std::vector<Mlp> bind_routed(const Scope& scope, const ExpertsSettings& settings
   }
   Stack gates;
   if (s.gated)
-    gates =
-        take_stack(scope, settings, fused ? settings.gate_up_stack : kGates, (fused ? 2 : 1) * width, hidden);
-  Stack ups = fused ? gates : take_stack(scope, settings, kUps, width, hidden);
-  const Stack downs = take_stack(scope, settings, settings.down_stack, hidden, width);
+    gates = take_stack(scope, settings, fused ? settings.gate_up_stack : names.gates, (fused ? 2 : 1) * width,
+                       hidden);
+  Stack ups = fused ? gates : take_stack(scope, settings, names.ups, width, hidden);
+  const Stack downs = take_stack(scope, settings, names.downs, hidden, width);
   if (fused) {
     const bool interleaved =
-        gates.transposed && settings.storage == ExpertsSettings::transposed_and_interleaved;
+        !scope.is_gguf() && settings.storage == ExpertsSettings::transposed_and_interleaved;
     gates.count = ups.count = width;
     gates.step = ups.step = interleaved ? 2 : 1;
     ups.first = interleaved ? 1 : width;

@@ -8,6 +8,7 @@
 #include <xxhash.h>
 
 #include "core/interrupt.h"
+#include "core/quantised/scaled.h"
 
 namespace firstdiff::loader {
 namespace {
@@ -22,14 +23,36 @@ void add_setting(Fingerprint& hash, const Setting& setting) {
   hash.add_numbers(setting.value);
 }
 
+// All that a tensor's values are decoded from
+std::vector<std::span<const std::byte>> stored_bytes(const TensorView& tensor) {
+  const ScaledMatrix* m = scaled_matrix_of(tensor);
+  if (!m) return {tensor.bytes};
+  return {m->codes,
+          m->scales.bytes,
+          m->offsets.bytes,
+          m->zero_points.bytes,
+          m->packed_zero_points,
+          m->column_groups,
+          std::as_bytes(std::span(m->global_scales))};
+}
+
 // All of a small tensor, and evenly spaced pieces of a large one.
 void add_sample(Fingerprint& hash, const TensorView& tensor) {
-  constexpr size_t kSmall = 64 << 10, kPieces = 8, kPiece = 512;
+  constexpr size_t kPieces = 8, kPiece = 512;
+  const ScaledMatrix* m = scaled_matrix_of(tensor);
+  const size_t small = m ? kPieces * kPiece : 64 << 10;
   hash.add_numbers(static_cast<int>(tensor.dtype));
   for (const int64_t size : tensor.shape) hash.add_numbers(size);
-  if (tensor.bytes.size() <= kSmall) return hash.add_bytes(tensor.bytes);
-  for (size_t i = 0; i < kPieces; ++i)
-    hash.add_bytes(tensor.bytes.subspan((tensor.bytes.size() - kPiece) * i / (kPieces - 1), kPiece));
+  if (m) {
+    hash.add_numbers(m->code, m->bits, m->lowest, m->packing, m->group, m->group_rows, m->scales.type,
+                     m->offsets.type, m->zero_points_less_one, m->global_divides,
+                     tensor.quantisation()->input_scale.value_or(0));
+  }
+  for (const std::span<const std::byte> bytes : stored_bytes(tensor)) {
+    if (bytes.size() <= small) hash.add_bytes(bytes);
+    for (size_t i = 0; i < kPieces && bytes.size() > small; ++i)
+      hash.add_bytes(bytes.subspan((bytes.size() - kPiece) * i / (kPieces - 1), kPiece));
+  }
 }
 
 void add_record(Fingerprint& hash, const Inventory& record) {
@@ -87,10 +110,15 @@ std::string fingerprint_of(const Inventory& record, const LegacySettings& legacy
 
   Fingerprint seed = first;
   if (is_legacy) add_legacy_second_half(seed, record, legacy);
+  for (const auto& [cache, scales] : record.model.cache_scales) {
+    add_text(seed, name_of(cache));
+    seed.add_bytes(std::as_bytes(std::span(scales)));
+  }
   uint64_t second = seed.value();
   for (const NamedTensor& tensor : record.tensors) {
     poll_interrupt();
-    second = XXH3_64bits_withSeed(tensor.view.bytes.data(), tensor.view.bytes.size(), second);
+    for (const std::span<const std::byte> bytes : stored_bytes(tensor.view))
+      second = XXH3_64bits_withSeed(bytes.data(), bytes.size(), second);
   }
   return fmt::format("{:016x}{:016x}", first.value(), second);
 }

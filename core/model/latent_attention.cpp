@@ -25,12 +25,12 @@ LatentSettings read_gguf_latent_sizes(const Settings& keys) {
   return s;
 }
 
-// The record has each head's W_k transposed, as GGUF does, since only in that form may it be quantised.
+// The record has each head's W_k transposed, as GGUF and MLX do, since only in that form may it be quantised.
 void bind_expansion(const Scope& scope, const LatentSettings& s, LatentAttention& mixer) {
   const Use of_k{Stage::k_proj, "k"}, of_v{Stage::v_proj, "v"};
-  if (constexpr Name kKeys{"", "attn_k_b.weight"}; scope.has(kKeys)) {
+  if (constexpr Name kKeys{"embed_q.weight", "attn_k_b.weight"}; scope.has(kKeys)) {
     NamedTensor k = scope.take(kKeys, {s.heads, s.rank, s.own_size});
-    NamedTensor v = scope.take({"", "attn_v_b.weight"}, {s.heads, s.value_size, s.rank});
+    NamedTensor v = scope.take({"unembed_out.weight", "attn_v_b.weight"}, {s.heads, s.value_size, s.rank});
     k.view.shape = {int64_t{s.heads} * s.rank, s.own_size};
     v.view.shape = {int64_t{s.heads} * s.value_size, s.rank};
     scope.matrix(of_k, k);

@@ -8,6 +8,7 @@
 #include "core/formats/limits.h"
 #include "core/json.h"
 #include "core/model/loader.h"
+#include "core/model/quantised_folder.h"
 #include "core/text.h"
 
 // Every family, by the name of the function in families/ that describes it.
@@ -100,7 +101,10 @@ Checkpoint read_checkpoint(const std::filesystem::path& path) {
   // An unknown family is refused as such, even if its weights are in a form that is never read.
   if (const Settings config = read_config(path); config.has("model_type"))
     family_of(config, Format::hugging_face);
-  return read_hf_folder(path);
+  Checkpoint folder = read_hf_folder(path);
+  join_quantised_tensors(folder);
+  restore_taps(folder);
+  return folder;
 }
 
 struct Loaded {

@@ -36,12 +36,10 @@ bool is_nested(const Family& family, const Settings& root) {
 
 Settings text_settings(const Family& family, const Settings& root, Format format) {
   if (format == Format::gguf) return root.with_prefix(root.text("general.architecture") + ".");
-  refuse_quantisation(root);
   if (!is_nested(family, root)) return root;
   Settings config = root.object("text_config").with_defaults(family.defaults);
   if (!is_wrapped(family, root) && config.text("model_type", family.text_type) != family.text_type)
     config.refuse("model_type", fmt::format("a text model other than {}", family.text_type));
-  refuse_quantisation(config);
   return config;
 }
 
@@ -56,7 +54,7 @@ void refuse_window(const Settings& config) {
 int block_count(const Settings& keys) { return keys.integer("block_count", 1, limits::kLayers); }
 
 bool is_copy(const TensorView& a, const TensorView& b) {
-  return a.dtype == b.dtype && a.shape == b.shape &&
+  return !a.codec && !b.codec && a.dtype == b.dtype && a.shape == b.shape &&
          std::memcmp(a.bytes.data(), b.bytes.data(), a.bytes.size()) == 0;
 }
 
@@ -415,8 +413,10 @@ void Loader::bind(const Frame& frame, const std::function<void(LayerBuilder&)>& 
 
   for (int i = 0; i < layers; ++i) {
     const auto first = std::ssize(record_.weights);
-    LayerBuilder layer(*this, i, fmt::format("layers.{}.", i), fmt::format("{}{}.", body.full(kLayers), i));
+    const std::string stored = fmt::format("{}{}.", body.full(kLayers), i);
+    LayerBuilder layer(*this, i, fmt::format("layers.{}.", i), stored);
     build_layer(layer);
+    weights.read_cache_scales(stored, i, model.cache_scales);
     model.layers.push_back(std::move(layer).finish());
     std::ranges::stable_sort(std::span(record_.weights).subspan(first), {}, &Weight::stage);
     if (!recurrent.empty() && recurrent[i] == (model.layers[i].find<Attention>() != nullptr))

@@ -220,8 +220,7 @@ class Loader {
 };
 
 // refusals.cpp: the settings by which a model would differ from what its family's file builds.
-void refuse_quantisation(const Settings& config);
-// These two leave alone the keys that the family has read.
+// They leave alone the keys that the family has read.
 void refuse_in_config(const Settings& config);
 void refuse_in_gguf(const Settings& root, const Settings& keys);
 

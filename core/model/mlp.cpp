@@ -59,9 +59,9 @@ Mlp bind_matrices(const Scope& scope, const MlpSettings& s, MlpUses uses, int64_
 }
 
 void name_by_numbers(MlpSettings& mlp) {
-  mlp.gate.hf = "w1";
-  mlp.down.hf = "w2";
-  mlp.up.hf = "w3";
+  mlp.gate.hf = "w1|gate_proj";  // mlx-lm may give them their usual names
+  mlp.down.hf = "w2|down_proj";
+  mlp.up.hf = "w3|up_proj";
 }
 
 int read_mlp_width(const Loader& m) {

@@ -73,6 +73,7 @@ struct AttentionSettings {
   Activation gate_activation = Activation::sigmoid;
   bool gate_by_head = false;
   double input_scale = 1, key_scale = 1, value_scale = 1, output_scale = 1;
+  double value_weight_scale = 1;  // unlike value_scale, it is on record as a part of v's weights
 
   std::string_view module = "self_attn.";
   Name qkv{"", "attn_qkv"};  // where a format may hold the three as one matrix

@@ -1,6 +1,8 @@
 #include "core/model/rearranged.h"
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 
 namespace firstdiff::loader {
 namespace {
@@ -31,7 +33,8 @@ class JoinedRows : public Codec {
   const Quantisation* quantisation() const override {
     const Quantisation* first = pieces_[0].quantisation();
     const auto is_alike = [&](const TensorView& piece) {
-      return piece.quantisation() && piece.quantisation()->name == first->name;
+      const Quantisation* own = piece.quantisation();
+      return own && own->name == first->name && own->group == first->group;
     };
     return first && std::ranges::all_of(pieces_, is_alike) ? first : nullptr;
   }
@@ -48,6 +51,26 @@ class JoinedRows : public Codec {
   std::vector<int64_t> starts_{0};
 };
 
+class SpacedRows : public Codec {
+ public:
+  SpacedRows(TensorView matrix, int64_t first, int64_t step)
+      : matrix_(std::move(matrix)), first_(first), step_(step) {}
+
+  void decode(int64_t row, int64_t first, std::span<double> out) const override {
+    matrix_.decode(first_ + row * step_, first, out);
+  }
+
+  const Quantisation* quantisation() const override { return matrix_.quantisation(); }
+
+  void take_apart(int64_t row, int64_t first, std::span<QuantisedValue> out) const override {
+    matrix_.take_apart(first_ + row * step_, first, out);
+  }
+
+ private:
+  TensorView matrix_;
+  int64_t first_, step_;
+};
+
 class JoinedColumns : public Codec {
  public:
   JoinedColumns(std::vector<TensorView> pieces, int64_t first, int64_t count, int64_t step)
@@ -57,10 +80,7 @@ class JoinedColumns : public Codec {
   void decode(int64_t row, int64_t first, std::span<double> out) const override {
     const TensorView& piece = pieces_[row / count_];
     const int64_t column = first_ + row % count_ * step_;
-    if (piece.codec) {
-      for (int64_t i = 0; i < std::ssize(out); ++i) piece.decode(first + i, column, out.subspan(i, 1));
-      return;
-    }
+    if (piece.codec) return decode_from_strip(row / count_, column, first, out);
     const DTypeInfo& type = info(piece.dtype);
     const int64_t stride = piece.row_bytes();
     const std::byte* block = &piece.bytes[first * stride + column / type.block_elements * type.block_bytes];
@@ -74,8 +94,28 @@ class JoinedColumns : public Codec {
   }
 
  private:
+  // A call to a codec costs as much as dozens of values, so each thread keeps the column's neighbours too.
+  void decode_from_strip(int64_t index, int64_t column, int64_t first, std::span<double> out) const {
+    constexpr int64_t kWidth = 64;
+    thread_local std::array<int64_t, 5> held{};
+    thread_local std::vector<double> strip;
+    const TensorView& piece = pieces_[index];
+    const int64_t left = column / kWidth * kWidth, width = std::min(kWidth, piece.shape[1] - left);
+    if (const std::array<int64_t, 5> wanted{id_, index, left, first, std::ssize(out)}; held != wanted) {
+      held = {};
+      strip.resize(out.size() * width);
+      for (int64_t i = 0; i < std::ssize(out); ++i)
+        piece.decode(first + i, left, std::span(strip).subspan(i * width, width));
+      held = wanted;
+    }
+    for (int64_t i = 0; i < std::ssize(out); ++i) out[i] = strip[i * width + column - left];
+  }
+
+  static inline std::atomic<int64_t> last_id{0};  // an address could be that of a codec that is gone
+
   std::vector<TensorView> pieces_;
   int64_t first_, count_, step_;
+  int64_t id_ = ++last_id;
 };
 
 }  // namespace
@@ -94,6 +134,11 @@ std::vector<TensorView> rows_of_each_run(const TensorView& matrix, int64_t runs,
   for (int64_t run = 0; run < runs; ++run)
     pieces.push_back(matrix.slice_rows(run * (matrix.rows() / runs) + first, count));
   return pieces;
+}
+
+Linear spaced_rows(const TensorView& matrix, int64_t first, int64_t count, int64_t step) {
+  const Shape shape{count, matrix.shape.at(1)};
+  return {.weight = {common_type({matrix}), shape, {}, std::make_shared<SpacedRows>(matrix, first, step)}};
 }
 
 Linear joined_columns(std::vector<TensorView> pieces, int64_t first, int64_t count, int64_t step) {

@@ -138,11 +138,6 @@ void refuse_unread_keys(const Settings& keys) {
 
 }  // namespace
 
-void refuse_quantisation(const Settings& config) {
-  for (const char* key : {"quantization_config", "quantization", "compression_config"})
-    config.require({key, "null", "quantised safetensors"});
-}
-
 void refuse_in_config(const Settings& config) {
   require_fixed(config, kFixedInConfig);
   if (config.is_null("is_causal")) {

@@ -189,10 +189,18 @@ void bind_separate_qkv(const Scope& scope, const ScanSizes& sizes, GatedDeltaNet
     Name projection, conv;
     int64_t width;
   };
-  const Part parts[] = {
-      {"q", {"q_proj", "attn_q"}, {"q_conv1d.weight", "ssm_conv1d_q.weight"}, sizes.keys()},
-      {"k", {"k_proj", "attn_k"}, {"k_conv1d.weight", "ssm_conv1d_k.weight"}, sizes.keys()},
-      {"v", {"v_proj", "attn_v"}, {"v_conv1d.weight", "ssm_conv1d_v.weight"}, sizes.values()}};
+  const Part parts[] = {{"q",
+                         {"q_proj", "attn_q"},
+                         {"q_conv1d.weight|q_conv.conv.weight", "ssm_conv1d_q.weight"},
+                         sizes.keys()},
+                        {"k",
+                         {"k_proj", "attn_k"},
+                         {"k_conv1d.weight|k_conv.conv.weight", "ssm_conv1d_k.weight"},
+                         sizes.keys()},
+                        {"v",
+                         {"v_proj", "attn_v"},
+                         {"v_conv1d.weight|v_conv.conv.weight", "ssm_conv1d_v.weight"},
+                         sizes.values()}};
   constexpr Name kOneMatrix{"", "attn_qkv"}, kOneConv{"conv1d.weight"};
   std::optional<StoredLinear> matrix;
   std::optional<NamedTensor> conv;

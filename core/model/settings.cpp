@@ -57,6 +57,8 @@ bool Settings::is_null(std::string_view key) const {
 
 bool Settings::is_list(std::string_view key) const { return has(key) && at(key).is_array(); }
 
+bool Settings::is_object(std::string_view key) const { return has(key) && at(key).is_object(); }
+
 bool Settings::states(std::string_view key) const {
   return has(key) && object_->contains(prefix_ + std::string(key)) && !is_null(key);
 }

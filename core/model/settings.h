@@ -36,6 +36,7 @@ class Settings {
   bool has(std::string_view key) const;
   bool is_null(std::string_view key) const;  // spelt out as null
   bool is_list(std::string_view key) const;
+  bool is_object(std::string_view key) const;
   bool states(std::string_view key) const;  // the file itself has it, and not only the defaults
   // These two let a null override the default, as Python does.
   bool is_set(std::string_view key) const { return has(key) && !is_null(key); }

@@ -20,6 +20,24 @@ Shape squeezed(Shape shape) {
 
 }  // namespace
 
+void restore_taps(Checkpoint& folder) {
+  const std::pair<const std::string, StoredTensor>* unmoved = nullptr;
+  for (auto& entry : folder.tensors) {
+    const std::string& name = entry.first;
+    Shape& shape = entry.second.view.shape;
+    if (shape.size() != 3 || !(name.ends_with("conv1d.weight") || name.ends_with(".conv.weight"))) continue;
+    if (shape[1] == 1 && shape[2] > 1) unmoved = &entry;
+    if (shape[1] <= 1 || shape[2] != 1 || entry.second.view.codec) continue;
+    std::swap(shape[1], shape[2]);
+    folder.is_from_mlx = folder.had_moved_taps = true;
+  }
+  if (unmoved && folder.had_moved_taps) {
+    throw InputError(folder.files[unmoved->second.file],
+                     "tensor " + quote(unmoved->first) +
+                         " has its taps last, as PyTorch does, but other convolutions have MLX's layout");
+  }
+}
+
 bool Weights::has_prefix(const std::string& prefix) const {
   const auto next = checkpoint_.tensors.lower_bound(prefix);
   return next != checkpoint_.tensors.end() && next->first.starts_with(prefix);
@@ -39,7 +57,7 @@ TensorView Weights::take(const std::string& name, const Shape& shape) {
          fmt::format("has shape {}, with an axis over the limit of {}", to_string(shape), limits::kSize));
   }
   used_.insert(name);
-  return {stored.dtype, shape, stored.bytes};
+  return {stored.dtype, shape, stored.bytes, stored.codec};
 }
 
 // calloc maps a large block without touching it, so even a released model's shapes take no memory.
@@ -62,11 +80,23 @@ TensorView Weights::keep(Tensor tensor) {
   return kept->view();
 }
 
+void Weights::read_cache_scales(const std::string& prefix, int layer, CacheScales& scales) const {
+  for (const Stage stage : {Stage::k_cache, Stage::v_cache}) {
+    const auto& stored = stage == Stage::k_cache ? checkpoint_.key_scales : checkpoint_.value_scales;
+    for (auto next = stored.lower_bound(prefix); next != stored.end() && next->first.starts_with(prefix);
+         ++next) {
+      if (scales.emplace(TensorId{layer, stage}, next->second).first->second == next->second) continue;
+      throw InputError(checkpoint_.listing_file,
+                       "tensor " + quote(next->first) + " differs from another scale of the same cache");
+    }
+  }
+}
+
 void Weights::refuse_unused(const std::vector<std::string>& skipped) const {
   for (const auto& entry : checkpoint_.tensors) {
     const std::string& name = entry.first;
     // Old exports saved the rotary frequencies, which transformers recomputes from the settings too.
-    if (used_.contains(name) || name.ends_with("rotary_emb.inv_freq")) continue;
+    if (used_.contains(name) || entry.second.may_be_unused || name.ends_with("rotary_emb.inv_freq")) continue;
     if (std::ranges::any_of(skipped, [&](const std::string& prefix) { return name.starts_with(prefix); }))
       continue;
     fail(name, "is not used by a model with these settings");

@@ -7,8 +7,12 @@
 #include <vector>
 
 #include "core/formats/checkpoint.h"
+#include "core/stage.h"
 
 namespace firstdiff::loader {
+
+// MLX has a convolution as [channels, taps, 1]. This gives the same bytes their usual shape.
+void restore_taps(Checkpoint& folder);
 
 class Weights {
  public:
@@ -17,6 +21,8 @@ class Weights {
       : checkpoint_(std::move(checkpoint)), invents_(invents) {}
 
   Format format() const { return checkpoint_.format; }
+  bool is_from_mlx() const { return checkpoint_.is_from_mlx; }
+  bool had_moved_taps() const { return checkpoint_.had_moved_taps; }
   bool has(const std::string& name) const { return checkpoint_.tensors.contains(name); }
   bool has_prefix(const std::string& prefix) const;
   const TensorView& stored(const std::string& name) const { return find(name).view; }
@@ -26,6 +32,8 @@ class Weights {
   void skip(const std::string& name) { used_.insert(name); }
   // A view of `tensor` that lives as long as storage().
   TensorView keep(Tensor tensor);
+
+  void read_cache_scales(const std::string& prefix, int layer, CacheScales& scales) const;
 
   // Throws for a tensor that was neither taken nor skipped, unless it starts with one of `skipped`.
   void refuse_unused(const std::vector<std::string>& skipped) const;

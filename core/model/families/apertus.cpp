@@ -21,7 +21,8 @@ Xielu bind_xielu(const Scope& layer) {
     return scope.small({use.stage, name, WeightKind::computed}, "", {all[layer.index()]})[0];
   };
   const auto softplus = [](double x) { return std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x))); };
-  const double positive = number("alpha_p", {1}), negative = number("alpha_n", {1}),
+  const Shape one = m.weights.is_from_mlx() ? Shape{} : Shape{1};
+  const double positive = number("alpha_p", one), negative = number("alpha_n", one),
                beta = number("beta", {});
   return {softplus(positive), beta + softplus(negative), beta, number("eps", {})};
 }

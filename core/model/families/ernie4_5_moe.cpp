@@ -17,6 +17,7 @@ void load_ernie4_5_moe(Loader& m) {
     if (config.number("moe_norm_min", 0) > 1e-9)
       config.refuse("moe_norm_min", "a floor on the sum of the weights");
     experts.selection_bias = {"moe_statics.e_score_correction_bias|gate.moe_statics.e_score_correction_bias"};
+    if (m.weights.is_from_mlx()) experts.selection_bias = {};  // mlx-lm drops it
     experts.selection_bias_shape = {1, experts.count};
     if (const int64_t shared = config.integer("moe_num_shared_experts", 0, limits::kSize); shared > 0)
       experts.shared = shared_expert(mlp, shared * experts.routed.width);

@@ -1,9 +1,10 @@
 // Falcon-H1: Mamba-2 and attention side by side in every layer, and a multiplier on most projections.
-// llama.cpp's converter folds those into the weights.
+// llama.cpp's converter folds those into the weights, and mlx-lm's most of them.
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "core/model/parts.h"
 
@@ -39,25 +40,39 @@ Mamba2Settings read_falcon_mamba(const Loader& m) {
   return mamba;
 }
 
+// mlx-lm folds in neither key_multiplier nor, for v, attention_in_multiplier, so those two remain. A tied
+// head has the embedding's multiplier in its weights.
+void leave_out_folded(const Loader& m, Mamba2Settings& mamba, AttentionSettings& attention, MlpSettings& mlp,
+                      Frame& frame) {
+  for (const char* key : {"attention_bias", "mlp_bias", "mamba_proj_bias", "projectors_bias"})
+    m.require({{key, "false", "mlx-lm's converter scales the weights, but not their biases"}});
+  mamba.input_scale = mamba.output_scale = mlp.gate_scale = mlp.output_scale = attention.output_scale = 1;
+  mamba.part_scales.fill(1);
+  attention.value_weight_scale = std::exchange(attention.input_scale, 1);
+  frame.logit_scale = m.weights.has("lm_head.weight") ? 1 : frame.logit_scale / frame.embedding_scale;
+  frame.embedding_scale = 1;
+}
+
 void load_falcon_h1(Loader& m) {
   const Settings& config = m.config;
-  const Mamba2Settings mamba = read_falcon_mamba(m);
+  Mamba2Settings mamba = read_falcon_mamba(m);
   AttentionSettings attention = read_attention(m);
   attention.input_scale = config.positive("attention_in_multiplier", 1);
   attention.key_scale = config.positive("key_multiplier", 1);
   attention.output_scale = config.positive("attention_out_multiplier", 1);
   const auto [of_gate, of_down] = read_multipliers<2>(config, "mlp_multipliers");
-  const MlpSettings mlp{.width = read_mlp_width(m),
-                        .bias = m.bias("mlp_bias"),
-                        .gate_scale = of_gate,
-                        .output_scale = of_down,
-                        .module = "feed_forward."};
+  MlpSettings mlp{.width = read_mlp_width(m),
+                  .bias = m.bias("mlp_bias"),
+                  .gate_scale = of_gate,
+                  .output_scale = of_down,
+                  .module = "feed_forward."};
 
-  const Frame frame{.layers = m.layer_count(),
-                    .embedding_scale = config.positive("embedding_multiplier", 1),
-                    .logit_scale = config.positive("lm_head_multiplier", 1),
-                    .folds_scales = true,
-                    .final_norm = {"final_layernorm", "output_norm"}};
+  Frame frame{.layers = m.layer_count(),
+              .embedding_scale = config.positive("embedding_multiplier", 1),
+              .logit_scale = config.positive("lm_head_multiplier", 1),
+              .folds_scales = true,
+              .final_norm = {"final_layernorm", "output_norm"}};
+  if (m.weights.had_moved_taps()) leave_out_folded(m, mamba, attention, mlp, frame);
   m.bind(frame, [&](LayerBuilder& layer) {
     layer.begin_mixer();
     layer.add(bind_mamba2(layer, mamba));

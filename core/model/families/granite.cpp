@@ -105,7 +105,10 @@ GraniteHybrid read_hf_granite_hybrid(Loader& m) {
            .down = {"output_linear"},
            .gate_up = {"input_linear"}};
   config.ignore({"num_experts_per_tok"});  // without experts, it means nothing
-  if (config.holds("num_local_experts", "0")) return g;
+  if (config.holds("num_local_experts", "0")) {
+    if (m.weights.is_from_mlx()) f.mlp = {.width = f.mlp.width};  // mlx-lm gives it the usual names
+    return g;
+  }
   f.experts = read_granite_experts(m, {.width = read_mlp_width(m)});
   f.experts->shared = f.mlp;
   f.experts->shared_beside = true;

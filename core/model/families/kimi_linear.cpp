@@ -71,6 +71,7 @@ void load_kimi_linear(Loader& m) {
   const MlpSettings mlp{.width = read_mlp_width(m), .module = "mlp.|block_sparse_moe."};
   FeedForward f{mlp, read_deepseek_experts(m, mlp), read_sparse_layers(m)};
   f.experts->module = "block_sparse_moe.|mlp.";
+  f.experts->selection_bias.hf = "gate.e_score_correction_bias|e_score_correction_bias";
   name_by_numbers(f.experts->routed);
 
   m.bind({}, [&](LayerBuilder& layer) {

@@ -46,6 +46,7 @@ void load_laguna(Loader& m) {
     m.require({{"moe_apply_router_weight_on_input", "false", "expert weights on the input"}});
     experts.rule.scale = config.positive("moe_routed_scaling_factor", 1);
     experts.rule.softcap = read_softcap(m, {"moe_router_logit_softcapping"});
+    if (m.weights.is_from_mlx()) experts.router.hf = "gate.proj|gate";
     experts.selection_bias = {"experts.e_score_correction_bias|gate.e_score_correction_bias"};
     experts.shared = shared_expert(mlp, config.size("shared_expert_intermediate_size"));
     experts.shared->module = "shared_expert.|shared_experts.";

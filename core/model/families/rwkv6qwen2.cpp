@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "core/model/parts.h"
+#include "core/model/rearranged.h"
 
 namespace firstdiff::loader {
 namespace {
@@ -31,6 +32,7 @@ constexpr std::array<Rwkv6Input, Rwkv6::kInputs> kRwkv6Inputs{
 // Of a floating-point matrix, in its stored type.
 NamedTensor transposed(const Scope& scope, const NamedTensor& tensor) {
   const TensorView& matrix = tensor.view;
+  if (matrix.codec) return {tensor.name, joined_columns({matrix}, 0, matrix.shape[1]).weight};
   const int64_t rows = matrix.shape[0], columns = matrix.shape[1], size = byte_size(matrix.dtype, 1);
   Tensor result{matrix.dtype, {columns, rows}, std::vector<std::byte>(matrix.bytes.size())};
   for (int64_t r = 0; r < rows; ++r) {
