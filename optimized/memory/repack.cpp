@@ -230,7 +230,7 @@ bool repack_factors(std::span<const QuantisedValue> row, const Matrix& layout, s
 // FP4 or FP8, if the weight has their levels and whole chunks share a scale.
 std::optional<DType> small_float_type(const TensorView& weight) {
   const Quantisation* how = weight.quantisation();
-  if (!how || how->reordered || how->group % kChunkValues != 0) return std::nullopt;
+  if (!how || how->group % kChunkValues != 0) return std::nullopt;
   for (const DType type : {DType::mxfp4, DType::f8_e4m3, DType::f8_e5m2}) {
     if (how->levels == quantisation_of(type)->levels) return type;
   }
