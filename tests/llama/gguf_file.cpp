@@ -9,6 +9,7 @@
 #include "core/formats/checkpoint.h"
 #include "core/model/model.h"
 #include "tests/core/edit.h"
+#include "tests/llama/ggml_library.h"
 
 namespace firstdiff::test {
 namespace {
@@ -138,7 +139,6 @@ std::string GgufFile::bytes() const {
       tensors.at("token_embd.weight").shape[0];
 
   const auto padded = [](size_t size) { return (size + 31) / 32 * 32; };
-  const std::map<DType, int32_t> types{{DType::f32, 0}, {DType::f16, 1}, {DType::bf16, 30}};
   std::string file = "GGUF" + bytes_of(3, uint64_t{tensors.size()}, uint64_t{all.size()});
   for (const auto& key : all.items())
     file += gguf_string(key.key()) + bytes_of(type_code(key.value())) + untyped_value(key.value());
@@ -146,7 +146,7 @@ std::string GgufFile::bytes() const {
   for (const auto& [name, tensor] : tensors) {
     file += gguf_string(name) + bytes_of(static_cast<int32_t>(tensor.shape.size()));
     for (auto size = tensor.shape.rbegin(); size != tensor.shape.rend(); ++size) file += bytes_of(*size);
-    file += bytes_of(types.at(tensor.dtype), offset);
+    file += bytes_of(ggml_number(tensor.dtype), offset);
     offset += padded(tensor.bytes.size());
   }
   file.reserve(padded(file.size()) + offset);
