@@ -28,8 +28,9 @@ SafetensorsWriter::SafetensorsWriter(std::filesystem::path path, const std::vect
   for (const Entry& entry : entries) {
     const int64_t begin = remaining_;
     remaining_ += byte_size(entry.dtype, element_count(entry.shape));
-    header[entry.name] = {
-        {"dtype", type_name(entry.dtype)}, {"shape", entry.shape}, {"data_offsets", {begin, remaining_}}};
+    header[entry.name] = {{"dtype", entry.type.empty() ? type_name(entry.dtype) : entry.type},
+                          {"shape", entry.shape},
+                          {"data_offsets", {begin, remaining_}}};
   }
   std::string text = header.dump();
   text.resize((text.size() + 7) / 8 * 8, ' ');  // aligns the data

@@ -19,6 +19,7 @@ class SafetensorsWriter {
     std::string name;
     DType dtype = DType::f32;
     Shape shape;
+    std::string type;  // the name in the header, for another type of the same size as `dtype`: "U8"
   };
 
   SafetensorsWriter(std::filesystem::path path, const std::vector<Entry>& entries);

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 #include <csignal>
+#include <regex>
 
 #include "core/error.h"
 #include "core/model/fingerprint.h"
@@ -255,21 +256,52 @@ bool has_recipe(const std::string& preset) {
 // Pinned, so that a compiler or processor that gives other bytes fails here.
 // SavedFiles.FingerprintsNeverChange does the same for presets that are made from a config.
 TEST(Presets, TheSameSeedGivesTheSameBytesEverywhere) {
-  loader::Fingerprint hash;
+  const std::regex later_formats(".*:(q._k|q8_0|iq4_.*|mxfp4|fp8.*)");
+  loader::Fingerprint hash, of_later_formats;
   for (const Preset& preset : presets()) {
-    if (!preset.name.starts_with("tiny:") || !has_recipe(preset.name)) continue;
+    const bool is_later = std::regex_match(preset.name, later_formats);
+    if (!preset.name.starts_with("tiny:") || !(is_later || has_recipe(preset.name))) continue;
     const TempDir dir;
     write_preset(preset.name, dir.path());
     EXPECT_EQ(load_model(dir.path()).vocab, 256);
     for (const char* file : {"config.json", "model.safetensors", "model.gguf"}) {
       if (!fs::exists(dir.path() / file)) continue;
       const std::string content = test::read_file(dir.path() / file);
-      hash.add_bytes(std::as_bytes(std::span(content)));
+      (is_later ? of_later_formats : hash).add_bytes(std::as_bytes(std::span(content)));
     }
   }
   EXPECT_EQ(hash.value(), 0x07c1440ffda94961U);
+  EXPECT_EQ(of_later_formats.value(), 0x686417f8b0a6a34bU);
   for (const char* preset : {"tiny:llama", "tiny:gemma3"})
     EXPECT_NE(load(preset, 1).fingerprint, load(preset, 2).fingerprint);
+}
+
+// The RMS of the difference, as a share of that of the source.
+double loss_of(const Linear& quantised, const Linear& source) {
+  EXPECT_TRUE(quantised.weight.quantisation());
+  const std::vector<double> exact = source.weight.values();
+  std::vector<double> errors = quantised.weight.values();
+  std::ranges::transform(errors, exact, errors.begin(), std::minus());
+  return rms(errors) / rms(exact);
+}
+
+// Each bit more halves the error, and a misplaced one would make it far larger.
+TEST(Presets, QuantisedWeightsAreTheirSourceRounded) {
+  const auto down = [](const Model& model) { return model.layers[1].get<Mlp>().down; };
+  Recipe recipe = recipe_of("tiny:qwen3_5:q2_k");
+  recipe.gguf = DType::f32;
+  const TempDir dir;
+  write_model(recipe, 0, dir.path());
+  const Model wide = load_model(dir.path()), qwen3 = load("tiny:qwen3");
+  const std::pair<std::string, double> losses[]{{"q2_k", 0.32},    {"q3_k", 0.16},    {"q4_k", 0.078},
+                                                {"q5_k", 0.038},   {"q6_k", 0.019},   {"q8_0", 0.0052},
+                                                {"iq4_nl", 0.083}, {"iq4_xs", 0.083}, {"mxfp4", 0.115}};
+  for (const auto& [type, loss] : losses)
+    EXPECT_NEAR(loss_of(down(load("tiny:qwen3_5:" + type)), down(wide)) / loss, 1, 0.1) << type;
+  for (const std::string type : {"fp8", "fp8-channel", "fp8-block"})
+    EXPECT_NEAR(loss_of(down(load("tiny:qwen3:" + type)), down(qwen3)) / 0.026, 1, 0.1) << type;
+  const auto up = [](const Model& model) { return model.layers[1].get<Experts>().routed[3].up; };
+  EXPECT_NEAR(loss_of(up(load("tiny:gpt_oss:mxfp4")), up(load("tiny:gpt_oss"))) / 0.115, 1, 0.1);
 }
 
 TEST(Presets, RealShapesHaveTheReleasedParameterCounts) {
