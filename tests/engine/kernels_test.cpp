@@ -10,24 +10,12 @@
 #include "optimized/kernels/gather.h"
 #include "optimized/kernels/matvec.h"
 #include "optimized/memory/weights.h"
+#include "tests/engine/device_values.h"
 #include "tests/support/oracle.h"
 #include "tests/support/support.h"
 
 namespace firstdiff::test {
 namespace {
-
-gpu::Buffer to_device(const gpu::Device& device, const std::vector<float>& values) {
-  gpu::Buffer buffer(values.size() * sizeof(float));
-  device.upload(buffer.data(), values.data(), buffer.size());
-  return buffer;
-}
-
-template <class T = float>
-std::vector<double> to_host(const gpu::Device& device, const gpu::Buffer& buffer) {
-  std::vector<T> values(buffer.size() / sizeof(T));
-  device.download(values.data(), buffer.data(), buffer.size());
-  return {values.begin(), values.end()};
-}
 
 const std::map<std::string, DType> kBlockTypes{
     {"Q4_0", DType::q4_0}, {"Q4_1", DType::q4_1}, {"Q5_0", DType::q5_0}, {"Q5_1", DType::q5_1},
