@@ -24,6 +24,9 @@ NumberFormat NumberFormat::of(DType type) {
 std::optional<NumberFormat> NumberFormat::parse(std::string_view text) {
   if (text == "tf32") return {{tf32}};
   if (text == "3xtf32") return {{tf32x3}};
+  if (text == "q8_0") return {{int8, 32, q8_0}};
+  if (text == "q8_1") return {{int8, 32, q8_1}};
+  if (text == "q8_k" || text == "q8_K") return {{int8, 256, q8_k}};
   if (const auto type = parse_float_type(text)) return of(*type);
   const std::string_view name = text.substr(0, text.find(':'));
   if (name != "int8" && name != "fp8_e4m3" && name != "fp8_e5m2") return std::nullopt;

@@ -20,11 +20,13 @@ struct NumberFormat {
 
   Element element = f32;
   int block = 0;  // so many neighbours share a scale, which is set by the largest of them; 0 for no scaling
+  // One of ggml's quantisers for int8, which can be replayed exactly; or none in particular.
+  enum Rule { any, q8_0, q8_1, q8_k } rule = any;
 
   // Throws std::invalid_argument for a type that is not a floating-point one.
   static NumberFormat of(DType type);
-  // A floating-point type, tf32, 3xtf32, or int8, fp8_e4m3 or fp8_e5m2. Those three may end in
-  // :<block> or :row.
+  // A floating-point type, tf32, 3xtf32, q8_0, q8_1, q8_k, or int8, fp8_e4m3 or fp8_e5m2. The last three may
+  // end in :<block> or :row.
   static std::optional<NumberFormat> parse(std::string_view text);
 
   // Tensor cores make these out of f32 values on the way into a product, from both of its factors.

@@ -118,7 +118,9 @@ Builtin::Builtin(Model model)
       model_(std::move(model)) {}
 
 Matrix Builtin::embed(Pass& pass, std::span<const int32_t> tokens) const {
-  const Weights table{model_.embedding, pass.rounding().weight_type(Stage::embed)};
+  TensorView stored = model_.embedding;
+  pass.edit(Stage::embed, Lookup{stored});
+  const Weights table{stored, pass.rounding().weight_type(Stage::embed)};
   Matrix h(tokens.size(), model_.hidden);
   for (Index t = 0; t < h.rows(); ++t) h.row(t) = table.rows(tokens[t], 1);
   if (model_.embedding_scale != 1 || model_.embedding_norm)

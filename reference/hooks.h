@@ -109,8 +109,7 @@ class Rounding {
   virtual void stored(Site, Values) {}       // in the type of the site's stage
   virtual void accumulated(Site, Values) {}  // in the accumulator's type
   virtual void carried(Stage, Values) {}     // a running state, between two tokens
-  // A cache's new rows, one for each token of the pass from `first` on, where the cache is quantised.
-  virtual void cached(Stage, Index /*first*/, Matrix& /*rows*/) {}
+  virtual void cached(Stage, Matrix& /*a cache's new rows, which an engine may quantise*/) {}
   virtual void parameters(Site, Values) {}  // small weights
   virtual void angles(Site, Values) {}      // RoPE's frequencies and angles
   // One for each pair of a head, in order
@@ -146,6 +145,11 @@ struct Result {
 struct Product {
   Linear& linear;
   Matrix& input;
+};
+
+// A table whose rows are about to be read.
+struct Lookup {
+  TensorView& table;
 };
 
 struct TermNames {
@@ -193,8 +197,8 @@ struct StateWritten {
 // May change any setting or value before the layer uses it.
 class Edits {
  public:
-  using Subject = std::variant<Result*, Terms*, Product*, Normalisation*, Rotation*, Activation*, Slice*,
-                               HeadMap*, Mask*, Decay*, Departure*, StateRead*, StateWritten*>;
+  using Subject = std::variant<Result*, Terms*, Product*, Lookup*, Normalisation*, Rotation*, Activation*,
+                               Slice*, HeadMap*, Mask*, Decay*, Departure*, StateRead*, StateWritten*>;
 
   virtual ~Edits() = default;
   virtual void edit(Site site, Subject subject) = 0;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
@@ -33,7 +34,8 @@ struct Quantisation {
   int group_rows = 1;            // rows that share it; 0 for all
   bool has_offsets = false;      // that are stored as numbers: a minimum, a bias
   bool has_zero_points = false;  // offsets that are stored as whole levels
-  bool reordered = false;        // a group's columns are not neighbours, as in GPTQ's act-order
+  // Each column's group, if a group's columns are not neighbours, as in GPTQ's act-order. Otherwise empty.
+  std::vector<int32_t> groups;
   // The fixed scale with which the checkpoint wants the product's input quantised, if it gives one.
   std::optional<double> input_scale;
 };

@@ -1,3 +1,4 @@
 harness_library(diagnose
-  SOURCES diagnose norm_rivals position_rivals row_rivals state_rivals survey suspects trial undeclared value_rivals
+  SOURCES diagnose misreadings norm_rivals other_weights position_rivals quantised_rivals row_rivals state_rivals survey suspects trial
+    undeclared undeclared_quantisation value_rivals
   PUBLIC judge)

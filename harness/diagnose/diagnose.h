@@ -17,4 +17,7 @@ struct Diagnosis {
 
 Diagnosis diagnose(const Case& c, const Comparison& first);
 
+// For a run's first divergence, where that is unexplained: what the whole step says of the engine's weights.
+void suspect_other_weights(const Case& c, const Judgement& judgement, Diagnosis& diagnosis);
+
 }  // namespace firstdiff

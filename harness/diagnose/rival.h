@@ -22,7 +22,9 @@ struct Rival {
   std::string message;       // for a fitted rival, only what it multiplies
   std::function<void(Subject, const LaneView&, double factor)> apply;
   bool fitted = false;
-  std::optional<DType> weights;  // rounds the weights of the site's stage
+  std::function<void(Arithmetic&)> declare;  // changes the arithmetic of the site's stage, or of all
+  // The message of a fitted rival whose factor is no multiplier.
+  std::function<std::string(double factor)> tell;
   Index norm_group = 0;  // if a fitted rival multiplies a norm's result, the channels of one statistic
 };
 
@@ -96,6 +98,11 @@ void propose(Rivals& rivals, Site site, const reference::Product& product);
 void propose(Rivals& rivals, Site site, const reference::Slice& slice);
 void propose(Rivals& rivals, Site site, Activation function);
 void propose(Rivals& rivals, Site site, const reference::Departure& departure);
+// quantised_rivals.cpp
+void propose(Rivals& rivals, Site site, const reference::Lookup& lookup);
+void propose_quantised(Rivals& rivals, Site site, const reference::Product& product);
+void propose_quantised(Rivals& rivals, Site site, const reference::StateRead& read);
+void propose_quantised(Rivals& rivals, Site site, const reference::StateWritten& written);
 // norm_rivals.cpp
 void propose(Rivals& rivals, Site site, const reference::Normalisation& norm);
 void propose_norm_axes(Rivals& rivals, Site site, const reference::Normalisation& norm, const Matrix& input);

@@ -12,6 +12,12 @@ using reference::StateWritten;
 
 constexpr double kRowMatch = 64;  // a row matches if its squared error is within this many variances
 
+bool is_row(const reference::Block& row, const Check& check, Index position) {
+  const double quantised = check.reach.size() > 0 ? check.reach.row(position).squaredNorm() : 0;
+  return (row - check.replayed().row(position)).squaredNorm() <=
+         kRowMatch * check.variance.row(position).sum() + quantised;
+}
+
 std::string displaced(Site site, Index shift) {
   return fmt::format("{} is written {} row{} {}", describe(site), std::abs(shift),
                      std::abs(shift) == 1 ? "" : "s", shift < 0 ? "early" : "late");
@@ -26,10 +32,7 @@ bool propose_cache_offset(Rivals& rivals, Site site, const StageInfo& stage) {
   const Matrix whole =
       target.first > 0 ? *check.engine : read_state(*rivals.of.evidence, target.node, stage, true);
   const Index position = node.position;
-  const auto matches = [&](Index row, Index right) {
-    return (whole.row(row) - check.exact.row(right)).squaredNorm() <=
-           kRowMatch * check.variance.row(right).sum();
-  };
+  const auto matches = [&](Index row, Index right) { return is_row(whole.row(row), check, right); };
   for (Index row = target.first; row < whole.rows(); ++row) {
     const Index shown =
         std::min<Index>(node.rows(), whole.rows() - row);  // the rest fell off the trace's end
@@ -61,9 +64,7 @@ bool propose_ring_misses(Rivals& rivals, Site site, const StageInfo& stage) {
   const Index size = evidence.has(id, stage.id) ? evidence.rows(id, stage.id) : 0, newest = node.length() - 1;
   if (stage.reach == 0 || node.rows() != 1 || size == 0 || newest < size) return false;
   const Check& check = rivals.target.check;
-  const auto is_newest = [&](const auto& row) {
-    return (row - check.exact.row(newest)).squaredNorm() <= kRowMatch * check.variance.row(newest).sum();
-  };
+  const auto is_newest = [&](const auto& row) { return is_row(row, check, newest); };
   if (is_newest(check.engine->row(newest))) return false;
   const Matrix ring = read_state(evidence, id, stage, true).bottomRows(size);
   Index found = 0;

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "harness/diagnose/state_rivals.h"
+#include "harness/judge/quantiser.h"
 
 namespace firstdiff {
 namespace {
@@ -64,8 +65,14 @@ void propose_layouts(Rivals& rivals, Site site, const StageInfo& stage, const ch
   }
   if (stage.kind == StageKind::window)
     add("newest first", [](Matrix& state) { state.colwise().reverseInPlace(); });
-  rivals.add_scale<Access>(site, fmt::format("{}, as it is {},", describe(site), verb),
-                           [](Access& access) -> Matrix& { return access.value; });
+  rivals.add_scale<Access>(
+      site, fmt::format("{}, as it is {},", describe(site), verb),
+      [quantiser = rivals.of.arithmetics.of(site.stage).cache](Access& access) -> Matrix& {
+        // A factor on a quantiser's result multiplies its error too.
+        if (quantiser && std::is_same_v<Access, StateWritten>)
+          access.value = quantised(*quantiser, access.value);
+        return access.value;
+      });
   for (const DType type : {DType::bf16, DType::f16}) {
     rivals.add<Access>(
         Cause::precision, site,
@@ -186,10 +193,12 @@ void propose(Rivals& rivals, Site site, const StateRead& read) {
           read_state(evidence, node, stage));
   }
   propose_layouts<StateRead>(rivals, site, stage, "read");
+  propose_quantised(rivals, site, read);
 }
 
-void propose(Rivals& rivals, Site site, const StateWritten&) {
+void propose(Rivals& rivals, Site site, const StateWritten& written) {
   const StageInfo& stage = rivals.stage(site);
+  propose_quantised(rivals, site, written);
   if (rivals.target.check.stage != &stage) return;
   if (!propose_misplaced_rows(rivals, site, stage)) propose_not_written(rivals, site, stage);
 

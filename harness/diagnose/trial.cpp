@@ -46,10 +46,13 @@ auto under(const Case& c, const Rival& rival, double factor, ReplayOptions optio
     if (!rival.site || *rival.site == site) rival.apply(subject, lane, factor);
   };
   if (rival.site) options.edited = rival.site->stage;
-  if (!rival.weights) return use(c, replay(c, options));
-  Case rounded = c;
-  rounded.arithmetics[rounded.arithmetics.index_of(rival.site->stage)].weights = rival.weights;
-  return use(rounded, replay(rounded, options));
+  if (!rival.declare) return use(c, replay(c, options));
+  Case other = c;
+  for (size_t i = 0; i < other.arithmetics.size(); ++i) {
+    if (!rival.site || i == other.arithmetics.index_of(rival.site->stage))
+      rival.declare(other.arithmetics[i]);
+  }
+  return use(other, replay(other, options));
 }
 
 std::map<StateKey, Matrix> exact_values(const Case&, const Replay& replayed) {
@@ -213,7 +216,8 @@ std::optional<Explanation> Trial::confirm(const Screened& screened, const Scores
     if (was.diverged() && !diverges) ++found.merit;
     if (!was.diverged() && diverges && key.first == target_.node) --found.merit;
   }
-  if (rival.fitted) found.factor = factor_by_row(screened, before, near_ties);
+  if (rival.tell) found.message = rival.tell(screened.factor);
+  if (rival.fitted && !rival.tell) found.factor = factor_by_row(screened, before, near_ties);
   return found;
 }
 
@@ -273,9 +277,24 @@ std::vector<Explanation> Trial::explanations() const {
   return found;
 }
 
+double Trial::misfit_of(const std::function<void(Site, Rival::Subject)>& edit) const {
+  const Replay replayed = replay(
+      first_, {.lanes = 0,
+               .edit = [&](Site site, Rival::Subject subject, const LaneView&) { edit(site, subject); },
+               .only = stage_,
+               .near_ties = &base_.near_ties});
+  return misfit(find_part(first_, replayed, stage_).exact());
+}
+
 std::optional<Matrix> Trial::variance_if(const std::function<void(Arithmetic&)>& declare) const {
+  Arithmetics all = first_.arithmetics;
+  std::ranges::for_each(all, declare);
+  return variance_with(std::move(all));
+}
+
+std::optional<Matrix> Trial::variance_with(Arithmetics arithmetics) const {
   Case other = first_;
-  std::ranges::for_each(other.arithmetics, declare);
+  other.arithmetics = std::move(arithmetics);
   const Replay replayed = replay(other, {.only = stage_});
   const NodeRows part = find_part(other, replayed, stage_);
   if (compare_noise(other, part).diverged()) return std::nullopt;

@@ -41,6 +41,10 @@ class Trial {
   std::vector<Explanation> explanations_of_choice() const;  // where only the choice of experts is wrong
   // The tensor's variance, had every stage been declared otherwise. None if it would diverge all the same.
   std::optional<Matrix> variance_if(const std::function<void(Arithmetic&)>& declare) const;
+  std::optional<Matrix> variance_with(Arithmetics arithmetics) const;
+  // The share of the squared error that is left by an exact replay with this edit.
+  double misfit_of(const std::function<void(Site, Rival::Subject)>& edit) const;
+  const Case& first_span() const { return first_; }
 
  private:
   using Scores = std::map<StateKey, Comparison>;

@@ -12,4 +12,8 @@ namespace firstdiff {
 std::optional<Diagnosis> undeclared_arithmetic(const Trial& trial, const Arithmetic& declared,
                                                bool inputs_tapped);
 
+// The same for a quantised cache, or a product's quantised input. The mark is that the quantiser's replay
+// foretells the error, or that the values lie on its grid.
+std::optional<Diagnosis> undeclared_quantisation(const Trial& trial);
+
 }  // namespace firstdiff

@@ -85,7 +85,11 @@ void propose_clamps(Rivals& rivals, Site site) {
   };
   const double low = bound(engine.minCoeff(), -INFINITY), high = bound(engine.maxCoeff(), INFINITY);
   if (low == high || (std::isinf(low) && std::isinf(high))) return;
-  rivals.add<Result>(Cause::activation, site,
+  // The largest values of e4m3 in its two kinds, of e5m2 and of f16.
+  const auto is_last = [](double end) {
+    return std::isinf(end) || std::ranges::count(std::array{240, 448, 57344, 65504}, std::abs(end)) > 0;
+  };
+  rivals.add<Result>(is_last(low) && is_last(high) ? Cause::saturation : Cause::activation, site,
                      fmt::format("{} is clamped to [{:g}, {:g}]", describe(site), low, high),
                      [=](Result& r) { r.value = r.value.cwiseMax(low).cwiseMin(high); });
 }
@@ -118,12 +122,6 @@ bool takes_first_norm(const Rivals& rivals, Site site, const Product& product) {
   const StageInfo& norm = c.evidence->schema.at(inputs[0]);
   return norm.role == Role::norm && norm.inputs.size() == 1 && c.evidence->schema.at(norm.inputs[0]).source &&
          product.input.cols() == norm.width() && !c.evidence->model.is_lazy();
-}
-
-// Runs of 32 weights, read with the two nibbles of a byte as neighbours rather than 16 apart.
-void interleave_blocks(Matrix& x) {
-  for (auto block : Matrix::Map(x.data(), x.size() / 32, 32).rowwise())
-    transpose_in_place(elements(block), 16, 2);
 }
 
 }  // namespace
@@ -208,26 +206,22 @@ void propose(Rivals& rivals, Site site, const Product& product) {
                         fmt::format("{} sums only the first {} of its {} inputs", name, all - tail, all),
                         [tail](Product& p) { p.input.rightCols(std::min(tail, p.input.cols())).setZero(); });
   }
-  if (is_quantised(weight.dtype)) {
-    rivals.add<Product>(
-        Cause::layout, site,
-        "the quantised weights of " + name + " are unpacked in the wrong order within each block of 32",
-        [](Product& p) { interleave_blocks(p.input); });
-  }
+  propose_quantised(rivals, site, product);
   for (const DType type : narrower_types(rivals.of, site.stage)) {
     const auto round_input = [type](Product& p) { round_to(type, elements(p.input)); };
+    const auto round_weights = [type](Arithmetic& arithmetic) { arithmetic.weights = type; };
     const auto message = [&](const char* what) {
       return fmt::format("the {} of {} rounded to {}, which is not declared", what, name, info(type).name);
     };
     rivals.add<Product>(Cause::precision, site, message("inputs") + " (matmul_input)", round_input);
-    rivals.add<Product>(Cause::precision, site, message("weights") + " (weights)", [](Product&) {}).weights =
-        type;
+    rivals.add<Product>(Cause::precision, site, message("weights") + " (weights)", [](Product&) {}).declare =
+        round_weights;
     rivals
         .add<Product>(
             Cause::precision, site,
             message("inputs and weights") + (type == DType::f16 ? "; tf32 keeps the same bits" : ""),
             round_input)
-        .weights = type;
+        .declare = round_weights;
   }
 }
 

@@ -28,7 +28,10 @@ Finding finding_of(const Evidence& evidence, const Judgement& judgement, const C
   finding.moment = first.node;
   finding.score = first.score;
   if (const auto scene = judgement.scenes.find(first.id); scene != judgement.scenes.end()) {
-    Diagnosis diagnosis = diagnose(Case(evidence, scene->second), first);
+    const Case c(evidence, scene->second);
+    Diagnosis diagnosis = diagnose(c, first);
+    if (&first == judgement.first() && diagnosis.cause == Cause::unexplained && diagnosis.candidates.empty())
+      suspect_other_weights(c, judgement, diagnosis);
     finding.cause = diagnosis.cause;
     finding.message = std::move(diagnosis.message);
     finding.candidates = std::move(diagnosis.candidates);

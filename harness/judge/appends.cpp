@@ -34,6 +34,9 @@ std::vector<bool> only_appends(const Evidence& evidence, int layer) {
   const std::vector<int> last_use = last_uses(history);
   const auto reader = evidence.trace.reader();
   std::vector<bool> appends(history.size());
+  // A step that attends to its own rows unquantised sees those of the step before in another form.
+  const auto changes_form = [](const Arithmetic& each) { return each.cache && each.cache->fresh_exact; };
+  if (std::ranges::any_of(evidence.arithmetics(Phase::unknown, layer), changes_form)) return appends;
   for (int n = 1; n < history.size(); ++n) {
     const Node &before = history[n - 1], &node = history[n];
     appends[n] = node.position >= kShortestJoined && before.kind == Node::eval && node.kind == Node::eval &&

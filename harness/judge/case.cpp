@@ -21,6 +21,30 @@ Matrix to_state(const Evidence& evidence, int node, const StageInfo& stage, cons
   return state;
 }
 
+bool is_made_from(const Schema& schema, const StageInfo& later, const StageInfo& earlier) {
+  return std::ranges::any_of(later.inputs, [&](TensorId input) {
+    return input == earlier.id ||
+           (input.layer == earlier.id.layer && schema.order(input) > schema.order(earlier.id) &&
+            is_made_from(schema, schema.at(input), earlier));
+  });
+}
+
+// Latent attention has two sets of caches, one made from the other, and an engine keeps only one of them. If
+// the trace shows which, the other is not quantised.
+void quantise_kept_caches_only(Case& c) {
+  const Evidence& evidence = *c.evidence;
+  const int node = c.window.spans.back().node;
+  for (const StageInfo& unseen : evidence.schema.layer(c.window.index)) {
+    std::optional<Quantiser>& quantiser = c.arithmetics[c.arithmetics.index_of(unseen.id.stage)].cache;
+    if (!quantiser || evidence.has(node, unseen.id)) continue;
+    for (const StageInfo& seen : evidence.schema.layer(c.window.index)) {
+      if (seen.kind == StageKind::cache && evidence.has(node, seen.id) &&
+          (is_made_from(evidence.schema, seen, unseen) || is_made_from(evidence.schema, unseen, seen)))
+        quantiser.reset();
+    }
+  }
+}
+
 }  // namespace
 
 CarriedPtr carry(std::vector<Matrix> lanes) { return std::make_shared<Carried>(Carried{std::move(lanes)}); }
@@ -41,7 +65,10 @@ Scene Scene::of(const Evidence& evidence, Window window, const std::vector<Resid
 }
 
 Case::Case(const Evidence& evidence, Scene scene)
-    : Scene(std::move(scene)), evidence(&evidence), arithmetics(evidence.arithmetics(window.phase)) {
+    : Scene(std::move(scene)),
+      evidence(&evidence),
+      arithmetics(evidence.arithmetics(window.phase, window.index)) {
+  if (window.part == Window::layer) quantise_kept_caches_only(*this);
   std::vector<std::pair<int, const StageInfo*>> traced;  // states, with their nodes
   for (size_t i = 0; i < window.spans.size() && window.part == Window::layer; ++i) {
     if (window.run_ending_in(window.spans[i].node).empty()) continue;

@@ -81,8 +81,12 @@ std::shared_ptr<const Reference> prepare(const Reference& model, const Trace& tr
   require_tensors_fit(model.schema, trace, history);
   std::vector<Step> steps;
   for (const Node& node : history.nodes()) steps.push_back({node.parent, node.tokens});
+  const auto by_layer = trace.header().precision.by_layer(model.schema);
   const bool narrow = std::ranges::any_of(model.schema.all(), [&](const StageInfo& stage) {
-    return !stage.is_state() && !holds(arithmetics.of(stage.id.stage).type, DType::f32);
+    const auto own = by_layer.find(stage.id.layer);
+    const Arithmetics& here =
+        own == by_layer.end() ? arithmetics : own->second[static_cast<size_t>(Phase::unknown)];
+    return !stage.is_state() && !holds(here.of(stage.id.stage).type, DType::f32);
   });
   return model.prepared_for(
       steps, narrow, progress ? progress : [](const std::string&) {});
@@ -100,6 +104,39 @@ Evidence::Evidence(const Reference& given, const Trace& trace, std::vector<std::
       conventions(conventions_to_follow(model, trace, std::move(conventions))) {
   for (const Phase phase : {Phase::prefill, Phase::decode, Phase::unknown})
     arithmetics_[static_cast<size_t>(phase)] = trace.header().precision.in(phase, schema);
+  by_layer_ = trace.header().precision.by_layer(schema);
+  for (const StageInfo& stage : schema.all()) {
+    for (const Phase phase : {Phase::prefill, Phase::decode, Phase::unknown}) {
+      if (!arithmetics(phase, stage.id.layer).of(stage.id.stage).cache) continue;
+      Arithmetics& own =
+          by_layer_.try_emplace(stage.id.layer, arithmetics_).first->second[static_cast<size_t>(phase)];
+      std::optional<Quantiser>& cache = own[own.index_of(stage.id.stage)].cache;
+      if (cache) cache = fitted_to(stage, *cache);
+    }
+  }
+}
+
+const Arithmetics& Evidence::arithmetics(Phase phase, int layer) const {
+  const auto own = by_layer_.find(layer);
+  return (own == by_layer_.end() ? arithmetics_ : own->second)[static_cast<size_t>(phase)];
+}
+
+Quantiser Evidence::fitted_to(const StageInfo& cache, Quantiser quantiser) const {
+  if (quantiser.rotation > 0 && cache.width() % quantiser.rotation != 0) {
+    throw InputError(trace.file(), fmt::format("kv_rotation is {}, but a row of {} has {} channels",
+                                               quantiser.rotation, name_of(cache.id), cache.width()));
+  }
+  if (quantiser.rule != Quantiser::float8) return quantiser;
+  quantiser.block = static_cast<int>(cache.head_width());
+  if (const auto given = model.cache_scales.find(cache.id);
+      given != model.cache_scales.end() && !quantiser.scale_declared)
+    quantiser.scales = given->second;
+  if (const int64_t heads = cache.width() / cache.head_width();
+      quantiser.scales.size() > 1 && std::ssize(quantiser.scales) != heads) {
+    throw InputError(trace.file(), fmt::format("{} has {} heads, but {} scales", name_of(cache.id), heads,
+                                               quantiser.scales.size()));
+  }
+  return quantiser;
 }
 
 int Evidence::rows(int node, TensorId id) const {

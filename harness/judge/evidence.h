@@ -8,8 +8,9 @@ namespace firstdiff {
 
 class Evidence {
   History history_;
-  std::array<Arithmetics, 3> arithmetics_;     // by phase
-  std::shared_ptr<const Reference> prepared_;  // for this history, if the reference asks for that
+  std::array<Arithmetics, 3> arithmetics_;              // by phase
+  std::map<int, std::array<Arithmetics, 3>> by_layer_;  // where it differs
+  std::shared_ptr<const Reference> prepared_;           // for this history, if the reference asks for that
 
  public:
   // Throws InputError if the trace's steps, tokens, names or shapes cannot be this model's.
@@ -28,7 +29,10 @@ class Evidence {
   bool has(int node, TensorId id) const { return node != kEmpty && trace.has(key(node, id)); }
   int rows(int node, TensorId id) const;  // 0 if it is not there
   Phase phase(int node) const;
-  const Arithmetics& arithmetics(Phase phase) const { return arithmetics_[static_cast<size_t>(phase)]; }
+  // Each quantised cache has the scales and the blocks of that layer.
+  const Arithmetics& arithmetics(Phase phase, int layer) const;
+  // What a quantiser comes to on one cache. Throws InputError if it does not fit.
+  Quantiser fitted_to(const StageInfo& cache, Quantiser quantiser) const;
   bool is_rollback(int node) const;  // the node is what a rollback left
 };
 

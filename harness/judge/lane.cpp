@@ -76,18 +76,33 @@ class Lane : public reference::Taps, public reference::Edits {
 
   bool store(Stage state, const Segment& segment, Matrix& value) override {
     const auto engine = case_.states.find({segment.id, state});
+    const std::optional<Quantiser>& quantiser = case_.arithmetics.of(state).cache;
+    const Index fresh = quantiser ? new_rows(segment) : 0;
+    const Matrix unquantised = value.bottomRows(quantiser && quantiser->fresh_exact ? fresh : 0);
     if (engine == case_.states.end()) {
+      if (fresh > 0) {
+        Matrix rows = value.bottomRows(fresh);
+        rounding_.cached(state, rows);
+        value.bottomRows(fresh) = rows;
+      }
       result_.untraced[{segment.id, state}] = value;
+      value.bottomRows(unquantised.rows()) = unquantised;
       return false;
     }
     const StageInfo& stage = case_.evidence->schema.at({case_.window.index, state});
     // The step's first tokens may see rows that a sliding cache has dropped by its end.
-    const Matrix unjudged = value.topRows(first_judged_row(*case_.evidence, segment.id, stage));
+    Matrix unjudged = value.topRows(first_judged_row(*case_.evidence, segment.id, stage));
+    if (const Index own = unjudged.rows() - (value.rows() - fresh); own > 0 && fresh > 0) {
+      Matrix rows = unjudged.bottomRows(own);
+      rounding_.cached(state, rows);
+      unjudged.bottomRows(own) = rows;
+    }
     hand_over({segment.id, state}, std::move(value));
     // Only a cache is used again in the step that writes it.
     if (stage.kind == StageKind::cache) {
       value = engine->second->in(0);
       value.topRows(unjudged.rows()) = unjudged;
+      value.bottomRows(unquantised.rows()) = unquantised;
     }
     return true;
   }
@@ -108,6 +123,13 @@ class Lane : public reference::Taps, public reference::Edits {
   }
 
  private:
+  // Those that the segment, and any that are joined to it, add to a cache.
+  Index new_rows(const Segment& last) const {
+    Index rows = 0;
+    for (const Span& span : case_.window.run_ending_in(last.id)) rows += span.rows;
+    return rows;
+  }
+
   void hand_over(StateKey key, Matrix value) {
     if (computed_) {
       computed_(key, std::move(value));
@@ -176,12 +198,21 @@ Matrix Exact::product(Site site, const Linear& linear, const Matrix& x) {
   ProductNoise& noise = products[site];
   noise.skip = traced && options_.only && options_.only != site.stage;
   if (noise.skip) return Matrix::Zero(x.rows(), linear.outputs());
-  if (options_.lanes == 0) return Rounding::product(site, linear, x);
-
   const Arithmetic& arithmetic = case_.arithmetics.of(site.stage);
-  const std::optional<DType> input = traced && options_.edited != site.stage ? traced_type(x) : std::nullopt;
+  const bool is_named = arithmetic.matmul_input && arithmetic.matmul_input->rule != NumberFormat::any;
+  const std::optional<DType> shown =
+      traced && (is_named || options_.lanes > 0) ? traced_type(x) : std::nullopt;
+  const auto replayed = [&](Matrix* variance) {
+    return replay_quantised_product(arithmetic, linear, x, shown.value(), case_.tapped.at(site.stage),
+                                    variance);
+  };
+  if (options_.lanes == 0) return is_named && shown ? replayed(nullptr) : Rounding::product(site, linear, x);
+
+  const std::optional<DType> input = options_.edited != site.stage ? shown : std::nullopt;
   Matrix variance;
-  Matrix y = measure_product(arithmetic, linear, x, input, variance);
+  Matrix y =
+      is_named && input ? replayed(&variance) : measure_product(arithmetic, linear, x, input, variance);
+  if (is_named && shown && !input) y = replayed(nullptr);
   noise.skip = input.has_value();
   if (input) {
     add_bias_variance(arithmetic, linear, y, variance);

@@ -7,6 +7,7 @@
 #include "core/simd.h"
 #include "harness/judge/comparison.h"
 #include "harness/judge/delta_chunk.h"
+#include "harness/judge/quantiser.h"
 
 namespace firstdiff {
 namespace {
@@ -141,6 +142,31 @@ double factor_roundoff(const std::optional<NumberFormat>& input) {
   return input && input->is_tensor_core_input() ? roundoff(*input).u : 0;
 }
 
+// An 8-bit float keeps a share of each value, down to the least step that its block's scale allows.
+Matrix float8_noise(const NumberFormat& input, const Matrix& x) {
+  const Quantiser quantiser = quantiser_for(input);
+  const Float8 type = float8_of(quantiser);
+  Matrix noise(x.rows(), x.cols());
+  for (Index t = 0; t < x.rows(); ++t) {
+    for (Index first = 0; first < x.cols(); first += input.block) {
+      const auto block =
+          x.row(t).segment(first, std::min<Index>(input.block, x.cols() - first)).array().abs();
+      noise.row(t).segment(first, block.size()) =
+          (type.u * block + type.t * block.maxCoeff() / type.largest).square();
+    }
+  }
+  return noise;
+}
+
+// With the fixed scale that a checkpoint gives, small values are lost and large ones are clipped.
+Matrix fixed_scale_noise(const NumberFormat& input, double scale, const Matrix& x) {
+  const Float8 type =
+      input.element == NumberFormat::int8 ? Float8{DType::f64, 0, 0.5, 127} : float8_of(quantiser_for(input));
+  const Matrix size = x.cwiseAbs(), lost = size.cwiseMin(type.t * scale);
+  return (type.u * size.array() + type.t * scale).square() + 3 * lost.array().square() +
+         3 * (size.array() - type.largest * scale).max(0).square();
+}
+
 // The squared amplitude of what happens to x on its way into a product.
 Matrix input_noise(const std::optional<NumberFormat>& format, const Matrix& x) {
   if (const double u = factor_roundoff(format); u > 0) return 2 * (u * x).cwiseAbs2();  // the weight's too
@@ -151,6 +177,7 @@ Matrix input_noise(const std::optional<NumberFormat>& format, const Matrix& x) {
     add_variance_of(roundoff(input), x, noise);
     return 3 * noise;
   }
+  if (input.element != NumberFormat::int8) return float8_noise(input, x);
   for (Index t = 0; t < x.rows(); ++t) {
     for (Index first = 0; first < x.cols(); first += input.block) {
       const auto block = x.row(t).segment(first, std::min<Index>(input.block, x.cols() - first)).array();
@@ -164,6 +191,43 @@ Matrix input_noise(const std::optional<NumberFormat>& format, const Matrix& x) {
     }
   }
   return noise;
+}
+
+// The squared amplitude of what ggml's quantiser may do otherwise than its replay. A value near the middle
+// between two levels may go to either, and so may a scale between two values of f16.
+Matrix doubt_of_levels(const NumberFormat& format, DType input, const Matrix& x) {
+  const double u = 2 * roundoff(input).u + 4 * roundoff(DType::f32).u, u16 = roundoff(DType::f16).u;
+  Matrix noise = Matrix::Zero(x.rows(), x.cols());
+  for (Index t = 0; t < x.rows(); ++t) {
+    for (Index first = 0; first < x.cols(); first += format.block) {
+      const auto block = x.row(t).segment(first, std::min<Index>(format.block, x.cols() - first)).array();
+      const double step = block.abs().maxCoeff() / 127;
+      if (step == 0) continue;
+      const Eigen::Array<double, 1, Eigen::Dynamic> levels = block.abs() / step;
+      auto own = noise.row(t).segment(first, block.size()).array();
+      own = 3 * step * step * ((levels - levels.floor() - 0.5).abs() <= u * levels).cast<double>();
+      std::array scales{step * (1 - u), step * (1 + u)};
+      round_to(DType::f16, scales);
+      if (format.rule != NumberFormat::q8_k) own += 3 * ((scales[1] - scales[0]) * levels).square();
+      // Q8_1 also keeps the block's sum as f16, from a scale that is not yet rounded.
+      if (format.rule == NumberFormat::q8_1) {
+        const double total = std::abs((block / step).round().sum());
+        own += std::pow(2 * u16 * total * step + roundoff(DType::f16).t * (1 + total), 2) / format.block;
+      }
+    }
+  }
+  return noise;
+}
+
+// An engine that computes in 16 bits may also dequantise in them. One with 8-bit inputs does not dequantise.
+double dequantising_roundoff(const Arithmetic& arithmetic, const Linear& linear, std::optional<DType> input) {
+  const auto& format = arithmetic.matmul_input;
+  if (!linear.weight.quantisation() || arithmetic.exact_weights || (format && format->block > 0)) return 0;
+  double u = format ? roundoff(*format).u : 0;
+  for (const auto type :
+       {std::optional(arithmetic.type), input, arithmetic.weights, arithmetic.maybe_weights})
+    u = std::max(u, type ? roundoff(*type).u : 0);
+  return u >= roundoff(DType::f16).u ? u : 0;
 }
 
 // a·K/2. Truncation takes about a from each partial sum, always towards zero, and those average half the
@@ -203,13 +267,58 @@ Matrix measure_product(const Arithmetic& arithmetic, const Linear& linear, const
                        std::optional<DType> input, Matrix& variance) {
   const double sum = sum_roundoff(arithmetic, x.cols());
   const double weight = arithmetic.maybe_weights ? roundoff(*arithmetic.maybe_weights).u : 0;
-  Matrix squares = input_noise(arithmetic.matmul_input, x) + (sum * sum + weight * weight) * x.cwiseAbs2();
+  const Quantisation* stored = linear.weight.quantisation();
+  Matrix squares = input_noise(arithmetic.matmul_input, x);
+  if (const auto& format = arithmetic.matmul_input;
+      format && format->block > 0 && stored && stored->input_scale)
+    squares = squares.cwiseMax(fixed_scale_noise(*format, *stored->input_scale, x));
+  // Two roundings of each weight: the scale's and the product's, or the product's and the sum's.
+  const double unpacking = dequantising_roundoff(arithmetic, linear, input);
+  squares += (sum * sum + weight * weight + 2 * unpacking * unpacking) * x.cwiseAbs2();
   if (input) squares += 3 * rounding_variance(*input, x);
   if (input && !holds(arithmetic.type, *input)) squares += 3 * rounding_variance(arithmetic.type, x);
-  Matrix y = reference::Weights{linear.weight, arithmetic.weights}.apply(x, squares);
-  const double of_result = sum + factor_roundoff(arithmetic.matmul_input);
+  // Before its offset is added, a weight is as large as the largest of its group, and is rounded as such.
+  const bool has_offset = unpacking > 0 && (stored->has_offsets || stored->has_zero_points);
+  const double of_peak = has_offset ? unpacking * unpacking * x.squaredNorm() / squares.sum() : 0;
+  Matrix y = reference::Weights{linear.weight, arithmetic.weights}.apply(
+      x, squares, std::isfinite(of_peak) ? of_peak : 0);
+  // The rounding of a scale that a whole row shares does not average out.
+  const double of_result =
+      sum + factor_roundoff(arithmetic.matmul_input) + (unpacking > 0 && stored->group == 0 ? unpacking : 0);
   squares = (squares + (of_result * y).cwiseAbs2()) * (1.0 / 3);
   variance = std::move(squares);
+  return y;
+}
+
+Matrix replay_quantised_product(const Arithmetic& arithmetic, const Linear& linear, const Matrix& x,
+                                DType input, const Matrix& result, Matrix* variance) {
+  const NumberFormat format = arithmetic.matmul_input.value();
+  const reference::Weights weights{linear.weight, arithmetic.weights};
+  const Matrix levelled = quantised(quantiser_for(format), x);
+  Matrix y;
+  if (variance) {
+    const double sum = sum_roundoff(arithmetic, x.cols());
+    *variance =
+        doubt_of_levels(format, input, x) + sum * sum * x.cwiseAbs2() + 3 * rounding_variance(input, x);
+    // Levels and offsets are summed apart, and each sum is as large as if every weight were its group's
+    // largest.
+    y = weights.apply(levelled, *variance, format.rule == NumberFormat::q8_0 ? 0 : 1);
+    *variance = (*variance + (sum * y).cwiseAbs2()) * (1.0 / 3);
+  } else {
+    y = weights.apply(levelled);
+  }
+  const Matrix plain = weights.apply(x);
+  for (Index t = 0; t < x.rows(); ++t) {
+    Eigen::RowVectorXd engine = result.row(t);
+    if (!linear.bias.empty()) engine -= Eigen::RowVectorXd::Map(linear.bias.data(), engine.size());
+    const auto misfit = [&](const auto& row) {
+      return (engine - engine.dot(row) / row.squaredNorm() * row).squaredNorm();
+    };
+    // One output has no direction.
+    const bool skipped = y.cols() > 2 ? misfit(plain.row(t)) < misfit(y.row(t))
+                                      : (engine - plain.row(t)).norm() < (engine - y.row(t)).norm();
+    if (skipped) y.row(t) = plain.row(t);
+  }
   return y;
 }
 
@@ -267,6 +376,20 @@ void Noise::add(Values x, std::span<const double> amplitude) {
 void Noise::carried(Stage state, Values x) {
   const Arithmetic& arithmetic = arithmetics_.of(state);
   round(holds(arithmetic.type, arithmetic.accumulate) ? arithmetic.accumulate : arithmetic.type, x);
+}
+
+// The quantiser's own error comes back wherever a row does, and beside an outlier it is far from uniform. It
+// takes either sign in a lane. The engine's input is not quite ours, so an error of the same size is drawn
+// too.
+void Noise::quantise(const Quantiser& quantiser, Matrix& x) {
+  Matrix xi = Matrix::Zero(x.rows(), x.cols());
+  round(Roundoff{0, 1}, elements(xi));
+  const Matrix own = quantised(quantiser, x) - x;
+  x += std::copysign(1.0, draw(recurring_.seed)) * own + steps_times(quantiser, x, xi);
+}
+
+void Noise::cached(Stage state, Matrix& rows) {
+  if (const auto& quantiser = arithmetics_.of(state).cache) quantise(*quantiser, rows);
 }
 
 void Noise::parameters(Site site, Values w) {
@@ -370,8 +493,7 @@ Matrix Noise::inverse(Site site, const reference::Block& unit_lower) {
 Matrix Noise::summed(Site site, Index terms, Matrix y, Matrix squares) {
   const Arithmetic& arithmetic = arithmetics_.of(site.stage);
   double share = sum_roundoff(arithmetic, terms);
-  // Attention's two products round both factors, as other products do their input. But int8 is for those that
-  // have quantised weights.
+  // Attention's two products round both factors, as other products do their input.
   if (const auto& input = arithmetic.matmul_input; arithmetic.role == Role::attention) {
     const double factor = input && input->block == 0 ? roundoff(*input).u : 0;
     share = std::sqrt(share * share + 2 * factor * factor);
@@ -381,7 +503,26 @@ Matrix Noise::summed(Site site, Index terms, Matrix y, Matrix squares) {
   return y;
 }
 
-Matrix Noise::dot(Site site, const reference::Block& a, const reference::Block& b) {
+// A scaled input is mostly for products with quantised weights, so attention has one only if it says so
+// itself. Queries are rotated as the keys are. No engine makes int8 of the probabilities.
+Matrix Noise::quantised_factor(Site site, const reference::Block& a, bool is_query) {
+  const Arithmetic& arithmetic = arithmetics_.of(site.stage);
+  const auto& input = arithmetic.matmul_input;
+  if (arithmetic.role != Role::attention || !arithmetic.own_matmul_input || !input || input->block == 0 ||
+      (!is_query && input->element == NumberFormat::int8))
+    return {};
+  Quantiser quantiser = quantiser_for(*input);
+  const auto& keys = arithmetics_.of(Stage::k_cache).cache;
+  if (is_query && keys && keys->rotation > 0 && a.cols() % keys->rotation == 0)
+    quantiser.rotation = keys->rotation;
+  Matrix noisy = a;
+  quantise(quantiser, noisy);
+  return noisy;
+}
+
+Matrix Noise::dot(Site site, const reference::Block& given, const reference::Block& b) {
+  const Matrix noisy = quantised_factor(site, given, false);
+  const reference::Block a = noisy.size() > 0 ? reference::Block(noisy) : given;
   if (a.rows() != 1)
     return summed(site, a.cols(), reference::times(a, b), reference::times(a.cwiseAbs2(), b.cwiseAbs2()));
   Matrix y = Matrix::Zero(1, b.cols()), squares = y;
@@ -389,7 +530,9 @@ Matrix Noise::dot(Site site, const reference::Block& a, const reference::Block& 
   return summed(site, a.cols(), std::move(y), std::move(squares));
 }
 
-Matrix Noise::dot_transposed(Site site, const reference::Block& a, const reference::Block& b) {
+Matrix Noise::dot_transposed(Site site, const reference::Block& given, const reference::Block& b) {
+  const Matrix noisy = quantised_factor(site, given, true);
+  const reference::Block a = noisy.size() > 0 ? reference::Block(noisy) : given;
   if (a.rows() != 1) {
     return summed(site, a.cols(), reference::times_transposed(a, b),
                   reference::times_transposed(a.cwiseAbs2(), b.cwiseAbs2()));

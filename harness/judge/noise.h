@@ -31,6 +31,12 @@ using ProductNoises = std::map<Site, ProductNoise>;
 Matrix measure_product(const Arithmetic& arithmetic, const Linear& linear, const Matrix& x,
                        std::optional<DType> input, Matrix& variance);
 
+// Where the engine names its input's quantiser, and x is traced in `input`, that is replayed. A kernel may
+// also skip it, as BLAS does for a batch. So each row is W x or the product of the quantised x, whichever is
+// closer in direction to the engine's `result`, and has noise only where a level is in doubt.
+Matrix replay_quantised_product(const Arithmetic& arithmetic, const Linear& linear, const Matrix& x,
+                                DType input, const Matrix& result, Matrix* variance);
+
 // Adds the variance that Pass::linear adds to y = W x after the product, while it adds the bias.
 void add_bias_variance(const Arithmetic& arithmetic, const Linear& linear, const Matrix& y, Matrix& variance);
 
@@ -49,6 +55,7 @@ class Noise : public reference::Rounding {
   void stored(Site site, Values x) override;
   void accumulated(Site site, Values x) override { round(arithmetics_.of(site.stage).accumulate, x); }
   void carried(Stage state, Values x) override;
+  void cached(Stage state, Matrix& rows) override;
   void parameters(Site site, Values w) override;
   void angles(Site site, Values x) override;
   void frequencies(Site site, Values f) override;
@@ -62,8 +69,8 @@ class Noise : public reference::Rounding {
   std::optional<reference::ChunkError> solved_at_once(Site site, const reference::DeltaChunk& chunk) override;
   void stored_in_chunk(Site site, Matrix& x) override;
   Matrix inverse(Site site, const reference::Block& unit_lower) override;
-  Matrix dot(Site site, const reference::Block& a, const reference::Block& b) override;
-  Matrix dot_transposed(Site site, const reference::Block& a, const reference::Block& b) override;
+  Matrix dot(Site site, const reference::Block& given, const reference::Block& b) override;
+  Matrix dot_transposed(Site site, const reference::Block& given, const reference::Block& b) override;
   void positive_sum(Site site, double& total, std::span<const double> values) override;
   std::optional<DType> weight_type(Site site) const override { return arithmetics_.of(site.stage).weights; }
   Matrix product(Site site, const Linear& linear, const Matrix& x) override;
@@ -77,6 +84,9 @@ class Noise : public reference::Rounding {
   void round(DType type, Values x) { round(roundoff(type), x); }
   void round(Roundoff r, Values x);
   Roundoff stored_roundoff(Stage stage) const;
+  void quantise(const Quantiser& quantiser, Matrix& x);
+  // The first factor of one of attention's products, with its quantiser's noise; empty if it has none.
+  Matrix quantised_factor(Site site, const reference::Block& a, bool is_query);
   Matrix summed(Site site, Index terms, Matrix y, Matrix squares);  // y, with the noise of its sums
   void add(Values x, std::span<const double> amplitude);
 

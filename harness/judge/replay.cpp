@@ -6,6 +6,7 @@
 
 #include "core/interrupt.h"
 #include "harness/judge/lane.h"
+#include "harness/judge/quantiser.h"
 #include "harness/judge/spread.h"
 #include "harness/judge/ties.h"
 #include "reference/linalg/parallel.h"
@@ -24,6 +25,11 @@ Check make_check(const Case& c, StateKey key, Matrix exact) {
   Check check{&c.evidence->schema.at({c.window.index, stage}), node, nullptr, std::move(exact)};
   if (node != kEmpty) {
     check.engine = &c.states.at(key)->in(0);
+    if (const Arithmetic& arithmetic = c.arithmetics.of(stage); arithmetic.cache) {
+      check.unquantised = std::move(check.exact);
+      check.exact = nearest_quantised(*arithmetic.cache, arithmetic.type, check.unquantised, *check.engine,
+                                      check.reach);
+    }
   } else if (c.tapped.contains(stage)) {
     check.engine = &c.tapped.at(stage);
   }

@@ -56,11 +56,16 @@ struct Check {
   const Matrix* engine = nullptr;  // null only for untraced logits that chose a token
   Matrix exact;
   Matrix variance;
+  // For a quantised cache, these are the replay's values, and how far the quantiser may move each. `exact` is
+  // then the nearest that they could have come to the engine's.
+  Matrix unquantised, reach;
   // By row, which for an accumulated state is by head: the variance of the error's projection on `exact`, or
   // on ReplayOptions::directions.
   Eigen::VectorXd projected_variance;
   Matrix projections;                          // those of each lane, as [lane, row], once all have run
   std::map<Index, std::string> wrong_choices;  // by row, for a choice of experts
+
+  const Matrix& replayed() const { return reach.size() > 0 ? unquantised : exact; }
 };
 
 struct Replay {

@@ -37,6 +37,19 @@ std::pair<Index, Index> copied_rows(const Case& c, const NodeRows& part) {
   return {from_parent ? 0 : kept, from_source ? part.rows : kept};
 }
 
+// A row that is quantised already gets no allowance for being quantised again.
+Matrix to_copy(const Case& c, const NodeRows& part) {
+  Matrix rows = part.exact();
+  const Node& node = c.evidence->history()[part.node];
+  const TensorId id = part.check.stage->id;
+  if (part.check.reach.size() == 0 || node.parent == kEmpty ||
+      !c.evidence->arithmetics(c.evidence->phase(node.parent), id.layer).of(id.stage).cache)
+    return rows;
+  const Index old = std::clamp<Index>(node.length() - node.rows() - part.first, 0, part.rows);
+  rows.topRows(old) = part.check.unquantised.middleRows(part.first, old);
+  return rows;
+}
+
 // Sums over a tensor, whose z is (engine - exact) / σ.
 struct ZSums {
   double z2 = 0, worst_z2 = 0, worst_head_z2 = 0, variance = 0, exact2 = 0;
@@ -133,6 +146,10 @@ Comparison compare_noise(const Case& c, const NodeRows& part) {
   result.score = std::max(std::sqrt(sums.worst_head_z2 / static_cast<double>(head)),
                           std::sqrt(sums.worst_z2) / kLoneElementFactor);
   if (sums.exact2 > 0) result.sensitivity = kAlarm * std::sqrt(sums.variance / sums.exact2);
+  // An error of a quarter of its reach takes an eighth of a quantiser's values out of bounds.
+  if (sums.exact2 > 0 && part.check.reach.size() > 0)
+    result.sensitivity +=
+        part.check.reach.middleRows(part.first, part.rows).norm() / std::sqrt(sums.exact2) / 4;
   return result;
 }
 
@@ -154,9 +171,9 @@ void apply_exact_rules(const Case& c, const NodeRows& part, Comparison& result) 
                      name_of(stage.id.stage), rows, rows + lacking));
   }
   const auto [first, end] = copied_rows(c, part);
-  if (end > first && result.errors.max_abs != 0) {
+  if (end > first && (result.errors.max_abs != 0 || part.check.reach.size() > 0)) {
     const Index wrong = (rounded(type, part.engine().middleRows(first, end - first)).array() !=
-                         rounded(type, part.exact().middleRows(first, end - first)).array())
+                         rounded(type, to_copy(c, part).middleRows(first, end - first)).array())
                             .count();
     if (wrong > 0)
       fail(result, Comparison::copy, fmt::format("{} values that must be exact copies are not", wrong));

@@ -53,8 +53,8 @@ void Spread::add(int lane, Matrix noisy) {
     projections_.conservativeResize(added_ + 1, Eigen::NoChange);
     for (Index row = 0; row < next.rows(); ++row) {
       projections_(added_, row) =
-          square_errors(elements(next.row(row)), check_.exact.row(row).data(), direction_.row(row).data(),
-                        added_ > 0 ? squares_.row(row).data() : nullptr);
+          square_errors(elements(next.row(row)), check_.replayed().row(row).data(),
+                        direction_.row(row).data(), added_ > 0 ? squares_.row(row).data() : nullptr);
     }
     squares_ = std::move(next);
   }

@@ -43,7 +43,8 @@ class Cutter {
   bool fits(const Window& window, Window::Part part, Span span, const std::vector<Stage>& tapped) const {
     if (span.rows == 0 || window.rows() == 0) return true;
     return window.part == part && window.tapped == tapped &&
-           evidence_.arithmetics(window.phase) == evidence_.arithmetics(evidence_.phase(span.node));
+           evidence_.arithmetics(window.phase, index_) ==
+               evidence_.arithmetics(evidence_.phase(span.node), index_);
   }
 
   const Evidence& evidence_;

@@ -171,6 +171,7 @@ void describe_engine(const ModelFacts& model, const EngineInfo& info, TraceHeade
   // These throw for a misspelt name, before any step is run.
   combine_conventions(model.conventions, {}, info.conventions, "engine " + info.name);
   header.precision.in(Phase::prefill, model.schema);
+  header.precision.by_layer(model.schema);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
@@ -14,6 +15,31 @@ namespace firstdiff {
 // A piece of one token is decode. `unknown` is for tokens that the trace does not show being evaluated.
 enum class Phase { prefill, decode, unknown };
 
+// How an engine turns values into a few bits each as it runs. judge/quantiser.h has the arithmetic.
+struct Quantiser {
+  enum Rule {
+    float8,      // e4m3 or e5m2, by `bits` of fraction
+    symmetric,   // q8_0, int8: the largest magnitude is the last level on either side
+    signed_max,  // q4_0, q5_0: the value of largest magnitude is the lowest level
+    min_max,     // q4_1, q5_1
+    affine,      // MLX's: as min_max, but the step is adjusted so that zero is a level
+    table,       // iq4_nl
+  };
+
+  std::string name;  // as it is declared
+  Rule rule = float8;
+  int bits = 3;
+  int block = 0;  // channels that share a scale; for 8-bit floats, 0 until a head's size is known
+  // Of 8-bit floats: one, or one for each block. With none, each block's largest magnitude sets its own.
+  std::vector<double> scales;
+  bool scale_declared = false;  // so the checkpoint's is not used
+  int rotation = 0;             // runs of so many channels first go through a Walsh-Hadamard transform
+  bool fresh_exact = false;     // a step attends to its own rows as they were before
+
+  static std::optional<Quantiser> parse(std::string_view text);
+  bool operator==(const Quantiser&) const = default;
+};
+
 // How one stage is computed.
 struct Arithmetic {
   DType type = DType::f32;  // of its values; for a state, the type that it is stored in
@@ -21,6 +47,9 @@ struct Arithmetic {
   std::optional<DType> weights;              // what they are rounded to
   std::optional<DType> maybe_weights;        // what they may have been rounded to, in an unknown phase
   std::optional<NumberFormat> matmul_input;  // what a product turns its input into
+  bool own_matmul_input = false;             // it is declared for this stage by name
+  bool exact_weights = false;                // quantised ones are declared to be used as they are stored
+  std::optional<Quantiser> cache;
   int chunk = 64;
   bool stepped_rope = false;  // each pair's angle is the previous pair's times θ^(-2/R)
   bool truncates = false;     // the sums of matrix products are cut towards zero, as tensor cores do
@@ -59,6 +88,9 @@ class Precision {
   }  // for the common stages
   // The same with a model's own. Throws InputError if the declaration names a stage that is neither.
   Arithmetics in(Phase phase, const Schema& schema) const;
+  // The same by phase, for each layer that has settings of its own. Throws InputError for one that is not
+  // there.
+  std::map<int, std::array<Arithmetics, 3>> by_layer(const Schema& schema) const;
 
  private:
   std::string text_, origin_;

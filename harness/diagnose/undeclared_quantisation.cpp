@@ -1,0 +1,186 @@
+// A quantiser's error looks random, but it is a known function of its input. No bug follows that function, so
+// a replay that removes even a part of the error has found the quantiser.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "core/interrupt.h"
+#include "harness/diagnose/undeclared.h"
+#include "harness/judge/quantiser.h"
+#include "reference/linalg/parallel.h"
+
+namespace firstdiff {
+namespace {
+
+// A quantiser that has nothing to do with the error adds to it. The right one removes only a part, where the
+// engine's input is a few roundings away from the replay's.
+constexpr double kMostLeft = 0.75;
+// Values on a quantiser's grid lose less than this share of what others do, if they are quantised again.
+constexpr double kMostOffGrid = 0.25;
+
+struct Guess {
+  std::string what, line;          // for the message
+  std::function<double()> misfit;  // under kMostLeft if the error bears its mark; the lower, the better
+  std::function<void(Arithmetics&)> declare;
+};
+
+// The usual quantisers for a cache, with the lines that declare them.
+std::vector<std::pair<Quantiser, std::string>> cache_quantisers(int head) {
+  std::vector<std::string> names{
+      "fp8_e4m3", "fp8_e5m2", "q8_0", "q5_0", "q5_1", "q4_0", "q4_1", "iq4_nl", fmt::format("int8:{}", head)};
+  for (const int group : {32, 64, 128}) {
+    for (const int bits : {8, 6, 5, 4, 3, 2}) {
+      if (head % group == 0) names.push_back(fmt::format("affine{}:{}", bits, group));
+    }
+  }
+  std::vector<std::pair<Quantiser, std::string>> all;
+  for (const std::string& name : names) {
+    const Quantiser plain = Quantiser::parse(name).value();
+    const std::string line = fmt::format(R"("kv_cache": "{}")", name);
+    all.emplace_back(plain, line);
+    if (plain.rule == Quantiser::float8) {
+      Quantiser& dynamic = all.emplace_back(plain, line + R"(, "kv_scale": "dynamic")").first;
+      dynamic.scales.clear();
+      dynamic.scale_declared = true;
+    } else if (name.find(':') == std::string::npos) {  // llama.cpp rotates the heads that it quantises
+      for (int run = 64; head % run == 0; run *= 2)
+        all.emplace_back(plain, fmt::format(R"({}, "kv_rotation": {})", line, run)).first.rotation = run;
+    }
+  }
+  return all;
+}
+
+// A traced cache shows the quantiser's results themselves. Those that the replay foretells come first, and
+// then those that are only on its grid. An FP8 scale that is not known makes the largest value one of the
+// last levels.
+double misfit_to_cache(const NodeRows& target, Index fresh, const Quantiser& quantiser) {
+  const Matrix engine = target.engine().bottomRows(fresh), x = target.check.replayed().bottomRows(fresh);
+  const Matrix foretold = quantised(quantiser, x);
+  const double left = (engine - foretold).squaredNorm() / (engine - x).squaredNorm();
+  if (left < kMostLeft) return left / 2;
+  std::vector<Quantiser> grids{quantiser};
+  for (int last = 8; last < 16 && quantiser.rule == Quantiser::float8 && quantiser.scales.empty(); ++last)
+    grids.emplace_back(quantiser).scales = {engine.cwiseAbs().maxCoeff() / (16 * last)};
+  double off_grid = INFINITY;
+  for (const Quantiser& grid : grids)
+    off_grid =
+        std::fmin(off_grid, (quantised(grid, engine) - engine).squaredNorm() / (foretold - x).squaredNorm());
+  return off_grid < kMostOffGrid ? kMostLeft / 2 + off_grid : INFINITY;
+}
+
+// The diverging cache, or else those before the diverging tensor that are not traced.
+std::vector<const StageInfo*> caches_in_question(const Case& c, const NodeRows& target) {
+  std::vector<const StageInfo*> caches;
+  if (c.window.part != Window::layer) return caches;
+  const StageInfo* diverging = target.check.stage;
+  for (const StageInfo& stage : c.evidence->schema.layer(c.window.index)) {
+    const bool is_hidden =
+        !diverging->is_state() && &stage < diverging && !c.evidence->has(target.node, stage.id);
+    if (stage.kind == StageKind::cache && !stage.is_internal && (&stage == diverging || is_hidden))
+      caches.push_back(&stage);
+  }
+  return caches;
+}
+
+void guess_caches(const Trial& trial, std::vector<Guess>& guesses) {
+  const Case& c = trial.first_span();
+  const NodeRows& target = trial.target();
+  const auto caches = caches_in_question(c, target);
+  const Index fresh = std::min(target.rows, c.window.rows());
+  if (caches.empty() || fresh == 0) return;
+  int64_t head = 0;
+  for (const StageInfo* cache : caches) head = std::gcd(head, cache->head_width());
+  for (const auto& [quantiser, line] : cache_quantisers(static_cast<int>(head))) {
+    std::map<Stage, Quantiser> by_stage;
+    for (const StageInfo* cache : caches)
+      by_stage[cache->id.stage] = c.evidence->fitted_to(*cache, quantiser);
+    const auto misfit = [&trial, &target, by_stage, fresh] {
+      if (target.check.stage->is_state()) return misfit_to_cache(target, fresh, by_stage.begin()->second);
+      return trial.misfit_of([&](Site site, Rival::Subject subject) {
+        auto* written = reference::as<reference::StateWritten>(subject);
+        if (written && by_stage.contains(site.stage))
+          written->value = quantised(by_stage.at(site.stage), written->value);
+      });
+    };
+    guesses.push_back({fmt::format("a cache that is quantised as {}", quantiser.name), line, misfit,
+                       [by_stage](Arithmetics& all) {
+                         for (const auto& [stage, own] : by_stage) all[all.index_of(stage)].cache = own;
+                       }});
+  }
+}
+
+// Engines scale a product's input by its row or block, by the whole tensor, as the checkpoint says, or not at
+// all.
+enum class Scaling { own, whole, fixed, none };
+
+void quantise_input(reference::Product& p, Quantiser quantiser, Scaling scaling) {
+  const Quantisation* stored = p.linear.weight.quantisation();
+  if (p.input.size() == 0 || (scaling == Scaling::fixed && !(stored && stored->input_scale))) return;
+  if (scaling == Scaling::own) {
+    p.input = quantised(quantiser, p.input);
+    return;
+  }
+  const double largest = quantiser.rule == Quantiser::float8 ? float8_of(quantiser).largest : 127;
+  const double scale = scaling == Scaling::fixed   ? stored->input_scale.value_or(1)
+                       : scaling == Scaling::whole ? p.input.cwiseAbs().maxCoeff() / largest
+                                                   : 1;
+  quantiser.scales = {scale};
+  p.input = quantiser.rule == Quantiser::float8
+                ? quantised(quantiser, p.input)
+                : Matrix(scale * (p.input.array() / scale).round().min(127).max(-128));
+}
+
+void guess_inputs(const Trial& trial, std::vector<Guess>& guesses) {
+  const auto add = [&](const std::string& name, Scaling scaling) {
+    const NumberFormat format = NumberFormat::parse(name).value();
+    const auto misfit = [&trial, format, scaling] {
+      const Case& c = trial.first_span();
+      return trial.misfit_of([&](Site site, Rival::Subject subject) {
+        // Any other traced product has its own result in place of the replay's.
+        const bool matters = site.stage == trial.target().check.stage->id.stage || !site.part.empty() ||
+                             !c.tapped.contains(site.stage);
+        if (auto* p = reference::as<reference::Product>(subject); p && matters)
+          quantise_input(*p, quantiser_for(format), scaling);
+      });
+    };
+    guesses.push_back({fmt::format("a product whose input is quantised as {}", name),
+                       fmt::format(R"("matmul_input": "{}")", name), misfit, [format](Arithmetics& all) {
+                         for (Arithmetic& each : all) each.matmul_input = format;
+                       }});
+  };
+  for (const char* name : {"fp8_e4m3", "fp8_e4m3:128", "fp8_e4m3:64", "fp8_e4m3:32", "fp8_e5m2", "int8",
+                           "int8:64", "int8:128", "int8:256", "int8:row"})
+    add(name, Scaling::own);
+  for (const Scaling scaling : {Scaling::whole, Scaling::fixed, Scaling::none}) add("fp8_e4m3", scaling);
+  add("fp8_e5m2", Scaling::none);
+  add("int8:row", Scaling::fixed);
+}
+
+}  // namespace
+
+std::optional<Diagnosis> undeclared_quantisation(const Trial& trial) {
+  std::vector<Guess> guesses;
+  guess_caches(trial, guesses);
+  guess_inputs(trial, guesses);
+  std::vector<std::pair<double, size_t>> marked(guesses.size());
+  reference::parallel_for(std::ssize(guesses), [&](Index i) { marked[i] = {guesses[i].misfit(), i}; });
+  poll_interrupt();
+  std::erase_if(marked, [](const auto& each) { return !(each.first < kMostLeft); });
+  std::ranges::sort(marked);
+  for (const auto& [misfit, index] : marked) {
+    const Guess& guess = guesses[index];
+    Arithmetics declared = trial.first_span().arithmetics;
+    guess.declare(declared);
+    if (!trial.variance_with(std::move(declared))) continue;
+    return Diagnosis{
+        Cause::precision,
+        fmt::format("{} has the errors of {}, which is not declared; if that is meant, add {} to the "
+                    "engine's precision",
+                    name_of(trial.target().check.stage->id.stage), guess.what, guess.line)};
+  }
+  return {};
+}
+
+}  // namespace firstdiff
