@@ -32,7 +32,7 @@ std::vector<std::span<const std::byte>> stored_bytes(const TensorView& tensor) {
           m->offsets.bytes,
           m->zero_points.bytes,
           m->packed_zero_points,
-          m->column_groups,
+          std::as_bytes(std::span(tensor.quantisation()->groups)),
           std::as_bytes(std::span(m->global_scales))};
 }
 

@@ -311,7 +311,7 @@ void join_gptq(Joiner& joiner, const Settings& settings) {
       const Piece indices = module.take("g_idx");
       module.read_column_groups(indices);
       // Some engines would go by the tensor, and others by the setting.
-      if (!m.column_groups.empty() && reordered == 0 && settings.has("desc_act"))
+      if (!module.column_groups.empty() && reordered == 0 && settings.has("desc_act"))
         module.fail(indices, "is not in order, but desc_act is false");
     }
     allow_empty_bias(joiner, module);
@@ -597,7 +597,11 @@ constexpr std::pair<std::string_view, Method> kMethods[] = {
 std::optional<std::pair<Method, Settings>> find_method(const Checkpoint& folder) {
   const Settings root(folder.settings_file, folder.settings);
   for (const Settings& config : {root, root.is_object("text_config") ? root.object("text_config") : root}) {
-    if (config.has("quantization")) return {{join_mlx, config.object("quantization")}};
+    if (config.has("quantization")) {
+      const Settings settings = config.object("quantization");
+      if (settings.has("bits") && settings.has("group_size")) return {{join_mlx, settings}};
+      config.refuse("quantization", "MLX's has bits and group_size");
+    }
     const std::string_view key = config.either("quantization_config", "compression_config");
     if (!config.has(key)) continue;
     const Settings settings = config.object(key);

@@ -220,7 +220,8 @@ void QuantisedModule::read_column_groups(const Piece& indices) {
       fail(indices,
            fmt::format("puts column {} in group {}, but there are {} groups", column, groups[column], count));
     }
-    if (groups[column] != column / matrix.group) matrix.column_groups = indices.bytes;
+    if (groups[column] != column / matrix.group && column_groups.empty())
+      column_groups.assign(groups.begin(), groups.end());
   }
 }
 
@@ -241,8 +242,11 @@ void QuantisedModule::finish(const std::string& label, const std::string& name) 
   }
   Quantisation own = describe(matrix, label);
   own.input_scale = input_scale;
-  const int flags = (own.has_offsets ? 1 : 0) + (own.has_zero_points ? 2 : 0) + (own.reordered ? 4 : 0);
-  auto& shared = descriptions_[{label, own.group, own.group_rows, flags, input_scale}];
+  const int flags = (own.has_offsets ? 1 : 0) + (own.has_zero_points ? 2 : 0);
+  own.groups = std::move(column_groups);
+  std::shared_ptr<const Quantisation> alone;
+  auto& shared =
+      own.groups.empty() ? descriptions_[{label, own.group, own.group_rows, flags, input_scale}] : alone;
   if (!shared) shared = std::make_shared<const Quantisation>(std::move(own));
   const StoredTensor joined{scaled_view(std::move(matrix), is_stack_, shared), "", codes_.file};
   if (!folder_.tensors.emplace(name.empty() ? path() + ".weight" : name, joined).second)

@@ -45,6 +45,7 @@ class QuantisedModule {
 
   ScaledMatrix matrix;
   std::optional<double> input_scale;
+  std::vector<int32_t> column_groups;  // empty if they are in order
 
   const Piece& codes() const { return codes_; }
   std::string path() const { return stem_.substr(0, stem_.size() - 1); }

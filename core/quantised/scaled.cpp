@@ -20,6 +20,7 @@ namespace {
 constexpr int64_t kRun = 1024;  // columns at a time
 
 using Ints = int32_t __attribute__((vector_size(32)));
+using Words = uint32_t __attribute__((vector_size(32)));
 using Floats = float __attribute__((vector_size(32)));
 
 const uint8_t* data_of(std::span<const std::byte> bytes) {
@@ -115,6 +116,25 @@ FIRSTDIFF_ALSO_AVX512 void unpack_fields(const uint8_t* __restrict in, int bits,
   }
 }
 
+// As from_e4m3, in half the time. Read as if it were normal, a subnormal x comes out as (x + 2^-6) / 2.
+FIRSTDIFF_ALSO_AVX512 void unpack_e4m3(const uint8_t* __restrict in, int64_t count, float* __restrict out) {
+  int64_t i = 0;
+  for (; i + 8 <= count; i += 8) {
+    const Ints words =
+        __builtin_shufflevector(Ints{} + load_value<int32_t>(in + i),
+                                Ints{} + load_value<int32_t>(in + i + 4), 0, 1, 2, 3, 12, 13, 14, 15);
+    const Ints top =
+        reinterpret_cast<Ints>(reinterpret_cast<Words>(words) << Words{24, 16, 8, 0, 24, 16, 8, 0});
+    const Ints magnitude = top >> 4 & 0x07f0'0000;
+    const auto normal = reinterpret_cast<Floats>(magnitude + (120 << 23));
+    const Floats subnormal = normal + normal - 0x1p-6F;
+    const Ints level = reinterpret_cast<Ints>(subnormal < normal ? subnormal : normal) |
+                       (magnitude == 0x07f0'0000) | (top & std::numeric_limits<int32_t>::min());
+    std::memcpy(out + i, &level, sizeof level);
+  }
+  for (; i < count; ++i) out[i] = from_e4m3(in[i]);
+}
+
 FIRSTDIFF_ALSO_AVX512 void unpack_nibble_of_each(const uint32_t* __restrict words, int place, int64_t count,
                                                  float* __restrict out) {
   for (int64_t i = 0; i < count; ++i) out[i] = static_cast<int32_t>(words[i] >> 4 * place & 15);
@@ -186,19 +206,15 @@ FIRSTDIFF_ALSO_AVX512 void multiply_groups(const float* __restrict levels, Facto
   }
 }
 
-// The index is bounded again here, because the file that it is read from may have changed since it was
-// checked.
-uint32_t group_at(const uint8_t* groups, int64_t i, uint32_t last) {
-  return std::min(load_value<uint32_t>(groups + 4 * i), last);
-}
-
-FIRSTDIFF_ALSO_AVX512 void multiply_scattered(const float* __restrict levels, Factors factors,
-                                              const uint8_t* __restrict groups, uint32_t last, int64_t count,
+// One load and one store for each column gather both of its numbers.
+FIRSTDIFF_ALSO_AVX512 void multiply_scattered(const float* __restrict levels,
+                                              const uint64_t* __restrict pairs,
+                                              const int32_t* __restrict groups, int64_t count,
                                               double* __restrict out) {
-  for (int64_t i = 0; i < count; ++i) {
-    const auto g = static_cast<int32_t>(group_at(groups, i, last));
-    out[i] = weight_of<false>(levels[i], factors.scales[g], factors.shifts[g]);
-  }
+  std::array<float, 2 * kRun> own;
+#pragma GCC unroll 8
+  for (int64_t i = 0; i < count; ++i) std::memcpy(&own[2 * i], &pairs[groups[i]], sizeof *pairs);
+  for (int64_t i = 0; i < count; ++i) out[i] = weight_of<false>(levels[i], own[2 * i], own[2 * i + 1]);
 }
 
 class ScaledCodec : public Codec {
@@ -206,6 +222,7 @@ class ScaledCodec : public Codec {
   ScaledCodec(ScaledMatrix matrix, std::shared_ptr<const Quantisation> quantisation)
       : m_(std::move(matrix)),
         quantisation_(std::move(quantisation)),
+        scattered_(quantisation_->groups),
         groups_(m_.groups()),
         row_groups_(m_.row_groups()),
         line_bytes_(std::ssize(m_.codes) / (m_.matrices * m_.rows)),
@@ -216,11 +233,15 @@ class ScaledCodec : public Codec {
   const Quantisation* quantisation() const override { return quantisation_.get(); }
 
   void decode(int64_t line, int64_t first, std::span<double> out) const override {
+    std::vector<uint64_t> pairs;
     for_each_run(line, first, std::ssize(out), [&](const Run& run) {
       double* values = &out[run.first - first];
-      if (!m_.column_groups.empty())
-        return multiply_scattered(run.levels, run.factors, column_groups(run), groups_ - 1, run.count,
-                                  values);
+      if (!scattered_.empty()) {
+        pairs.resize(groups_);
+        for (int64_t g = 0; g < groups_; ++g)
+          pairs[g] = std::bit_cast<uint64_t>(std::array{run.factors.scales[g], run.factors.shifts[g]});
+        return multiply_scattered(run.levels, pairs.data(), &scattered_[run.first], run.count, values);
+      }
       const auto multiply = m_.offsets.bytes.empty() ? multiply_groups<false> : multiply_groups<true>;
       multiply(run.levels, run.factors, m_.group - run.first % m_.group, m_.group, run.count, values);
     });
@@ -229,8 +250,8 @@ class ScaledCodec : public Codec {
   void take_apart(int64_t line, int64_t first, std::span<QuantisedValue> out) const override {
     for_each_run(line, first, std::ssize(out), [&](const Run& run) {
       for (int64_t i = 0, g = 0, next = m_.group - run.first % m_.group; i < run.count; ++i) {
-        if (!m_.column_groups.empty()) {
-          g = group_at(column_groups(run), i, groups_ - 1);
+        if (!scattered_.empty()) {
+          g = scattered_[run.first + i];
         } else if (i == next) {
           ++g;
           next += m_.group;
@@ -251,8 +272,6 @@ class ScaledCodec : public Codec {
     Factors factors;  // from the group of `first` on; of the whole row if the groups are scattered
   };
 
-  const uint8_t* column_groups(const Run& run) const { return data_of(m_.column_groups) + 4 * run.first; }
-
   template <class Use>
   void for_each_run(int64_t line, int64_t first, int64_t count, Use use) const {
     if (line < 0 || line >= m_.matrices * m_.rows || first < 0 || count > m_.columns - first)
@@ -260,7 +279,7 @@ class ScaledCodec : public Codec {
     alignas(64) std::array<float, kRun + 40> levels;
     alignas(64) std::array<float, kRun> scales, shifts;
     Factors factors{scales.data(), shifts.data()};
-    const bool is_scattered = !m_.column_groups.empty();
+    const bool is_scattered = !scattered_.empty();
     std::vector<float> many(is_scattered && groups_ > kRun ? 2 * groups_ : 0);
     if (!many.empty()) factors = {many.data(), &many[groups_]};
     if (is_scattered) read_factors(line, 0, groups_, factors);
@@ -285,7 +304,7 @@ class ScaledCodec : public Codec {
         m_.packing == M::by_rows
             ? row_bytes(line, start, size)
             : reinterpret_cast<const uint8_t*>(columns_.read(line, start / 4, (size + 3) / 4));
-    if (m_.code == M::e4m3) load_floats<load_byte<from_e4m3>, 1>(in, 1, count, out);
+    if (m_.code == M::e4m3) unpack_e4m3(in, count, out);
     if (m_.code == M::e5m2) load_floats<load_byte<from_e5m2>, 1>(in, 1, count, out);
     if (m_.code == M::signed_byte) load_floats<load_byte<from_signed_byte>, 1>(in, 1, count, out);
     if (is_bytes) return out;
@@ -353,6 +372,7 @@ class ScaledCodec : public Codec {
 
   ScaledMatrix m_;
   std::shared_ptr<const Quantisation> quantisation_;
+  std::span<const int32_t> scattered_;
   int64_t groups_, row_groups_, line_bytes_;
   WordColumns columns_;
 };
@@ -390,7 +410,6 @@ Quantisation describe(const ScaledMatrix& m, std::string name) {
   result.group_rows = m.row_groups() == 1 && m.group_rows > 1 ? 0 : static_cast<int>(m.group_rows);
   result.has_offsets = !m.offsets.bytes.empty();
   result.has_zero_points = !m.zero_points.bytes.empty() || !m.packed_zero_points.empty();
-  result.reordered = !m.column_groups.empty();
   return result;
 }
 

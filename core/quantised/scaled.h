@@ -43,8 +43,7 @@ struct ScaledMatrix {
   GroupNumbers scales, offsets, zero_points;
   // Zero points that are coded like the weights, and packed along the axis of the rows.
   std::span<const std::byte> packed_zero_points;
-  bool zero_points_less_one = false;         // GPTQ's first format
-  std::span<const std::byte> column_groups;  // an int32 for each column, unless the groups are in order
+  bool zero_points_less_one = false;  // GPTQ's first format
 
   // One for each matrix, or none. It is applied to each scale in float32, as NVFP4's makers do.
   std::vector<float> global_scales;
@@ -54,7 +53,8 @@ struct ScaledMatrix {
   int64_t row_groups() const { return (rows + group_rows - 1) / group_rows; }
 };
 
-// A view that decodes `matrix`. Its values are exact, except that adding an offset rounds to float64.
+// A view that decodes `matrix`, with the columns in the groups that `quantisation` puts them in. Its values
+// are exact, except that adding an offset rounds to float64.
 TensorView scaled_view(ScaledMatrix matrix, bool is_stack, std::shared_ptr<const Quantisation> quantisation);
 
 // All of a Quantisation that the layout decides.
