@@ -4,6 +4,7 @@
 #include "core/formats/checkpoint.h"
 #include "core/formats/zip.h"
 #include "fuzz/targets.h"
+#include "tests/core/made_folder.h"
 #include "tests/support/support.h"
 
 namespace firstdiff::fuzz {
@@ -76,6 +77,19 @@ Seeds safetensors_seeds() {
       seeds.push_back((name == "config.json" ? 'c' : 'i') + read_file(folder / name).append(which));
       which += '.';
     }
+  }
+  return seeds;
+}
+
+Seeds quantised_seeds() {
+  Seeds seeds;
+  for (const test::SampleFolder& sample : test::sample_folders())
+    seeds.push_back('f' + sample.config + std::string(kNextFile) + sample.tensors);
+  for (int type = 0; type < kDTypeCount; ++type) {
+    std::string blocks{'b', static_cast<char>(type)};
+    for (int i = 0; i < 2 * info(static_cast<DType>(type)).block_bytes; ++i)
+      blocks += static_cast<char>(37 * i);
+    seeds.push_back(blocks);
   }
   return seeds;
 }

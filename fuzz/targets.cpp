@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <cmath>
 #include <fstream>
 #include <nlohmann/json.hpp>
 
@@ -9,11 +10,14 @@
 #include "core/formats/safetensors.h"
 #include "core/formats/stored_array.h"
 #include "core/json.h"
+#include "core/model/inventory.h"
+#include "core/model/quantised_folder.h"
 #include "harness/result/waiver.h"
 #include "harness/scenario/scenario.h"
 #include "harness/trace/dump_folder.h"
 #include "harness/trace/run_json.h"
 #include "reference/schema.h"
+#include "tests/core/made_folder.h"
 #include "tests/support/support.h"
 
 namespace firstdiff::fuzz {
@@ -41,12 +45,29 @@ struct Input {
   std::vector<std::string> files;
 };
 
+// Decodes a part of a line in both ways, which must agree.
+void use_line(const TensorView& tensor, int64_t line, int64_t first, int64_t count) {
+  std::vector<double> values(count);
+  tensor.decode(line, first, values);
+  if (!tensor.quantisation()) return;
+  std::vector<QuantisedValue> factors(count);
+  tensor.take_apart(line, first, factors);
+  for (int64_t i = 0; i < count; ++i) {
+    const QuantisedValue& each = factors[i];
+    const double allowed = 1e-6 * (std::abs(each.scale * each.level) + std::abs(each.offset)) + 1e-37;
+    if (std::isfinite(values[i]) && std::abs(values[i] - each.value()) > allowed)
+      throw std::logic_error("a value is not the product of its factors");
+  }
+}
+
 void use(const TensorView& tensor) {
+  if (tensor.codec)
+    return use_line(tensor, element_count(tensor.shape) / tensor.shape.back() - 1, 0, tensor.shape.back());
   const int64_t block = info(tensor.dtype).block_elements;
   if (std::ssize(tensor.bytes) != byte_size(tensor.dtype, element_count(tensor.shape)))
     throw std::logic_error("a tensor's bytes do not fit its shape");
   if (!tensor.bytes.empty())
-    TensorView{tensor.dtype, {block}, tensor.bytes.last(byte_size(tensor.dtype, block))}.values();
+    use_line({tensor.dtype, {block}, tensor.bytes.last(byte_size(tensor.dtype, block))}, 0, 0, block);
 }
 
 void use(const fs::path& file, const std::vector<StoredArray>& arrays) {
@@ -87,6 +108,8 @@ void read_gguf_input(std::string_view text, const fs::path& scratch) {
   for (size_t i = fill != 0 ? 1 : 0; i < count; ++i) write_file(part(i), input.files[i]);
   const Model model = load_model(part(0));
   use(model.embedding);
+  const Inventory inventory = read_inventory(part(0));
+  for (const NamedTensor& tensor : inventory.tensors) use(tensor.view);
   const Schema table = reference::schema_of(model);
 }
 
@@ -114,6 +137,38 @@ void read_safetensors_input(std::string_view text, const fs::path& scratch) {
   const SafetensorsFile whole = read_safetensors(file);
   for (const auto& [name, tensor] : whole.tensors) use(tensor);
   use(file, list_safetensors(file));
+}
+
+// The first byte chooses a type, and the rest is its blocks.
+void read_blocks(std::string_view text) {
+  if (text.empty()) throw InputError("there is no type");
+  const auto dtype = static_cast<DType>(static_cast<uint8_t>(text[0]) % kDTypeCount);
+  const int64_t count = (std::ssize(text) - 1) / info(dtype).block_bytes * info(dtype).block_elements;
+  const auto bytes = std::as_bytes(std::span(text)).subspan(1, byte_size(dtype, count));
+  const std::vector<std::byte> own(bytes.begin(), bytes.end());
+  use_line({dtype, {count}, own}, 0, 0, count);
+}
+
+// A config.json, and its tensors as made_folder takes them.
+void read_quantised_input(std::string_view text, const fs::path& /*scratch*/) {
+  Input input(text);
+  if (input.kind == 'b') return read_blocks(text.substr(1));
+  input.files.resize(2, "{}");
+  Checkpoint folder;
+  try {
+    folder = test::made_folder(input.files[0], parse_json(input.files[1], "tensors"));
+  } catch (const nlohmann::json::exception&) {
+    throw InputError("the tensors are not described");
+  }
+  loader::join_quantised_tensors(folder);
+  for (const auto& [name, tensor] : folder.tensors) {
+    const TensorView& view = tensor.view;
+    if (!view.codec) continue;
+    const int64_t width = view.shape.back(), lines = element_count(view.shape) / width;
+    for (int64_t line = 0; line < lines; line += 1 + lines / 8)
+      use_line(view, line, line % width, width - line % width);
+    use(view);
+  }
 }
 
 void read_numpy_input(std::string_view text, const fs::path& scratch) {
@@ -172,6 +227,7 @@ void read_text_input(std::string_view text, const fs::path& scratch) {
 const std::vector<Target>& targets() {
   static const std::vector<Target> all{{"gguf", read_gguf_input, gguf_seeds},
                                        {"safetensors", read_safetensors_input, safetensors_seeds},
+                                       {"quantised", read_quantised_input, quantised_seeds},
                                        {"numpy", read_numpy_input, numpy_seeds},
                                        {"texts", read_text_input, text_seeds}};
   return all;

@@ -1,4 +1,4 @@
-// The parsers that we wrote, in four groups. libFuzzer drives them (see `run`), and the tests replay their
+// The parsers that we wrote, in five groups. libFuzzer drives them (see `run`), and the tests replay their
 // seeds.
 #pragma once
 
@@ -24,6 +24,7 @@ const std::vector<Target>& targets();
 
 std::vector<std::string> gguf_seeds();
 std::vector<std::string> safetensors_seeds();
+std::vector<std::string> quantised_seeds();
 std::vector<std::string> numpy_seeds();
 std::vector<std::string> text_seeds();
 

@@ -9,7 +9,8 @@ if(NOT TARGET static_hdf5)
 endif()
 
 Python_add_library(python_module MODULE WITH_SOABI
-  native/host.cpp native/job.cpp native/module.cpp native/traced.cpp ../core/platform/stdio_copies.c)
+  native/host.cpp native/job.cpp native/module.cpp native/quantised.cpp native/traced.cpp
+  ../core/platform/stdio_copies.c)
 firstdiff_optimise_lightly(python_module)
 target_compile_definitions(python_module PRIVATE FIRSTDIFF_VERSION="${PROJECT_VERSION}")
 target_link_libraries(python_module PRIVATE cli traced pybind11::module fmt::fmt nlohmann_json::nlohmann_json)

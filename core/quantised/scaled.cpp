@@ -20,7 +20,6 @@ namespace {
 constexpr int64_t kRun = 1024;  // columns at a time
 
 using Ints = int32_t __attribute__((vector_size(32)));
-using Words = uint32_t __attribute__((vector_size(32)));
 using Floats = float __attribute__((vector_size(32)));
 
 const uint8_t* data_of(std::span<const std::byte> bytes) {
@@ -116,23 +115,13 @@ FIRSTDIFF_ALSO_AVX512 void unpack_fields(const uint8_t* __restrict in, int bits,
   }
 }
 
-// As from_e4m3, in half the time. Read as if it were normal, a subnormal x comes out as (x + 2^-6) / 2.
-FIRSTDIFF_ALSO_AVX512 void unpack_e4m3(const uint8_t* __restrict in, int64_t count, float* __restrict out) {
-  int64_t i = 0;
-  for (; i + 8 <= count; i += 8) {
-    const Ints words =
-        __builtin_shufflevector(Ints{} + load_value<int32_t>(in + i),
-                                Ints{} + load_value<int32_t>(in + i + 4), 0, 1, 2, 3, 12, 13, 14, 15);
-    const Ints top =
-        reinterpret_cast<Ints>(reinterpret_cast<Words>(words) << Words{24, 16, 8, 0, 24, 16, 8, 0});
-    const Ints magnitude = top >> 4 & 0x07f0'0000;
-    const auto normal = reinterpret_cast<Floats>(magnitude + (120 << 23));
-    const Floats subnormal = normal + normal - 0x1p-6F;
-    const Ints level = reinterpret_cast<Ints>(subnormal < normal ? subnormal : normal) |
-                       (magnitude == 0x07f0'0000) | (top & std::numeric_limits<int32_t>::min());
-    std::memcpy(out + i, &level, sizeof level);
-  }
-  for (; i < count; ++i) out[i] = from_e4m3(in[i]);
+// As from_e4m3, in fewer steps. Read as if it were normal, a subnormal x comes out as (x + 2^-6) / 2.
+float load_e4m3(const uint8_t* in) {
+  const int32_t byte = static_cast<int8_t>(*in), magnitude = (byte & 0x7f) << 20;
+  const auto normal = std::bit_cast<float>(magnitude + (120 << 23));
+  const float subnormal = normal + normal - 0x1p-6F;
+  const int32_t nan = magnitude == 0x07f0'0000 ? -1 : 0, sign = byte & std::numeric_limits<int32_t>::min();
+  return std::bit_cast<float>(std::bit_cast<int32_t>(subnormal < normal ? subnormal : normal) | nan | sign);
 }
 
 FIRSTDIFF_ALSO_AVX512 void unpack_nibble_of_each(const uint32_t* __restrict words, int place, int64_t count,
@@ -172,7 +161,7 @@ void load_numbers(const GroupNumbers& numbers, int64_t first, int64_t step, int6
     case GroupNumbers::f32:  return load_floats<load_value<float>, 4>(in, step, count, out);
     case GroupNumbers::f16:  return load_floats<load_f16, 2>(in, step, count, out);
     case GroupNumbers::bf16: return load_floats<load_bf16, 2>(in, step, count, out);
-    case GroupNumbers::e4m3: return load_floats<load_byte<from_e4m3>, 1>(in, step, count, out);
+    case GroupNumbers::e4m3: return load_floats<load_e4m3, 1>(in, step, count, out);
     case GroupNumbers::e8m0: return load_floats<load_byte<from_e8m0>, 1>(in, step, count, out);
     case GroupNumbers::i8:   return load_floats<load_byte<from_signed_byte>, 1>(in, step, count, out);
   }
@@ -304,7 +293,7 @@ class ScaledCodec : public Codec {
         m_.packing == M::by_rows
             ? row_bytes(line, start, size)
             : reinterpret_cast<const uint8_t*>(columns_.read(line, start / 4, (size + 3) / 4));
-    if (m_.code == M::e4m3) unpack_e4m3(in, count, out);
+    if (m_.code == M::e4m3) load_floats<load_e4m3, 1>(in, 1, count, out);
     if (m_.code == M::e5m2) load_floats<load_byte<from_e5m2>, 1>(in, 1, count, out);
     if (m_.code == M::signed_byte) load_floats<load_byte<from_signed_byte>, 1>(in, 1, count, out);
     if (is_bytes) return out;

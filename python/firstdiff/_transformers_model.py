@@ -104,16 +104,43 @@ def _beside_text(model: Any) -> dict[str, Any]:
     return {name: x for name, x in model.state_dict(keep_vars=True).items() if id(x) not in read}
 
 
-def load_pretrained(folder: Path, config: Any, trusted: bool, **options: Any) -> Any:
-    """`config` is the folder's, from `read_config`."""
+def quantisation_of(folder: Path) -> str | None:
+    """The method that a folder's settings name, if they say that it is quantised."""
+    settings = json.loads((folder / "config.json").read_bytes())
+    for each in (settings, settings.get("text_config") or {}):
+        if each.get("quantization"):
+            return "MLX"
+        if (own := each.get("quantization_config") or each.get("compression_config")) is not None:
+            return str(own.get("quant_method", "an unnamed method") if isinstance(own, dict) else own)
+    return "modelopt" if (folder / "hf_quant_config.json").exists() else None
+
+
+def _from_tensors(config: Any, trusted: bool, tensors: dict[str, Any], **options: Any) -> Any:
+    """transformers is not told that they were quantised."""
+    config = copy.deepcopy(config)
+    for each in (config, config.get_text_config()):
+        for key in ("quantization", "quantization_config", "compression_config"):
+            vars(each).pop(key, None)
+    with torch.device("meta"):
+        empty = class_for(config).from_config(copy.deepcopy(config), trust_remote_code=trusted)
+    own = config if isinstance(config, type(empty.config)) else config.get_text_config()
+    return type(empty).from_pretrained(None, config=own, state_dict=dict(tensors), **options)
+
+
+def load_pretrained(
+    folder: Path, config: Any, trusted: bool, tensors: dict[str, Any] | None = None, **options: Any
+) -> Any:
+    """`config` is the folder's, from `read_config`. Any `tensors` take the place of its files."""
     # A text model that is loaded without its wrapper would not see the wrapper's setting.
     if config.get_text_config() is not config and getattr(config, "tie_word_embeddings", False):
         options["config"] = copy.deepcopy(config)
         options["config"].get_text_config().tie_word_embeddings = True
+    options["output_loading_info"] = True
     with no_progress_bars():
-        model, loading = class_for(config).from_pretrained(
-            folder, output_loading_info=True, trust_remote_code=trusted, **options
-        )
+        if tensors is None:
+            model, loading = class_for(config).from_pretrained(folder, trust_remote_code=trusted, **options)
+        else:
+            model, loading = _from_tensors(options.pop("config", config), trusted, tensors, **options)
     # transformers has filled whatever it did not find with random numbers.
     absent, unread = set(loading["missing_keys"]), _beside_text(model)
     if missing := sorted(absent - unread.keys()):

@@ -28,6 +28,7 @@ from ._transformers_model import (
     require_release,
     states_of,
 )
+from ._transformers_quantised import is_quantiser_setting, loading_quantised, quantised_arithmetic
 
 __all__ = ["TransformersEngine"]
 
@@ -104,14 +105,15 @@ def _load(config: EngineConfig) -> Any:
     trusted = config.options.get("trust-remote-code") == "yes"
     settings = read_config(config.model, _WHO, trusted)
     device = _device(config.options.get("device", "cpu"))
-    model = load_pretrained(
-        config.model,
-        settings,
-        trusted,
-        dtype=_DTYPES[config.precision],
-        attn_implementation=config.options.get("attention"),
-        experts_implementation=config.options.get("experts"),
-    )
+    with loading_quantised(config.model, settings, _WHO):
+        model = load_pretrained(
+            config.model,
+            settings,
+            trusted,
+            dtype=_DTYPES[config.precision],
+            attn_implementation=config.options.get("attention"),
+            experts_implementation=config.options.get("experts"),
+        )
     _fit_experts(model, config.options.get("experts"))
     return model.to(device)
 
@@ -136,8 +138,10 @@ def _can_roll_back(cache: Any, context: int) -> bool:
 
 
 def _describe(model: Any, can_roll_back: bool) -> EngineInfo:
+    quantised = quantised_arithmetic(model, _WHO)
     # model.dtype is that of the first weight, which may be one of the few that are kept in f32.
-    usual = min((weight.dtype for weight in model.parameters()), key=lambda each: each.itemsize)
+    types = (x.dtype for name, x in model.named_parameters() if not is_quantiser_setting(name))
+    usual = min(types, key=lambda each: each.itemsize)
     if usual not in _NAMES:
         raise InputError(f"the transformers engine runs in {', '.join(_DTYPES)}, not {usual}")
     dtype, on_gpu = _NAMES[usual], model.device.type == "cuda"
@@ -146,6 +150,7 @@ def _describe(model: Any, can_roll_back: bool) -> EngineInfo:
         "weights": dtype,
         "accumulate": "f32",
         "recurrent_state": "f32",
+        **quantised,
     }
     if on_gpu and dtype == "f32" and torch.backends.cuda.matmul.allow_tf32:
         precision["matmul_input"] = "tf32"

@@ -18,6 +18,7 @@
 #include "harness/scenario/op_json.h"
 #include "harness/trace/hdf5_trace.h"
 #include "python/native/host.h"
+#include "python/native/quantised.h"
 #include "python/native/traced.h"
 
 namespace firstdiff::python {
@@ -193,6 +194,7 @@ PYBIND11_MODULE(_native, module) {
                    "lib");
   bind_engines(module);
   bind_graphs(module);
+  bind_quantised(module);
   bind_request_parts(module);
   module.attr("version") = FIRSTDIFF_VERSION;
   module.def("main", command_line);

@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <variant>
 
 #include "core/error.h"
 #include "core/model/model.h"
@@ -88,15 +89,21 @@ const traced::Node& node_at(const Graph& graph, int node) {
   return graph[node];
 }
 
-// A type's name, a shape, and the bytes.
-using Data = std::tuple<std::string, Shape, py::array_t<uint8_t, py::array::c_style>>;
+// A type's name, a shape, and the bytes; or else quantised weights.
+using PlainData = std::tuple<std::string, Shape, py::array_t<uint8_t, py::array::c_style>>;
+using Data = std::variant<PlainData, TensorView>;
 
 int add_node(Graph& graph, traced::Op op, traced::Held held, Index rows, Index columns, int block, int key,
              const std::shared_ptr<traced::Place>& place, const std::vector<Addresses>& operands,
              std::vector<double> numbers, const std::vector<Data>& data) {
   traced::Node node{op, held, rows, columns, block, key, place, {}, std::move(numbers)};
   for (const Addresses& addresses : operands) node.operands.push_back(operand_of(graph, addresses));
-  for (const auto& [type, shape, bytes] : data) {
+  for (const Data& each : data) {
+    if (const auto* view = std::get_if<TensorView>(&each)) {
+      node.data.push_back(*view);
+      continue;
+    }
+    const auto& [type, shape, bytes] = std::get<PlainData>(each);
     node.data.push_back({parse_float_type(type).value(), shape,
                          std::as_bytes(std::span(bytes.data(), static_cast<size_t>(bytes.size())))});
   }

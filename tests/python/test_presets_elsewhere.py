@@ -6,6 +6,7 @@ import re
 
 import numpy as np
 import pytest
+from support import FULL
 from tokenizers import Tokenizer
 
 import firstdiff
@@ -109,3 +110,33 @@ def test_mlx_drops_the_selection_bias_of_ernie(tmp_path):
     file.unlink()
     save_file(tensors, file)
     judge().assert_passed()
+
+
+def convert(source, folder, **options):
+    pytest.importorskip("mlx_lm", reason="mlx-lm is not installed").convert(str(source), folder, **options)
+    return folder
+
+
+@pytest.mark.parametrize("preset", IN_MLX)
+def test_a_conversion_by_mlx_is_the_same_model(preset, tmp_path):
+    source = firstdiff.make_model(preset, tmp_path / "source")
+    report = firstdiff.weights(source, convert(source, tmp_path / "mlx"))
+    if preset == "tiny:ernie4_5_moe":
+        assert report.verdict == "diverged"
+        assert "selection_bias" in str(report)
+    else:
+        report.assert_passed()
+
+
+# Between them they have every way in which mlx-lm stores a matrix.
+MLX_SAMPLE = ["tiny:deepseek_v3", "tiny:qwen3_5_moe:nested", "tiny:nemotron_h", "tiny:laguna", "tiny:gemma4"]
+SAME_IN_MLX = [p for p in IN_MLX if p not in MLX_COMPUTES | HIDES_THE_DIFFERENCE]
+
+
+@pytest.mark.parametrize("preset", SAME_IN_MLX if FULL else MLX_SAMPLE)
+def test_mlx_gives_the_same_logits_from_its_quantised_folder(preset, tmp_path):
+    source = firstdiff.make_model(preset, tmp_path / "source")
+    folder = convert(source, tmp_path / "mlx", quantize=True, q_group_size=32)
+    assert '.scales"' in (folder / "model.safetensors.index.json").read_text()
+    conventions = ["mamba-norm-whole"] if WHOLE_MAMBA_NORM.fullmatch(preset) else []
+    mlx_judge(folder)(conventions=conventions).assert_passed()

@@ -27,12 +27,14 @@ from .._transformers_model import (
     holds,
     load_pretrained,
     position_arguments,
+    quantisation_of,
     quietly,
     read_config,
     require_release,
     states_of,
 )
 from .anatomy import RESERVED
+from .quantised import Rows, read_folder
 from .recorder import Unsupported, Value
 from .source import Caller, ExactLiterals, InFloat64
 from .stages import Stages
@@ -223,28 +225,41 @@ def _widen_buffers(model: Any) -> None:
             model.get_submodule(path)._buffers[name] = wide
 
 
+def _stored_tensors(folder: Path) -> tuple[dict[str, Any], bool]:
+    """Also whether transformers must be handed them, since it would misread the files."""
+    tensors, is_unusual = {}, quantisation_of(folder) is not None
+    for path in () if is_unusual else sorted(folder.glob("*.safetensors")):
+        file = safe_open(path, "pt")
+        tensors |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+        is_unusual |= (file.metadata() or {}).get("format") == "mlx"
+    if is_unusual or any(
+        name.endswith("weight") and x.get_dtype() not in _TYPES for name, x in tensors.items()
+    ):
+        return read_folder(folder, _WHO), True
+    return tensors, False
+
+
 def _load_as_stored(folder: Path, config: Any, trusted: bool) -> Any:
     """transformers gives all weights one type. The few of a wider one are found again by their values."""
-    load = functools.partial(load_pretrained, folder, config, trusted, attn_implementation="eager")
+    tensors, are_handed = _stored_tensors(folder)
+    load = functools.partial(
+        load_pretrained, folder, config, trusted, tensors if are_handed else None, attn_implementation="eager"
+    )
+    stored = [x for x in tensors.values() if not isinstance(x, Rows) and x.get_dtype() in _TYPES]
     sizes: collections.Counter[str] = collections.Counter()
-    stored = []
-    for file in sorted(folder.glob("*.safetensors")):
-        tensors = safe_open(file, "pt")
-        for name in tensors.keys():  # noqa: SIM118 (it is no dict)
-            if (kind := tensors.get_slice(name).get_dtype()) in _TYPES:
-                sizes[kind] += torch.Size(tensors.get_slice(name).get_shape()).numel()
-                stored.append((kind, name, tensors))
+    for x in stored:
+        sizes[x.get_dtype()] += torch.Size(x.get_shape()).numel()
     if not sizes:
         return load(dtype=torch.float32)
     usual = sizes.most_common(1)[0][0]
     model = load(dtype=_TYPES[usual])
-    weights = model.state_dict(keep_vars=True)
-    for kind, name, tensors in stored:
-        if kind == usual or torch.equal(
-            exact := tensors.get_tensor(name), exact.to(_TYPES[usual]).to(exact.dtype)
+    weights = [x for x in model.state_dict(keep_vars=True).values() if not isinstance(x, Rows)]
+    for each in stored:
+        if each.get_dtype() == usual or torch.equal(
+            exact := each[...], exact.to(_TYPES[usual]).to(exact.dtype)
         ):
             continue
-        same = [x for x in weights.values() if x.shape == exact.shape and torch.equal(x, exact.to(x.dtype))]
+        same = [x for x in weights if x.shape == exact.shape and torch.equal(x, exact.to(x.dtype))]
         if len(same) != 1:
             return load(dtype=torch.float64 if "F64" in sizes else torch.float32)
         same[0].data = exact
@@ -254,8 +269,6 @@ def _load_as_stored(folder: Path, config: Any, trusted: bool) -> Any:
 def load(folder: Path, trusted: bool) -> Any:
     require_release(_WHO)
     config = read_config(folder, _WHO, trusted)
-    if getattr(config, "quantization_config", None):
-        raise InputError(f"{folder}: {_WHO} does not read quantised weights")
     try:
         model = _load_as_stored(folder, config, trusted)
         _widen_buffers(model)

@@ -18,11 +18,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from .._native import OFFSET_BITS, Graph, Held, Op, Place
+from .._native import OFFSET_BITS, Graph, Held, Op, Place, TensorView
 from .anatomy import Layout
+from .quantised import Rows
 
 Addresses: TypeAlias = torch.Tensor
-Data = tuple[str, tuple[int, ...], Any]  # a type's name, a shape, and bytes
+Data = tuple[str, tuple[int, ...], Any] | TensorView  # a type's name, a shape and bytes, unless quantised
 
 # An operation is blamed on the innermost line that is in none of these.
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
@@ -135,7 +136,7 @@ def is_model_code(code: CodeType) -> bool:
 
 
 def as_data(values: torch.Tensor) -> Data:
-    dense = values.detach().cpu().contiguous()
+    dense = values.exact() if isinstance(values, Rows) else values.detach().cpu().contiguous()
     if dense.dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
         raise Unsupported(f"a weight is stored as {dense.dtype}")
     name = str(dense.dtype).removeprefix("torch.")
@@ -276,9 +277,11 @@ class Recorder:
 
     def data(self, values: torch.Tensor) -> Data:
         """Of a weight. Any copy that it takes is made once for all graphs."""
-        key = (values.data_ptr(), values.shape, values.stride(), values.dtype)
+        held = values.numbers if isinstance(values, Rows) else values
+        key = (held.data_ptr(), values.shape, held.shape, held.stride(), held.dtype)
         if key not in self.sites.data:
-            self.sites.data[key] = values, as_data(values)
+            view = values.for_graph() if isinstance(values, Rows) else None
+            self.sites.data[key] = values, view or as_data(values)
         return self.sites.data[key][1]
 
     def addresses(self, x: Any) -> Addresses:
@@ -298,7 +301,7 @@ class Recorder:
         return x.addresses
 
     def _of_known(self, known: Known) -> Addresses:
-        values = known.values
+        values = known.values.exact() if isinstance(known.values, Rows) else known.values
         if values.is_complex():
             pairs = Known(
                 torch.view_as_real(values.resolve_conj()), known.name, known.is_weight, known.is_sinusoid

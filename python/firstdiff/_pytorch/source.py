@@ -22,6 +22,7 @@ from .._errors import InputError
 from .._native import Graph
 from .anatomy import Anatomy, Calls, Layout, probe_lengths, probe_tokens, result_of, watching
 from .dispatch import Tracing
+from .quantised import Rows
 from .recorder import (
     Known,
     NeedsValues,
@@ -225,7 +226,9 @@ class Source:
         """Of every weight, in the form of the built-in loader's. A bf16 file and its f32 copy share one."""
         digest = hashlib.sha256()
         for weight in self._model.parameters():
-            for part in weight.detach().flatten().split(1 << 20):
+            for part in (
+                weight.pieces() if isinstance(weight, Rows) else weight.detach().flatten().split(1 << 20)
+            ):
                 digest.update(part.cpu().float().contiguous().numpy())
         return digest.hexdigest()[:32]
 
