@@ -85,9 +85,9 @@ void propose_misread_cache(Rivals& rivals, Site site, const Quantiser& quantiser
         fmt::format("the {} values of {} are {} {}", quantiser.name, describe(site), verb, wrong.how),
         [view = wrong.view, quantiser, rows](Access& access) {
           const Index count = rows(access);
-          const auto seen = view(quantised_view(quantiser, access.value)).values();
-          access.value.bottomRows(count) =
-              Matrix::Map(seen.data(), access.value.rows(), access.value.cols()).bottomRows(count);
+          const Matrix seen =
+              reference::to_matrix(view(quantised_view(quantiser, access.value)), access.value.cols());
+          access.value.bottomRows(count) = seen.bottomRows(count);
         });
   }
 }

@@ -1,7 +1,9 @@
 #include "harness/judge/lane.h"
 
+#include <numbers>
 #include <utility>
 
+#include "harness/judge/quantiser.h"
 #include "harness/judge/sliding.h"
 
 namespace firstdiff {
@@ -86,6 +88,7 @@ class Lane : public reference::Taps, public reference::Edits {
         value.bottomRows(fresh) = rows;
       }
       result_.untraced[{segment.id, state}] = value;
+      if (fresh > 0) dequantise(state, value);
       value.bottomRows(unquantised.rows()) = unquantised;
       return false;
     }
@@ -102,6 +105,7 @@ class Lane : public reference::Taps, public reference::Edits {
     if (stage.kind == StageKind::cache) {
       value = engine->second->in(0);
       value.topRows(unjudged.rows()) = unjudged;
+      if (fresh > 0) dequantise(state, value);
       value.bottomRows(unquantised.rows()) = unquantised;
     }
     return true;
@@ -128,6 +132,16 @@ class Lane : public reference::Taps, public reference::Edits {
     Index rows = 0;
     for (const Span& span : case_.window.run_ending_in(last.id)) rows += span.rows;
     return rows;
+  }
+
+  // The kernel and the tap each dequantise a cache, and may round a value that is larger than the result.
+  void dequantise(Stage state, Matrix& cache) const {
+    if (lane_ == 0) return;
+    const Matrix sizes =
+        std::numbers::sqrt2 * sizes_on_the_way(case_.arithmetics.of(state).cache.value(), cache);
+    Matrix rounded = sizes;
+    rounding_.stored(state, elements(rounded));
+    cache += rounded - sizes;
   }
 
   void hand_over(StateKey key, Matrix value) {

@@ -191,6 +191,12 @@ Matrix hadamard(Matrix x, Index run) {
   return x / std::sqrt(static_cast<double>(run));
 }
 
+Matrix rms_of_runs(Matrix x, Index run) {
+  for (auto each : Matrix::Map(x.data(), x.size() / run, run).rowwise())
+    each.setConstant(each.norm() / std::sqrt(static_cast<double>(run)));
+  return x;
+}
+
 class KeptCells : public Codec {
  public:
   KeptCells(const Quantiser& quantiser, const Matrix& x) : width_(x.cols()), values_(x.size()) {
@@ -262,18 +268,24 @@ Matrix steps_times(const Quantiser& quantiser, Matrix x, const Matrix& factors) 
   return hadamard(std::move(x), quantiser.rotation);
 }
 
+Matrix sizes_on_the_way(const Quantiser& quantiser, const Matrix& x) {
+  if (quantiser.rotation > 1) return rms_of_runs(x, quantiser.rotation);
+  Matrix sizes = Matrix::Zero(x.rows(), x.cols());
+  if (quantiser.rule == Quantiser::min_max || quantiser.rule == Quantiser::affine)
+    for_each_cell(quantiser, x, [&](Index row, Index column, const Cell& cell) {
+      sizes(row, column) = cell.result.scale * cell.result.level;
+    });
+  return sizes;
+}
+
 Matrix nearest_quantised(const Quantiser& quantiser, DType type, Matrix x, const Matrix& engine,
                          Matrix& reach) {
   // Scales are worked out in f32 at best, in several steps.
   const double u = roundoff(type).u + 4 * roundoff(DType::f32).u, t = roundoff(type).t;
   x = hadamard(std::move(x), quantiser.rotation);
-  Matrix shared = quantiser.rotation > 1 ? x : Matrix(Matrix::Zero(x.rows(), x.cols())),
-         excess = hadamard(engine, quantiser.rotation);
-  if (quantiser.rotation > 1) {  // each value then has a part of the roundings of all the others
-    for (auto run :
-         Matrix::Map(shared.data(), shared.size() / quantiser.rotation, quantiser.rotation).rowwise())
-      run.setConstant(2 * run.norm() / std::sqrt(static_cast<double>(run.size())));
-  }
+  Matrix excess = hadamard(engine, quantiser.rotation), shared = Matrix::Zero(x.rows(), x.cols());
+  // A rotated value has a part of the roundings of all the others.
+  if (quantiser.rotation > 1) shared = 2 * rms_of_runs(x, quantiser.rotation);
   reach.resize(x.rows(), x.cols());
   for_each_cell(quantiser, x, [&](Index row, Index column, const Cell& cell) {
     const double moved = cell.half_step + cell.further,

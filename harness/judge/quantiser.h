@@ -25,6 +25,9 @@ TensorView quantised_view(const Quantiser& quantiser, const reference::Matrix& x
 reference::Matrix steps_times(const Quantiser& quantiser, reference::Matrix x,
                               const reference::Matrix& factors);
 
+// For dequantised values: how large each was on the way, before its offset was added or it was rotated back.
+reference::Matrix sizes_on_the_way(const Quantiser& quantiser, const reference::Matrix& x);
+
 // Of all that a right quantiser could make of x, what is nearest to `engine`, and exactly that where it is
 // possible. Implementations differ in their last bits, so any value counts that is within `reach` of its
 // source: half a step, and the roundings of the scale and of `type`, in which both x and the result are

@@ -31,6 +31,7 @@ const Gemm& gemm() {
 
 Matrix to_matrix(const TensorView& tensor, Index width) {
   Matrix matrix(element_count(tensor.shape) / width, width);
+  if (tensor.codec) return Matrix::Map(tensor.values().data(), matrix.rows(), width);
   decode(tensor.dtype, tensor.bytes, elements(matrix));
   return matrix;
 }

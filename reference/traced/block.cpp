@@ -185,7 +185,9 @@ class Evaluation {
   }
 
   static bool is_alike(const Node& a, const Node& b) {
-    const auto place_of = [](const TensorView& tensor) { return tensor.bytes.data(); };
+    const auto place_of = [](const TensorView& tensor) {
+      return std::tuple(tensor.bytes.data(), tensor.codec.get(), tensor.first_line);
+    };
     return a.op == b.op && a.columns == b.columns && a.numbers == b.numbers && a.block == b.block &&
            std::ranges::equal(a.data, b.data, {}, place_of, place_of) &&
            std::ranges::equal(a.operands, b.operands, {}, &Operand::columns, &Operand::columns);

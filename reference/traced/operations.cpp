@@ -361,7 +361,8 @@ class Operation {
       rows[(index_in(in_[1](row), all.rows()) + shift) % all.rows()].push_back(row);
     Matrix y(in_[0].rows(), all.shape.at(1));
     for (const auto& [expert, given] : rows) {
-      const Linear linear{{all.dtype, {all.shape[1], all.shape.at(2)}, all.slice_rows(expert, 1).bytes}};
+      Linear linear{all.slice_rows(expert, 1)};
+      linear.weight.shape = {all.shape[1], all.shape.at(2)};
       y(given, Eigen::all) =
           pass_.linear({site_.stage, site_.part, Site::kUnshared}, linear, in_[0](given, Eigen::all));
     }

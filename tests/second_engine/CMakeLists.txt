@@ -5,9 +5,13 @@ if(lacks_numpy)
   set(python /usr/bin/python3)
 endif()
 
-foreach(suite TheEngine CorrectEngines LongContext Bugs Sweep TrainedModel)
+foreach(suite TheEngine CorrectEngines LongContext Bugs Sweep TrainedModel QuantisedArithmetic QuantisedWeights)
+  set(module test_second_engine)
+  if(suite MATCHES "^Quantised")
+    set(module test_quantised)
+  endif()
   add_test(NAME SecondEngine.${suite}
-    COMMAND ${python} -B -m unittest test_second_engine.${suite} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+    COMMAND ${python} -B -m unittest ${module}.${suite} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
   set_tests_properties(SecondEngine.${suite} PROPERTIES TIMEOUT 900 SKIP_REGULAR_EXPRESSION "skipped=1"
     ENVIRONMENT "FIRSTDIFF_PROGRAM=$<TARGET_FILE:firstdiff>;OPENBLAS_NUM_THREADS=1")
 endforeach()

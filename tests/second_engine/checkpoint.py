@@ -12,7 +12,7 @@ import numpy as np
 from arithmetic import Array, round_to
 
 FAMILIES = ("llama", "qwen3", "qwen3_5", "qwen3_5_moe", "granitemoehybrid")
-STORAGE = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"}
+STORAGE = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8", "I32": "<i4", "U32": "<u4"}
 
 
 def read_safetensors(path: Path) -> dict[str, Array]:
@@ -34,12 +34,14 @@ def read_safetensors(path: Path) -> dict[str, Array]:
 def write_safetensors(path: Path, tensors: dict[str, Array], dtype: str) -> None:
     header, blobs, offset = {}, [], 0
     for name, values in tensors.items():
-        values = round_to(dtype, values)
-        if dtype == "bf16":
+        own = {"int32": "I32", "uint32": "U32"}.get(values.dtype.name, dtype.upper())
+        if values.dtype.kind == "f":
+            values = round_to(dtype, values)
+        if own == "BF16":
             values = values.view(np.uint32) >> np.uint32(16)
-        blobs.append(values.astype(STORAGE[dtype.upper()]).tobytes())
+        blobs.append(values.astype(STORAGE[own]).tobytes())
         end = offset + len(blobs[-1])
-        header[name] = {"dtype": dtype.upper(), "shape": values.shape, "data_offsets": [offset, end]}
+        header[name] = {"dtype": own, "shape": values.shape, "data_offsets": [offset, end]}
         offset = end
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)

@@ -100,9 +100,10 @@ class Layer(Block):
             k = self.tap("k_rope", kernels.rope(k, start, frequencies))
         for stage, rows in (("k_cache", k), ("v_cache", v)):
             earlier = self.state(stage, 0, groups, size)
-            self.tap(stage, np.concatenate([earlier, round_to(kernels.cache_type, rows)]))
+            self.tap(stage, np.concatenate([earlier, kernels.to_cache(rows)]))
+        k, v = kernels.from_cache(self.taps["k_cache"], k), kernels.from_cache(self.taps["v_cache"], v)
         scale = config.get("attention_multiplier", size**-0.5)
-        y = self.tap("attn", kernels.attention(q, self.taps["k_cache"], self.taps["v_cache"], scale))
+        y = self.tap("attn", kernels.attention(q, k, v, scale))
         if self.is_qwen3_5:
             y = self.tap("attn_gated", kernels.store(y * kernels.between(kernels.sigmoid(gate))))
         return self.last_linear("self_attn.o_proj", y)

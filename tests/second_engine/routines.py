@@ -44,6 +44,13 @@ class Kernels(Arithmetic):
         second = self.between(a * sin) + self.between(b * cos)
         return self.store(np.concatenate([first, second, rest], -1))
 
+    def to_cache(self, rows: Array) -> Array:
+        return round_to(self.cache_type, rows)
+
+    def from_cache(self, cache: Array, new_rows: Array) -> Array:
+        """What attention reads, given the step's rows as they were before the cache took them."""
+        return cache
+
     def attention(self, q: Array, k: Array, v: Array, scale: float) -> Array:
         """Causal attention of the last T tokens, q [T, H, d], over caches [S, G, d]."""
         group = q.shape[1] // k.shape[1]

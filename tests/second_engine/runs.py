@@ -6,7 +6,8 @@ import json
 import os
 import random
 import subprocess
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,10 @@ class Run:
     declare_choices: bool = True
     bug: type[Kernels] | None = None  # The kernels of layer `bug_layer`.
     bug_layer: int = 0
+    kernels: type[Kernels] = Kernels  # Those of the other layers.
+    declared: dict[str, Any] = field(default_factory=dict)  # More for the manifest's `precision`.
+    # Makes two folders out of the model's: the one that the engine loads, and the one that it is judged by.
+    repack: Callable[[Path], tuple[Path, Path]] | None = None
 
     def __str__(self) -> str:
         model = (
@@ -56,7 +61,8 @@ class Run:
         model = self.model if isinstance(self.model, Path) else folder / "model"
         if isinstance(self.model, RandomModel):
             self.model.write(model)
-        engine = Engine(model, Kernels(self.dtype, self.kinds))
+        loaded, model = self.repack(model) if self.repack else (model, model)
+        engine = Engine(loaded, self.kernels(self.dtype, self.kinds))
         if self.bug:
             engine.layers[self.bug_layer].kernels = self.bug(self.dtype, self.kinds)
         dump = folder / "dump"
@@ -69,7 +75,7 @@ class Run:
         manifest = {
             "format": "firstdiff-dump/1",
             "engine": "second engine",
-            "precision": engine.kernels.declaration(self.declare_choices),
+            "precision": engine.kernels.declaration(self.declare_choices) | self.declared,
             "steps": [{"op": "eval", "tokens": tokens} for tokens in self.steps],
         }
         if engine.config.get("mamba_n_groups", 1) > 1:
