@@ -6,6 +6,7 @@
 #include "core/fingerprint.h"
 #include "reference/engine.h"
 #include "reference/ops/ops.h"
+#include "reference/ops/steps.h"
 
 namespace firstdiff::reference {
 namespace {
@@ -118,11 +119,7 @@ Builtin::Builtin(Model model)
       model_(std::move(model)) {}
 
 Matrix Builtin::embed(Pass& pass, std::span<const int32_t> tokens) const {
-  TensorView stored = model_.embedding;
-  pass.edit(Stage::embed, Lookup{stored});
-  const Weights table{stored, pass.rounding().weight_type(Stage::embed)};
-  Matrix h(tokens.size(), model_.hidden);
-  for (Index t = 0; t < h.rows(); ++t) h.row(t) = table.rows(tokens[t], 1);
+  Matrix h = look_up(pass, Stage::embed, model_.embedding, tokens);
   if (model_.embedding_scale != 1 || model_.embedding_norm)
     h = pass.value({Stage::embed, "the table's row"}, h);
   h *= model_.embedding_scale;

@@ -16,6 +16,8 @@ using reference::StateWritten;
 // Where a quantiser that scales for one type clamps for another: e4m3's two kinds, and int8 with a bit less.
 constexpr double kClippedShares[]{240.0 / 448, 0.5};
 
+constexpr double kLeastCacheFactor = 1e-4;  // under it, the rows are simply missing
+
 bool has_form(const TensorView& matrix, const std::string& name) {
   return matrix.quantisation() && matrix.quantisation()->name == name;
 }
@@ -88,6 +90,25 @@ void propose_misread_cache(Rivals& rivals, Site site, const Quantiser& quantiser
           const Matrix seen =
               reference::to_matrix(view(quantised_view(quantiser, access.value)), access.value.cols());
           access.value.bottomRows(count) = seen.bottomRows(count);
+        });
+  }
+}
+
+// The factor may come before the quantiser or after it.
+void propose_scaled_cache(Rivals& rivals, Site site, const Quantiser& quantiser) {
+  const NodeRows& target = rivals.target;
+  const Index fresh = std::min<Index>(target.rows, rivals.of.evidence->history()[target.node].rows());
+  for (const bool after : {true, false}) {
+    Matrix right = target.check.replayed().bottomRows(fresh);
+    if (after) right = quantised(quantiser, right);
+    const double factor = target.engine().bottomRows(fresh).cwiseProduct(right).sum() / right.squaredNorm();
+    if (!(std::abs(factor) > kLeastCacheFactor)) continue;
+    rivals.add<StateWritten>(
+        Cause::scale, site,
+        fmt::format("{}, as it is stored, is off by a constant factor: scale {:.3g}", describe(site), factor),
+        [=](StateWritten& w) {
+          auto rows = w.value.bottomRows(w.segment.rows);
+          rows = factor * (after ? quantised(quantiser, rows) : Matrix(rows));
         });
   }
 }
@@ -165,6 +186,7 @@ void propose_quantised(Rivals& rivals, Site site, const StateWritten&) {
   if (!quantiser) return;
   const bool is_target = rivals.target.check.stage == &rivals.stage(site);
   if (is_target) {
+    propose_scaled_cache(rivals, site, *quantiser);
     propose_misread_cache<StateWritten>(rivals, site, *quantiser, "stored or read",
                                         [](const StateWritten& w) { return w.segment.rows; });
   }

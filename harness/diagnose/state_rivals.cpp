@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "harness/diagnose/state_rivals.h"
-#include "harness/judge/quantiser.h"
 
 namespace firstdiff {
 namespace {
@@ -65,14 +64,11 @@ void propose_layouts(Rivals& rivals, Site site, const StageInfo& stage, const ch
   }
   if (stage.kind == StageKind::window)
     add("newest first", [](Matrix& state) { state.colwise().reverseInPlace(); });
-  rivals.add_scale<Access>(
-      site, fmt::format("{}, as it is {},", describe(site), verb),
-      [quantiser = rivals.of.arithmetics.of(site.stage).cache](Access& access) -> Matrix& {
-        // A factor on a quantiser's result multiplies its error too.
-        if (quantiser && std::is_same_v<Access, StateWritten>)
-          access.value = quantised(*quantiser, access.value);
-        return access.value;
-      });
+  // A quantised cache's own check hides small errors from a fit, so its factor is worked out apart.
+  if (std::is_same_v<Access, StateRead> || !rivals.of.arithmetics.of(site.stage).cache) {
+    rivals.add_scale<Access>(site, fmt::format("{}, as it is {},", describe(site), verb),
+                             [](Access& access) -> Matrix& { return access.value; });
+  }
   for (const DType type : {DType::bf16, DType::f16}) {
     rivals.add<Access>(
         Cause::precision, site,

@@ -7,6 +7,7 @@
 #include <numbers>
 
 #include "reference/ops/ops.h"
+#include "reference/ops/steps.h"
 
 namespace firstdiff::reference {
 namespace {
@@ -32,9 +33,7 @@ void embed_for_layers(Pass& pass, const LayerEmbeddings& m, std::span<const int3
     pass.rounding().stored(stage, {&constant, 1});
     return pass.value(site, constant * x);
   };
-  const Weights table{m.table, pass.rounding().weight_type(stage)};
-  Matrix rows(h.rows(), m.projection.outputs());
-  for (Index t = 0; t < rows.rows(); ++t) rows.row(t) = table.rows(tokens[t], 1);
+  Matrix rows = look_up(pass, stage, m.table, tokens);
   rows = times_constant({stage, "the scaled row"}, std::sqrt(m.norm.group_size()),
                         pass.value({stage, "the table's row"}, rows));
 

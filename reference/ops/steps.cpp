@@ -112,4 +112,25 @@ Matrix log_decay_over(Pass& pass, const Matrix& step, const Parameters& a_log) {
   return pass.multiply({Stage::scan, "the log decay"}, per_channel(-rate, step.cols() / rate.cols()), step);
 }
 
+Matrix look_up(Pass& pass, Stage stage, const TensorView& table, std::span<const int32_t> tokens) {
+  TensorView read = table;
+  pass.edit(stage, Lookup{read});
+  const Weights weights{read, pass.rounding().weight_type(stage)};
+  Matrix rows(tokens.size(), table.row_elements());
+  for (Index t = 0; t < rows.rows(); ++t) rows.row(t) = weights.rows(tokens[t], 1);
+  const Quantisation* form = table.quantisation();
+  if (!form || !(form->has_offsets || form->has_zero_points)) return rows;
+
+  // An engine may store scale · level before it adds the offset, and the two may nearly cancel.
+  Matrix scaled(rows.rows(), rows.cols());
+  std::vector<QuantisedValue> factors(rows.cols());
+  for (Index t = 0; t < rows.rows(); ++t) {
+    table.take_apart(tokens[t], 0, factors);
+    for (Index c = 0; c < rows.cols(); ++c) scaled(t, c) = factors[c].scale * factors[c].level;
+  }
+  Matrix rounded = scaled;
+  pass.rounding().stored(stage, {elements(rounded), rounded.rows()});
+  return rows + (rounded - scaled);
+}
+
 }  // namespace firstdiff::reference

@@ -37,4 +37,7 @@ Matrix per_channel(const Matrix& by_head, Index head_size);
 Matrix time_step(Pass& pass, const Matrix& a, const Parameters& dt_bias);
 Matrix log_decay_over(Pass& pass, const Matrix& step, const Parameters& a_log);
 
+// Each token's row of a table.
+Matrix look_up(Pass& pass, Stage stage, const TensorView& table, std::span<const int32_t> tokens);
+
 }  // namespace firstdiff::reference

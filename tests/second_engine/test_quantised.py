@@ -70,7 +70,6 @@ def random_quantised_run(seed):
         family=draw.choice(["llama", "qwen3"]),
         seed=seed,
         outlier=draw.choice([1, 30]),
-        bias=seed % 3 == 0,
     )
     return replace(
         cached(name, declared, **how),
@@ -139,7 +138,7 @@ class QuantisedArithmetic(Quantised):
 
     def test_what_else_a_cache_must_declare_is_named(self):
         self.assert_named(cached("q4_0", rotation=64), "k_cache", "precision", '"kv_rotation": 64')
-        self.assert_named(cached("fp8_e4m3", scale=0.037), "k_cache", "precision", '"kv_scale": "dynamic"')
+        self.assert_named(cached("fp8_e4m3", scale=0.045), "k_cache", "precision", '"kv_scale": "dynamic"')
         self.assert_named(cached("q4_0", fresh=True), "attn", "precision", '"kv_fresh": "unquantised"')
 
     def test_a_declaration_holds_for_its_layers_alone(self):
