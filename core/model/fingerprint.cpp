@@ -8,6 +8,7 @@
 #include <xxhash.h>
 
 #include "core/interrupt.h"
+#include "core/model/gguf_scales.h"
 #include "core/quantised/scaled.h"
 
 namespace firstdiff::loader {
@@ -25,6 +26,8 @@ void add_setting(Fingerprint& hash, const Setting& setting) {
 
 // All that a tensor's values are decoded from
 std::vector<std::span<const std::byte>> stored_bytes(const TensorView& tensor) {
+  if (const ScaledWeight* w = scaled_weight_of(tensor))
+    return {w->stored.bytes, std::as_bytes(std::span(w->scales))};
   const ScaledMatrix* m = scaled_matrix_of(tensor);
   if (!m) return {tensor.bytes};
   return {m->codes,
@@ -43,6 +46,11 @@ void add_sample(Fingerprint& hash, const TensorView& tensor) {
   const size_t small = m ? kPieces * kPiece : 64 << 10;
   hash.add_numbers(static_cast<int>(tensor.dtype));
   for (const int64_t size : tensor.shape) hash.add_numbers(size);
+  if (const ScaledWeight* w = scaled_weight_of(tensor)) {
+    const Quantisation* quantisation = tensor.quantisation();
+    hash.add_numbers(static_cast<int>(w->stored.dtype),
+                     quantisation ? quantisation->input_scale.value_or(0) : 0);
+  }
   if (m) {
     hash.add_numbers(m->code, m->bits, m->lowest, m->packing, m->group, m->group_rows, m->scales.type,
                      m->offsets.type, m->zero_points_less_one, m->global_divides,

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/formats/limits.h"
 #include "core/json.h"
+#include "core/model/gguf_scales.h"
 #include "core/model/loader.h"
 #include "core/model/quantised_folder.h"
 #include "core/text.h"
@@ -97,7 +98,11 @@ Settings read_config(const std::filesystem::path& folder) {
 }
 
 Checkpoint read_checkpoint(const std::filesystem::path& path) {
-  if (format_of(path) == Format::gguf) return read_gguf(path);
+  if (format_of(path) == Format::gguf) {
+    Checkpoint file = read_gguf(path);
+    join_gguf_scales(file);
+    return file;
+  }
   // An unknown family is refused as such, even if its weights are in a form that is never read.
   if (const Settings config = read_config(path); config.has("model_type"))
     family_of(config, Format::hugging_face);

@@ -48,7 +48,9 @@ TensorView Weights::take(const std::string& name, const Shape& shape) {
   const TensorView& stored = find(name).view;
   const bool matches =
       format() == Format::gguf ? squeezed(stored.shape) == squeezed(shape) : stored.shape == shape;
-  if (!matches || (shape.empty() ? 1 : shape.back()) % info(stored.dtype).block_elements != 0) {
+  const int64_t line = shape.empty() ? 1 : shape.back();
+  if (!matches || line % info(stored.dtype).block_elements != 0 ||
+      (stored.codec && line != stored.shape.back())) {
     fail(name,
          fmt::format("has shape {}, but the settings need {}", to_string(stored.shape), to_string(shape)));
   }
