@@ -6,7 +6,7 @@
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
-#include <string_view>
+#include <string>
 #include <vector>
 
 namespace {
@@ -21,6 +21,22 @@ bool altered(std::string_view name) {
   reinterpret_cast<decltype(&(function))>(dlsym(dlopen(PLUGIN, RTLD_LAZY | RTLD_NOLOAD), #function))
 
 bool named(const ggml_tensor* tensor, std::string_view name) { return tensor->name == name; }
+
+// "too-large:blk.3.ffn_up.weight" makes that weight's product 2 % too large, whichever kernel computes it.
+bool is_too_large(const ggml_tensor* node) {
+  return (node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID) &&
+         altered(std::string("too-large:") + node->src[0]->name);
+}
+
+ggml_backend_sched_eval_callback plugins_callback = nullptr;
+
+bool enlarge_then_call_back(ggml_tensor* node, bool ask, void* data) {
+  if (!is_too_large(node)) return plugins_callback(node, ask, data);
+  for (int64_t i = 0; !ask && i < node->ne[0] * node->ne[1] * node->ne[2]; ++i)
+    static_cast<float*>(node->data)[i] *= 1.02F;
+  plugins_callback(node, ask, data);
+  return true;
+}
 
 constexpr size_t kNewField = 4;
 
@@ -52,6 +68,13 @@ size_t llama_state_seq_get_data(llama_context* ctx, uint8_t* dst, size_t size, l
   constexpr size_t kFirstCell = 4 * sizeof(uint32_t);
   std::rotate(dst + kFirstCell, end, std::fill_n(end, kNewField, 0));
   return size + kNewField;
+}
+
+void ggml_backend_sched_set_eval_callback(ggml_backend_sched_t sched,
+                                          ggml_backend_sched_eval_callback callback, void* user_data) {
+  plugins_callback = callback;
+  ORIGINAL(ggml_backend_sched_set_eval_callback)
+  (sched, callback ? enlarge_then_call_back : nullptr, user_data);
 }
 
 ggml_tensor* ggml_get_rows(ggml_context* ctx, ggml_tensor* a, ggml_tensor* b) {

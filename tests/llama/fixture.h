@@ -41,6 +41,7 @@ struct Outcome {
     return report.at("engine").at("device").get<std::string>().ends_with("ggml 0.12.0");
   }
   std::vector<std::string> conventions() const { return report.at("engine").at("conventions"); }
+  double worst_score() const { return report.at("worst_passing").at("score"); }
   std::string first() const {
     if (!report.is_object()) return errors;
     const json& found = report.at("first");
@@ -83,6 +84,16 @@ class Llama : public testing::Test {
                                             build_dir().string(), preset, folder.string());
     EXPECT_EQ(std::system(command.c_str()), 0) << command;
     return folder / "model.gguf";
+  }
+
+  // By the llama-quantize with which the tests were built.
+  static bool can_quantise() { return fs::exists(fs::path(FIRSTDIFF_LLAMA) / "bin/llama-quantize"); }
+  fs::path quantised(const fs::path& source, const std::string& type) const {
+    fs::path file = dir_.path() / (type + ".gguf");
+    const std::string command = fmt::format("'{}/bin/llama-quantize' '{}' '{}' {} 1 >/dev/null 2>&1",
+                                            FIRSTDIFF_LLAMA, source.string(), file.string(), type);
+    EXPECT_EQ(std::system(command.c_str()), 0) << command;
+    return file;
   }
 
   std::string steps(const std::string& list) const {

@@ -66,7 +66,8 @@ GgufFile GgufFile::random(const std::string& architecture, int layers, int64_t s
     const double middle = name.ends_with("norm") ? 1 : 0, spread = 1.4 / std::sqrt(size);
     std::vector<double> values(element_count(shape));
     for (double& value : values) value = middle + spread * (static_cast<double>(random() % 2001) / 1000 - 1);
-    file.tensors[name + ".weight"] = Tensor::from_values(DType::f32, shape, values);
+    file.tensors[name.ends_with(".bias") ? name : name + ".weight"] =
+        Tensor::from_values(DType::f32, shape, values);
   };
   add("token_embd", {size, size});
   add("output_norm", {size});

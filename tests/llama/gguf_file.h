@@ -15,7 +15,7 @@ struct GgufFile {
 
   static GgufFile read(const std::filesystem::path& path);
   // With `size` channels, tokens and units in the MLP, one head, and a tied output. `keys` lack the
-  // architecture's prefix, and `shapes` are of each layer's weights.
+  // architecture's prefix, and `shapes` are of each layer's weights, and of any "name.bias".
   static GgufFile random(const std::string& architecture, int layers, int64_t size,
                          const nlohmann::json& keys, const std::map<std::string, Shape>& shapes);
   // Converts a Hugging Face folder of the Llama family, whose weights keep their type.

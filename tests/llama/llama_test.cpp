@@ -85,7 +85,7 @@ TEST_F(Llama, DeclaresItsOwnArithmetic) {
   EXPECT_EQ(engine["kernels"], "cpu");
   EXPECT_EQ(engine["precision"]["activations"], "f32");
   EXPECT_EQ(engine["precision"]["stages"]["k_cache"], "f16");
-  EXPECT_EQ(engine["precision"]["stages"]["mlp_out"]["matmul_input"], "int8:256");
+  EXPECT_EQ(engine["precision"]["stages"]["mlp_out"]["matmul_input"], "q8_k");
 }
 
 TEST_F(Llama, WiderCachesShowSmallerErrors) {
@@ -107,13 +107,9 @@ TEST_F(Llama, SteppedRopeIsWithinNoiseOnWideHeads) {
 }
 
 TEST_F(Llama, QuantisedExpertsPassWithAndWithoutTheRoutingTaps) {
-  const fs::path quantise = fs::path(FIRSTDIFF_LLAMA) / "bin/llama-quantize";
-  if (!fs::exists(quantise)) GTEST_SKIP() << "there is no " << quantise;
-  const fs::path source = made("tiny:qwen3_5_moe:gguf"), model = source.parent_path() / "q4_0.gguf";
-  const std::string command = fmt::format("'{}' '{}' '{}' Q4_0 1 >/dev/null 2>&1", quantise.string(),
-                                          source.string(), model.string());
-  ASSERT_EQ(std::system(command.c_str()), 0) << command;
-  EXPECT_EQ(run(model).report["engine"]["precision"]["stages"]["experts_out"]["matmul_input"], "int8:32");
+  if (!can_quantise()) GTEST_SKIP() << "this llama.cpp has no llama-quantize";
+  const fs::path model = quantised(made("tiny:qwen3_5_moe:gguf"), "Q4_0");
+  EXPECT_EQ(run(model).report["engine"]["precision"]["stages"]["experts_out"]["matmul_input"], "q8_0");
   expect_pass(model, "--scenario prompt-65");
   for (const std::string stages : {"mlp_norm,router,mlp_out,output,logits", "output,logits"}) {
     const Outcome outcome = run(model, "--scenario prompt-65 --stages " + stages);
@@ -181,7 +177,7 @@ TEST_F(Llama, RefusesBadInputInOneLine) {
       {run(fixtures_dir() / "oracles/qwen2"), "takes a GGUF file"},
       {run(model, "--engine-option flash=on"), "no option 'flash'"},
       {run(model, "--engine-option flash-attn=maybe"), "not on or off"},
-      {run(model, "--engine-option cache-type-k=q8_0"), "not f16, bf16 or f32"},
+      {run(model, "--engine-option cache-type-k=q4_k"), "q8_0, q5_1, q5_0, q4_1, q4_0, iq4_nl"},
       {run(model, "--engine-option threads=0"), "from 1 to"},
       {run(no_tokenizer), key},  // the reason is in llama.cpp's log
   };

@@ -27,7 +27,7 @@ class LlamaEngine : public Engine {
         session_(loaded_, config.sequences, config.context, settings, taps_.get()),
         info_{
             "llama.cpp", loaded_.device, settings.gpu_layers > 0 ? FD_ON_GPU : FD_ON_CPU,
-            declare_arithmetic(model_, settings),
+            declare_arithmetic(model_, settings, probed_.caches),
             FD_CAN_SEQUENCES | FD_CAN_BATCH | FD_CAN_RESET | FD_CAN_FORK | FD_CAN_SNAPSHOT | FD_IS_ADAPTER} {
     // A recurrent state gives back only the tokens for which it has kept a snapshot.
     if (recurrent()) info_.max_rollback = session_.rollback_snapshots();
@@ -62,8 +62,9 @@ class LlamaEngine : public Engine {
 
   void states(int seq, Sink& sink) override {
     if (!probed_.layout) return;
-    for (const auto& [id, state] : read_saved_state(session_.save(seq), model_, table_, *probed_.layout))
-      sink.tensor(seq, id, state.view());
+    States states = read_saved_state(session_.save(seq), model_, table_, *probed_.layout);
+    restore_caches(states, probed_.caches);
+    for (const auto& [id, state] : states) sink.tensor(seq, id, state.view());
   }
 
  private:

@@ -38,13 +38,24 @@ bool is_weight(const ggml_tensor* tensor, std::string_view name) {
   return weight && weight->name == name;
 }
 
+// A tensor of one value may be the scale of a weight, which multiplies its product. Or it is that of a cache,
+// which may be another layer's.
+std::optional<Weight> factor_applied(const ggml_tensor& factor) {
+  constexpr std::string_view kScale = ".scale";
+  std::optional<Weight> weight = layer_weight(&factor);
+  if (!weight || ggml_nelements(&factor) != 1) return weight;
+  if (weight->name.ends_with(".k_scale") || weight->name.ends_with(".v_scale")) return std::nullopt;
+  if (weight->name.ends_with(kScale)) weight->name.remove_suffix(kScale.size());
+  return weight;
+}
+
 std::optional<Weight> weight_applied(const ggml_tensor& node) {
   if (node.op == GGML_OP_MUL_MAT || node.op == GGML_OP_MUL_MAT_ID) return layer_weight(node.src[0]);
   // A stacked weight's separate biases are joined first.
   if (node.op == GGML_OP_ADD && node.src[1]->op == GGML_OP_CONCAT && layer_weight(node.src[1]->src[1]))
     return weight_applied(*node.src[0]);
-  if (node.op == GGML_OP_MUL || node.op == GGML_OP_ADD) return layer_weight(node.src[1]);
-  return std::nullopt;
+  if (node.op == GGML_OP_MUL) return factor_applied(*node.src[1]);
+  return node.op == GGML_OP_ADD ? layer_weight(node.src[1]) : std::nullopt;
 }
 
 bool is_unary(const ggml_tensor& node, ggml_unary_op op) {
@@ -200,6 +211,14 @@ class Finder {
     if (node_.op == GGML_OP_ADD && node_.src[1]->op != GGML_OP_NONE) named("h_nextn", output);
   }
 
+  // With a rotated cache, the node of that name is a sum of rotated values, and a later one turns it back.
+  void attention_result() {
+    named("kqv_out", attn);
+    if (node_.op == GGML_OP_RESHAPE && rotation_in(*node_.src[0]) &&
+        std::string_view(node_.src[0]->src[1]->name).starts_with("kqv_out"))
+      add(attn, &node_);
+  }
+
   void read(const Attention& m, Stage out) {
     weighted("attn_q", q_proj);
     weighted("attn_k", k_proj);
@@ -218,7 +237,7 @@ class Finder {
     if (turned == "attn_q" || turned == "attn_q_norm") add(q_rope, &node_);
     if (turned == "attn_k" || turned == "attn_k_norm") add(k_rope, &node_);
 
-    named("kqv_out", attn);
+    attention_result();
     named("attn_pregate", attn);
     // Elsewhere attn_out is a product, or the residual stream.
     if (m.gate && (node_.op == GGML_OP_RESHAPE || node_.op == GGML_OP_CONT)) named("attn_out", attn);
@@ -253,7 +272,7 @@ class Finder {
       const int64_t head = node_.ne[0];  // the whole head, or its rotary channels
       if (head >= rotary) add(q_rope, Part{head, head - rotary, rotary, own, heads, own + rotary});
     }
-    named("kqv_out", attn);
+    attention_result();
     weighted("attn_output", out);
   }
 
@@ -397,7 +416,8 @@ class Finder {
       add(expert_weights, node_.src[2], Tap::experts);
     if (node_.op != GGML_OP_MUL) return;
     const ggml_tensor* by = node_.src[1];
-    if (by->op == GGML_OP_GET_ROWS && by->src[0]->op == GGML_OP_REPEAT &&
+    // In other models, a tensor of that name is a part of the weights.
+    if (!m.rule.factors.empty() && by->op == GGML_OP_GET_ROWS && by->src[0]->op == GGML_OP_REPEAT &&
         is_weight(by->src[0]->src[0], "ffn_down_exps.scale")) {
       add(expert_weights, by, Tap::expert_factors);
       progress_.factors = true;
@@ -431,6 +451,15 @@ Stage result_of(const Sublayer& sublayer, size_t branch) {
 }
 
 bool runs(const ggml_tensor& node) { return (node.flags & GGML_TENSOR_FLAG_COMPUTE) != 0; }
+
+std::optional<Rotation> rotation_in(const ggml_tensor& node) {
+  if (node.op != GGML_OP_MUL_MAT) return std::nullopt;
+  const std::string_view matrix = node.src[0]->name;
+  const auto size = static_cast<int>(node.src[0]->ne[0]);
+  if (matrix.find("k_rot") != std::string_view::npos) return Rotation{k_cache, size};
+  if (matrix.find("v_rot") != std::string_view::npos) return Rotation{v_cache, size};
+  return std::nullopt;
+}
 
 std::vector<Tap> GraphReader::taps_at(const ggml_tensor& node) {
   if (is_lookup(node)) {

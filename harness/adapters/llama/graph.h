@@ -43,6 +43,14 @@ Stage result_of(const Sublayer& sublayer);
 // A graph holds a branch for each kind of input, and the callback is shown those that are skipped too.
 bool runs(const ggml_tensor& node);
 
+// Before llama.cpp quantises keys or values, it multiplies each run of `size` channels by the orthonormal
+// Walsh-Hadamard matrix. It does the same to the queries, and undoes it in the result of the attention.
+struct Rotation {
+  Stage cache;
+  int size;
+};
+std::optional<Rotation> rotation_in(const ggml_tensor& node);
+
 // llama.cpp leaves many nodes unnamed and renames others from family to family, so a node is known by the
 // weight that it applies wherever it has one, and else by its name or its operation.
 class GraphReader {
@@ -52,6 +60,8 @@ class GraphReader {
   // Call it on the nodes that run, in their order. A later tap of a tensor replaces an earlier one, as
   // when a bias follows a product.
   std::vector<Tap> taps_at(const ggml_tensor& node);
+
+  int layer() const { return progress_.layer; }
 
   // What the earlier nodes of a layer have shown.
   struct Progress {

@@ -1,9 +1,13 @@
 #include "harness/adapters/llama/kernels.h"
 
+#include <dlfcn.h>
 #include <ggml-cpp.h>
+#include <ggml-cpu.h>
 
 #include <cmath>
 #include <new>
+
+#include "core/error.h"
 
 namespace firstdiff::llama {
 namespace {
@@ -46,7 +50,27 @@ class Experiment {
 
 constexpr int64_t kHeadSize = 64;
 
+// The back end may be a module that ggml chose for this processor, so the plugin cannot link to it. Any
+// function that it hands out leads to its file.
+void* cpu_symbol(const char* name) {
+  ggml_backend_reg_t cpu =
+      ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
+  Dl_info place{};
+  const bool found =
+      dladdr(ggml_backend_reg_get_proc_address(cpu, "ggml_backend_set_n_threads"), &place) != 0;
+  void* library = found ? dlopen(place.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : nullptr;
+  void* symbol = library ? dlsym(library, name) : nullptr;
+  if (!symbol) throw AdapterError(std::string("this llama.cpp's CPU back end has no ") + name);
+  return symbol;
+}
+
 }  // namespace
+
+ggml_type input_type_for(ggml_type weights) {
+  static const auto kTraits =
+      reinterpret_cast<decltype(&ggml_get_type_traits_cpu)>(cpu_symbol("ggml_get_type_traits_cpu"));
+  return kTraits(weights)->vec_dot_type;
+}
 
 // With ‖x‖² = ε, the floor gives a length of 1, and the root gives 0.71.
 bool l2_norm_has_floor() {

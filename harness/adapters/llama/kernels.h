@@ -1,8 +1,14 @@
-// A graph names its operations, and only their kernels say how they compute. These run a CPU kernel on an
-// input that tells the known ways apart. llama.cpp's back ends must be loaded.
+// A graph names its operations, and only their kernels say how they compute. These ask the CPU back end, or
+// run its kernel on an input that tells the known ways apart. llama.cpp's back ends must be loaded.
 #pragma once
 
+#include <ggml.h>
+
 namespace firstdiff::llama {
+
+// The type to which a product converts its input, by that of its weights or its cache. The kernels for
+// repacked weights take the same.
+ggml_type input_type_for(ggml_type weights);
 
 // ggml_l2_norm divides by max(‖x‖, ε), not by √(‖x‖² + ε).
 bool l2_norm_has_floor();

@@ -143,7 +143,13 @@ Probed probe(const LoadedModel& loaded, const Model& model, const Schema& table,
              const Settings& settings) {
   Departures departures(model, table);
   Taps taps(model, table);
-  taps.watch = [&](const ggml_tensor& node) { departures.see(node); };
+  CacheForms caches = cache_forms(model, table, settings);
+  taps.watch = [&](const ggml_tensor& node, int layer) {
+    departures.see(node);
+    const std::optional<Rotation> rotation = rotation_in(node);
+    if (rotation && caches.contains({layer, rotation->cache}))
+      caches[{layer, rotation->cache}].rotation = rotation->size;
+  };
   // llama.cpp chooses LongRoPE's factors by the size of the context.
   const bool sized = any_rope(model, [](const Rope& rope) { return !rope.long_frequencies.empty(); });
   Session session(loaded, sized ? config.sequences : 1, std::max(3, sized ? config.context : 0), settings,
@@ -158,7 +164,7 @@ Probed probe(const LoadedModel& loaded, const Model& model, const Schema& table,
   // The ends of a vocabulary hold special tokens, whose embeddings may be zero.
   const std::vector<std::byte> after_one = run({model.vocab / 2});
   const std::vector<std::byte> after_three = run({model.vocab / 3, model.vocab / 4});
-  if (!settings.read_state) return {departures.conventions()};
+  if (!settings.read_state) return {departures.conventions(), caches};
 
   const SavedLayout layout = find_layout(after_three, model, table);
   SavedLayout transposed = layout;
@@ -166,7 +172,7 @@ Probed probe(const LoadedModel& loaded, const Model& model, const Schema& table,
   check_copies(read_saved_state(after_three, model, table, layout), shown, table);
   check_matrices(read_saved_state(after_one, model, table, layout),
                  read_saved_state(after_one, model, table, transposed), shown, table);
-  return {departures.conventions(), layout};
+  return {departures.conventions(), caches, layout};
 }
 
 }  // namespace firstdiff::llama

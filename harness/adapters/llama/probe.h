@@ -1,18 +1,20 @@
 // Learns what this build of llama.cpp does, by running three tokens in a context of their own.
 //
 // llama.cpp's graph and its saved form are internal, and change between releases. So the plugin takes its
-// conventions from the graph that runs, and checks its own reading of the saved states against that graph.
+// conventions and rotations from the graph that runs, and checks its own reading of the saved states against
+// that graph.
 #pragma once
 
 #include <optional>
 
-#include "harness/adapters/llama/saved_state.h"
+#include "harness/adapters/llama/caches.h"
 #include "harness/adapters/llama/session.h"
 
 namespace firstdiff::llama {
 
 struct Probed {
   std::vector<std::string> conventions;
+  CacheForms caches;
   std::optional<SavedLayout> layout;  // none with read-state=off
 };
 

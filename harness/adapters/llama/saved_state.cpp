@@ -1,12 +1,12 @@
 #include "harness/adapters/llama/saved_state.h"
 
-#include <ggml.h>
-
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <stdexcept>
 
 #include "harness/adapters/llama/settings.h"
+#include "harness/adapters/llama/types.h"
 
 namespace firstdiff::llama {
 namespace {
@@ -21,6 +21,11 @@ struct Misfit : std::runtime_error {
 
 void require(bool holds, const char* otherwise) {
   if (!holds) throw Misfit(otherwise);
+}
+
+Tensor in_floats(const TensorView& stored) {
+  return is_quantised(stored.dtype) ? Tensor::from_values(DType::f32, stored.shape, stored.values())
+                                    : Tensor::copy_of(stored);
 }
 
 class Cursor {
@@ -41,22 +46,24 @@ class Cursor {
     return value;
   }
   DType type() {
-    const auto type = read();
-    require(type == GGML_TYPE_F32 || type == GGML_TYPE_F16 || type == GGML_TYPE_BF16, "a type is unknown");
-    return type == GGML_TYPE_F32 ? DType::f32 : type == GGML_TYPE_F16 ? DType::f16 : DType::bf16;
+    const std::optional<DType> dtype = from_ggml(read());
+    require(dtype.has_value(), "a type is unknown");
+    return *dtype;
   }
   // A type and a row's size in bytes, then the rows.
   Tensor rows(int64_t count, int64_t width) {
     const DType dtype = type();
-    require(read<int64_t>() == byte_size(dtype, width), "a row has the wrong size");
-    return Tensor::copy_of({dtype, {count, width}, take(byte_size(dtype, count * width))});
+    require(width % info(dtype).block_elements == 0 && read<int64_t>() == byte_size(dtype, width),
+            "a row has the wrong size");
+    return in_floats({dtype, {count, width}, take(byte_size(dtype, count * width))});
   }
   // A type, an element's size and the width, then the columns.
   Tensor columns(int64_t count, int64_t width) {
     const DType dtype = type();
-    require(read() == byte_size(dtype, 1), "an element has the wrong size");
+    require(info(dtype).block_elements == 1 && read() == byte_size(dtype, 1),
+            "an element has the wrong size");
     require(read() == width, "a row has the wrong size");
-    return Tensor::copy_of({dtype, {width, count}, take(byte_size(dtype, count * width))});
+    return in_floats({dtype, {width, count}, take(byte_size(dtype, count * width))});
   }
 
  private:
@@ -144,7 +151,11 @@ void read_cache(Cursor& in, SavedLayout layout, Cache& cache) {
     const uint32_t by_column = in.read();
     require(by_column <= 1, "its values are stored in an unknown order");
     require(in.read() == cache.keys.size(), "its cache has the wrong number of layers");
-    if (layout.rotations) require(in.read<uint64_t>() == 0, "its keys or values are stored rotated");
+    // Only the graph tells whether they are applied: latent attention has a size, and no rotation.
+    for (int i = 0; i < (layout.rotations ? 2 : 0); ++i) {
+      const uint32_t size = in.read();
+      require(size == 0 || (size >= 32 && std::has_single_bit(size)), "a rotation has an unknown size");
+    }
     for (const auto& [layer, stages] : cache.keys) {
       int64_t width = 0, first = 0;
       for (const StageInfo* stage : stages) width += stage->width();

@@ -27,9 +27,9 @@ struct SavedLayout {
 // length. Throws AdapterError if there is none.
 SavedLayout find_layout(std::span<const std::byte> saved, const Model& model, const Schema& table);
 
-// With the table's shapes. A sequence with no tokens has caches of no rows, and no other state. A cache with
-// a window has only its last positions. Throws AdapterError if the bytes have another layout, and
-// std::runtime_error if the cells contradict each other.
+// With the table's shapes. A quantised cache is decoded to f32. A sequence with no tokens has caches of no
+// rows, and no other state. A cache with a window has only its last positions. Throws AdapterError if the
+// bytes have another layout, and std::runtime_error if the cells contradict each other.
 States read_saved_state(std::span<const std::byte> saved, const Model& model, const Schema& table,
                         SavedLayout layout);
 

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "harness/adapters/llama/types.h"
 
 namespace firstdiff::llama {
 namespace {
@@ -60,10 +61,6 @@ std::string why_not_loaded() {
                      ggml_version(), message.substr(name, message.find(';', name) - name));
 }
 
-ggml_type to_ggml(DType type) {
-  return type == DType::f32 ? GGML_TYPE_F32 : type == DType::f16 ? GGML_TYPE_F16 : GGML_TYPE_BF16;
-}
-
 // Snapshots of a recurrent state are experimental, so the user's llama.cpp may not have them.
 void ask_for_snapshots(auto& params, [[maybe_unused]] int count) {
   if constexpr (requires { params.n_rs_seq; }) params.n_rs_seq = count;
@@ -85,8 +82,8 @@ llama_context_params context_params(int sequences, int context, const Settings& 
   params.n_threads = params.n_threads_batch = settings.threads;
   params.flash_attn_type =
       settings.flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
-  params.type_k = to_ggml(settings.key_cache);
-  params.type_v = to_ggml(settings.value_cache);
+  params.type_k = to_ggml(settings.key_cache).value();
+  params.type_v = to_ggml(settings.value_cache).value();
   params.kv_unified = settings.unified_cache;
   params.swa_full = settings.full_windows;
   ask_for_snapshots(params, settings.rollback_snapshots);

@@ -2,14 +2,20 @@
 
 #include <fmt/format.h>
 
+#include <array>
 #include <charconv>
 
 #include "core/error.h"
+#include "harness/adapters/llama/types.h"
 
 namespace firstdiff::llama {
 namespace {
 
 constexpr std::string_view kUseKnownRelease = "Use b9222 or the copy in llama-cpp-python 0.3.38";
+
+// Those that llama.cpp's own programs offer.
+constexpr std::array kCacheTypes{DType::f32,  DType::f16,  DType::bf16, DType::f8_e4m3, DType::q8_0,
+                                 DType::q5_1, DType::q5_0, DType::q4_1, DType::q4_0,    DType::iq4_nl};
 
 struct Option {
   const std::string& key;
@@ -23,9 +29,13 @@ struct Option {
     return value == "on";
   }
   DType type() const {
-    const auto parsed = parse_float_type(value);
-    if (!parsed || parsed == DType::f64) refuse("f16, bf16 or f32");
-    return *parsed;
+    std::vector<std::string_view> names;
+    for (const DType dtype : kCacheTypes) {
+      if (!to_ggml(dtype)) continue;
+      if (value == info(dtype).name || parse_float_type(value) == dtype) return dtype;
+      names.push_back(info(dtype).name);
+    }
+    refuse(fmt::format("one of this llama.cpp's cache types: {}", fmt::join(names, ", ")));
   }
   int number(int least, int most) const {
     int parsed = 0;

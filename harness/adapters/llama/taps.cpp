@@ -75,7 +75,7 @@ bool Taps::callback(ggml_tensor* node, bool ask, void* taps) noexcept {
   try {
     if (ask) {
       if (!runs(*node)) return false;
-      if (self.watch) self.watch(*node);
+      if (self.watch) self.watch(*node, self.reader_.layer());
       self.asked_ = self.reader_.taps_at(*node);
       return !self.asked_.empty();
     }

@@ -24,8 +24,8 @@ class Taps {
   // llama.cpp's `cb_eval`, with a Taps as its user data.
   static bool callback(ggml_tensor* node, bool ask, void* taps) noexcept;
 
-  // If set, it sees every node that runs, before it runs.
-  std::function<void(const ggml_tensor&)> watch;
+  // If set, it sees every node that runs, before it runs, with the layer that the graph has reached.
+  std::function<void(const ggml_tensor&, int layer)> watch;
 
   // Sends and forgets all that one decode call showed, but for the logits. `batch` has the pieces' tokens.
   // Throws AdapterError if the graph does not show which tokens it ran.
