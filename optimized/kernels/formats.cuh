@@ -176,7 +176,8 @@ struct QuantisedFormat {
   static constexpr Scales kScales = coding_of(type).scales;
   static constexpr bool kMinimum = coding_of(type).minimum;
 
-  static constexpr bool kQuantised = true, kWide = kBits > 5;
+  static constexpr bool kQuantised = true;
+  static constexpr bool kWide = kBits > 5 || kLevels != Levels::integers;  // a table takes registers too
   static constexpr int kChunk = QuantisedChunk::kValues;
   using Chunk = QuantisedChunk;
 
