@@ -15,8 +15,10 @@ namespace {
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-Rig mutant(const std::string& model, const std::string& fault, int layer = kNoLayer) {
+Rig mutant(const std::string& model, const std::string& fault, int layer = kNoLayer,
+           const char* kv_cache = nullptr) {
   EngineConfig config = settings(model);
+  if (kv_cache) config.options["kv_cache"] = kv_cache;
   config.fault = fault;
   config.fault_layer = layer;
   return {faults::create_mutant(config)};
@@ -56,7 +58,8 @@ TEST_P(Faults, FirstShowWhereTheCatalogueSaysInAnyLayer) {
   const faults::Fault& fault = *std::ranges::find(faults::catalogue(), GetParam(), &faults::Fault::name);
   const Model model = load_model(settings(fault.needs.preset).model);
   const Schema table = reference::schema_of(model);
-  const std::vector<Tensors> clean = two_prefills_and_a_decode(mutant(fault.needs.preset, ""), table);
+  const std::vector<Tensors> clean =
+      two_prefills_and_a_decode(mutant(fault.needs.preset, "", kNoLayer, fault.needs.kv_cache), table);
   const auto layers = static_cast<int>(model.layers.size());
 
   std::vector<int> suited;
@@ -100,7 +103,8 @@ TEST(EngineFaults, CanBePlantedInEveryHybridThatTheySuit) {
         EXPECT_NO_THROW(fault.convert ? fault.convert(converted) : void());
         for (gpu::Plan plan : plans) {
           const faults::PlanEdit& edit = plan.kind == gpu::PlanKind::decode ? fault.decode : fault.prefill;
-          EXPECT_NO_THROW(edit ? edit(plan, {layer, layers, scratch}) : void());
+          EXPECT_NO_THROW(edit ? edit(plan, {layer, layers, scratch, std::make_shared<Layer>(converted)})
+                               : void());
         }
         ++planted;
       }
@@ -124,6 +128,9 @@ TEST(EngineFaults, SayWhatWouldDoWhenTheyCannotBePlanted) {
   EXPECT_THAT([] { mutant("tiny:qwen3_5", "bad-cache-offset", 99); }, refusal("would do: 1, 4"));
   EXPECT_THAT([] { mutant("tiny:qwen3_5", "stale-token-shift"); }, refusal("tiny:rwkv6qwen2 would do"));
   EXPECT_THAT([] { mutant("tiny:qwen3_5", "logit-softcap-missing"); }, refusal("tiny:gemma2 would do"));
+  EXPECT_THAT([] { mutant("tiny:qwen3", "cache-scale-not-read"); }, refusal("tiny:qwen3:fp8 would do"));
+  EXPECT_THAT([] { mutant("tiny:qwen3:fp8", "cache-scale-not-read", 0, "q8_0"); },
+              refusal("needs kv_cache=fp8_e4m3"));
   EXPECT_THAT([] { mutant("tiny:qwen3_5", "spin", 1); }, refusal("no layer"));
   EXPECT_THAT([] { mutant("tiny:qwen3_5", "rope-on-gates"); }, refusal("did you mean 'rope-on-gate'"));
   EXPECT_THAT([] { mutant("tiny:qwen3_5", "something else"); },
