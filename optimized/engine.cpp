@@ -49,8 +49,8 @@ class CudaEngine : public Engine {
         .kernels = is_emulated() ? FD_EMULATED : FD_ON_GPU,
         .precision =
             fmt::format(R"({{"activations":"{0}","accumulate":"f32","kv_cache":"{1}","conv_state":"{0}",)"
-                        R"("shift_state":"{0}","recurrent_state":"f32","prefill":{{"weights":"{0}"}},)"
-                        R"("stages":{{"logits":{{"weights":"stored"}}}}}})",
+                        R"("shift_state":"{0}","recurrent_state":"f32","weights":"stored",)"
+                        R"("prefill":{{"weights":"{0}"}},"stages":{{"logits":{{"weights":"stored"}}}}}})",
                         activations, cache.empty() ? activations : cache),
         .capabilities = FD_CAN_SEQUENCES | FD_CAN_BATCH | FD_CAN_RESET | FD_CAN_FORK | FD_CAN_SNAPSHOT |
                         FD_CAN_ROLLBACK | FD_CAN_GENERATE,
