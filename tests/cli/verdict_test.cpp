@@ -174,6 +174,49 @@ TEST(OtherPresets, PassOrAreRefusedByName) {
   }
 }
 
+// Selftest's clean runs add most of these in bf16.
+TEST(QuantisedPresets, Pass) {
+  const Words names{"qwen3_5:q2_k", "qwen3_5:q3_k",      "qwen3_5:q5_k",   "qwen3_5:q4_k",  "qwen3_5:q6_k",
+                    "qwen3_5:q8_0", "qwen3_5:iq4_nl",    "qwen3_5:iq4_xs", "qwen3_5:mxfp4", "gpt_oss:mxfp4",
+                    "qwen3:fp8",    "qwen3:fp8-channel", "qwen3:fp8-block"};
+  const Words run = full() ? Words{"--scenario", "all"} : Words{"--tokens", "3,200", "--decode", "1"};
+  for (size_t i = 0; i < names.size(); ++i) {
+    for (const std::string& precision : precisions(i + 1)) expect_clean("tiny:" + names[i], precision, run);
+  }
+}
+
+// The first model has scales for its cache, the second has rings, and the third runs tokens again to roll
+// back.
+TEST(QuantisedCaches, PassInEveryStateScenario) {
+  const std::pair<std::string, std::string> cells[]{
+      {"tiny:qwen3:fp8", "fork"}, {"tiny:gemma3", "save-restore"}, {"tiny:qwen3_5:q4_0", "speculate"}};
+  size_t n = 0;
+  for (const std::string cache : {"kv_cache=q8_0", "kv_cache=fp8_e4m3"}) {
+    for (const auto& [model, scenario] : cells) {
+      for (const std::string& precision : precisions(n++))
+        expect_clean(model, precision, {"--engine-option", cache, "--scenario", full() ? "all" : scenario});
+    }
+    ++n;
+  }
+  expect_clean("tiny:kimi_linear", "bf16",
+               {"--engine-option", "kv_cache=fp8_e4m3", "--scenario", full() ? "all" : "prompt-2"});
+}
+
+// A quantised cache is still a copy, so it hides no fault in its rows' places, and none that comes after it.
+TEST(QuantisedCaches, LeaveOtherFaultsPlacedAndNamed) {
+  const std::pair<std::string, std::string> faults[]{
+      {"bad-cache-offset", "step 2, layer 0, k_cache: cache_offset"},
+      {"mask-top-left", "step 1, layer 0, attn: mask"}};
+  const Words caches{"kv_cache=q8_0", "kv_cache=fp8_e4m3"};
+  for (size_t f = 0; f < std::size(faults); ++f) {
+    for (const std::string& cache : full() ? caches : Words{caches[f]}) {
+      const Outcome run = firstdiff({"run", "--engine", "cuda-sim", "--model", "tiny:qwen3:fp8", "--json",
+                                     "--engine-option", cache, "--fault", faults[f].first});
+      EXPECT_EQ(run.first(), faults[f].second) << cache;
+    }
+  }
+}
+
 TEST(CleanTrainedModel, Passes) {
   const char* model = std::getenv("FIRSTDIFF_TRAINED_MODEL");
   if (!model) GTEST_SKIP() << "FIRSTDIFF_TRAINED_MODEL does not name a folder with SmolLM2-135M-Instruct";

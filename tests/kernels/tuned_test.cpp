@@ -80,12 +80,14 @@ Recipe with_real_heads(const std::string& preset) {
 
 class Subject {
  public:
-  Subject(const std::filesystem::path& path, DType precision, const std::string& fault = "")
+  Subject(const std::filesystem::path& path, DType precision, const std::string& fault = "",
+          const std::string& kv_cache = "")
       : launcher({.engine = "linked",
                   .precision = precision,
                   .options = gpu::options_from_environment(),
-                  .make = [fault](EngineConfig config) {
+                  .make = [fault, kv_cache](EngineConfig config) {
                     config.fault = fault;
+                    if (!kv_cache.empty()) config.options["kv_cache"] = kv_cache;
                     return faults::create_mutant(config);
                   }}) {
     if (!path.empty()) model = load_model(path);
@@ -98,8 +100,8 @@ class Subject {
   }
 
   // `changes` are keys of the preset's config.
-  Subject(const std::string& preset, const std::string& changes, DType precision)
-      : Subject(std::filesystem::path(), precision) {
+  Subject(const std::string& preset, const std::string& changes, DType precision, const std::string& kv_cache)
+      : Subject(std::filesystem::path(), precision, "", kv_cache) {
     write_changed_preset(preset, changes, folder_.path());
     model = load_model(folder_.path());
   }
@@ -247,6 +249,7 @@ struct TunedSetting {
   std::string name, preset;
   std::string changes;  // the members of a JSON object, as a format in which {0} is the head size
   Names ran, not_run;
+  std::string kv_cache;
 };
 
 void PrintTo(const TunedSetting& each, std::ostream* out) { *out << each.name; }  // NOLINT: gtest names it
@@ -263,6 +266,19 @@ const std::vector<TunedSetting> kTunedSettings{
      R"("num_hidden_layers": 1, "sliding_window": 5, "head_dim": {0}, "query_pre_attn_scalar": {0},
          "num_attention_heads": 2, "num_key_value_heads": 1)",
      {"attend_tiles", "attend_step", "norm_and_add<8>"}},
+    {.name = "q8_0_cache_in_a_long_window",
+     .preset = "tiny:gemma2",
+     .changes =
+         R"("num_hidden_layers": 1, "sliding_window": 70, "head_dim": {0}, "query_pre_attn_scalar": {0},
+         "num_attention_heads": 2, "num_key_value_heads": 2)",
+     .ran = {"attend_tiles", "attend_step", "copy_ring<8>"},
+     .kv_cache = "q8_0"},
+    {.name = "fp8_cache",
+     .preset = "tiny:qwen3",
+     .changes =
+         R"("num_hidden_layers": 1, "head_dim": {0}, "num_attention_heads": 2, "num_key_value_heads": 2)",
+     .ran = {"attend_tiles", "attend_step"},
+     .kv_cache = "fp8_e4m3"},
     {"doubled_beta",
      "tiny:olmo_hybrid",
      R"("num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": {0},
@@ -291,7 +307,7 @@ TEST_P(TunedSettings, PassTheJudgeWithTheSameBitsInAnyOrderAndWithoutTaps) {
   for (const Case& c : all) {
     SCOPED_TRACE(testing::Message() << "size " << c.size << ", " << info(c.precision).name);
     Subject subject(GetParam().preset, fmt::format(fmt::runtime("{{" + GetParam().changes + "}}"), c.size),
-                    c.precision);
+                    c.precision, GetParam().kv_cache);
     Probe probe;
     try_scenario_three_ways(subject, *c.scenario, probe);
     for (const std::string& kernel : GetParam().ran) probe.expect_ran(kernel);
@@ -320,7 +336,25 @@ TEST_P(TunedProducts, PassTheJudgeInEachKindOfWeight) {
   recipe.gguf = DType::q4_0;
   recipe.family = models::Family::qwen3_5;
   try_subject(Subject(recipe, DType::f16));
-  if (!full()) return;
+  if (!full() && sanitizer() != "_asan") return;  // which checks the alignment of the planes
+
+  using enum DType;
+  recipe = {.family = models::Family::qwen3_5_moe,
+            .layers = "A",
+            .hidden = 256,
+            .feed_forward = 512,
+            .experts = 3,
+            .expert_width = 256};
+  for (const DType type : {q3_k, q2_k, q4_k, q5_k, q6_k, q8_0, iq4_nl, iq4_xs, mxfp4}) {
+    SCOPED_TRACE(info(type).name);
+    recipe.gguf = type;
+    try_subject(Subject(recipe, bf16));
+    if (!full()) return;
+  }
+  for (const std::string name : {"fp8", "fp8-channel", "fp8-block"}) {
+    SCOPED_TRACE(name);
+    try_subject(Subject(models::recipe_of("tiny:qwen3:" + name), f16));
+  }
   // A bundle has no fixtures folder, and brings the first of these as extra data.
   const char* extra = std::getenv("FIRSTDIFF_EXTRA_DATA");
   int tried = 0;
