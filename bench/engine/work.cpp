@@ -23,6 +23,18 @@ double moved(double count, std::initializer_list<Rows> all) {
   return bytes;
 }
 
+// The same for caches, which may be in 8 bits.
+double cached(double count, std::initializer_list<SlotRows> caches) {
+  double bytes = 0;
+  for (const SlotRows& cache : caches) {
+    const CacheCoding::Kind kind = cache.coding.kind;
+    bytes += kind == CacheCoding::none
+                 ? moved(count, {cache.rows})
+                 : count * (kind == CacheCoding::q8_0 ? 1 + 2.0 / CacheCoding::kBlock : 1);
+  }
+  return bytes;
+}
+
 double stored_bytes(const Matrix& w, int rows) {
   return static_cast<double>(byte_size(w.type, static_cast<int64_t>(rows) * w.columns));
 }
@@ -93,13 +105,13 @@ struct Counter {
   }
   Work operator()(const RopeAndCache& p) const {
     const double head = 1.0 * p.batch.rows * p.head_size;
-    return {.state = moved(head * p.k.count, {p.k_cache.rows, p.v_cache.rows}),
+    return {.state = cached(head * p.k.count, {p.k_cache, p.v_cache}),
             .activations =
                 moved(head * p.q.count, {p.q.x, p.q.rotated.buffer}) + moved(head * p.k.count, {p.k.x, p.v})};
   }
   Work operator()(const Attend& p) const {
     const double rows = p.batch.rows, width = 1.0 * p.map.heads * p.head_size;
-    return {.state = moved((position + rows) * p.map.sources * p.head_size, {p.k_cache.rows, p.v_cache.rows}),
+    return {.state = cached((position + rows) * p.map.sources * p.head_size, {p.k_cache, p.v_cache}),
             .activations = moved(rows * width, {p.q, p.gate, p.out.buffer, p.gated.buffer}),
             .flops = 4 * width * rows * (position + (rows + 1) / 2)};
   }

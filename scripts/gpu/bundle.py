@@ -17,7 +17,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 MOST_BYTES = 40_000_000  # so that it and a checkout fit where only 64 MiB may be sent
 SCRIPTS = ("prove.py", "checks.py", "logbook.py", "results.py", "peer.py")
-K_QUANTS = "oracles/qwen3_5_q4_k_m/model.gguf"  # no preset has these types
+K_QUANTS = "oracles/qwen3_5_q4_k_m/model.gguf"  # a mix of types, from llama.cpp's quantiser
 PROGRAMS = (
     "bin/firstdiff",
     "lib/firstdiff/firstdiff-guard",

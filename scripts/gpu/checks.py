@@ -33,6 +33,9 @@ PRESETS = (
     "kimi_linear",
     "nemotron_h:latent",
 )
+GGUF_TYPES = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q8_0", "iq4_nl", "iq4_xs", "mxfp4")
+FOLDER_FORMATS = ("qwen3:fp8", "qwen3:fp8-channel", "qwen3:fp8-block", "gpt_oss:mxfp4")
+CACHES = ("q8_0", "fp8_e4m3")
 TEST_FILTERS = {
     "ptx": "Ptx.*",
     "expf": "PtxExp.*",
@@ -91,6 +94,13 @@ class Checks:
             run = partial(self.judge_engine, self.folder(preset), scenario, threads=4)
             return Check(f"real-size/{name}", run, (preset,), falls_back=True)
 
+        def of_cache(name: str, model: str | Path, scenario: str, cache: str, *presets: str) -> Check:
+            def run(row: str, options: list[str]) -> list[Row]:
+                threads = 4 if presets else 1
+                return self.judge_engine(model, scenario, row, [*options, f"kv_cache={cache}"], threads)
+
+            return Check(f"{name}-{cache}", run, presets, falls_back=bool(presets))
+
         def of_transformers(preset: str, precision: str) -> Check:
             run = partial(self.judge_transformers, preset, precision)
             return Check(f"transformers/{preset}-{precision}", run, (preset,))
@@ -100,12 +110,25 @@ class Checks:
             return Check(f"speed/{preset}", run, (preset,), falls_back=True)
 
         first = [of_real_size(each, SMALL, each) for each in ("basic", "repeat", "taps-off")]
-        first.append(of_real_size("q4_0", f"{SMALL}:q4_0", "basic"))
+        first += [of_real_size(each, f"{SMALL}:{each}", "basic") for each in ("q4_0", "q4_k", "fp8-block")]
+        first += [of_cache("real-size/cache", self.folder(SMALL), "basic", each, SMALL) for each in CACHES]
         first += [Check(f"kernels/{name}", partial(self.test, each)) for name, each in TEST_FILTERS.items()]
         scenarios = "prompt-2" if self.rehearsal else "all"
         first += [
             Check(f"presets/{name}", partial(self.judge_engine, f"tiny:{name}", scenarios))
             for name in PRESETS
+        ]
+        first += [
+            Check(
+                f"formats/{name}",
+                partial(self.judge_engine, f"tiny:{name}", "prompt-2" if self.rehearsal else "basic"),
+            )
+            for name in (*(f"qwen3_5:{each}" for each in GGUF_TYPES), *FOLDER_FORMATS)
+        ]
+        first += [
+            of_cache(f"caches/{name}", f"tiny:{name}", scenarios, cache)
+            for name in ("qwen3:fp8", "gpt_oss")
+            for cache in CACHES
         ]
 
         peers = [of_transformers(SMALL, "bf16")]
@@ -119,7 +142,9 @@ class Checks:
         speed = [
             of_speed(LARGE, decode=0.70, prefill=0.45),
             of_speed(f"{LARGE}:q4_0", decode=0.50),
+            of_speed(f"{LARGE}:q4_k"),
             of_speed(SMALL),
+            of_speed(f"{SMALL}:fp8-block"),
         ]
         speed.append(Check("speed/transformers", self.time_transformers, (LARGE,)))
         for preset in (LARGE, f"{LARGE}:q4_0"):
@@ -157,7 +182,8 @@ class Checks:
         return self.scratch / "models" / preset.replace(":", "-")
 
     def write_model(self, preset: str, end: float) -> Outcome:
-        small = preset.replace(SMALL, "tiny:qwen3_5").replace(LARGE, "tiny:qwen3_5")
+        family = "tiny:qwen3" if "fp8" in preset else "tiny:qwen3_5"
+        small = preset.replace(SMALL, family).replace(LARGE, family)
         command: Command = [
             self.program,
             "make-model",
