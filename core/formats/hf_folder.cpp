@@ -18,6 +18,9 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
+// A quantised model has up to four tensors for each matrix of each expert.
+constexpr size_t kIndexedTensors = 4 * limits::kTensors;
+
 // A dangling link counts, so that the error is about the file that it should lead to.
 bool is_listed(const fs::path& path) {
   std::error_code ignored;
@@ -49,8 +52,8 @@ std::map<std::string, std::set<std::string>> read_index(const fs::path& path) {
   const json index = read_json_file(path);
   const auto map = index.find("weight_map");
   if (map == index.end() || !map->is_object()) throw InputError(path, "there is no weight_map object");
-  if (map->size() > limits::kTensors) {
-    throw InputError(path, fmt::format("{} tensors are over the limit of {}", map->size(), limits::kTensors));
+  if (map->size() > kIndexedTensors) {
+    throw InputError(path, fmt::format("{} tensors are over the limit of {}", map->size(), kIndexedTensors));
   }
   std::map<std::string, std::set<std::string>> shards;
   for (const auto& [name, value] : map->get_ref<const json::object_t&>()) {

@@ -34,7 +34,8 @@ class JoinedRows : public Codec {
     const Quantisation* first = pieces_[0].quantisation();
     const auto is_alike = [&](const TensorView& piece) {
       const Quantisation* own = piece.quantisation();
-      return own && own->name == first->name && own->group == first->group && own->groups == first->groups;
+      return own == first ||
+             (own && own->name == first->name && own->group == first->group && own->groups == first->groups);
     };
     return first && std::ranges::all_of(pieces_, is_alike) ? first : nullptr;
   }

@@ -67,8 +67,8 @@ def _input_format(module: Any, path: str, who: str) -> str | None:
     ):
         return f"{'fp8_e4m3' if own.type == 'float' else 'int8'}:{own.group_size or 'row'}"
     raise InputError(
-        f"{who} cannot declare how the activations of {path} are quantised: it knows only a product's input in "
-        "8 bits, with a dynamic scale for each token or group"
+        f"{who} cannot declare how the activations of {path} are quantised: it knows only a product's "
+        "input in 8 bits, with a dynamic scale for each token or group"
     )
 
 

@@ -5,6 +5,7 @@ usage: python tests/python/makers.py FORMAT MODEL FOLDER, which quantises the la
 Weights are rounded to the nearest level, with no calibration. makers.txt lists the libraries.
 """
 
+import copy
 import functools
 import importlib
 import importlib.machinery
@@ -322,7 +323,10 @@ def quantise_folder(form, source, folder, chosen=lambda name: True):
             path = name.removesuffix(".weight")
             modules[path] = form.quantise(tensors.pop(name))
             tensors |= {f"{path}.{suffix}": x for suffix, x in modules[path].items()}
-    write_folder(folder, json.loads((source / "config.json").read_text()) | form.settings, tensors)
+    config = json.loads((source / "config.json").read_text()) | copy.deepcopy(form.settings)
+    if form.library == "compressed_tensors":
+        config["quantization_config"]["config_groups"]["group_0"]["targets"] = list(modules)
+    write_folder(folder, config, tensors)
     for file in source.glob("tokenizer*"):
         shutil.copy(file, folder)
     return modules

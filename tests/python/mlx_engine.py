@@ -125,7 +125,5 @@ class MlxLlamaEngine:
         for index, cache in enumerate(self.cache):
             for stage, rows in (("k_cache", cache.keys), ("v_cache", cache.values)):
                 if isinstance(cache, QuantizedKVCache):
-                    rows = mx.dequantize(
-                        *rows, group_size=cache.group_size, bits=cache.bits, dtype=mx.float32
-                    )
+                    rows = mx.dequantize(*rows, group_size=cache.group_size, bits=cache.bits)
                 self.send(f"layers.{index}.{stage}", rows[0, :, : cache.offset].swapaxes(0, 1))

@@ -117,7 +117,7 @@ def convert(source, folder, **options):
     return folder
 
 
-@pytest.mark.parametrize("preset", IN_MLX)
+@pytest.mark.parametrize("preset", [*IN_MLX, "tiny:gpt_oss:mxfp4"])
 def test_a_conversion_by_mlx_is_the_same_model(preset, tmp_path):
     source = firstdiff.make_model(preset, tmp_path / "source")
     report = firstdiff.weights(source, convert(source, tmp_path / "mlx"))
@@ -126,6 +126,20 @@ def test_a_conversion_by_mlx_is_the_same_model(preset, tmp_path):
         assert "selection_bias" in str(report)
     else:
         report.assert_passed()
+
+
+def test_a_conversion_of_llama4_is_the_same_model(tmp_path):
+    """mlx-lm has its experts only in the multimodal checkpoint."""
+    from safetensors.numpy import load_file, save_file
+
+    source = firstdiff.make_model("tiny:llama4", tmp_path / "source")
+    file = source / "model.safetensors"
+    tensors = {f"language_model.{name}": x.copy() for name, x in load_file(file).items()}
+    file.unlink()
+    save_file(tensors, file)
+    text = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps({"model_type": "llama4", "text_config": text}))
+    firstdiff.weights(source, convert(source, tmp_path / "mlx")).assert_passed()
 
 
 # Between them they have every way in which mlx-lm stores a matrix.

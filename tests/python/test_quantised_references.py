@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import FULL
+from support import FULL, changed_model
 
 import firstdiff
 
@@ -62,6 +62,34 @@ def test_a_type_with_no_family_gets_the_exact_weights(kind, tmp_path):
 @pytest.mark.parametrize("preset", ["tiny:qwen3:fp8-block", "tiny:gpt_oss:mxfp4"])
 def test_the_two_references_agree(preset):
     firstdiff.run(preset, "reference", reference="transformers", precision="f32", decode=1).assert_passed()
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs"), [("fp8-tensor", None), ("ct-w8a8", "int8:row"), ("ct-fp8-dynamic", "fp8_e4m3:row")]
+)
+def test_the_engine_declares_what_it_sees(name, inputs, tmp_path):
+    from firstdiff.transformers import TransformersEngine
+
+    pytest.importorskip("accelerate")
+    pytest.importorskip("compressed_tensors")
+    folder, declared = tmp_path / "quantised", []
+    makers.quantise_folder(
+        makers.FORMATS[name], firstdiff.make_model("tiny:qwen3", tmp_path / "source"), folder
+    )
+
+    def engine(config):
+        made = TransformersEngine(config)
+        declared.append(made.info.precision.get("layers", {}).get("3", {}).get("matmul_input"))
+        return made
+
+    firstdiff.run(folder, engine, precision="f32", decode=1).assert_passed()
+    assert declared == [inputs]
+
+
+def test_the_engine_refuses_weights_that_stay_quantised(tmp_path):
+    folder = changed_model("tiny:qwen3", tmp_path, quantization_config={"quant_method": "awq"})
+    with pytest.raises(firstdiff.InputError, match="not those of awq"):
+        firstdiff.run(folder, "transformers")
 
 
 def test_quantised_weights_without_settings_are_never_cast(tmp_path):
