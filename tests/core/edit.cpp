@@ -33,9 +33,10 @@ std::string gguf_value(const json& value) {
 
 void align(std::string& bytes) { bytes.resize((bytes.size() + 31) / 32 * 32); }
 
+// An f64 tensor is written as I64, so that tests have a type that cannot be read.
 std::string gguf_file(const Checkpoint& checkpoint) {
   const std::map<DType, uint32_t> types{{DType::f32, 0},   {DType::f16, 1},  {DType::q4_k, 12},
-                                        {DType::q6_k, 14}, {DType::f64, 28}, {DType::bf16, 30}};
+                                        {DType::q6_k, 14}, {DType::f64, 27}, {DType::bf16, 30}};
   std::string header = "GGUF" + bytes_of(uint32_t{3}, uint64_t{checkpoint.tensors.size()},
                                          uint64_t{checkpoint.settings->size()});
   for (const auto& item : checkpoint.settings->items()) {

@@ -207,7 +207,7 @@ TEST(Refuse, TensorsThatWouldBeIgnored) {
 
 TEST(Refuse, GgufTensorsOfAnotherTypeOrMeaning) {
   EXPECT_THAT(Edit("qwen3_gguf").put("output_norm.weight", {64}, 1, DType::f64).error(),
-              HasSubstr("tensor 'output_norm.weight' has type F64, which is not supported"));
+              HasSubstr("tensor 'output_norm.weight' has type I64, which is not supported"));
   EXPECT_THAT(Edit("qwen3_5_mtp_gguf").put("blk.1.ssm_a", {6}, 0.5).error(), HasSubstr("must be negative"));
   EXPECT_THAT(Edit("llama3_rope_gguf").put("rope_freqs.weight", {8}, 0).error(),
               HasSubstr("must be positive"));
