@@ -134,6 +134,7 @@ std::string declare_arithmetic(const Model& model, const Settings& settings, con
   }
   // The fused scans go token by token.
   json precision{{"activations", "f32"}, {"chunk", 1}, {"rope", "stepped"}};
+  if (settings.gpu_layers == 0) precision["weights"] = "stored";
   add_with_exceptions(precision, declared);
   return precision.dump();
 }
