@@ -140,7 +140,8 @@ void propose_clipped_cache(Rivals& rivals, Site site, const Quantiser& quantiser
   if (!(limit > 0 && limit < largest)) return;
   const std::string where = fmt::format("{:.4g}, while its values reach {:.4g}", limit, largest);
   add(where, [limit](Matrix& rows) { clip(rows, limit); });
-  if (quantiser.rule != Quantiser::float8) return;
+  // Under another scale, the largest value may merely have been rounded down.
+  if (quantiser.rule != Quantiser::float8 || limit > (1 - 2 * float8_of(quantiser).u) * largest) return;
   const double scale = limit / float8_of(quantiser).largest;
   add(fmt::format("{}, as with a scale of {:.4g}", where, scale), [](Matrix&) {}).declare =
       [scale](Arithmetic& arithmetic) { arithmetic.cache.value().scales = {scale}; };

@@ -361,7 +361,12 @@ std::map<int, std::array<Arithmetics, 3>> Precision::by_layer(const Schema& sche
 
 std::string Precision::summary() const {
   const std::string prefill = types_in(in(Phase::prefill)), decode = types_in(in(Phase::decode));
-  return prefill == decode ? prefill : fmt::format("{} prefill and {} decode", prefill, decode);
+  std::string text = prefill == decode ? prefill : fmt::format("{} prefill and {} decode", prefill, decode);
+  std::set<std::string> caches;
+  for (const Arithmetic& each : in(Phase::unknown)) {
+    if (each.cache) caches.insert(each.cache->name);
+  }
+  return caches.empty() ? text : fmt::format("{} with {} caches", text, fmt::join(caches, " and "));
 }
 
 Precision Precision::of(DType activations) {

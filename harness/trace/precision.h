@@ -81,7 +81,8 @@ class Precision {
 
   const std::string& json_text() const { return text_; }
   DType activations() const { return activations_; }
-  // The activations as they work out in both phases: "bf16", or "bf16 prefill and f32 decode".
+  // The activations as they work out in both phases: "bf16", or "bf16 prefill and f32 decode". Quantised
+  // caches follow.
   std::string summary() const;
   const Arithmetics& in(Phase phase) const {
     return phases_[static_cast<size_t>(phase)];

@@ -135,10 +135,36 @@ TEST(Precision, TheMostSpecificSettingWins) {
   EXPECT_EQ(decode.of(Stage::mlp_out).matmul_input->block, 256);
 }
 
+TEST(Precision, ACacheIsQuantisedByStageAndByLayer) {
+  const Precision p = Precision::parse(R"({"activations": "bf16", "kv_cache": "q8_0", "kv_rotation": 16,
+      "stages": {"v_cache": "f16"}, "layers": {"0": {"kv_cache": "f32"},
+      "1-2": {"stages": {"v_cache": {"kv_cache": "fp8_e4m3", "kv_scale": 0.5}}, "decode": {"matmul_input": "fp8_e4m3:128"}}}})"_json,
+                                       "test");
+  const Arithmetics& whole = p.in(Phase::decode);
+  EXPECT_EQ(whole.of(Stage::k_cache).cache.value().rotation, 16);
+  EXPECT_EQ(whole.of(Stage::k_cache).type, DType::bf16);
+  EXPECT_EQ(whole.of(Stage::v_cache).cache, std::nullopt);
+  EXPECT_EQ(whole.of(Stage::v_cache).type, DType::f16);
+  EXPECT_EQ(whole.of(Stage::attn).cache, std::nullopt);
+  EXPECT_EQ(p.summary(), "bf16 with q8_0 caches");
+
+  const auto layers = p.by_layer(reference::schema_of(open_model("tiny:llama")));
+  const auto of = [&](int layer, Phase phase, Stage stage) {
+    return layers.at(layer)[static_cast<size_t>(phase)].of(stage);
+  };
+  EXPECT_EQ(of(0, Phase::decode, Stage::k_cache).cache, std::nullopt);
+  EXPECT_EQ(of(0, Phase::decode, Stage::k_cache).type, DType::f32);
+  EXPECT_EQ(of(2, Phase::decode, Stage::k_cache).cache.value().name, "q8_0");
+  EXPECT_EQ(of(2, Phase::decode, Stage::v_cache).cache.value().scales, std::vector{0.5});
+  EXPECT_EQ(of(2, Phase::decode, Stage::v_cache).type, DType::bf16);
+  EXPECT_EQ(of(1, Phase::decode, Stage::q_proj).matmul_input, (NumberFormat{NumberFormat::e4m3, 128}));
+  EXPECT_EQ(of(1, Phase::prefill, Stage::q_proj).matmul_input, std::nullopt);
+}
+
 TEST(Precision, MistakesAreNamed) {
   const Schema schema = reference::schema_of(open_model("tiny:llama"));
   const auto error = [&](const char* text) {
-    return error_of([&] { Precision::parse(nlohmann::json::parse(text), "p").in(Phase::prefill, schema); });
+    return error_of([&] { Precision::parse(nlohmann::json::parse(text), "p").by_layer(schema); });
   };
   EXPECT_THAT(error("{}"), HasSubstr("\"activations\" is missing"));
   EXPECT_THAT(error(R"({"activations": "fp8"})"), HasSubstr("fp8"));
@@ -147,6 +173,20 @@ TEST(Precision, MistakesAreNamed) {
               HasSubstr("did you mean 'logits'"));
   EXPECT_THAT(error(R"({"activations": "f32", "matmul_input": "int8:0"})"), HasSubstr("matmul_input"));
   EXPECT_THAT(error(R"({"activations": "f32", "chunk": 0})"), HasSubstr("chunk"));
+  for (const auto& [more, words] : std::vector<std::pair<std::string, std::string>>{
+           {R"("kv_cache": "fp8")", "fp8_e4m3"},
+           {R"("kv_cache": "affine9:32")", "affine<bits>:<group>"},
+           {R"("kv_cache": "affine:32")", "affine<bits>:<group>"},
+           {R"("kv_cache": "int8:0")", "int8:<block>"},
+           {R"("kv_cache": "fp8_e4m3", "kv_scale": 0)", "positive"},
+           {R"("kv_cache": "q4_0", "kv_rotation": 48)", "power of two"},
+           {R"("stages": {"attn": "q8_0"})", "stage attn is no cache"},
+           {R"("layers": [])", "must be an object"},
+           {R"("layers": {"2-1": {}})", "'2-1'"},
+           {R"("layers": {"99": {}})", "names layer 99"},
+           {R"("layers": {"0-1": {}, "1": {}})", "layer 1 twice"},
+           {R"("layers": {"1": {"kvcache": "f16"}})", "p.layers.1"}})
+    EXPECT_THAT(error((R"({"activations": "f32", )" + more + "}").c_str()), HasSubstr(words));
 }
 
 class TraceFile : public testing::Test {
