@@ -98,10 +98,21 @@ void propose_misread_cache(Rivals& rivals, Site site, const Quantiser& quantiser
 void propose_scaled_cache(Rivals& rivals, Site site, const Quantiser& quantiser) {
   const NodeRows& target = rivals.target;
   const Index fresh = std::min<Index>(target.rows, rivals.of.evidence->history()[target.node].rows());
+  const Matrix engine = target.engine().bottomRows(fresh), source = target.check.replayed().bottomRows(fresh);
   for (const bool after : {true, false}) {
-    Matrix right = target.check.replayed().bottomRows(fresh);
-    if (after) right = quantised(quantiser, right);
-    const double factor = target.engine().bottomRows(fresh).cwiseProduct(right).sum() / right.squaredNorm();
+    const Matrix right = after ? quantised(quantiser, source) : source;
+    double factor = engine.cwiseProduct(right).sum() / right.squaredNorm();
+    if (!after && fresh > 0) {
+      // The quantiser's error blurs least squares. But each value bounds the factor on both sides.
+      Matrix reach;
+      nearest_quantised(quantiser, rivals.of.arithmetics.of(site.stage).type, engine, engine, reach);
+      const Eigen::ArrayXXd ratio = engine.array() / source.array(),
+                            slack = reach.array() / source.array().abs();
+      const auto known = source.array() != 0;
+      const double least = known.select(ratio - slack, -HUGE_VAL).maxCoeff(),
+                   most = known.select(ratio + slack, HUGE_VAL).minCoeff();
+      if (least <= most) factor = (least + most) / 2;
+    }
     if (!(std::abs(factor) > kLeastCacheFactor)) continue;
     rivals.add<StateWritten>(
         Cause::scale, site,

@@ -76,19 +76,23 @@ Scorecard selftest(EngineOptions engine, uint64_t seed, const Progress& progress
   engine.engine = clean.name();
   Launcher mutant(engine);
   std::map<std::string, std::shared_ptr<const Reference>> models;
-  std::map<std::pair<std::string, std::string>, double> clean_seconds;  // by model and scenario
+  // By model, scenario and options.
+  std::map<std::tuple<std::string, std::string, std::map<std::string, std::string>>, double> clean_seconds;
   for (const FaultInfo& fault : faults) {
     if (progress) progress(fmt::format("planting {} in {}", fault.name, info(engine.precision).name));
     if (!models.contains(fault.model)) models[fault.model] = open_reference(fault.model);
     const Reference& model = *models[fault.model];
     const Scenario scenario =
         select_scenarios(fault.scenario, model.vocab, {.seed = seed, .greedy = greedy_of(&model)}).at(0);
-    const auto [clean_run, is_new] = clean_seconds.try_emplace({fault.model, fault.scenario});
+    const auto [clean_run, is_new] = clean_seconds.try_emplace({fault.model, fault.scenario, fault.options});
     if (is_new) {
       const auto start = std::chrono::steady_clock::now();
-      const Report report = try_scenario(clean, model, scenario);
+      EngineOptions alike = engine;
+      for (const auto& [key, value] : fault.options) alike.options[key] = value;
+      Launcher own(alike);
+      const Report report = try_scenario(fault.options.empty() ? clean : own, model, scenario);
       clean_run->second = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-      card.engine = report.engine;
+      if (fault.options.empty() || card.clean_runs == 0) card.engine = report.engine;
       ++card.clean_runs;
       if (report.verdict() != Verdict::pass) card.false_alarms.push_back(fault.model + " " + fault.scenario);
     }

@@ -231,6 +231,10 @@ Matrix Exact::product(Site site, const Linear& linear, const Matrix& x) {
   if (input) {
     add_bias_variance(arithmetic, linear, y, variance);
     closed_form[site.stage] = std::move(variance);
+    // Two roundings may be shared by all outputs: that of an input that outweighs the rest, and a common
+    // scale's.
+    if (const double u = dequantising_roundoff(arithmetic, linear, input); u > 0)
+      factor_variance[site.stage] = 2 * u * u / 3;
   } else {
     variance = (3 * variance).cwiseSqrt();
     noise.amplitude = std::move(variance);

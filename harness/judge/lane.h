@@ -39,7 +39,8 @@ class Exact : public reference::Rounding {
   }
 
   ProductNoises products;
-  std::map<Stage, Matrix> closed_form;  // before the result is rounded
+  std::map<Stage, Matrix> closed_form;      // before the result is rounded
+  std::map<Stage, double> factor_variance;  // of some of those: see Check
 
  private:
   std::optional<DType> traced_type(const Matrix& x) const;

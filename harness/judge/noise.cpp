@@ -219,17 +219,6 @@ Matrix doubt_of_levels(const NumberFormat& format, DType input, const Matrix& x)
   return noise;
 }
 
-// An engine that computes in 16 bits may also dequantise in them. One with 8-bit inputs does not dequantise.
-double dequantising_roundoff(const Arithmetic& arithmetic, const Linear& linear, std::optional<DType> input) {
-  const auto& format = arithmetic.matmul_input;
-  if (!linear.weight.quantisation() || arithmetic.exact_weights || (format && format->block > 0)) return 0;
-  double u = format ? roundoff(*format).u : 0;
-  for (const auto type :
-       {std::optional(arithmetic.type), input, arithmetic.weights, arithmetic.maybe_weights})
-    u = std::max(u, type ? roundoff(*type).u : 0);
-  return u >= roundoff(DType::f16).u ? u : 0;
-}
-
 // a·K/2. Truncation takes about a from each partial sum, always towards zero, and those average half the
 // total.
 double truncation_loss(const Arithmetic& arithmetic, Index terms) {
@@ -261,6 +250,19 @@ void add_rounding_variance(DType type, const Matrix& x, Matrix& variance) {
 
 void at_least_one_rounding(DType type, const Matrix& x, double share, Matrix& squares) {
   raise_to_floor(roundoff(type), elements(x), share, squares.data());
+}
+
+double dequantising_roundoff(const Arithmetic& arithmetic, const Linear& linear, std::optional<DType> input) {
+  const auto& format = arithmetic.matmul_input;
+  if (!linear.weight.quantisation() || arithmetic.exact_weights || (format && format->block > 0)) return 0;
+  // Rounding a product of two factors to the declared type is what the replay does.
+  const Quantisation& form = *linear.weight.quantisation();
+  if (arithmetic.weights && !form.has_offsets && !form.has_zero_points) return 0;
+  double u = format ? roundoff(*format).u : 0;
+  for (const auto type :
+       {std::optional(arithmetic.type), input, arithmetic.weights, arithmetic.maybe_weights})
+    u = std::max(u, type ? roundoff(*type).u : 0);
+  return u >= roundoff(DType::f16).u ? u : 0;
 }
 
 Matrix measure_product(const Arithmetic& arithmetic, const Linear& linear, const Matrix& x,

@@ -26,6 +26,10 @@ struct ProductNoise {
 };
 using ProductNoises = std::map<Site, ProductNoise>;
 
+// The roundoff in which an engine may dequantise the weights: that of its 16-bit activations, else 0. One
+// with 8-bit inputs does not dequantise. `input` is the type in which the product's input was traced.
+double dequantising_roundoff(const Arithmetic& arithmetic, const Linear& linear, std::optional<DType> input);
+
 // W x, with the variance of the product's own noise. With `input`, the type in which x was traced, that also
 // covers the noise of x, which is then independent from element to element.
 Matrix measure_product(const Arithmetic& arithmetic, const Linear& linear, const Matrix& x,

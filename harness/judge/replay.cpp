@@ -68,6 +68,7 @@ void run_noisy_lanes(const Case& c, const ReplayOptions& options, Exact& exact, 
   for (Check& check : checks) {
     const Stage stage = check.stage->id.stage;
     auto closed = exact.closed_form.extract(stage);
+    if (exact.factor_variance.contains(stage)) check.factor_variance = exact.factor_variance.at(stage);
     const StateKey key{check.node, stage};
     by_key[key] = &spreads.emplace_back(check, c.arithmetics.of(stage).type,
                                         options.directions ? options.directions->at(key) : check.exact,

@@ -74,6 +74,19 @@ FIRSTDIFF_ALSO_AVX512 ZSums sum_heads(std::span<const double> engine, const doub
   return all;
 }
 
+// Dequantising in 16 bits may treble a product's noise, but each output has weights of its own. So that noise
+// averages out of a factor that all of a token's outputs share.
+double common_factor_score(const NodeRows& part) {
+  double worst = 0;
+  for (Index t = 0; t < part.rows; ++t) {
+    const Eigen::RowVectorXd weighted = part.exact().row(t).cwiseQuotient(part.variance().row(t));
+    const double weight = weighted.dot(part.exact().row(t));
+    const double factor = weighted.dot(part.engine().row(t) - part.exact().row(t)) / weight;
+    worst = std::fmax(worst, std::abs(factor) / std::sqrt(part.check.factor_variance + 1 / weight));
+  }
+  return worst;
+}
+
 // These tests allow no noise, so any failure scores above the alarm.
 void fail(Comparison& result, Comparison::Test test, std::string note) {
   result.test = test;
@@ -145,6 +158,7 @@ Comparison compare_noise(const Case& c, const NodeRows& part) {
   result.mean_square = sums.z2 / static_cast<double>(engine.size());
   result.score = std::max(std::sqrt(sums.worst_head_z2 / static_cast<double>(head)),
                           std::sqrt(sums.worst_z2) / kLoneElementFactor);
+  if (part.check.factor_variance > 0) result.score = std::max(result.score, common_factor_score(part));
   if (sums.exact2 > 0) result.sensitivity = kAlarm * std::sqrt(sums.variance / sums.exact2);
   // An error of a quarter of its reach takes an eighth of a quantiser's values out of bounds.
   if (sums.exact2 > 0 && part.check.reach.size() > 0)

@@ -38,6 +38,9 @@ FaultInfo parse_fault(const nlohmann::json& item, const std::string& origin) {
     if (!stage) throw InputError(origin, fault.name + " expects an unknown stage");
     fault.tensor = {given("layer") ? count_at(expect, "layer", origin) : kNoLayer, *stage};
   }
+  const nlohmann::json options = item.value("options", nlohmann::json::object());
+  for (const auto& option : options.items())
+    fault.options[option.key()] = text_at(options, option.key(), origin);
   return fault;
 }
 

@@ -30,6 +30,7 @@ struct FaultInfo {
   int step = 0;
   std::optional<TensorId> tensor;
   Cause cause = Cause::unexplained;
+  std::map<std::string, std::string> options;  // of the engine, which the fault sets for itself
 };
 
 struct EngineListing {

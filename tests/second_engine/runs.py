@@ -37,7 +37,9 @@ class Run:
     bug: type[Kernels] | None = None  # The kernels of layer `bug_layer`.
     bug_layer: int = 0
     kernels: type[Kernels] = Kernels  # Those of the other layers.
-    declared: dict[str, Any] = field(default_factory=dict)  # More for the manifest's `precision`.
+    declared: dict[str, Any] = field(
+        default_factory=dict
+    )  # More for the manifest's `precision`; None removes.
     # Makes two folders out of the model's: the one that the engine loads, and the one that it is judged by.
     repack: Callable[[Path], tuple[Path, Path]] | None = None
 
@@ -72,10 +74,11 @@ class Run:
                 taps = engine.eval(tokens, self.last_row_only)
             kept = {name: tensor for name, tensor in taps.items() if self.is_tapped(name)}
             write_safetensors(dump / f"{i}.safetensors", kept, "f64" if self.dtype == "f64" else "f32")
+        precision = engine.kernels.declaration(self.declare_choices) | self.declared
         manifest = {
             "format": "firstdiff-dump/1",
             "engine": "second engine",
-            "precision": engine.kernels.declaration(self.declare_choices) | self.declared,
+            "precision": {key: value for key, value in precision.items() if value is not None},
             "steps": [{"op": "eval", "tokens": tokens} for tokens in self.steps],
         }
         if engine.config.get("mamba_n_groups", 1) > 1:

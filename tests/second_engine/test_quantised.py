@@ -201,6 +201,38 @@ class QuantisedWeights(Quantised):
         runs["awq"] = replace(PLAIN, repack=in_4_bits("awq"), dtype="f16", taps="outputs")
         self.assert_all_pass(runs)
 
+    def test_that_allowance_does_not_hide_a_factor(self):
+        class TooLarge(Kernels):
+            def row_parallel_linear(self, x, weight, bias=None):
+                return self.store(self.matmul(x, weight.T) * np.float32(1.02))
+
+        self.assert_named(
+            replace(PLAIN, repack=as_mlx("bf16"), bug=TooLarge, declared={"weights": None}),
+            "mixer_out",
+            "scale",
+        )
+
+    def test_random_right_engines_pass(self):
+        def run_of(seed):
+            draw = random.Random(seed)
+            dtype = draw.choice(["bf16", "bf16", "f16"])
+            return Run(
+                replace(
+                    MODEL,
+                    seed=seed,
+                    family=draw.choice(["llama", "qwen3"]),
+                    outlier=draw.choice([1, 30, 300]),
+                ),
+                dtype,
+                draw.choice([(), ("unfused",), ("fused-residual", "tensor-cores")]),
+                make_steps(draw.choice(PROMPTS[:3]), (draw.choice([5, 33, 66]), 1, 1), seed),
+                draw.choice(["all", "all", "outputs"]),
+                repack=draw.choice([as_mlx(dtype), as_mlx("f32"), in_4_bits("awq"), in_4_bits("gptq")]),
+                declared=draw.choice([{}, {"weights": None}]),
+            )
+
+        self.assert_all_pass({f"seed {seed}": run_of(seed) for seed in range(200 if FULL else 3)})
+
     def test_wrong_unpacking_is_named(self):
         bugs = [
             ("gptq", lambda m: replace(m, zero=m.zero - 1), "zero_point"),
