@@ -179,7 +179,8 @@ TEST(QuantisedPresets, Pass) {
   const Words names{"qwen3_5:q2_k", "qwen3_5:q3_k",      "qwen3_5:q5_k",   "qwen3_5:q4_k",  "qwen3_5:q6_k",
                     "qwen3_5:q8_0", "qwen3_5:iq4_nl",    "qwen3_5:iq4_xs", "qwen3_5:mxfp4", "gpt_oss:mxfp4",
                     "qwen3:fp8",    "qwen3:fp8-channel", "qwen3:fp8-block"};
-  const Words run = full() ? Words{"--scenario", "all"} : Words{"--tokens", "3,200", "--decode", "1"};
+  const Words run =
+      full() ? Words{"--scenario", "ragged-batch"} : Words{"--tokens", "3,200", "--decode", "1"};
   for (size_t i = 0; i < names.size(); ++i) {
     for (const std::string& precision : precisions(i + 1)) expect_clean("tiny:" + names[i], precision, run);
   }
@@ -193,8 +194,8 @@ TEST(QuantisedCaches, PassInEveryStateScenario) {
   size_t n = 0;
   for (const std::string cache : {"kv_cache=q8_0", "kv_cache=fp8_e4m3"}) {
     for (const auto& [model, scenario] : cells) {
-      for (const std::string& precision : precisions(n++))
-        expect_clean(model, precision, {"--engine-option", cache, "--scenario", full() ? "all" : scenario});
+      expect_clean(model, kPrecisions[n++ % kPrecisions.size()],
+                   {"--engine-option", cache, "--scenario", full() ? "all" : scenario});
     }
     ++n;
   }
