@@ -1,10 +1,14 @@
+// No one bound serves every quantiser. At 2 bits, rounding loses as much as zeroing a block does, and in any
+// format a small column beside large ones is lost altogether. So a survey of some rows first finds out how
+// the coarser form was made, and each way of making it has the tests that it must pass by construction.
 #include "harness/compare/weight_bound.h"
 
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
-#include <limits>
+#include <numeric>
 
 #include "core/interrupt.h"
 #include "harness/result/measure.h"
@@ -12,296 +16,711 @@
 namespace firstdiff {
 namespace {
 
-constexpr int64_t kTileElements = 1 << 15, kSurveyedRows = 1024;
+// A block is this many neighbours in a stored row, and a stripe is the blocks of the same columns.
+constexpr int kBlockWidth = 32;
 
-constexpr double kF32Roundoff = 0x1p-24, kF16Smallest = 0x1p-24;
+// In steps. Rounding to the nearest level costs 0.29 in RMS, and 0.5 at worst.
+constexpr double kRounding = 0.6;
 
-// Every quantised type has a scale for each 32 elements of a row, or for each 16. We call those 32 a block,
-// and the blocks of the same columns a stripe. The K types code the scales of 8 blocks with a common factor.
-constexpr int64_t kBlockWidth = 32;
+double median_of(std::vector<double> values) {  // the lower of two
+  const auto middle = values.begin() + (std::ssize(values) - 1) / 2;
+  std::ranges::nth_element(values, middle);
+  return *middle;
+}
 
-struct Grid {
-  double steps;  // between zero and the largest magnitude of a block, at least
-  double codes;  // the largest multiple of the f16 scale
-  // A type that fits an offset as well as a scale can match one important column exactly, and leave the rest
-  // of the block anywhere. This is how many times the usual error it may then make. With importances up to
-  // 10⁸ apart, llama.cpp reached 12 for Q4_1 and Q5_1, and 1.7 for the K types.
-  double sacrifice = 1;
+double rms_of(std::span<const double> values) {
+  return std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0) /
+                   static_cast<double>(values.size()));
+}
+
+// Feedback brings a weight the errors of its whole row, which are as large as the steps where they arose.
+void spread_steps(std::span<double> steps) {
+  const double typical = rms_of(steps);
+  for (double& step : steps) step = std::max(step, typical);
+}
+
+// One row of both forms at a time, in the coarser one's units.
+class TwoForms {
+ public:
+  TwoForms(const Weight& actual, const Weight& expected, const Rescaling& rescaling)
+      : actual_(actual),
+        expected_(expected),
+        rescaling_(rescaling),
+        of_actual_(actual),
+        of_expected_(expected),
+        reversed_(of_expected_.intervals() < of_actual_.intervals()),
+        width(columns_of(actual)),
+        coarser(reversed_ ? of_expected_ : of_actual_),
+        finer(reversed_ ? of_actual_ : of_expected_),
+        sizes(width),
+        steps(width),
+        slack(width),
+        factors_(width, 1) {}
+
+  // False if a value is not finite. To `sums`, the coarser form is the actual one.
+  bool read(int64_t row, ErrorSums* sums = nullptr) {
+    row_ = row;
+    coarse = (reversed_ ? expected_ : actual_).values(row, 1);
+    fine = own_ = (reversed_ ? actual_ : expected_).values(row, 1);
+    const bool is_rescaled =
+        !rescaling_.rows.empty() || !rescaling_.columns.empty() || rescaling_.offset != 0;
+    const double of_row = Rescaling::at(rescaling_.rows, row).value;
+    for (int64_t i = 0; i < width && is_rescaled; ++i) {
+      const double factor = of_row * Rescaling::at(rescaling_.columns, i).value;
+      fine[i] = reversed_ ? (fine[i] - rescaling_.offset) / factor : factor * fine[i] + rescaling_.offset;
+      factors_[i] = std::abs(reversed_ ? 1 / factor : factor);
+    }
+    const ErrorSums own_sums = ErrorSums::of(coarse, fine);
+    if (sums) *sums += own_sums;
+    is_equal = own_sums.max_abs == 0;
+    return std::isfinite(own_sums.max_abs);
+  }
+
+  bool is_reversed() const { return reversed_; }  // the coarser form is the expected one
+
+  void find_steps() {
+    for (int64_t i = 0; i < width; ++i) sizes[i] = std::abs(fine[i]);
+    // A wrong block must not set its own allowance. So between equals, the sizes are the smaller block's.
+    if (coarser.quantisation() && coarser.intervals() == finer.intervals()) {
+      std::vector<double> excess(stripes());  // of the sum of squares
+      for (int64_t i = 0; i < width; ++i) excess[stripe_of(i)] += fine[i] * fine[i] - coarse[i] * coarse[i];
+      for (int64_t i = 0; i < width; ++i)
+        sizes[i] = excess[stripe_of(i)] > 0 ? std::abs(coarse[i]) : sizes[i];
+    }
+    for (int64_t i = 0; i < width; ++i)
+      steps[i] = factors_[i] == 1 || factors_[i] == 0 ? sizes[i] : sizes[i] / factors_[i];
+    finer.steps(own_, steps, slack);
+    coarser.steps(coarse, sizes, steps);
+    const double of_row = Rescaling::at(rescaling_.rows, row_).uncertainty;
+    for (int64_t i = 0; i < width; ++i) {
+      slack[i] =
+          slack[i] * factors_[i] + (of_row + Rescaling::at(rescaling_.columns, i).uncertainty) * sizes[i];
+      steps[i] += slack[i];
+    }
+  }
+
+  void take_apart() {
+    codes.resize(width);
+    coarser.take_apart(row_, codes);
+    const Quantisation& q = *coarser.quantisation();
+    ends_.assign(coarser.groups(), {q.levels.front(), q.levels.back()});
+    if (coarser.freedom() != StorageError::feedback || q.kind != Quantisation::integers) return;
+    // What is clipped may get the last level but one: a zero point is rounded after the range is cut, and a
+    // symmetric quantiser may leave the lowest integer unused.
+    ends_.assign(ends_.size(), {q.levels[1], q.levels.end()[-2]});
+    for (int64_t i = 0; i < width; ++i) {
+      auto& [lowest, highest] = ends_[coarser.group_of(i)];
+      lowest = std::min(lowest, codes[i].level);
+      highest = std::max(highest, codes[i].level);
+    }
+  }
+
+  // Whether this weight has its group's last level on the side where its source lies.
+  bool is_at_end(int64_t i) const {
+    const auto& [lowest, highest] = ends_[coarser.group_of(i)];
+    return (fine[i] > coarse[i]) == (codes[i].scale > 0) ? codes[i].level >= highest
+                                                         : codes[i].level <= lowest;
+  }
+
+  // By how much another level under the same scale would have been nearer to the source, in gaps between
+  // levels. `unknown` is how far the quantiser's input, or its grid, may have been from those known here.
+  double excess_over_nearest(int64_t i, double unknown) const {
+    const Quantisation& q = *coarser.quantisation();
+    const QuantisedValue& code = codes[i];
+    const double scale = std::abs(code.scale), distance = std::abs(fine[i] - coarse[i]) - unknown;
+    if (scale == 0 || distance <= 0) return 0;
+    double gap = 1;
+    if (q.kind != Quantisation::integers) {
+      if (is_at_end(i)) return 0;
+      const auto own = std::ranges::lower_bound(q.levels, code.level);
+      gap = std::abs(own[(fine[i] > coarse[i]) == (code.scale > 0) ? 1 : -1] - code.level);
+    }
+    return 2 * distance <= gap * scale || is_at_end(i) ? 0 : 2 * distance / (gap * scale) - 1;
+  }
+
+  int stripes() const { return static_cast<int>((width + kBlockWidth - 1) / kBlockWidth); }
+  int stripe_of(int64_t column) const { return coarser.stored_column(column) / kBlockWidth; }
+
+ private:
+  const Weight &actual_, &expected_;
+  const Rescaling& rescaling_;
+  const StorageError of_actual_, of_expected_;
+  const bool reversed_;
+
+ public:
+  const int64_t width;
+  const StorageError &coarser, &finer;
+  std::vector<double> coarse, fine;
+  bool is_equal = false;
+  std::vector<double> sizes, steps;   // a step is the sum of both forms'
+  std::vector<double> slack;          // the part of it by which the quantiser's input is unknown
+  std::vector<QuantisedValue> codes;  // of `coarse`
+
+ private:
+  int64_t row_ = 0;
+  std::vector<std::pair<double, double>> ends_;  // by group: the levels that a clipped weight gets
+  std::vector<double> own_, factors_;            // the finer form as it is stored, and what has multiplied it
 };
 
-Grid grid_of(const Weight& weight) {
-  // clang-format off
-  switch (weight.stored.value_or(DType::f32)) {
-    case DType::q4_0: return {8, 8};
-    case DType::q4_1: return {7.5, 15, 32};
-    case DType::q5_0: return {16, 16};
-    case DType::q5_1: return {15.5, 31, 32};
-    case DType::q8_0: return {127, 127};
-    case DType::q4_k: return {7.5, 15 * 63, 2.5};
-    case DType::q5_k: return {15.5, 31 * 63, 2.5};
-    case DType::q6_k: return {32, 32 * 128};
-    default: break;
+// Levels are chosen under a scale and an offset in f32, which are then stored in 16 bits.
+double grid_roundoff(const QuantisedValue& code, double unit) {
+  return unit * (std::abs(code.scale * code.level) + std::abs(code.scale) + std::abs(code.offset));
+}
+
+struct Survey {
+  Survey(TwoForms& pair, int64_t rows) : favoured(pair.stripes()), feedback(pair.stripes(), 1) {
+    const StorageError::Freedom freedom = std::max(pair.coarser.freedom(), pair.finer.freedom());
+    if (freedom == StorageError::none) return;
+    if (is_nearest(pair, rows)) {
+      rounding = Rounding::nearest;
+    } else if (freedom == StorageError::feedback) {
+      rounding = Rounding::feedback;
+      find_feedback(pair, rows);
+    } else {
+      rounding = freedom == StorageError::lattice ? Rounding::lattice : Rounding::searched;
+      find_favoured(pair, rows);
+    }
   }
-  // clang-format on
-  return {INFINITY, 0};
-}
 
-double unit_roundoff(DType type) {
-  return type == DType::bf16 ? 0x1p-8 : type == DType::f16 ? 0x1p-11 : type == DType::f32 ? kF32Roundoff : 0;
-}
+  Rounding rounding = Rounding::plain;
+  double misses = 0;  // the share of a typical stripe's weights that lack the nearest level
+  std::vector<std::optional<int64_t>> favoured;  // by stripe: the column to which it was fitted
+  double favoured_share = 0;                     // of the stripes
+  bool is_even = false;                          // no column shows any favour
+  std::vector<double> feedback;                  // by stripe: its errors, as a multiple of rounding's
+  double most_feedback = 1;                      // of any column but one, which may be ruined
 
-// A small weight has been decoded, so its type is taken to be the narrowest that holds all of it.
-DType narrowest_type(Parameters values, double offset) {
-  for (double& value : values) value -= offset;
-  for (const DType type : {DType::bf16, DType::f16}) {
-    Parameters rounded = values;
-    round_to(type, rounded);
-    if (rounded == values) return type;
+ private:
+  template <class Visit>
+  static double visit_rows(TwoForms& pair, int64_t rows, int64_t most, Visit visit) {
+    double count = 0;
+    for (int64_t row = 0; row < rows; row += (rows + most - 1) / most, ++count) {
+      if (!pair.read(row)) continue;
+      pair.find_steps();
+      visit();
+    }
+    return count;
   }
-  return DType::f32;
-}
 
-bool is_in_blocks(const Weight& weight) { return weight.stored && is_quantised(*weight.stored); }
+  // Damage must not win a tensor looser bounds, so a few rows or stripes of misses do not decide.
+  bool is_nearest(TwoForms& pair, int64_t rows) {
+    const StorageError& coarser = pair.coarser;
+    const Quantisation* q = coarser.quantisation();
+    const bool is_gguf = coarser.freedom() == StorageError::scale;
+    if (!coarser.can_take_apart() || (!is_gguf && coarser.freedom() != StorageError::feedback) || rows < 16 ||
+        pair.finer.intervals() < std::max(128.0, coarser.intervals() + 1))
+      return false;
+    std::vector<std::vector<int64_t>> by_row;  // the columns that miss
+    std::vector<double> by_column(pair.width), by_stripe(pair.stripes()), tried(pair.stripes(), 1e-9);
+    const double count = visit_rows(pair, rows, 64, [&] {
+      pair.take_apart();
+      by_row.emplace_back();
+      for (int64_t i = 0; i < pair.width; ++i) {
+        const double unknown = grid_roundoff(pair.codes[i], 0x1p-10) + (is_gguf ? coarser.underflow() : 0);
+        tried[pair.stripe_of(i)] += pair.fine[i] != 0 ? 1 : 0;
+        if (pair.excess_over_nearest(i, unknown) > 0) by_row.back().push_back(i);
+      }
+    });
+    const auto is_ruined = [&](const auto& row) { return std::ssize(row) > pair.width / 20; };
+    if (std::ranges::count_if(by_row, is_ruined) <= std::ssize(by_row) / 16) std::erase_if(by_row, is_ruined);
+    for (const std::vector<int64_t>& row : by_row) {
+      for (const int64_t i : row) {
+        ++by_column[i];
+        by_stripe[pair.stripe_of(i)] += 1 / tried[pair.stripe_of(i)];
+      }
+    }
+    misses = median_of(by_stripe);
+    const int64_t worst = std::ranges::max_element(by_column) - by_column.begin();
+    // A quantiser that works in bf16, or folds scales in, misses narrowly now and then. Where a few inputs
+    // are huge, GPTQ's damping leaves feedback only among those, so one column may be all that shows it.
+    if (!is_gguf) return misses <= 0.025 && by_column[worst] <= 4 + count * (0.05 + 8 * misses);
+    // ggml rounds in f32, and misses none. But with an importance matrix, Q4_0 to Q5_1 fit the scale last.
+    const bool may_refit =
+        coarser.superblock() == 0 && q->kind == Quantisation::integers && coarser.intervals() > 7;
+    const auto misses_elsewhere = [&](const auto& row) {
+      return std::ranges::count(row, worst) < std::ssize(row);
+    };
+    return misses == 0 && (!may_refit || std::ranges::count_if(by_row, misses_elsewhere) <= 1);
+  }
 
-// Below 8 bits, a quantiser searches for the scale that suits a block's important elements.
-bool is_searched(const Weight& weight) { return is_in_blocks(weight) && weight.stored != DType::q8_0; }
+  // An importance matrix weights the same columns in every row. So a stripe in which one column is much
+  // closer than rounding needs, more often than chance explains, was quantised in that column's favour.
+  // Damage leaves no such mark.
+  void find_favoured(TwoForms& pair, int64_t rows) {
+    std::vector<double> close(pair.width), errors(pair.width);
+    const double count = visit_rows(pair, rows, 1024, [&] {
+      for (int64_t i = 0; i < pair.width; ++i) {
+        const double error = std::abs(pair.coarse[i] - pair.fine[i]) / pair.steps[i];
+        close[i] += error < 1.0 / 16 ? 1 : 0;
+        errors[i] += std::min(error, 1.0);
+      }
+    });
+    std::vector<int64_t> best(pair.stripes(), -1);
+    std::vector<double> mean(pair.stripes());
+    for (int64_t i = 0; i < pair.width; ++i) {
+      int64_t& own = best[pair.stripe_of(i)];
+      if (own < 0 || close[i] > close[own]) own = i;
+      mean[pair.stripe_of(i)] += close[i] / count / kBlockWidth;
+    }
+    const double chance = std::max(0.1, 1.8 / std::sqrt(count));  // 4.5 σ of a rate of one in five
+    for (size_t s = 0; s < favoured.size(); ++s) {
+      if (close[best[s]] / count > mean[s] + chance) favoured[s] = best[s];
+      favoured_share += favoured[s] ? 1.0 / pair.stripes() : 0;
+    }
+    // A milder favour lowers a column's mean error. Too few rows would show neither.
+    const double least = median_of(errors) * (1 - std::max(0.15, 3 / std::sqrt(count)));
+    is_even = count >= 32 && std::ranges::min(errors) > least && favoured_share == 0;
+  }
 
-// Blocks run along the row as it is stored.
-int64_t block_of(const Weight& weight, int64_t column) {
-  return (weight.column_order.empty() ? column : weight.column_order[column]) / kBlockWidth;
-}
+  // How much error a column takes over depends on the inputs alone, so it is the same in every row.
+  void find_feedback(TwoForms& pair, int64_t rows) {
+    std::vector<std::vector<double>> errors(pair.width);
+    visit_rows(pair, rows, 128, [&] {
+      spread_steps(pair.steps);
+      for (int64_t i = 0; i < pair.width; ++i)
+        errors[i].push_back(std::abs(pair.coarse[i] - pair.fine[i]) / pair.steps[i]);
+    });
+    std::vector<double> squares(pair.stripes());
+    double most = 0;
+    for (int64_t i = 0; i < pair.width && !errors[i].empty(); ++i) {
+      const double own = median_of(errors[i]) / 0.25;
+      squares[pair.stripe_of(i)] += own * own / kBlockWidth;
+      most_feedback = std::max(most_feedback, std::min(own, most));
+      most = std::max(most, own);
+    }
+    for (size_t s = 0; s < squares.size(); ++s) feedback[s] = std::max(1.0, std::sqrt(squares[s]));
+  }
+};
 
-// The mean squares of some elements' errors and of their sizes, both in steps.
+// Sums over some elements, each in its own steps. a is the finer form's value, and b the coarser one's.
 struct Part {
-  double error = 0, size = 0, count = 0;
+  double count = 0, aa = 0, ab = 0, bb = 0;
+  double a = 0, b = 0;
+  double sizes = 0;  // Σ size²
+  double lost = 0;   // Σ (b - a)², where an element counts as lost at most
 
-  void add(double one_error, double one_size) {
-    error += one_error * one_error;
-    size += one_size * one_size;
-    ++count;
+  Part& operator+=(const Part& other) {
+    for (double Part::*sum :
+         {&Part::count, &Part::aa, &Part::ab, &Part::bb, &Part::a, &Part::b, &Part::sizes, &Part::lost})
+      this->*sum += other.*sum;
+    return *this;
   }
 
-  // The errors may reach `steps` in RMS, or `share` of the sizes, whichever is more.
-  double score(double steps, double share) const {
-    return count > 0 ? std::sqrt(error / std::max(steps * steps * count, share * share * size)) : 0;
+  // These five are RMS values.
+  double size() const { return std::sqrt(sizes / count); }
+  double error() const { return std::sqrt(std::max(0.0, aa - 2 * ab + bb) / count); }
+  double loss() const { return std::sqrt(lost / count); }
+  double along() const {
+    return aa > 0 ? std::abs(ab - aa) / std::sqrt(aa * count) : 0;
+  }  // the error along a
+  double across() const { return std::sqrt(std::max(0.0, error() * error() - along() * along())); }
+
+  double cosine() const { return ab != 0 ? ab / std::sqrt(aa * bb) : 0; }
+  double stretch() const { return std::abs(std::log(bb / aa)) / 2; }  // |ln| of the ratio of the sizes
+  double drift() const { return std::abs(b - a) / count; }            // the mean error
+  double correlation() const {
+    return (ab - a * b / count) / std::sqrt((aa - a * a / count) * (bb - b * b / count));
+  }
+  double gain() const { return ab / aa; }
+
+  // As a multiple of the least unlikeness of a part that is zeroed, replaced, negated, halved or doubled.
+  // 32 random values have a cosine above 0.65 once in 40,000 times.
+  // Noise can make up for a halved size, but in a row or a column the gain shows it.
+  double unlikeness() const {
+    const double of_gain = count > kBlockWidth && ab > 0 ? std::abs(std::log(gain())) : 0;
+    return std::max((1 - cosine()) / 0.35, std::max(stretch(), of_gain) / std::log(1.65));
   }
 };
 
-// Scores two forms of a weight, row by row. Without a quantiser's search, each element has a bound. With one,
-// an element may be far off, so each block, row and column has a bound instead. All of those are less than
-// the part's own size, so a part that is zeroed, negated or replaced cannot pass, except for a block that
-// the quantiser may have sacrificed.
 class Scorer {
  public:
-  Scorer(const Weight& a, const Weight& b)
-      : a_(a),
-        b_(b),
-        coarser_(grid_of(a).steps < grid_of(b).steps ? a : b),
-        of_a_(a),
-        of_b_(b),
-        width_(columns_of(b)),
-        sizes_(width_),
-        steps_(width_),
-        b_steps_(width_),
-        close_(width_),
-        columns_(width_),
-        favoured_((width_ + kBlockWidth - 1) / kBlockWidth) {}
-
-  bool searched() const { return is_searched(coarser_); }
-  double underflow() const { return of_a_.underflow() + of_b_.underflow(); }
-
-  // Counts, for each column, the rows in which it is much closer than rounding needs it to be.
-  void survey(std::span<const double> a, std::span<const double> b) {
-    find_steps(a, b);
-    for (int64_t i = 0; i < width_; ++i) close_[i] += std::abs(b[i] - a[i]) < steps_[i] / 16 ? 1 : 0;
+  Scorer(TwoForms& pair, int64_t rows)
+      : pair_(pair), coarser_(pair.coarser), survey_(pair, rows), rows_(static_cast<double>(rows)) {
+    gap_.rounding = survey_.rounding;
+    if (!coarser_.quantisation()) return;
+    columns_.resize(pair.width);
+    // A part is too small to be held if it is below half a step. In the coarsest formats that goes for most,
+    // so it must also be below an eighth of its group's largest weight.
+    const double intervals = 1 / (1 / coarser_.intervals() + 1 / pair.finer.intervals());
+    smallest_ = 0.5 * std::min(1.0, intervals / 8);
   }
 
-  // An importance matrix weights the same columns in every row. So a stripe in which one column is close
-  // more often than chance explains was quantised in that column's favour. Damage leaves no such mark.
-  void find_favoured(double surveyed_rows) {
-    std::vector<double> best(favoured_.size()), mean(favoured_.size());
-    for (int64_t i = 0; i < width_; ++i) {
-      const int64_t stripe = block_of(coarser_, i);
-      best[stripe] = std::max(best[stripe], close_[i] / surveyed_rows);
-      mean[stripe] += close_[i] / surveyed_rows / kBlockWidth;
-    }
-    const double chance = std::max(0.1, 1.8 / std::sqrt(surveyed_rows));  // 4.5 σ of a rate of one in five
-    for (size_t s = 0; s < favoured_.size(); ++s) favoured_[s] = best[s] > mean[s] + chance;
+  void add(int64_t row) {
+    if (pair_.is_equal && !coarser_.quantisation()) return;
+    row_ = row;
+    pair_.find_steps();
+    if (is(Rounding::plain)) check_elements();
+    if (!coarser_.quantisation()) return;
+    if (coarser_.can_take_apart() && (is(Rounding::nearest) || is(Rounding::feedback))) pair_.take_apart();
+    if (is(Rounding::nearest)) check_levels();
+    if (is(Rounding::lattice)) check_signs();
+    if (is(Rounding::feedback)) spread_steps(pair_.steps);
+    if (is(Rounding::nearest)) check_groups();
+    check_parts();
   }
 
-  void add(int64_t row, std::span<const double> a, std::span<const double> b) {
-    find_steps(a, b);
-    if (!searched()) {
-      for (int64_t i = 0; i < width_; ++i)
-        note(std::abs(b[i] - a[i]) / steps_[i], "row {}, column {}", row, i);
-    }
-    if (!is_in_blocks(coarser_)) return;
-
-    std::vector<Part> blocks(favoured_.size());
-    std::vector<double> left(favoured_.size());  // the sum of the coarser form's squares, in steps
-    Part whole_row;
-    for (int64_t i = 0; i < width_; ++i) {
-      const double error = std::abs(b[i] - a[i]) / steps_[i], size = sizes_[i] / steps_[i];
-      blocks[block_of(coarser_, i)].add(error, size);
-      const double kept = (&coarser_ == &a_ ? a[i] : b[i]) / steps_[i];
-      left[block_of(coarser_, i)] += kept * kept;
-      // Beyond its block an element counts as lost at most, so that a sacrificed block does not swamp the
-      // rest.
-      const double lost = std::min(error, std::max(size, 1.0));
-      for (Part* part : {&whole_row, &columns_[i], &tensor_}) part->add(lost, size);
-    }
-    for (size_t s = 0; s < blocks.size(); ++s) {
-      const bool erased = left[s] < 1e-6 * blocks[s].size;  // a sacrifice leaves more than a thousandth
-      const double sacrifice = favoured_[s] && !erased ? grid_of(coarser_).sacrifice : 1;
-      note(blocks[s].score(kRounding, share(0.7 * sacrifice)), "row {}, block {}", row, s);
-    }
-    note(whole_row.score(kRounding, share(0.3 + 0.45 / std::sqrt(blocks.size()))), "row {}", row);
-  }
-
-  WeightGap finish(int64_t rows) {
-    for (int64_t i = 0; i < width_; ++i)
-      note(columns_[i].score(kRounding, share(0.5 + 0.5 / std::sqrt(rows))), "column {}", i);
-    const auto favoured = static_cast<double>(std::ranges::count(favoured_, true));
-    note(tensor_.score(kRounding * (1 + favoured / static_cast<double>(favoured_.size())), 0), "");
+  WeightGap finish(const ErrorSums& sums) {
+    for (size_t i = 0; i < columns_.size(); ++i) check_column(columns_[i], static_cast<int64_t>(i));
+    gap_.max_abs = sums.max_abs;
+    gap_.relative_l2 = sums.relative_l2();
+    if (sums.expected > 0) gap_.factor = (sums.expected + sums.actual - sums.error) / (2 * sums.expected);
+    if (coarser_.quantisation()) check_tensor(sums);
+    if (pair_.is_reversed()) gap_.factor = 1 / gap_.factor;
     return gap_;
   }
 
  private:
-  // In steps. Rounding to the nearest level costs 0.29 in RMS, and 0.5 at worst.
-  static constexpr double kRounding = 0.6;
+  struct Place {
+    const char* format = "";
+    int64_t first = 0, second = 0;
 
-  // Of a part's own size. A scale that is fitted to one element can be off by half, and does that to all of
-  // its block. Over the many blocks of a row or a column, such errors average out.
-  double share(double if_searched) const { return searched() ? if_searched : 0; }
+    std::string text() const { return fmt::format(fmt::runtime(format), first, second); }
+  };
 
-  void find_steps(std::span<const double> a, std::span<const double> b) {
-    // A wrong block must not set its own allowance. So the sizes are those of the finer form, and between
-    // equals those of the form whose block is the smaller.
-    const double a_levels = grid_of(a_).steps, b_levels = grid_of(b_).steps;
-    const bool equals = a_levels == b_levels && is_in_blocks(a_);
-    std::vector<double> a_excess(equals ? favoured_.size() : 0);  // by block, of the sum of squares
-    for (int64_t i = 0; i < width_ && equals; ++i)
-      a_excess[block_of(coarser_, i)] += a[i] * a[i] - b[i] * b[i];
-    for (int64_t i = 0; i < width_; ++i)
-      sizes_[i] =
-          std::abs((equals ? a_excess[block_of(coarser_, i)] <= 0 : a_levels >= b_levels) ? a[i] : b[i]);
-    of_a_.steps(a, sizes_, steps_);
-    of_b_.steps(b, sizes_, b_steps_);
-    for (int64_t i = 0; i < width_; ++i) steps_[i] += b_steps_[i];
+  bool is(Rounding rounding) const { return survey_.rounding == rounding; }
+  bool is_pair() const { return pair_.finer.freedom() != StorageError::none; }  // of two free quantisers
+
+  void note(double score, const Place& place) {
+    if (score <= gap_.score || std::isnan(score)) return;
+    gap_.score = score;
+    gap_.worst_part = place.text();
   }
 
-  template <class... Indices>
-  void note(double score, const char* part, Indices... indices) {
-    if (score > gap_.score)
-      gap_ = {.score = score, .worst_part = fmt::format(fmt::runtime(part), indices...)};
+  // For a part that no test of its levels vouches for. `noise` is what its intact neighbours may have.
+  void doubt(const Part& part, const Place& place, double noise = 0) {
+    if (part.aa > 0 && part.unlikeness() > 1) count_unlike(part, place, noise);
   }
 
-  const Weight &a_, &b_, &coarser_;
-  const StorageError of_a_, of_b_;
-  const int64_t width_;
-  std::vector<double> sizes_, steps_, b_steps_;  // of the current row
-  std::vector<double> close_;
+  void count_unlike(const Part& part, const Place& place, double noise = 0) {
+    if (part.size() <= smallest_ || part.error() <= 2 * smallest_ * std::max(kRounding, noise)) {
+      ++gap_.too_small;
+      return;
+    }
+    ++gap_.doubtful;
+    if (part.error() <= most_doubtful_) return;
+    most_doubtful_ = part.error();
+    gap_.most_doubtful = place.text();
+  }
+
+  // The error may reach `steps` in RMS, or `share` of the part's size, whichever is more.
+  static double within(double error, const Part& part, double steps, double share) {
+    return error / std::max(steps, share * part.size());
+  }
+
+  void check_elements() {
+    for (int64_t i = 0; i < pair_.width; ++i)
+      note(std::abs(pair_.coarse[i] - pair_.fine[i]) / pair_.steps[i], {"row {}, column {}", row_, i});
+  }
+
+  // This is as sharp at one bit as at eight: it fails for any damage that changes a level, or a scale by more
+  // than the rounding allows.
+  void check_levels() {
+    const Quantisation& q = *coarser_.quantisation();
+    const bool is_gguf = coarser_.freedom() == StorageError::scale;
+    // In a folder, a tensor may have had feedback that was too slight for the survey to see. That can take a
+    // few weights of a block to the second nearest level, or at 8 bits further.
+    const double margin =
+        is_gguf ? 0.3 : std::max(1.0, q.kind == Quantisation::integers ? coarser_.intervals() / 32 : 0);
+    const double fed = is_gguf ? coarser_.underflow() : (0.02 + 10 * survey_.misses) * rms_of(pair_.steps);
+    std::vector<int> missed(pair_.stripes());
+    for (int64_t i = 0; i < pair_.width; ++i) {
+      const QuantisedValue& code = pair_.codes[i];
+      const double unknown = grid_roundoff(code, is_gguf ? 0x1p-10 : 0x1p-7) + pair_.slack[i] + fed;
+      const double excess = pair_.excess_over_nearest(i, unknown);
+      if (excess == 0) continue;
+      note(excess / margin, {"row {}, column {}", row_, i});
+      if (excess > 0.1 * margin)
+        note(++missed[pair_.stripe_of(i)] / 3.5, {"row {}, block {}", row_, pair_.stripe_of(i)});
+    }
+  }
+
+  // IQ2 and IQ3 code magnitudes, and keep the signs, but for one in each eight to make their count even.
+  void check_signs() {
+    if (coarser_.intervals() < 4 || is_pair()) return;
+    std::vector<int> wrong(pair_.width / 8);
+    for (int64_t i = 0; i < pair_.width; ++i) {
+      if (pair_.coarse[i] * pair_.fine[i] >= 0 || pair_.sizes[i] <= pair_.slack[i]) continue;
+      if (++wrong[coarser_.stored_column(i) / 8] > 1) note(2, {"row {}, block {}", row_, pair_.stripe_of(i)});
+    }
+  }
+
+  // What the levels cannot show about the weights that share a scale.
+  void check_groups() {
+    struct Group {
+      double largest = 0, step = 0, low = INFINITY, high = -INFINITY, fine_low = INFINITY,
+             fine_high = -INFINITY;
+      double fine_sum = 0, coarse_sum = 0, slack_sum = 0;
+    };
+    std::vector<Group> groups(coarser_.groups());
+    for (int64_t i = 0; i < pair_.width; ++i) {
+      Group& g = groups[coarser_.group_of(i)];
+      g.low = std::min(g.low, pair_.coarse[i]);
+      g.high = std::max(g.high, pair_.coarse[i]);
+      g.fine_low = std::min(g.fine_low, pair_.fine[i] + pair_.slack[i]);
+      g.fine_high = std::max(g.fine_high, pair_.fine[i] - pair_.slack[i]);
+      g.fine_sum += std::abs(pair_.fine[i]);
+      g.coarse_sum += std::abs(pair_.coarse[i]);
+      g.slack_sum += pair_.slack[i];
+    }
+    const std::vector<double> least = coarser_.least_steps(pair_.sizes);
+    const bool has_two_levels = coarser_.quantisation()->levels.size() == 2;
+    for (int64_t index = 0; index < std::ssize(groups); ++index) {
+      const Group& g = groups[index];
+      const Place place{"row {}, group {}", row_, index};
+      if (has_two_levels && !coarser_.quantisation()->has_offsets) {
+        // Signs are the same under any scale. The one that loses least is the mean magnitude.
+        note(std::abs(g.coarse_sum - g.fine_sum) /
+                 (0.05 * g.fine_sum + g.slack_sum + coarser_.quantisation()->group * least[index]),
+             place);
+      } else if (g.low == g.high) {
+        // Every level is the nearest under a scale of 0, or under a huge one.
+        const double farthest = std::max(g.fine_high - g.low, g.low - g.fine_low);
+        note(std::min(farthest, g.low == 0 ? farthest : g.fine_high - g.fine_low) / (4 * least[index]),
+             place);
+      }
+    }
+  }
+
+  // A quantiser may cut a group's range down to a fifth. What lies beyond then has the first or the last
+  // level.
+  bool is_clipped(int64_t i) const {
+    if (pair_.codes.empty()) return false;
+    const double kept = pair_.coarse[i] / pair_.fine[i];
+    return kept >= 0.2 && kept < 1 && pair_.is_at_end(i);
+  }
+
+  void check_parts() {
+    std::vector<Part> blocks(pair_.stripes());
+    peaks_.assign(blocks.size(), 0);
+    for (int64_t i = 0; i < pair_.width; ++i) {
+      const double per_step = 1 / pair_.steps[i], b = pair_.coarse[i] * per_step;
+      const bool clipped = is(Rounding::feedback) && is_clipped(i);
+      const double a = clipped ? b : pair_.fine[i] * per_step, size = pair_.sizes[i] * per_step;
+      const double lost = std::min(std::abs(b - a), std::max(size, 1.0));
+      const Part one{1, a * a, a * b, b * b, a, b, size * size, lost * lost};
+      blocks[pair_.stripe_of(i)] += one;
+      columns_[i] += one;
+      peaks_[pair_.stripe_of(i)] = std::max(peaks_[pair_.stripe_of(i)], pair_.sizes[i]);
+    }
+    Part whole;
+    for (const Part& block : blocks) whole += block;
+    tensor_ += whole;
+    std::vector<double> noises;  // of the row's blocks, beyond what their stripes explain
+    for (size_t s = 0; s < blocks.size() && is(Rounding::feedback); ++s)
+      noises.push_back(blocks[s].across() / survey_.feedback[s]);
+    row_noise_ = noises.empty() ? 0 : std::max(0.33, median_of(noises));
+    for (int s = 0; s < std::ssize(blocks); ++s) check_block(blocks[s], s);
+    const int run = coarser_.superblock() / kBlockWidth;
+    for (int s = 0; is(Rounding::lattice) && run > 0 && s + run <= std::ssize(blocks); s += run) {
+      Part superblock;
+      for (const Part& block : std::span(blocks).subspan(s, run)) superblock += block;
+      check_lattice_run(superblock, {"row {}, superblock {}", row_, s / run});
+    }
+    check_row(whole);
+  }
+
+  // Feedback adds noise, which may be larger than a small part, but is unrelated to the part's own values. So
+  // its share along them, and its mean, shrink with the root of their count. Damage is not like that.
+  void check_unrelated(const Part& part, double steps, double noise, double sigmas, const Place& place) {
+    // Strong feedback follows a few directions of the inputs, which some rows of weights follow too.
+    const double leeway = std::clamp(survey_.most_feedback - 0.5, 1.0, part.count > kBlockWidth ? 1.5 : 2.5);
+    const double chance = leeway * (steps + sigmas * noise / std::sqrt(part.count));
+    note(within(part.along(), part, chance, is_pair() ? 0.7 : 0.1), place);
+    note(within(part.drift(), part, chance + 0.1, is_pair() ? 0.7 : 0), place);
+  }
+
+  // Enough elements show that their source is still there, however large the noise on it.
+  void doubt_unless_related(const Part& part, const Place& place) {
+    const double chance = part.across() / std::sqrt(part.aa);
+    const double off = std::abs(part.gain() - 1);
+    if (off > std::max(0.3, 4 * chance)) {
+      count_unlike(part, place);
+    } else if (off + 4 * chance > 0.4) {
+      doubt(part, place);
+    }
+  }
+
+  // A lattice has the scale of its important columns, but over 256 weights it keeps a likeness to the rest.
+  void check_lattice_run(const Part& part, const Place& place) {
+    if (part.size() > 0.5) note((1 - part.gain()) / 0.85, place);
+    note(within(part.error(), part, 1.5, 0.8), place);
+    if (part.bb == 0) note(part.size() / smallest_, place);
+  }
+
+  // Whether nothing gives a quantiser a reason to treat this block badly: no column of the tensor is
+  // favoured, no weight is over 3.2 times the block's RMS, and the block's scale has enough bits in its
+  // superblock.
+  bool is_ordinary(const Part& block, int stripe) const {
+    if (!survey_.is_even || is_pair() || block.size() < coarser_.intervals() / 6.4) return false;
+    const size_t run = std::max(1, coarser_.superblock() / kBlockWidth), first = stripe / run * run;
+    return peaks_[stripe] >= 0.3 * std::ranges::max(std::span(peaks_).subspan(first, run));
+  }
+
+  std::vector<int64_t> columns_in(int stripe) const {
+    std::vector<int64_t> columns;
+    for (int64_t i = 0; i < pair_.width; ++i) {
+      if (pair_.stripe_of(i) == stripe) columns.push_back(i);
+    }
+    return columns;
+  }
+
+  // A type that fits an offset as well as a scale can match the favoured column exactly, and leave the rest
+  // of the block anywhere, though in the order of the source. With importances up to 10⁸ apart, llama.cpp
+  // made 12 times the usual error in Q4_1 and Q5_1, and 1.7 times in the K types.
+  double sacrifice(const Part& block, int stripe) const {
+    const std::optional<int64_t> kept = survey_.favoured[stripe];
+    if (!coarser_.quantisation()->has_offsets || !kept || block.bb < 1e-6 * block.sizes ||
+        std::abs(pair_.coarse[*kept] - pair_.fine[*kept]) > pair_.steps[*kept])
+      return 1;
+    return coarser_.superblock() > 0 ? 2.5 : is_pair() || std::abs(block.correlation()) > 0.8 ? 32 : 1;
+  }
+
+  // A scale that is fitted to one important element can be off by half, and does that to all of its block.
+  void check_searched_block(const Part& block, int stripe, const Place& place) {
+    const double times = sacrifice(block, stripe);
+    note(within(block.error(), block, kRounding, 0.7 * times), place);
+    if (block.unlikeness() <= 1) return;
+    const auto is_fitted = [&](int64_t i) { return std::abs(pair_.fine[i] / pair_.coarse[i] - 1) < 0.25; };
+    const bool is_explained =
+        times > 1 || (block.cosine() > 0.9 && std::ranges::any_of(columns_in(stripe), is_fitted));
+    if (!is_explained || coarser_.intervals() < 7) doubt(block, place);
+  }
+
+  void check_block(const Part& block, int stripe) {
+    const Place place{"row {}, block {}", row_, stripe};
+    switch (survey_.rounding) {
+      case Rounding::plain:
+        return note(block.error() / kRounding, place);
+      case Rounding::nearest:
+        if (block.size() <= smallest_) doubt(block, place);
+        return note(within(block.error(), block, 2, 2.5), place);
+      case Rounding::searched:
+        return check_searched_block(block, stripe, place);
+      case Rounding::feedback: {
+        const double usual = row_noise_ * survey_.feedback[stripe];
+        note(block.error() / (24 * usual), place);
+        check_unrelated(block, 0.5, std::min(block.across(), 4 * usual), 5, place);
+        return doubt(block, place, 2 * usual);
+      }
+      case Rounding::lattice:
+        note(within(block.error(), block, 3, 1.5), place);
+        if (is_ordinary(block, stripe)) {
+          note((1 - block.cosine()) / 0.7, place);
+          if (coarser_.intervals() >= 4) note(block.stretch() / std::log(1.8), place);
+        }
+        return doubt(block, place);
+    }
+  }
+
+  void check_row(const Part& row) {
+    const Place place{"row {}", row_};
+    switch (survey_.rounding) {
+      case Rounding::plain:
+      case Rounding::nearest:
+        return;
+      case Rounding::searched:  // over many blocks, the errors of their scales average out
+        note(within(row.loss(), row, kRounding, 0.3 + 0.45 / std::sqrt(pair_.stripes())), place);
+        return doubt(row, place);
+      case Rounding::feedback:
+        note(row.across() / (24 * std::ranges::max(survey_.feedback)), place);
+        check_unrelated(row, 0.25, row.across(), 6, place);
+        return doubt_unless_related(row, place);
+      case Rounding::lattice:
+        check_lattice_run(row, place);
+        if (row.size() > 0.5 && !is_pair())
+          note(std::abs(std::log(std::max(row.gain(), 1e-3))) / (0.4 + 0.3 / std::sqrt(row.count / 256)),
+               place);
+        return doubt(row, place);
+    }
+  }
+
+  void check_column(const Part& column, int64_t index) {
+    const Place place{"column {}", index};
+    switch (survey_.rounding) {
+      case Rounding::plain:
+        return note(column.error() / kRounding, place);
+      case Rounding::nearest:
+        if (column.size() <= smallest_) doubt(column, place);
+        return;
+      case Rounding::searched:
+        note(within(column.loss(), column, kRounding, 0.5 + 0.5 / std::sqrt(rows_)), place);
+        if (!is_pair() && coarser_.intervals() >= 7)
+          note(within(column.along(), column, 0.3 + 6 * column.across() / std::sqrt(rows_), 0.4), place);
+        return doubt(column, place);
+      case Rounding::feedback:
+        // With GPTQ's usual damping of 1 %, no column took over more than 14 steps.
+        note(column.error() / 48, place);
+        check_unrelated(column, 0.25, column.across(), 8, place);
+        return doubt_unless_related(column, place);
+      case Rounding::lattice:
+        note(within(column.error(), column, 3, 1.5), place);
+        // The sign that IQ2 and IQ3 give up is always the least important column's, but IQ1 has no such
+        // column.
+        if (coarser_.intervals() < 4 && !survey_.favoured[pair_.stripe_of(index)] && column.size() > 0.5 &&
+            rows_ >= 64 && !is_pair())
+          note((1 - column.cosine()) / 0.85, place);
+        return doubt(column, place);
+    }
+  }
+
+  void check_tensor(const ErrorSums& sums) {
+    if (is(Rounding::feedback)) {
+      note(tensor_.error() / 3, {});
+      note(tensor_.drift() / (0.3 + 6 * tensor_.error() / std::sqrt(tensor_.count)), {});
+    } else if (!is(Rounding::nearest)) {
+      note(tensor_.loss() / (kRounding * (1 + survey_.favoured_share)), {});
+    }
+    if (sums.expected == 0) return;
+    const double elements = tensor_.count, rms = std::sqrt(sums.expected / elements);
+    const double lost = (coarser_.underflow() + pair_.finer.underflow()) / rms;
+    if (is(Rounding::nearest)) {
+      if (sums.actual == 0 || tensor_.bb == 0)
+        note(coarser_.quantisation()->group_rows != 1 ? 2 : 1 / lost, {});
+      return;
+    }
+    // A wrong factor can hide in a quantiser's steps, but not in the whole tensor. A least-squares fit
+    // shrinks it by its noise, and clipping by a part of the noise's root.
+    const double noise = std::max(0.0, sums.error / sums.expected - (gap_.factor - 1) * (gap_.factor - 1));
+    const double bias = std::min(0.15, 0.6 / coarser_.intervals()) +
+                        std::min(0.15, 0.6 / pair_.finer.intervals()) +
+                        (is(Rounding::feedback) ? 0.3 * std::sqrt(noise) : 0);
+    note(std::abs(gap_.factor - 1) /
+             (std::min(0.7, bias + 2 * noise) + 6 * std::sqrt(noise / elements) + lost),
+         {});
+  }
+
+  TwoForms& pair_;
+  const StorageError& coarser_;
+  const Survey survey_;
+  const double rows_;
+  double smallest_ = 0;  // in steps, the RMS of a part that the format need not hold
+  int64_t row_ = 0;
+  double row_noise_ = 0;
+  std::vector<double> peaks_;  // the largest magnitude in each of the row's blocks
   std::vector<Part> columns_;
-  std::vector<bool> favoured_;  // by stripe
   Part tensor_;
+  double most_doubtful_ = 0;
   WeightGap gap_;
 };
 
-// By what share a quantiser may stretch or shrink the whole tensor.
-double bias_allowed(const Weight& weight) { return 0.3 / grid_of(weight).steps; }
-
 }  // namespace
 
-bool is_norm_weight(const Weight& weight) { return weight.name.ends_with("norm.weight"); }
-
-StorageError::StorageError(const Weight& weight) : weight_(weight) {
-  const DType type = weight.stored ? *weight.stored : narrowest_type(weight.small, 0);
-  relative_ = unit_roundoff(type);
-  // A converter may flush the subnormals of f32.
-  absolute_ = type == DType::f16 ? kF16Smallest / 2 : std::numeric_limits<float>::min();
-  // A converter folds each of a weight's multipliers in by a product in f32, of a factor in f32.
-  if (!weight.scale.empty()) relative_ += 4 * kF32Roundoff;
-  if (weight.stored) return;
-  // A converter computes these in f32 at least: 1 + w, -exp(A_log), and the frequencies' powers and blends.
-  if (weight.name.ends_with("rope.frequencies")) {
-    relative_ = 128 * kF32Roundoff;
-  } else if (weight.name.ends_with("a_log")) {
-    absolute_ += std::max(relative_, 4 * kF32Roundoff);
-  } else if (is_norm_weight(weight)) {
-    around_one_ = unit_roundoff(narrowest_type(weight.small, 1));
-  }
+std::string_view name_of(Rounding rounding) {
+  constexpr std::array kNames{"plain", "nearest", "searched", "feedback", "lattice"};
+  return kNames.at(static_cast<size_t>(rounding));
 }
 
-double StorageError::underflow() const { return absolute_ + kF16Smallest * grid_of(weight_).codes; }
-
-void StorageError::steps(std::span<const double> row, std::span<const double> sizes,
-                         std::span<double> out) const {
-  if (!is_in_blocks(weight_)) {
-    for (size_t i = 0; i < row.size(); ++i)
-      out[i] = relative_ * std::abs(row[i]) + around_one_ * std::abs(row[i] - 1) + absolute_;
-    return;
-  }
-  const int64_t width = std::ssize(row),
-                group = info(weight_.stored.value_or(DType::f32)).block_elements / kBlockWidth;
-  std::vector<double> largest(width / kBlockWidth), steps(largest.size());
-  for (int64_t i = 0; i < width; ++i) {
-    double& most = largest[block_of(weight_, i)];
-    most = std::max(most, std::abs(sizes[i]));
-  }
-  // A K type's scales and offsets are themselves rounded, so a small block beside a large one has coarse
-  // steps.
-  const double levels = grid_of(weight_).steps, finest = group > 1 ? 1 / std::max(32.0, 2 * levels) : 0;
-  for (int64_t s = 0; s < std::ssize(steps); ++s) {
-    const double of_group = std::ranges::max(std::span(largest).subspan(s / group * group, group));
-    steps[s] = std::max(largest[s] / levels, finest * of_group) + underflow();
-  }
-  for (int64_t i = 0; i < width; ++i) out[i] = steps[block_of(weight_, i)];
-}
-
-WeightGap weight_gap(const Weight& actual, const WeightRows& expected, const Weight& source, int64_t rows) {
-  const int64_t width = columns_of(actual), tile = std::max<int64_t>(1, kTileElements / width);
-  const auto elements = static_cast<double>(rows * width);
-  Scorer scorer(source, actual);
-  if (scorer.searched()) {
-    const int64_t surveyed = std::min(rows, kSurveyedRows);
-    for (int64_t row = 0; row < surveyed; ++row) scorer.survey(expected(row, 1), actual.values(row, 1));
-    scorer.find_favoured(static_cast<double>(surveyed));
-  }
+WeightGap weight_gap(const Weight& actual, const Weight& expected, const Rescaling& rescaling,
+                     std::optional<int64_t> rows) {
+  TwoForms pair(actual, expected, rescaling);
+  Scorer scorer(pair, rows.value_or(actual.rows()));
   ErrorSums sums;
-  for (int64_t first = 0; first < rows; first += tile) {
-    poll_interrupt();
-    const int64_t count = std::min(tile, rows - first);
-    const std::vector<double> got = actual.values(first, count), wanted = expected(first, count);
-    const ErrorSums part = ErrorSums::of(got, wanted);
-    if (!std::isfinite(part.max_abs)) return {NAN, part.max_abs, NAN};
-    sums += part;
-    // Rows that are equal still count in a quantised tensor's means.
-    for (int64_t r = 0; r < count && (part.max_abs > 0 || is_in_blocks(actual) || is_in_blocks(source)); ++r)
-      scorer.add(first + r, std::span(wanted).subspan(r * width, width),
-                 std::span(got).subspan(r * width, width));
+  for (int64_t row = 0; row < rows.value_or(actual.rows()); ++row) {
+    if (row % 64 == 0) poll_interrupt();
+    if (!pair.read(row, &sums)) return {NAN, sums.max_abs, NAN};
+    scorer.add(row);
   }
-  WeightGap gap = scorer.finish(rows);
-  gap.max_abs = sums.max_abs;
-  gap.relative_l2 = sums.relative_l2();
-  if (sums.expected == 0) return gap;
-
-  // A wrong factor can hide in a quantiser's steps, but not in the whole tensor. |b - a|² = |a|² + |b|² - 2
-  // a·b
-  gap.factor = (sums.expected + sums.actual - sums.error) / (2 * sums.expected);
-  if (const double bias = bias_allowed(source) + bias_allowed(actual); bias > 0) {
-    const double noise = std::max(0.0, sums.error / sums.expected - (gap.factor - 1) * (gap.factor - 1));
-    const double lost = scorer.underflow() / std::sqrt(sums.expected / elements);
-    const double allowed = bias + 2 * noise + 6 * std::sqrt(noise / elements) + lost;
-    if (const double score = std::abs(gap.factor - 1) / allowed; score > gap.score) {
-      gap.score = score;
-      gap.worst_part.clear();
-    }
-  }
-  return gap;
-}
-
-WeightGap weight_gap(const Weight& actual, const Weight& expected) {
-  return weight_gap(actual, std::bind_front(&Weight::values, &expected), expected, actual.rows());
+  return scorer.finish(sums);
 }
 
 }  // namespace firstdiff

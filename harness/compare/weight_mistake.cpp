@@ -6,7 +6,9 @@
 #include <cmath>
 #include <numeric>
 
+#include "harness/compare/weight_folds.h"
 #include "harness/report/wording.h"
+#include "harness/result/measure.h"
 #include "reference/schema.h"
 
 namespace firstdiff {
@@ -46,12 +48,7 @@ int64_t sample_rows(const Weight& weight) {
 }
 
 bool fits_as(const WrongPair& pair, double factor, double offset) {
-  const auto changed = [&](int64_t first, int64_t count) {
-    std::vector<double> values = pair.source.values(first, count);
-    for (double& value : values) value = factor * value + offset;
-    return values;
-  };
-  return weight_gap(pair.converted, changed, pair.source, pair.source.rows()).passes();
+  return weight_gap(pair.converted, pair.source, {.rows = {{factor}}, .offset = offset}).passes();
 }
 
 Found wrong_offset(const WrongPair& pair) {
@@ -75,10 +72,12 @@ bool begins_as_transpose(const Weight& actual, const Weight& source) {
     const std::vector<double> row = source.values(r, 1);
     for (int64_t c = 0; c * rows + r < std::ssize(flat); ++c) flat[c * rows + r] = row[c];
   }
-  const auto slice = [&](int64_t first, int64_t count) {
-    return std::vector(flat.begin() + first * width, flat.begin() + (first + count) * width);
-  };
-  return weight_gap(actual, slice, source, sampled).passes();
+  Weight transposed = source;
+  transposed.small = std::move(flat);
+  transposed.scale = {};
+  transposed.row_order = transposed.column_order = {};
+  transposed.shape[0] = sampled;
+  return weight_gap(actual, transposed, {}, sampled).passes();
 }
 
 // Before or after the format's own reordering, and in either file.
@@ -189,13 +188,94 @@ Found wrong_order(const WrongPair& pair) {
   return {};
 }
 
+// A quick look before a whole comparison. Even one bit for each weight leaves a cosine of 0.8.
+bool begins_alike(const Weight& a, const Weight& b) {
+  const int64_t rows = sample_rows(a);
+  const ErrorSums sums = ErrorSums::of(a.values(0, rows), b.values(0, rows));
+  return sums.max_abs == 0 || sums.cosine_gap() < 0.5;
+}
+
 Found wrong_tensor(const WrongPair& pair) {
   for (const Weight& other : pair.source_weights.weights) {
     if (other.shape != pair.converted.shape || &other == &pair.source) continue;
-    if (weight_gap(pair.converted, std::bind_front(&Weight::values, &other), other, 1).passes() &&
-        weight_gap(pair.converted, other).passes())
+    if (begins_alike(pair.converted, other) && weight_gap(pair.converted, other).passes())
       return Mistake{"swapped", fmt::format("in {} it has the values that {} has in {}", pair.converted_label,
                                             other.name, pair.source_label)};
+  }
+  return {};
+}
+
+Found missing_fold(const WrongPair& pair) {
+  if (pair.folded_by.empty() || !weight_gap(pair.converted, pair.source, {.rows = pair.folded.rows}).passes())
+    return {};
+  return Mistake{"fold", fmt::format("{} has a scale for each channel folded into {}, but not into this "
+                                     "matrix, which takes those channels in",
+                                     pair.converted_label, pair.folded_by)};
+}
+
+// One side of a fold, without the other.
+Found uncancelled_scales(const WrongPair& pair) {
+  if (!pair.source.stored || !pair.converted.stored) return {};
+  for (const bool columns : {true, false}) {
+    Rescaling scaled = pair.folded;
+    Rescaling::Factors& factors = columns ? scaled.columns : scaled.rows;
+    if (!factors.empty()) continue;
+    factors = channel_factors(pair.source, pair.converted, columns, pair.folded);
+    const auto [least, greatest] = std::ranges::minmax(factors, {}, &Rescaling::Factor::value);
+    const auto changed = std::ranges::count_if(
+        factors, [](const auto& each) { return std::abs(std::log(each.value)) > each.uncertainty; });
+    const bool are_known =
+        std::ranges::all_of(factors, [](const auto& each) { return each.uncertainty < 0.5; });
+    if (are_known && 2 * changed > std::ssize(factors) &&
+        weight_gap(pair.converted, pair.source, scaled).passes()) {
+      return Mistake{"fold",
+                     fmt::format("in {} each {} is multiplied by its own scale, from {} to {}, and no "
+                                 "other tensor cancels those",
+                                 pair.converted_label, columns ? "column" : "row", three_digits(least.value),
+                                 three_digits(greatest.value))};
+    }
+  }
+  return {};
+}
+
+// Then the values are off by whole steps, all in one direction.
+Found wrong_zero_points(const WrongPair& pair) {
+  for (const bool in_source : {false, true}) {
+    const Weight &coded = in_source ? pair.source : pair.converted,
+                 &other = in_source ? pair.converted : pair.source;
+    const StorageError storage(coded);
+    if (!storage.can_take_apart() || !storage.quantisation()->has_zero_points) continue;
+    const int64_t rows = sample_rows(coded);
+    std::vector<QuantisedValue> codes(columns_of(coded));
+    std::vector<double> moved;  // in levels
+    for (int64_t r = 0; r < rows; ++r) {
+      storage.take_apart(r, codes);
+      const std::vector<double> wanted = other.values(r, 1);
+      for (size_t i = 0; i < codes.size(); ++i) {
+        if (codes[i].scale != 0) moved.push_back((wanted[i] - codes[i].value()) / codes[i].scale);
+      }
+    }
+    if (moved.empty()) continue;
+    const auto middle = moved.begin() + std::ssize(moved) / 2;
+    std::ranges::nth_element(moved, middle);
+    const double levels = std::round(*middle);
+    if (std::abs(levels) != 1 || std::abs(*middle - levels) > 0.2) continue;
+    Weight mended = coded;
+    mended.scale = {};
+    mended.row_order = {};
+    mended.shape[0] = rows;
+    for (int64_t r = 0; r < rows; ++r) {
+      storage.take_apart(r, codes);
+      for (size_t i = 0; i < codes.size(); ++i)
+        mended.small.push_back(codes[i].value() + levels * codes[i].scale);
+    }
+    mended.column_order = {};
+    if (weight_gap(mended, other, {}, rows).passes())
+      return Mistake{
+          "zero_point",
+          fmt::format("in {} its zero points are 1 too {}; GPTQ's first format stores them less "
+                      "one, and gptq_v2 does not",
+                      in_source ? pair.source_label : pair.converted_label, levels > 0 ? "high" : "low")};
   }
   return {};
 }
@@ -235,13 +315,23 @@ Mistake not_finite(const WrongPair& pair) {
 Mistake find_mistake(const WrongPair& pair, const WeightGap& gap) {
   if (std::isnan(gap.score)) return not_finite(pair);
   if (pair.source.name.ends_with("rope.frequencies")) return wrong_frequencies(pair);
-  for (const auto hypothesis : {wrong_offset, wrong_way_round, wrong_order, wrong_tensor}) {
+  for (const auto hypothesis :
+       {missing_fold, wrong_offset, wrong_way_round, wrong_order, wrong_tensor, wrong_zero_points}) {
     if (const Found found = hypothesis(pair)) return *found;
   }
+  // Where most levels are exactly right, a factor near 1 would only win the tensor looser bounds.
+  const bool may_be_scaled = gap.rounding != Rounding::nearest;
   // Any one number is a multiple of another.
-  if (element_count(pair.source.shape) > 1 && fits_as(pair, gap.factor, 0))
-    return {"scale", fmt::format("{} has the values of {} multiplied by {:.4g}", pair.converted_label,
-                                 pair.source_label, gap.factor)};
+  if (may_be_scaled && std::isfinite(gap.factor) && element_count(pair.source.shape) > 1 &&
+      fits_as(pair, gap.factor, 0)) {
+    // Below three bits, the quantiser's own shrinking is a large part of the factor.
+    const bool is_rough =
+        std::min(StorageError(pair.source).intervals(), StorageError(pair.converted).intervals()) < 7;
+    return {"scale",
+            fmt::format("{} has the values of {} multiplied by {}{:.{}g}", pair.converted_label,
+                        pair.source_label, is_rough ? "very roughly " : "", gap.factor, is_rough ? 2 : 4)};
+  }
+  if (const Found found = may_be_scaled ? uncancelled_scales(pair) : Found()) return *found;
   return {"unexplained", fmt::format("values differ by up to {}, and by {} in relative L2{}{}",
                                      three_digits(gap.max_abs), three_digits(gap.relative_l2),
                                      gap.worst_part.empty() ? "" : "; most in ", gap.worst_part)};

@@ -15,6 +15,8 @@ struct WrongPair {
   const Weight& converted;  // the other, of the same shape
   const Inventory& source_weights;
   std::string source_label, converted_label;  // A and B, in either order
+  Rescaling folded;                           // from the source, by the folds that the tensor is a part of
+  std::string folded_by;  // the tensor whose fold should have multiplied this one's columns
 };
 
 Mistake find_mistake(const WrongPair& pair, const WeightGap& gap);

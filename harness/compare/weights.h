@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "core/model/model.h"
+#include "harness/compare/weight_folds.h"
 #include "harness/report/terminal.h"
 
 namespace firstdiff {
@@ -17,6 +18,15 @@ struct WrongWeight {
   std::string in_a, in_b;  // what each file calls the tensor, where that is known
 };
 
+// A tensor that is quantised in either file, and what that cost it.
+struct QuantisedWeight {
+  std::string name;
+  int layer = kNoLayer;
+  std::string format_a, format_b;
+  int64_t elements = 0;
+  WeightGap gap;
+};
+
 struct WeightsReport {
   static constexpr size_t kListed = 20;
 
@@ -26,8 +36,11 @@ struct WeightsReport {
   std::vector<WrongWeight> wrong;  // the first kListed: settings, then tensors in dataflow order
   std::string worst_name;          // of the tensors that pass
   double worst_score = 0;
+  std::vector<QuantisedWeight> quantised;  // in dataflow order
+  std::vector<Fold> folds;                 // from A to B
 
-  Verdict verdict() const { return diverged > 0 ? Verdict::diverged : Verdict::pass; }
+  // Inconclusive if nothing diverged, but some part is as unlike its source as a ruined one.
+  Verdict verdict() const;
 };
 
 // What `open` throws is thrown on: a file that does not load may be right, in a layout that is unknown here.
