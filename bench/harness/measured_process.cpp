@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <spawn.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -43,11 +44,14 @@ Cost run_measured(const std::vector<std::string>& command) {
   int status = posix_spawnp(&pid, words[0], &actions, nullptr, words.data(), environ);
   posix_spawn_file_actions_destroy(&actions);
   Cost cost;
-  while (status == 0 && waitpid(pid, &status, WNOHANG) == 0) {
+  rusage usage{};
+  while (status == 0 && wait4(pid, &status, WNOHANG, &usage) == 0) {
     cost.peak_gb = std::max(cost.peak_gb, anonymous_gb(pid));
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
   cost.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  for (const timeval& time : {usage.ru_utime, usage.ru_stime})
+    cost.cpu_seconds += static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_usec) / 1e6;
   if (status != 0) {
     std::string line = "this failed:";
     for (const std::string& word : command) line += " " + word;

@@ -7,7 +7,8 @@ namespace firstdiff::bench {
 
 struct Cost {
   double seconds = 0;
-  double peak_gb = 0;  // resident in the process and its children, not counting mapped files
+  double cpu_seconds = 0;  // of all its threads and children, with the system's
+  double peak_gb = 0;      // resident in the process and its children, not counting mapped files
 };
 
 // Runs a command with its output thrown away, and samples its memory every 10 ms. Throws unless it exits with

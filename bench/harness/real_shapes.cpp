@@ -4,8 +4,10 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <map>
 #include <numeric>
 
 #include "bench/harness/measured_process.h"
@@ -46,7 +48,7 @@ void race_transformers(benchmark::State& state, const std::vector<std::string>& 
   state.counters["transformers_GB"] = peer.peak_gb;
 }
 
-void measure(benchmark::State& state, const Workload& workload) {
+Cost measure(benchmark::State& state, const Workload& workload) {
   const TempDir work(std::filesystem::temp_directory_path());
   models::Recipe recipe = models::recipe_of(workload.preset);
   if (workload.layers > 0) recipe.layers.resize(workload.layers);
@@ -66,19 +68,49 @@ void measure(benchmark::State& state, const Workload& workload) {
                              workload.by_source ? "transformers" : "builtin", trace});
   Cost checking = run_measured(check);
   if (workload.with_peer) race_transformers(state, check, model, checking);
-  state.SetIterationTime(checking.seconds);
+  state.counters["check_cpu_s"] = checking.cpu_seconds;
   state.counters["check_GB"] = checking.peak_gb;
   state.counters["trace_GB"] = static_cast<double>(std::filesystem::file_size(trace)) / 1e9;
   if (workload.engine == "reference") {
     state.counters["record_s"] = recording.seconds;
     state.counters["record_GB"] = recording.peak_gb;
   }
+  return checking;
 }
 
 void check(benchmark::State& state, const Workload& workload) {
   for ([[maybe_unused]] auto iteration : state) {
     try {
-      measure(state, workload);
+      state.SetIterationTime(measure(state, workload).seconds);
+    } catch (const std::exception& error) {
+      state.SkipWithError(error.what());
+    }
+  }
+}
+
+// A quantised preset beside its bf16 one, which is measured once in each run of this program.
+void quantised(benchmark::State& state, const std::string& shape, const std::string& format,
+               size_t layers = 0) {
+  constexpr double kTarget = 1.2;
+  static std::map<std::pair<std::string, size_t>, Cost> baselines;
+  for ([[maybe_unused]] auto iteration : state) {
+    try {
+      Workload workload{.preset = shape, .engine = "reference", .layers = layers};
+      if (format.empty() || !baselines.contains({shape, layers}))
+        baselines[{shape, layers}] = measure(state, workload);
+      const Cost plain = baselines.at({shape, layers});
+      if (format.empty()) {
+        state.SetIterationTime(plain.seconds);
+        continue;
+      }
+      workload.preset += ":" + format;
+      const Cost own = measure(state, workload);
+      state.SetIterationTime(own.seconds);
+      const double time = state.counters["time_ratio"] = own.seconds / plain.seconds;
+      const double memory = state.counters["memory_ratio"] = own.peak_gb / plain.peak_gb;
+      state.counters["cpu_ratio"] = own.cpu_seconds / plain.cpu_seconds;
+      state.SetLabel(
+          fmt::format("{} {} times bf16", std::max(time, memory) <= kTarget ? "within" : "BEYOND", kTarget));
     } catch (const std::exception& error) {
       state.SkipWithError(error.what());
     }
@@ -94,8 +126,13 @@ BENCHMARK_CAPTURE(check, f32, {.precision = "f32", .with_peer = true})->Apply(ti
 BENCHMARK_CAPTURE(check, pytorch_reference, {.with_peer = true, .by_source = true})->Apply(timed_once);
 BENCHMARK_CAPTURE(check, quarter_of_the_layers, {.layers = 6})->Apply(timed_once);
 BENCHMARK_CAPTURE(check, quarter_ten_times_the_steps, {.decode = 178, .layers = 6})->Apply(timed_once);
-BENCHMARK_CAPTURE(check, 4B_bf16, {"Qwen3.5-4B", "reference"})->Apply(timed_once);
-BENCHMARK_CAPTURE(check, 4B_q4_0, {"Qwen3.5-4B:q4_0", "reference"})->Apply(timed_once);
+BENCHMARK_CAPTURE(quantised, 4B_bf16, "Qwen3.5-4B", "")->Apply(timed_once);
+BENCHMARK_CAPTURE(quantised, 4B_q4_k, "Qwen3.5-4B", "q4_k")->Apply(timed_once);
+BENCHMARK_CAPTURE(quantised, 4B_fp8, "Qwen3.5-4B", "fp8-block")->Apply(timed_once);
+BENCHMARK_CAPTURE(quantised, 4B_q4_0, "Qwen3.5-4B", "q4_0")->Apply(timed_once);
+BENCHMARK_CAPTURE(quantised, small_bf16, "Qwen3.5-0.8B", "", 4)->Apply(timed_once);
+BENCHMARK_CAPTURE(quantised, small_q4_k, "Qwen3.5-0.8B", "q4_k", 4)->Apply(timed_once);
+BENCHMARK_CAPTURE(quantised, small_fp8, "Qwen3.5-0.8B", "fp8-block", 4)->Apply(timed_once);
 
 }  // namespace
 }  // namespace firstdiff::bench
