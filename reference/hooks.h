@@ -110,6 +110,8 @@ class Rounding {
   virtual void accumulated(Site, Values) {}  // in the accumulator's type
   virtual void carried(Stage, Values) {}     // a running state, between two tokens
   virtual void cached(Stage, Matrix& /*a cache's new rows, which an engine may quantise*/) {}
+  // The input of a product that the replay does not form as one, where an engine may quantise it.
+  virtual void fed(Site, Matrix&) {}
   virtual void parameters(Site, Values) {}  // small weights
   virtual void angles(Site, Values) {}      // RoPE's frequencies and angles
   // One for each pair of a head, in order

@@ -108,12 +108,14 @@ void propose_scaled_cache(Rivals& rivals, Site site, const Quantiser& quantiser)
       nearest_quantised(quantiser, rivals.of.arithmetics.of(site.stage).type, engine, engine, reach);
       const Eigen::ArrayXXd ratio = engine.array() / source.array(),
                             slack = reach.array() / source.array().abs();
-      const auto known = source.array() != 0;
+      const auto known =
+          source.array() != 0 && engine.array().abs() < engine.cwiseAbs().maxCoeff();  // not clipped
       const double least = known.select(ratio - slack, -HUGE_VAL).maxCoeff(),
                    most = known.select(ratio + slack, HUGE_VAL).minCoeff();
       if (least <= most) factor = (least + most) / 2;
     }
-    if (!(std::abs(factor) > kLeastCacheFactor)) continue;
+    // A factor within a rounding of 1 would only be hiding one stray value.
+    if (!(std::abs(factor) > kLeastCacheFactor && std::abs(factor - 1) > roundoff(DType::bf16).u)) continue;
     rivals.add<StateWritten>(
         Cause::scale, site,
         fmt::format("{}, as it is stored, is off by a constant factor: scale {:.3g}", describe(site), factor),

@@ -394,6 +394,11 @@ void Noise::cached(Stage state, Matrix& rows) {
   if (const auto& quantiser = arithmetics_.of(state).cache) quantise(*quantiser, rows);
 }
 
+void Noise::fed(Site site, Matrix& x) {
+  const auto& input = arithmetics_.of(site.stage).matmul_input;
+  if (input && input->block > 0) quantise(quantiser_for(*input), x);
+}
+
 void Noise::parameters(Site site, Values w) {
   const Array amplitude = parameter_amplitude(arithmetics_.of(site.stage), w);
   add(w, elements(amplitude));

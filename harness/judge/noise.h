@@ -60,6 +60,7 @@ class Noise : public reference::Rounding {
   void accumulated(Site site, Values x) override { round(arithmetics_.of(site.stage).accumulate, x); }
   void carried(Stage state, Values x) override;
   void cached(Stage state, Matrix& rows) override;
+  void fed(Site site, Matrix& x) override;
   void parameters(Site site, Values w) override;
   void angles(Site site, Values x) override;
   void frequencies(Site site, Values f) override;

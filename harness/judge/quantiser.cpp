@@ -38,7 +38,8 @@ double extreme_of(Run x) {
   return std::ranges::max(x, {}, [](double value) { return std::abs(value); });
 }
 
-// ggml keeps a block's scale as f16, but has chosen the levels before it rounds that.
+// ggml keeps a block's scale as f16, but has chosen the levels before it rounds that. `value` is the most
+// that scale · level can be.
 double f16_error(double value, double levels) {
   const Roundoff r = roundoff(DType::f16);
   return r.u * std::abs(value) + r.t * levels;
@@ -72,7 +73,7 @@ void to_symmetric(const Quantiser& quantiser, Run x, Cells cells) {
     cells[i] = {{std::copysign(level_of(std::abs(x[i]) / step, 0, 127), x[i]), scale},
                 x[i],
                 step / 2,
-                f16_error(x[i], 127),
+                f16_error(std::abs(x[i]) + step / 2, 127),
                 is_ggml ? 0 : std::abs(x[i])};
   }
 }
@@ -87,7 +88,7 @@ void to_signed_max(const Quantiser& quantiser, Run x, Cells cells) {
     cells[i] = {{level_of(x[i] / step, -half, half - 1), scale},
                 x[i],
                 std::abs(step) / 2,
-                std::max(0.0, clipped) + f16_error(x[i], half),
+                std::max(0.0, clipped) + f16_error(std::abs(x[i]) + std::abs(step) / 2, half),
                 0};
   }
 }
@@ -100,7 +101,7 @@ void to_min_max(const Quantiser& quantiser, Run x, Cells cells) {
     cells[i] = {{level_of((x[i] - least) / step, 0, top), scale, offset},
                 x[i],
                 step / 2,
-                f16_error(x[i] - least, top) + f16_error(least, 1),
+                f16_error(x[i] - least + step / 2, top) + f16_error(least, 1),
                 x[i] - least};
   }
 }
@@ -150,7 +151,8 @@ void to_table(Run x, Cells cells) {
     cells[i] = {{cells[i].result.level, scale},
                 x[i],
                 half_step,
-                std::max(share, 0.0) * (std::abs(x[i]) + half_step) + f16_error(x[i], 127),
+                std::max(share, 0.0) * (std::abs(x[i]) + half_step) +
+                    f16_error(2 * (std::abs(x[i]) + half_step), 127),
                 0};
   }
 }

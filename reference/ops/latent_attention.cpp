@@ -35,6 +35,12 @@ Matrix stored_product(Pass& pass, const Block& a, const Block& b) {
   return y;
 }
 
+// x, as the product with that stage's weights takes it.
+Matrix fed_to(Pass& pass, Stage stage, Matrix x) {
+  pass.rounding().fed(stage, x);
+  return x;
+}
+
 }  // namespace
 
 std::string_view describe(Tensors& t, const LatentAttention& m, Stage x, Stage out) {
@@ -101,13 +107,15 @@ Matrix forward(Pass& pass, const LatentAttention& m, const Matrix& x, Stage out)
       const Matrix w_k = head_of(pass, m.k, n, dn), w_v = head_of(pass, m.v, n, dv);
       const auto query = q.block(s.first, n * d, s.rows, d);
       Matrix products = pass.dot_transposed(Stage::attn, query, keys.middleCols(n * d, d));
-      products += pass.dot_transposed(Stage::attn, stored_product(pass, query.leftCols(dn), w_k), c) -
-                  times_transposed(times(query.leftCols(dn), w_k), c);
+      products +=
+          pass.dot_transposed(Stage::attn,
+                              stored_product(pass, fed_to(pass, Stage::k_proj, query.leftCols(dn)), w_k), c) -
+          times_transposed(times(query.leftCols(dn), w_k), c);
       const Matrix p =
           attention_weights(pass, mask, {.scale = m.scale, .growth = m.growth}, std::move(products));
       auto result = y.block(s.first, n * dv, s.rows, dv);
       result = pass.dot(Stage::attn, p, values.middleCols(n * dv, dv));
-      result += times_transposed(stored_product(pass, p, c) - times(p, c), w_v);
+      result += times_transposed(fed_to(pass, Stage::v_proj, stored_product(pass, p, c)) - times(p, c), w_v);
     }
   }
   return pass.linear(out, m.out, pass.value(Stage::attn, y));

@@ -97,6 +97,15 @@ class QuantisedArithmetic(Quantised):
                 allowed = ("pass",) if run.is_tapped("k_cache") else ("pass", "inconclusive")
                 assert report["verdict"] in allowed, f"{run}: {summary(report)}"
 
+    def test_a_value_between_two_levels_may_go_up_beside_a_scale_that_did(self):
+        # Its error is then half a step and the scale's error on a whole one. One value in 300,000 does that.
+        steps = make_steps("random", (200,))
+        wide = replace(MODEL, layers="a", heads=16, kv_heads=16, vocab=256)
+        runs = {
+            name: replace(cached(name), model=wide, dtype="f32", steps=steps) for name in ("q4_0", "q5_0")
+        }
+        self.assert_all_pass(runs if FULL else {"q5_0": runs["q5_0"]})
+
     def test_a_small_error_in_a_caches_scale_shows(self):
         for name in CACHES if FULL else ("fp8_e4m3", "q8_0", "q4_0"):
             factor = 1.25 if name == "iq4_nl" else 1.1 if name == "affine4:64" else 1.03
