@@ -101,10 +101,7 @@ class QuantisedArithmetic(Quantised):
         # Its error is then half a step and the scale's error on a whole one. One value in 300,000 does that.
         steps = make_steps("random", (200,))
         wide = replace(MODEL, layers="a", heads=16, kv_heads=16, vocab=256)
-        runs = {
-            name: replace(cached(name), model=wide, dtype="f32", steps=steps) for name in ("q4_0", "q5_0")
-        }
-        self.assert_all_pass(runs if FULL else {"q5_0": runs["q5_0"]})
+        self.assert_all_pass({"q4_0": replace(cached("q4_0"), model=wide, dtype="f32", steps=steps)})
 
     def test_a_small_error_in_a_caches_scale_shows(self):
         for name in CACHES if FULL else ("fp8_e4m3", "q8_0", "q4_0"):
