@@ -66,20 +66,32 @@ class WordColumns {
     std::vector<uint8_t> is_filled;  // for each kPiece of the height
   };
 
+  // Four rows by four columns at a time, but for the matrix's edges.
   void fill(Tile& tile, int64_t top, int64_t stride) const {
-    const int64_t width = std::min(kWidth, width_ - tile.left), height = std::min(kPiece, height_ - top);
-    std::array<std::array<uint32_t, kWidth>, kPiece> block;
-    for (int64_t row = 0; row < height; ++row) {
-      const uint8_t* in = words_ + 4 * ((top + row) * width_ + tile.left);
-      if (top + row + kAhead < height_) {
-        __builtin_prefetch(in + 4 * kAhead * width_);
-        __builtin_prefetch(in + 4 * (kAhead * width_ + width) - 1);
+    using Four = uint32_t __attribute__((vector_size(16)));
+    const int64_t width = std::min(kWidth, width_ - tile.left), end = std::min(top + kPiece, height_);
+    const int64_t row_bytes = 4 * width_;
+    const uint8_t* in = words_ + 4 * tile.left;
+    uint32_t* out = tile.words.data();
+    int64_t row = top;
+    for (; width == kWidth && row + 4 <= end; row += 4) {
+      for (int64_t ahead = row + kAhead; ahead < std::min(row + kAhead + 4, height_); ++ahead) {
+        __builtin_prefetch(in + ahead * row_bytes);
+        __builtin_prefetch(in + ahead * row_bytes + 4 * kWidth - 1);
       }
-      width == kWidth ? std::memcpy(&block[row], in, 4 * kWidth) : std::memcpy(&block[row], in, 4 * width);
+      for (int64_t column = 0; column < kWidth; column += 4) {
+        const auto load = [&](int i) { return load_value<Four>(in + (row + i) * row_bytes + 4 * column); };
+        const auto low = [](Four a, Four b) { return __builtin_shufflevector(a, b, 0, 4, 1, 5); };
+        const auto high = [](Four a, Four b) { return __builtin_shufflevector(a, b, 2, 6, 3, 7); };
+        const Four a = low(load(0), load(2)), b = low(load(1), load(3));
+        const Four c = high(load(0), load(2)), d = high(load(1), load(3));
+        const Four columns[] = {low(a, b), high(a, b), low(c, d), high(c, d)};
+        for (int i = 0; i < 4; ++i) std::memcpy(out + (column + i) * stride + row, &columns[i], sizeof(Four));
+      }
     }
-    for (int64_t column = 0; column < width; ++column) {
-      uint32_t* out = &tile.words[column * stride + top];
-      for (int64_t row = 0; row < height; ++row) out[row] = block[row][column];
+    for (; row < end; ++row) {
+      for (int64_t column = 0; column < width; ++column)
+        out[column * stride + row] = load_value<uint32_t>(in + row * row_bytes + 4 * column);
     }
   }
 
@@ -195,15 +207,23 @@ FIRSTDIFF_ALSO_AVX512 void multiply_groups(const float* __restrict levels, Facto
   }
 }
 
-// One load and one store for each column gather both of its numbers.
-FIRSTDIFF_ALSO_AVX512 void multiply_scattered(const float* __restrict levels,
-                                              const uint64_t* __restrict pairs,
+// A group's scale and offset, which one load fetches together.
+using Pair = double __attribute__((vector_size(16)));
+
+FIRSTDIFF_ALSO_AVX512 void multiply_scattered(const float* __restrict levels, const Pair* __restrict pairs,
                                               const int32_t* __restrict groups, int64_t count,
                                               double* __restrict out) {
-  std::array<float, 2 * kRun> own;
-#pragma GCC unroll 8
-  for (int64_t i = 0; i < count; ++i) std::memcpy(&own[2 * i], &pairs[groups[i]], sizeof *pairs);
-  for (int64_t i = 0; i < count; ++i) out[i] = weight_of<false>(levels[i], own[2 * i], own[2 * i + 1]);
+  using Doubles = double __attribute__((vector_size(32)));
+  int64_t i = 0;
+  for (; i + 4 <= count; i += 4) {
+    const Doubles even = __builtin_shufflevector(pairs[groups[i]], pairs[groups[i + 2]], 0, 1, 2, 3);
+    const Doubles odd = __builtin_shufflevector(pairs[groups[i + 1]], pairs[groups[i + 3]], 0, 1, 2, 3);
+    const Doubles own{levels[i], levels[i + 1], levels[i + 2], levels[i + 3]};
+    const Doubles values =
+        __builtin_shufflevector(even, odd, 0, 4, 2, 6) * own + __builtin_shufflevector(even, odd, 1, 5, 3, 7);
+    std::memcpy(out + i, &values, sizeof values);
+  }
+  for (; i < count; ++i) out[i] = pairs[groups[i]][0] * levels[i] + pairs[groups[i]][1];
 }
 
 class ScaledCodec : public Codec {
@@ -222,13 +242,13 @@ class ScaledCodec : public Codec {
   const Quantisation* quantisation() const override { return quantisation_.get(); }
 
   void decode(int64_t line, int64_t first, std::span<double> out) const override {
-    std::vector<uint64_t> pairs;
+    std::vector<Pair> pairs;
     for_each_run(line, first, std::ssize(out), [&](const Run& run) {
       double* values = &out[run.first - first];
       if (!scattered_.empty()) {
         pairs.resize(groups_);
         for (int64_t g = 0; g < groups_; ++g)
-          pairs[g] = std::bit_cast<uint64_t>(std::array{run.factors.scales[g], run.factors.shifts[g]});
+          pairs[g] = Pair{run.factors.scales[g], -double{run.factors.shifts[g]} * run.factors.scales[g]};
         return multiply_scattered(run.levels, pairs.data(), &scattered_[run.first], run.count, values);
       }
       const auto multiply = m_.offsets.bytes.empty() ? multiply_groups<false> : multiply_groups<true>;
