@@ -22,6 +22,11 @@ target_link_libraries(reference PUBLIC Eigen3::Eigen)
 target_compile_options(reference PRIVATE -w)
 set_target_properties(reference PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
+# It names its product for AVX-512, for which a second plain one will do.
+add_library(gemm OBJECT ${root}/reference/linalg/gemm.cpp)
+target_link_libraries(gemm PRIVATE Eigen3::Eigen)
+target_compile_definitions(gemm PRIVATE FIRSTDIFF_GEMM=kAvx512Gemm)
+
 file(GLOB core CONFIGURE_DEPENDS ${root}/core/*.cpp ${root}/core/formats/*.cpp ${root}/core/quantised/*.cpp
   ${root}/core/platform/files.cpp ${root}/core/platform/machine.cpp)
 list(FILTER core EXCLUDE REGEX "/(plugin|safetensors_writer)[.]cpp$")
@@ -32,8 +37,8 @@ list(TRANSFORM texts REPLACE ".+" "${root}/harness/\\0.cpp")
 set(targets entry.cpp seeds.cpp targets.cpp ${root}/tests/support/support.cpp)
 
 add_executable(fuzzer ${targets} ${core} ${loader} ${texts})
-target_compile_options(fuzzer PRIVATE -O1 -gline-tables-only ${sanitizers})
-target_link_libraries(fuzzer PRIVATE reference)
+target_compile_options(fuzzer PRIVATE -O1 -gline-tables-only -Wno-psabi ${sanitizers})
+target_link_libraries(fuzzer PRIVATE gemm reference)
 target_link_options(fuzzer PRIVATE ${sanitizers})
 
 # Most of the time to compile is the JSON library's, so each of these groups is one unit.

@@ -82,7 +82,10 @@ Seeds safetensors_seeds() {
 }
 
 Seeds quantised_seeds() {
-  Seeds seeds;
+  Seeds seeds{"g{}" + std::string(kNextFile) +
+              R"({"blk.0.m.weight": ["nvfp4", [2, 3, 128]], "blk.0.m.scale": ["F32", [2]],
+      "blk.0.m.input_scale": ["F32", [2]], "blk.0.attn_k.weight": ["f8_e4m3", [4, 8]], "blk.0.attn_k.scale": ["F32", [1]],
+      "blk.0.attn_k.k_scale": ["F32", [1]]})"};
   for (const test::SampleFolder& sample : test::sample_folders())
     seeds.push_back('f' + sample.config + std::string(kNextFile) + sample.tensors);
   for (int type = 0; type < kDTypeCount; ++type) {

@@ -10,6 +10,7 @@
 #include "core/formats/safetensors.h"
 #include "core/formats/stored_array.h"
 #include "core/json.h"
+#include "core/model/gguf_scales.h"
 #include "core/model/inventory.h"
 #include "core/model/quantised_folder.h"
 #include "harness/result/waiver.h"
@@ -149,7 +150,22 @@ void read_blocks(std::string_view text) {
   use_line({dtype, {count}, own}, 0, 0, count);
 }
 
-// A config.json, and its tensors as made_folder takes them.
+// Gives a tensor the type of GGUF that it names, if it has whole blocks of that.
+void take_as_gguf(Checkpoint& file) {
+  for (auto& [name, tensor] : file.tensors) {
+    TensorView& view = tensor.view;
+    for (int type = 0; type < kDTypeCount && !view.shape.empty(); ++type) {
+      const auto dtype = static_cast<DType>(type);
+      const int64_t size = byte_size(dtype, element_count(view.shape));
+      if (info(dtype).name != tensor.unreadable_type || view.shape.back() % info(dtype).block_elements != 0 ||
+          size == 0 || size > std::ssize(view.bytes))
+        continue;
+      tensor = {{dtype, view.shape, view.bytes.last(size)}};
+    }
+  }
+}
+
+// A config.json or GGUF's keys, and the tensors as made_folder takes them.
 void read_quantised_input(std::string_view text, const fs::path& /*scratch*/) {
   Input input(text);
   if (input.kind == 'b') return read_blocks(text.substr(1));
@@ -160,13 +176,17 @@ void read_quantised_input(std::string_view text, const fs::path& /*scratch*/) {
   } catch (const nlohmann::json::exception&) {
     throw InputError("the tensors are not described");
   }
-  loader::join_quantised_tensors(folder);
+  if (!folder.settings->is_object()) throw InputError("the settings are no object");
+  if (input.kind == 'g') take_as_gguf(folder);
+  input.kind == 'g' ? loader::join_gguf_scales(folder) : loader::join_quantised_tensors(folder);
   for (const auto& [name, tensor] : folder.tensors) {
     const TensorView& view = tensor.view;
-    if (!view.codec) continue;
+    if (!view.codec || element_count(view.shape) == 0) continue;
     const int64_t width = view.shape.back(), lines = element_count(view.shape) / width;
-    for (int64_t line = 0; line < lines; line += 1 + lines / 8)
-      use_line(view, line, line % width, width - line % width);
+    for (int64_t line = 0; line < lines; line += 1 + lines / 8) {
+      const int64_t first = input.kind == 'g' ? 0 : line % width;
+      use_line(view, line, first, width - first);
+    }
     use(view);
   }
 }
