@@ -1,3 +1,3 @@
 harness_library(compare
-  SOURCES alignment diff name_diff paired storage_error tally weight_bound weight_folds weight_mistake weights weights_text
+  SOURCES alignment diff name_diff paired storage_error tally weight_bound weight_folds weight_mistake weight_survey weights weights_text
   PUBLIC report PRIVATE reference)

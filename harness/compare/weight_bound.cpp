@@ -8,289 +8,15 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <numeric>
 
 #include "core/interrupt.h"
-#include "harness/result/measure.h"
+#include "harness/compare/weight_survey.h"
 
-namespace firstdiff {
+namespace firstdiff::weighing {
 namespace {
-
-// A block is this many neighbours in a stored row, and a stripe is the blocks of the same columns.
-constexpr int kBlockWidth = 32;
 
 // In steps. Rounding to the nearest level costs 0.29 in RMS, and 0.5 at worst.
 constexpr double kRounding = 0.6;
-
-double median_of(std::vector<double> values) {  // the lower of two
-  const auto middle = values.begin() + (std::ssize(values) - 1) / 2;
-  std::ranges::nth_element(values, middle);
-  return *middle;
-}
-
-double rms_of(std::span<const double> values) {
-  return std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0) /
-                   static_cast<double>(values.size()));
-}
-
-// Feedback brings a weight the errors of its whole row, which are as large as the steps where they arose.
-void spread_steps(std::span<double> steps) {
-  const double typical = rms_of(steps);
-  for (double& step : steps) step = std::max(step, typical);
-}
-
-// One row of both forms at a time, in the coarser one's units.
-class TwoForms {
- public:
-  TwoForms(const Weight& actual, const Weight& expected, const Rescaling& rescaling)
-      : actual_(actual),
-        expected_(expected),
-        rescaling_(rescaling),
-        of_actual_(actual),
-        of_expected_(expected),
-        reversed_(of_expected_.intervals() < of_actual_.intervals()),
-        width(columns_of(actual)),
-        coarser(reversed_ ? of_expected_ : of_actual_),
-        finer(reversed_ ? of_actual_ : of_expected_),
-        sizes(width),
-        steps(width),
-        slack(width),
-        factors_(width, 1) {}
-
-  // False if a value is not finite. To `sums`, the coarser form is the actual one.
-  bool read(int64_t row, ErrorSums* sums = nullptr) {
-    row_ = row;
-    coarse = (reversed_ ? expected_ : actual_).values(row, 1);
-    fine = own_ = (reversed_ ? actual_ : expected_).values(row, 1);
-    const bool is_rescaled =
-        !rescaling_.rows.empty() || !rescaling_.columns.empty() || rescaling_.offset != 0;
-    const double of_row = Rescaling::at(rescaling_.rows, row).value;
-    for (int64_t i = 0; i < width && is_rescaled; ++i) {
-      const double factor = of_row * Rescaling::at(rescaling_.columns, i).value;
-      fine[i] = reversed_ ? (fine[i] - rescaling_.offset) / factor : factor * fine[i] + rescaling_.offset;
-      factors_[i] = std::abs(reversed_ ? 1 / factor : factor);
-    }
-    const ErrorSums own_sums = ErrorSums::of(coarse, fine);
-    if (sums) *sums += own_sums;
-    is_equal = own_sums.max_abs == 0;
-    return std::isfinite(own_sums.max_abs);
-  }
-
-  bool is_reversed() const { return reversed_; }  // the coarser form is the expected one
-
-  void find_steps() {
-    for (int64_t i = 0; i < width; ++i) sizes[i] = std::abs(fine[i]);
-    // A wrong block must not set its own allowance. So between equals, the sizes are the smaller block's.
-    if (coarser.quantisation() && coarser.intervals() == finer.intervals()) {
-      std::vector<double> excess(stripes());  // of the sum of squares
-      for (int64_t i = 0; i < width; ++i) excess[stripe_of(i)] += fine[i] * fine[i] - coarse[i] * coarse[i];
-      for (int64_t i = 0; i < width; ++i)
-        sizes[i] = excess[stripe_of(i)] > 0 ? std::abs(coarse[i]) : sizes[i];
-    }
-    for (int64_t i = 0; i < width; ++i)
-      steps[i] = factors_[i] == 1 || factors_[i] == 0 ? sizes[i] : sizes[i] / factors_[i];
-    finer.steps(own_, steps, slack);
-    coarser.steps(coarse, sizes, steps);
-    const double of_row = Rescaling::at(rescaling_.rows, row_).uncertainty;
-    for (int64_t i = 0; i < width; ++i) {
-      slack[i] =
-          slack[i] * factors_[i] + (of_row + Rescaling::at(rescaling_.columns, i).uncertainty) * sizes[i];
-      steps[i] += slack[i];
-    }
-  }
-
-  void take_apart() {
-    codes.resize(width);
-    coarser.take_apart(row_, codes);
-    const Quantisation& q = *coarser.quantisation();
-    ends_.assign(coarser.groups(), {q.levels.front(), q.levels.back()});
-    if (coarser.freedom() != StorageError::feedback || q.kind != Quantisation::integers) return;
-    // What is clipped may get the last level but one: a zero point is rounded after the range is cut, and a
-    // symmetric quantiser may leave the lowest integer unused.
-    ends_.assign(ends_.size(), {q.levels[1], q.levels.end()[-2]});
-    for (int64_t i = 0; i < width; ++i) {
-      auto& [lowest, highest] = ends_[coarser.group_of(i)];
-      lowest = std::min(lowest, codes[i].level);
-      highest = std::max(highest, codes[i].level);
-    }
-  }
-
-  // Whether this weight has its group's last level on the side where its source lies.
-  bool is_at_end(int64_t i) const {
-    const auto& [lowest, highest] = ends_[coarser.group_of(i)];
-    return (fine[i] > coarse[i]) == (codes[i].scale > 0) ? codes[i].level >= highest
-                                                         : codes[i].level <= lowest;
-  }
-
-  // By how much another level under the same scale would have been nearer to the source, in gaps between
-  // levels. `unknown` is how far the quantiser's input, or its grid, may have been from those known here.
-  double excess_over_nearest(int64_t i, double unknown) const {
-    const Quantisation& q = *coarser.quantisation();
-    const QuantisedValue& code = codes[i];
-    const double scale = std::abs(code.scale), distance = std::abs(fine[i] - coarse[i]) - unknown;
-    if (scale == 0 || distance <= 0) return 0;
-    double gap = 1;
-    if (q.kind != Quantisation::integers) {
-      if (is_at_end(i)) return 0;
-      const auto own = std::ranges::lower_bound(q.levels, code.level);
-      gap = std::abs(own[(fine[i] > coarse[i]) == (code.scale > 0) ? 1 : -1] - code.level);
-    }
-    return 2 * distance <= gap * scale || is_at_end(i) ? 0 : 2 * distance / (gap * scale) - 1;
-  }
-
-  int stripes() const { return static_cast<int>((width + kBlockWidth - 1) / kBlockWidth); }
-  int stripe_of(int64_t column) const { return coarser.stored_column(column) / kBlockWidth; }
-
- private:
-  const Weight &actual_, &expected_;
-  const Rescaling& rescaling_;
-  const StorageError of_actual_, of_expected_;
-  const bool reversed_;
-
- public:
-  const int64_t width;
-  const StorageError &coarser, &finer;
-  std::vector<double> coarse, fine;
-  bool is_equal = false;
-  std::vector<double> sizes, steps;   // a step is the sum of both forms'
-  std::vector<double> slack;          // the part of it by which the quantiser's input is unknown
-  std::vector<QuantisedValue> codes;  // of `coarse`
-
- private:
-  int64_t row_ = 0;
-  std::vector<std::pair<double, double>> ends_;  // by group: the levels that a clipped weight gets
-  std::vector<double> own_, factors_;            // the finer form as it is stored, and what has multiplied it
-};
-
-// Levels are chosen under a scale and an offset in f32, which are then stored in 16 bits.
-double grid_roundoff(const QuantisedValue& code, double unit) {
-  return unit * (std::abs(code.scale * code.level) + std::abs(code.scale) + std::abs(code.offset));
-}
-
-struct Survey {
-  Survey(TwoForms& pair, int64_t rows) : favoured(pair.stripes()), feedback(pair.stripes(), 1) {
-    const StorageError::Freedom freedom = std::max(pair.coarser.freedom(), pair.finer.freedom());
-    if (freedom == StorageError::none) return;
-    if (is_nearest(pair, rows)) {
-      rounding = Rounding::nearest;
-    } else if (freedom == StorageError::feedback) {
-      rounding = Rounding::feedback;
-      find_feedback(pair, rows);
-    } else {
-      rounding = freedom == StorageError::lattice ? Rounding::lattice : Rounding::searched;
-      find_favoured(pair, rows);
-    }
-  }
-
-  Rounding rounding = Rounding::plain;
-  double misses = 0;  // the share of a typical stripe's weights that lack the nearest level
-  std::vector<std::optional<int64_t>> favoured;  // by stripe: the column to which it was fitted
-  double favoured_share = 0;                     // of the stripes
-  bool is_even = false;                          // no column shows any favour
-  std::vector<double> feedback;                  // by stripe: its errors, as a multiple of rounding's
-  double most_feedback = 1;                      // of any column but one, which may be ruined
-
- private:
-  template <class Visit>
-  static double visit_rows(TwoForms& pair, int64_t rows, int64_t most, Visit visit) {
-    double count = 0;
-    for (int64_t row = 0; row < rows; row += (rows + most - 1) / most, ++count) {
-      if (!pair.read(row)) continue;
-      pair.find_steps();
-      visit();
-    }
-    return count;
-  }
-
-  // Damage must not win a tensor looser bounds, so a few rows or stripes of misses do not decide.
-  bool is_nearest(TwoForms& pair, int64_t rows) {
-    const StorageError& coarser = pair.coarser;
-    const Quantisation* q = coarser.quantisation();
-    const bool is_gguf = coarser.freedom() == StorageError::scale;
-    if (!coarser.can_take_apart() || (!is_gguf && coarser.freedom() != StorageError::feedback) || rows < 16 ||
-        pair.finer.intervals() < std::max(128.0, coarser.intervals() + 1))
-      return false;
-    std::vector<std::vector<int64_t>> by_row;  // the columns that miss
-    std::vector<double> by_column(pair.width), by_stripe(pair.stripes()), tried(pair.stripes(), 1e-9);
-    const double count = visit_rows(pair, rows, 64, [&] {
-      pair.take_apart();
-      by_row.emplace_back();
-      for (int64_t i = 0; i < pair.width; ++i) {
-        const double unknown = grid_roundoff(pair.codes[i], 0x1p-10) + (is_gguf ? coarser.underflow() : 0);
-        tried[pair.stripe_of(i)] += pair.fine[i] != 0 ? 1 : 0;
-        if (pair.excess_over_nearest(i, unknown) > 0) by_row.back().push_back(i);
-      }
-    });
-    const auto is_ruined = [&](const auto& row) { return std::ssize(row) > pair.width / 20; };
-    if (std::ranges::count_if(by_row, is_ruined) <= std::ssize(by_row) / 16) std::erase_if(by_row, is_ruined);
-    for (const std::vector<int64_t>& row : by_row) {
-      for (const int64_t i : row) {
-        ++by_column[i];
-        by_stripe[pair.stripe_of(i)] += 1 / tried[pair.stripe_of(i)];
-      }
-    }
-    misses = median_of(by_stripe);
-    const int64_t worst = std::ranges::max_element(by_column) - by_column.begin();
-    // A quantiser that works in bf16, or folds scales in, misses narrowly now and then. Where a few inputs
-    // are huge, GPTQ's damping leaves feedback only among those, so one column may be all that shows it.
-    if (!is_gguf) return misses <= 0.025 && by_column[worst] <= 4 + count * (0.05 + 8 * misses);
-    // ggml rounds in f32, and misses none. But with an importance matrix, Q4_0 to Q5_1 fit the scale last.
-    const bool may_refit =
-        coarser.superblock() == 0 && q->kind == Quantisation::integers && coarser.intervals() > 7;
-    const auto misses_elsewhere = [&](const auto& row) {
-      return std::ranges::count(row, worst) < std::ssize(row);
-    };
-    return misses == 0 && (!may_refit || std::ranges::count_if(by_row, misses_elsewhere) <= 1);
-  }
-
-  // An importance matrix weights the same columns in every row. So a stripe in which one column is much
-  // closer than rounding needs, more often than chance explains, was quantised in that column's favour.
-  // Damage leaves no such mark.
-  void find_favoured(TwoForms& pair, int64_t rows) {
-    std::vector<double> close(pair.width), errors(pair.width);
-    const double count = visit_rows(pair, rows, 1024, [&] {
-      for (int64_t i = 0; i < pair.width; ++i) {
-        const double error = std::abs(pair.coarse[i] - pair.fine[i]) / pair.steps[i];
-        close[i] += error < 1.0 / 16 ? 1 : 0;
-        errors[i] += std::min(error, 1.0);
-      }
-    });
-    std::vector<int64_t> best(pair.stripes(), -1);
-    std::vector<double> mean(pair.stripes());
-    for (int64_t i = 0; i < pair.width; ++i) {
-      int64_t& own = best[pair.stripe_of(i)];
-      if (own < 0 || close[i] > close[own]) own = i;
-      mean[pair.stripe_of(i)] += close[i] / count / kBlockWidth;
-    }
-    const double chance = std::max(0.1, 1.8 / std::sqrt(count));  // 4.5 σ of a rate of one in five
-    for (size_t s = 0; s < favoured.size(); ++s) {
-      if (close[best[s]] / count > mean[s] + chance) favoured[s] = best[s];
-      favoured_share += favoured[s] ? 1.0 / pair.stripes() : 0;
-    }
-    // A milder favour lowers a column's mean error. Too few rows would show neither.
-    const double least = median_of(errors) * (1 - std::max(0.15, 3 / std::sqrt(count)));
-    is_even = count >= 32 && std::ranges::min(errors) > least && favoured_share == 0;
-  }
-
-  // How much error a column takes over depends on the inputs alone, so it is the same in every row.
-  void find_feedback(TwoForms& pair, int64_t rows) {
-    std::vector<std::vector<double>> errors(pair.width);
-    visit_rows(pair, rows, 128, [&] {
-      spread_steps(pair.steps);
-      for (int64_t i = 0; i < pair.width; ++i)
-        errors[i].push_back(std::abs(pair.coarse[i] - pair.fine[i]) / pair.steps[i]);
-    });
-    std::vector<double> squares(pair.stripes());
-    double most = 0;
-    for (int64_t i = 0; i < pair.width && !errors[i].empty(); ++i) {
-      const double own = median_of(errors[i]) / 0.25;
-      squares[pair.stripe_of(i)] += own * own / kBlockWidth;
-      most_feedback = std::max(most_feedback, std::min(own, most));
-      most = std::max(most, own);
-    }
-    for (size_t s = 0; s < squares.size(); ++s) feedback[s] = std::max(1.0, std::sqrt(squares[s]));
-  }
-};
 
 // Sums over some elements, each in its own steps. a is the finer form's value, and b the coarser one's.
 struct Part {
@@ -420,7 +146,8 @@ class Scorer {
     // In a folder, a tensor may have had feedback that was too slight for the survey to see. That can take a
     // few weights of a block to the second nearest level, or at 8 bits further.
     const double margin =
-        is_gguf ? 0.3 : std::max(1.0, q.kind == Quantisation::integers ? coarser_.intervals() / 32 : 0);
+        is_gguf ? may_refit(coarser_) ? 0.3 : 0.05
+                : std::max(1.0, q.kind == Quantisation::integers ? coarser_.intervals() / 32 : 0);
     const double fed = is_gguf ? coarser_.underflow() : (0.02 + 10 * survey_.misses) * rms_of(pair_.steps);
     std::vector<int> missed(pair_.stripes());
     for (int64_t i = 0; i < pair_.width; ++i) {
@@ -570,7 +297,8 @@ class Scorer {
   double sacrifice(const Part& block, int stripe) const {
     const std::optional<int64_t> kept = survey_.favoured[stripe];
     if (!coarser_.quantisation()->has_offsets || !kept || block.bb < 1e-6 * block.sizes ||
-        std::abs(pair_.coarse[*kept] - pair_.fine[*kept]) > pair_.steps[*kept])
+        std::abs(pair_.coarse[*kept] - pair_.fine[*kept]) >
+            pair_.steps[*kept] / (coarser_.superblock() > 0 || is_pair() ? 1 : 8))
       return 1;
     return coarser_.superblock() > 0 ? 2.5 : is_pair() || std::abs(block.correlation()) > 0.8 ? 32 : 1;
   }
@@ -580,7 +308,9 @@ class Scorer {
     const double times = sacrifice(block, stripe);
     note(within(block.error(), block, kRounding, 0.7 * times), place);
     if (block.unlikeness() <= 1) return;
-    const auto is_fitted = [&](int64_t i) { return std::abs(pair_.fine[i] / pair_.coarse[i] - 1) < 0.25; };
+    const auto is_fitted = [&](int64_t i) {
+      return survey_.may_matter[i] && std::abs(pair_.fine[i] / pair_.coarse[i] - 1) < 0.25;
+    };
     const bool is_explained =
         times > 1 || (block.cosine() > 0.9 && std::ranges::any_of(columns_in(stripe), is_fitted));
     if (!is_explained || coarser_.intervals() < 7) doubt(block, place);
@@ -704,6 +434,9 @@ class Scorer {
 };
 
 }  // namespace
+}  // namespace firstdiff::weighing
+
+namespace firstdiff {
 
 std::string_view name_of(Rounding rounding) {
   constexpr std::array kNames{"plain", "nearest", "searched", "feedback", "lattice"};
@@ -712,8 +445,8 @@ std::string_view name_of(Rounding rounding) {
 
 WeightGap weight_gap(const Weight& actual, const Weight& expected, const Rescaling& rescaling,
                      std::optional<int64_t> rows) {
-  TwoForms pair(actual, expected, rescaling);
-  Scorer scorer(pair, rows.value_or(actual.rows()));
+  weighing::TwoForms pair(actual, expected, rescaling);
+  weighing::Scorer scorer(pair, rows.value_or(actual.rows()));
   ErrorSums sums;
   for (int64_t row = 0; row < rows.value_or(actual.rows()); ++row) {
     if (row % 64 == 0) poll_interrupt();

@@ -54,7 +54,8 @@ std::string in_percent(double share) { return three_digits(100 * share) + " %"; 
 Facts format_facts(const WeightsReport& report) {
   std::map<std::string, std::vector<const QuantisedWeight*>> by_format;
   for (const QuantisedWeight& w : report.quantised) {
-    if (!std::isnan(w.gap.relative_l2)) by_format[w.format_a + " to " + w.format_b].push_back(&w);
+    if (!std::isnan(w.gap.relative_l2))
+      by_format[fmt::format("{} to {}", w.format_a, w.format_b)].push_back(&w);
   }
   Facts facts;
   for (auto& [formats, all] : by_format) {

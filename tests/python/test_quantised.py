@@ -113,10 +113,9 @@ def test_each_quantiser_passes_and_its_ruined_parts_never_do(tmp_path, name):
     for part in quantisers.PARTS:
         for damage in quantisers.DAMAGE:
             path = quantiser.write(quantisers.ruined(SMALL, part, damage, random))
-            # Signs cannot hold a column's scale, and a fitted scale may really be off by half.
-            is_unseen = (name == "q1_0" and part == "column" and damage in ("halved", "doubled")) or (
-                name == "q4_1+" and (part, damage) == ("block", "halved")
-            )
+            is_unseen = (
+                name == "q1_0" and part == "column" and damage in ("halved", "doubled")
+            )  # its signs stay
             if quantiser.content() == intact or is_unseen:
                 continue
             verdict = firstdiff.weights(quantiser.source, path).verdict
