@@ -129,10 +129,10 @@ FIRSTDIFF_ALSO_AVX512 void unpack_fields(const uint8_t* __restrict in, int bits,
 
 // As from_e4m3, in fewer steps. Read as if it were normal, a subnormal x comes out as (x + 2^-6) / 2.
 float load_e4m3(const uint8_t* in) {
-  const int32_t byte = static_cast<int8_t>(*in), magnitude = (byte & 0x7f) << 20;
+  const int32_t byte = *in, magnitude = (byte & 0x7f) << 20;
   const auto normal = std::bit_cast<float>(magnitude + (120 << 23));
   const float subnormal = normal + normal - 0x1p-6F;
-  const int32_t nan = magnitude == 0x07f0'0000 ? -1 : 0, sign = byte & std::numeric_limits<int32_t>::min();
+  const int32_t nan = magnitude == 0x07f0'0000 ? -1 : 0, sign = (byte & 0x80) << 24;
   return std::bit_cast<float>(std::bit_cast<int32_t>(subnormal < normal ? subnormal : normal) | nan | sign);
 }
 

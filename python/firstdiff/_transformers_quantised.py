@@ -84,7 +84,7 @@ def quantised_arithmetic(model: Any, who: str) -> dict[str, Any]:
     formats = {module: _input_format(module, path, who) for path, module in model.named_modules()}
     if not any(formats.values()):
         return {}
-    layers = {}
+    layers: dict[str, Any] = {}
     for index, layer in enumerate(getattr(decoder_of(model), "layers", [])):
         own = {formats.pop(module) for module in layer.modules() if isinstance(module, torch.nn.Linear)} - {
             None

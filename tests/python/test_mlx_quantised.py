@@ -36,4 +36,5 @@ def test_mlx_passes_and_a_planted_error_is_placed(model, cache):
     print(cache, report.verdict, report.data["worst_passing"])
     report.assert_passed()
     first = run(wrong="layers.2.mlp_up").first
-    assert (first.step, first.layer, first.stage) == (0, 2, "mlp_up")
+    print(first.cause, first.score)
+    assert (first.step, first.layer, first.stage, first.cause) == (0, 2, "mlp_up", "scale")

@@ -144,7 +144,8 @@ def test_a_conversion_of_llama4_is_the_same_model(tmp_path):
 
 # Between them they have every way in which mlx-lm stores a matrix.
 MLX_SAMPLE = ["tiny:deepseek_v3", "tiny:qwen3_5_moe:nested", "tiny:nemotron_h", "tiny:laguna", "tiny:gemma4"]
-SAME_IN_MLX = [p for p in IN_MLX if p not in MLX_COMPUTES | HIDES_THE_DIFFERENCE]
+TOO_NARROW = ["tiny:granite", "tiny:granitemoe"]  # for the groups of 64 on which mlx-lm insists in them
+SAME_IN_MLX = [p for p in IN_MLX if p not in [*MLX_COMPUTES, *HIDES_THE_DIFFERENCE, *TOO_NARROW]]
 
 
 @pytest.mark.parametrize("preset", SAME_IN_MLX if FULL else MLX_SAMPLE)

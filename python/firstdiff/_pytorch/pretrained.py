@@ -227,7 +227,8 @@ def _widen_buffers(model: Any) -> None:
 
 def _stored_tensors(folder: Path) -> tuple[dict[str, Any], bool]:
     """Also whether transformers must be handed them, since it would misread the files."""
-    tensors, is_unusual = {}, quantisation_of(folder) is not None
+    tensors: dict[str, Any] = {}
+    is_unusual = quantisation_of(folder) is not None
     for path in () if is_unusual else sorted(folder.glob("*.safetensors")):
         file = safe_open(path, "pt")
         tensors |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)

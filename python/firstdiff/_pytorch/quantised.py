@@ -47,7 +47,7 @@ class Rows(torch.Tensor):  # type: ignore[misc]
 
     def __deepcopy__(self, _memo: object) -> "Rows":
         copied = Rows.of(self.folder, self.numbers, self.axis, self)
-        vars(copied).update(vars(self))  # It may be marked as a parameter.
+        copied.__dict__.update(self.__dict__)  # It may be marked as a parameter.
         return copied
 
     def exact(self) -> torch.Tensor:
