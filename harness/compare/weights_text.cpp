@@ -134,7 +134,7 @@ std::vector<std::string> unseen_damage(const WeightsReport& report) {
   constexpr const char* kSlight = "a few wrong weights, or a scale that is off by less than 1.65 times";
   add(Rounding::searched, "a few wrong weights, or a wrong scale in a block that has an important column",
       "fitted scales");
-  add(Rounding::feedback, kSlight, "error feedback");
+  add(Rounding::feedback, kSlight, "levels that are not all the nearest, as after GPTQ");
   add(Rounding::lattice, kSlight, "a lattice code");
   if (too_small > 0)
     lines.push_back(
