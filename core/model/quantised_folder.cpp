@@ -83,6 +83,12 @@ bool is_all_zero(std::span<const std::byte> bytes) {
   return std::ranges::count(bytes, std::byte{0}) == std::ssize(bytes);
 }
 
+void require_whole_groups(const Module& module, int64_t group) {
+  if (module.matrix.columns % group == 0) return;
+  module.fail(module.codes(), fmt::format("has rows of {} weights, which are not whole groups of {}",
+                                          module.matrix.columns, group));
+}
+
 // These two return the format's name.
 std::string read_fp8(Module& module, const Piece& scales, const std::vector<GroupShape>& allowed) {
   module.require_type(module.codes(), {"F8_E4M3", "F8_E5M2"});
@@ -120,19 +126,20 @@ void join_fp8(Joiner& joiner, const Settings& settings) {
   std::vector<GroupShape> allowed{GroupShape::tensor(), GroupShape::channel()};
   if (method == "fp8" && !settings.is_null(kBlock)) allowed.push_back({128, 128});  // transformers' default
   if (method == "mxfp8") allowed = {{1, 32}};
+  const bool is_static = lower_text(settings, "activation_scheme", "") == "static";
   if (settings.has(kBlock)) allowed = {read_block(settings, kBlock)};
   joiner.each(".", "weight", [&](Module& module) {
     const bool is_plain =
         module.has("weight_scale") || (!settings.has(kBlock) && !module.has("weight_scale_inv"));
     const std::string label =
         read_fp8(module, module.take(is_plain ? "weight_scale" : "weight_scale_inv"), allowed);
-    module.read_input_scale(module.has("input_scale") ? "input_scale" : "activation_scale");
+    module.read_input_scale(module.has("activation_scale") ? "activation_scale" : "input_scale", is_static);
     module.drop({"input_scale_ub", "output_scale"});
     module.finish(label);
   });
   joiner.each_stack([&](Module& module) {
     const std::string label = read_fp8(module, module.take("scale_inv"), allowed);
-    module.read_input_scale("activation_scale");
+    module.read_input_scale("activation_scale", is_static);
     module.finish(label, module.path());
   });
 }
@@ -258,6 +265,7 @@ void join_awq(Joiner& joiner, const Settings& settings) {
     module.matrix.columns = shape[0];
     const Piece scales = module.take("scales");
     read_transposed_groups(module, scales, module.take("qzeros"), group);
+    require_whole_groups(module, module.matrix.group);
     allow_empty_bias(joiner, module);
     module.finish("AWQ 4-bit");
   });
@@ -282,6 +290,8 @@ GptqScheme fitting_scheme(const Module& module, const std::vector<GptqScheme>& s
 void join_gptq(Joiner& joiner, const Settings& settings) {
   const std::string_view format = settings.either("checkpoint_format", "format");
   require_one_of(settings, format, {"gptq", "gptq_v2"}, "a GPTQ packing other than gptq and gptq_v2");
+  if (settings.has("format") && lower_text(settings, "format", "") != lower_text(settings, format, ""))
+    settings.fail("format", "differs from checkpoint_format");
   settings.require({"is_marlin_format", "false", "Marlin's packing"});
   refuse_gptq_extras(settings);
   std::vector<GptqScheme> schemes{read_gptq_scheme(settings, {})};
@@ -514,11 +524,7 @@ void join_mlx(Joiner& joiner, const Settings& settings) {
     module.read_codes(mode.code, mode.bits);
     module.read_scales(scales, {{1, mode.group}});
     ScaledMatrix& m = module.matrix;
-    if (m.columns % mode.group != 0) {
-      module.fail(module.codes(),
-                  fmt::format("has rows of {} weights of {} bits, which are not whole groups of {}",
-                              m.columns, mode.bits, mode.group));
-    }
+    require_whole_groups(module, mode.group);
     if (is_affine) {
       const Piece offsets = module.take("biases");
       module.require_type(offsets, {"F32", "F16", "BF16"});
@@ -527,6 +533,7 @@ void join_mlx(Joiner& joiner, const Settings& settings) {
       return module.finish(fmt::format("MLX {}-bit", mode.bits));
     }
     m.scales.type = mode.scales;
+    if (!are_finite(m.scales)) module.fail(scales, "holds a NaN or an infinity");
     // MLX stores the matrix's largest magnitude, which stands for the largest scale times the largest level.
     if (mode.name == "nvfp4" && (module.has("global_scale") || own.is_on("global_scale"))) {
       module.read_global_scale("global_scale", false);

@@ -137,12 +137,14 @@ GroupNumbers QuantisedModule::numbers(const Piece& piece) const {
   using N = GroupNumbers;
   require_type(piece, {"F32", "F16", "BF16", "F8_E4M3", "F8_E8M0", "U8"});
   const std::string& type = piece.type;
-  return {type == "F32"       ? N::f32
-          : type == "F16"     ? N::f16
-          : type == "BF16"    ? N::bf16
-          : type == "F8_E4M3" ? N::e4m3
-                              : N::e8m0,
-          piece.bytes};
+  const GroupNumbers result{type == "F32"       ? N::f32
+                            : type == "F16"     ? N::f16
+                            : type == "BF16"    ? N::bf16
+                            : type == "F8_E4M3" ? N::e4m3
+                                                : N::e8m0,
+                            piece.bytes};
+  if (!are_finite(result)) fail(piece, "holds a NaN or an infinity");
+  return result;
 }
 
 void QuantisedModule::merge_blocks(int64_t size) {
@@ -215,18 +217,22 @@ void QuantisedModule::read_column_groups(const Piece& indices) {
   require_shape(indices, {matrix.columns});
   const std::vector<int64_t> groups = integers(indices);
   const int64_t count = matrix.groups();
+  std::vector<int64_t> sizes(count);
   for (int64_t column = 0; column < matrix.columns; ++column) {
     if (groups[column] < 0 || groups[column] >= count) {
       fail(indices,
            fmt::format("puts column {} in group {}, but there are {} groups", column, groups[column], count));
     }
+    if (++sizes[groups[column]] > matrix.group)
+      fail(indices, fmt::format("puts more than {} columns in group {}", matrix.group, groups[column]));
     if (groups[column] != column / matrix.group && column_groups.empty())
       column_groups.assign(groups.begin(), groups.end());
   }
 }
 
 // Engines give all the experts of a stack the largest of their scales.
-void QuantisedModule::read_input_scale(std::string_view suffix) {
+void QuantisedModule::read_input_scale(std::string_view suffix, bool is_needed) {
+  if (!has(suffix) && is_needed) take(suffix);  // which fails
   if (!has(suffix)) return;
   input_scale = std::ranges::max(positive_values(folder_, stem_ + std::string(suffix)));
   drop({suffix});

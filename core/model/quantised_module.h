@@ -69,7 +69,7 @@ class QuantisedModule {
   void read_scales(const Piece& scales, const std::vector<GroupShape>& allowed);
   void read_global_scale(std::string_view suffix, bool divides);
   void read_column_groups(const Piece& indices);
-  void read_input_scale(std::string_view suffix);
+  void read_input_scale(std::string_view suffix, bool is_needed = false);
 
   // Puts the matrix into the checkpoint, under `name` or else as the module's weight.
   void finish(const std::string& label, const std::string& name = "");

@@ -82,11 +82,12 @@ TensorView Weights::keep(Tensor tensor) {
   return kept->view();
 }
 
-void Weights::read_cache_scales(const std::string& prefix, int layer, CacheScales& scales) const {
+void Weights::read_cache_scales(const std::string& prefix, int layer, CacheScales& scales) {
   for (const Stage stage : {Stage::k_cache, Stage::v_cache}) {
     const auto& stored = stage == Stage::k_cache ? checkpoint_.key_scales : checkpoint_.value_scales;
     for (auto next = stored.lower_bound(prefix); next != stored.end() && next->first.starts_with(prefix);
          ++next) {
+      used_.insert(next->first);
       if (scales.emplace(TensorId{layer, stage}, next->second).first->second == next->second) continue;
       throw InputError(checkpoint_.listing_file,
                        "tensor " + quote(next->first) + " differs from another scale of the same cache");
@@ -95,13 +96,19 @@ void Weights::read_cache_scales(const std::string& prefix, int layer, CacheScale
 }
 
 void Weights::refuse_unused(const std::vector<std::string>& skipped) const {
-  for (const auto& entry : checkpoint_.tensors) {
-    const std::string& name = entry.first;
+  const auto is_unused = [&](const std::string& name) {
+    return !used_.contains(name) &&
+           std::ranges::none_of(skipped, [&](const std::string& prefix) { return name.starts_with(prefix); });
+  };
+  const std::string cause = "is not used by a model with these settings";
+  for (const auto& [name, tensor] : checkpoint_.tensors) {
     // Old exports saved the rotary frequencies, which transformers recomputes from the settings too.
-    if (used_.contains(name) || entry.second.may_be_unused || name.ends_with("rotary_emb.inv_freq")) continue;
-    if (std::ranges::any_of(skipped, [&](const std::string& prefix) { return name.starts_with(prefix); }))
-      continue;
-    fail(name, "is not used by a model with these settings");
+    if (is_unused(name) && !tensor.may_be_unused && !name.ends_with("rotary_emb.inv_freq")) fail(name, cause);
+  }
+  for (const auto* scales : {&checkpoint_.key_scales, &checkpoint_.value_scales}) {
+    for (const auto& [name, values] : *scales) {
+      if (is_unused(name)) throw InputError(checkpoint_.listing_file, "tensor " + quote(name) + " " + cause);
+    }
   }
 }
 

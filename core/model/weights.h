@@ -33,7 +33,7 @@ class Weights {
   // A view of `tensor` that lives as long as storage().
   TensorView keep(Tensor tensor);
 
-  void read_cache_scales(const std::string& prefix, int layer, CacheScales& scales) const;
+  void read_cache_scales(const std::string& prefix, int layer, CacheScales& scales);
 
   // Throws for a tensor that was neither taken nor skipped, unless it starts with one of `skipped`.
   void refuse_unused(const std::vector<std::string>& skipped) const;

@@ -6,6 +6,7 @@
 #include <array>
 #include <atomic>
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <limits>
 #include <stdexcept>
@@ -395,6 +396,18 @@ DType narrowest_type(const ScaledMatrix& m) {
 }
 
 }  // namespace
+
+bool are_finite(const GroupNumbers& numbers) {
+  const int64_t count = std::ssize(numbers.bytes) / size_of(numbers.type);
+  std::array<float, kRun> run;
+  int faults = 0;
+  for (int64_t first = 0; first < count && faults == 0; first += kRun) {
+    const int64_t size = std::min(kRun, count - first);
+    load_numbers(numbers, first, 1, size, run.data());
+    for (int64_t i = 0; i < size; ++i) faults += std::isfinite(run[i]) ? 0 : 1;
+  }
+  return faults == 0;
+}
 
 TensorView scaled_view(ScaledMatrix matrix, bool is_stack, std::shared_ptr<const Quantisation> quantisation) {
   TensorView view{narrowest_type(matrix), {matrix.rows, matrix.columns}};

@@ -20,6 +20,8 @@ struct GroupNumbers {
   std::span<const std::byte> bytes;
 };
 
+bool are_finite(const GroupNumbers& numbers);
+
 // A weight is scale · (level - zero point) + offset. Whoever fills this in has checked every size.
 struct ScaledMatrix {
   enum Code { integer, signed_byte, e2m1, e4m3, e5m2 };

@@ -88,7 +88,7 @@ TEST(QuantisedFolder, GptqsFirstFormatStoresZeroPointsLessOne) {
   // 0x7777776f is 0x88888880 less 0x11111111, so the first row's zero point is 0.
   const std::string tensors =
       R"({"m.qweight": ["I32", [136, 32], [9]], "m.qzeros": ["I32", [9, 4], [2004318063]],
-      "m.scales": ["F16", [9, 32]], "m.g_idx": ["I32", [1088], [8, 0]]})";
+      "m.scales": ["F16", [9, 32]], "m.g_idx": ["I32", [1088], [8, 0, 1, 2, 3, 4, 5, 6, 7]]})";
   const Checkpoint first = joined("gptq", "{}", tensors);
   EXPECT_THAT(run_of(first, 0, 0, 2), ElementsAre(9, 0));
   EXPECT_THAT(run_of(first, 1, 0, 2), ElementsAre(1, -8));
@@ -169,7 +169,7 @@ TEST(QuantisedFolder, TheFingerprintHasAllThatDecidesAWeight) {
       {"fp8", R"({"weight_block_size": [4, 15]})", "{}"},
       {"modelopt", "{}", R"({"m.weight_scale_2": ["F32", []]})"},
       {"awq", "{}", R"({"m.qzeros": ["I32", [34, 18], [0]]})"},
-      {"gptq", "{}", R"({"m.g_idx": ["I32", [1088], [5, 0, 33]]})"},
+      {"packed", "{}", R"({"m.weight_g_idx": ["I32", [40], [2, 1, 0]]})"},
       {"gptq", R"({"checkpoint_format": "gptq_v2"})", "{}"},
       {"int8", "{}", R"({"m.weight_zero_point": ["I8", [3, 1], [1]]})"},
       {"mlx", "{}", R"({"m.biases": ["BF16", [2, 3, 34]]})"}};
@@ -207,6 +207,14 @@ TEST(QuantisedFolder, AnInconsistentTensorIsNamed) {
       {"gptq", "{}", R"({"m.g_idx": ["I32", [1088], [0, 34]]})",
        "'m.g_idx' puts column 1 in group 34, but there are 34"},
       {"gptq", "{}", R"({"m.g_idx": ["I32", [1088], [-1]]})", "'m.g_idx' puts column 0 in group -1"},
+      {"gptq", "{}", R"({"m.g_idx": ["I32", [1088], [0]]})",
+       "'m.g_idx' puts more than 32 columns in group 0"},
+      {"awq", R"({"group_size": 33})", R"({"m.qzeros": ["I32", [33, 18]], "m.scales": ["F16", [33, 144]]})",
+       "'m.qweight' has rows of 1088 weights, which are not whole groups of 33"},
+      {"fp8", "{}", R"({"m.weight_scale_inv": ["F32", [2, 3], [1, 1e99]]})",
+       "'m.weight_scale_inv' holds a NaN"},
+      {"fp8", R"({"activation_scheme": "static"})", R"({"m.input_scale": null})",
+       "missing tensor 'm.input_scale'"},
       {"gptq", "{}", R"({"m.g_idx": null})", "missing tensor 'm.g_idx'"},
       {"gptq", R"({"desc_act": false})", "{}", "'m.g_idx' is not in order, but desc_act is false"},
       {"gptq", R"({"dynamic": null})", "{}", "'m.scales' has shape [34, 32]"},
@@ -256,6 +264,11 @@ TEST(QuantisedFolder, WhatIsNotImplementedIsRefusedByName) {
   }
 }
 
+TEST(QuantisedFolder, GptqsTwoKeysForItsFormatMustAgree) {
+  EXPECT_THAT(input_error([] { joined("gptq", R"({"format": "gptq", "checkpoint_format": "gptq_v2"})"); }),
+              HasSubstr("format differs from checkpoint_format"));
+}
+
 TEST(QuantisedFolder, ACachesScalesGoToTheirLayer) {
   const auto with_scales = [](double of_values) {
     return Edit("qwen2")
@@ -270,6 +283,11 @@ TEST(QuantisedFolder, ACachesScalesGoToTheirLayer) {
                                                       {{1, Stage::k_cache}, {2, 2}},
                                                       {{1, Stage::v_cache}, {4}}}));
   EXPECT_NE(with_scales(4).fingerprint, with_scales(3).fingerprint);
+  EXPECT_THAT(Edit("qwen2")
+                  .set(R"({"quantization_config": {"quant_method": "fp8"}})")
+                  .put("model.layers.70.self_attn.k_scale", {}, 1)
+                  .error(),
+              HasSubstr("'model.layers.70.self_attn.k_scale' is not used"));
 }
 
 TEST(MlxFolder, ConvolutionsInBothLayoutsAreRefused) {
