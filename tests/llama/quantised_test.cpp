@@ -142,7 +142,7 @@ TEST_F(QuantisedLlama, PassesEveryTypeOfWeightAndPlacesAnErrorInItsProduct) {
   // llama.cpp has other kernels for one token, for a few, and for many.
   expect_all_pass(model, "", "basic");
   expect_pass(model, "--scenario prompt-65");
-  for (size_t i = 0; i < types.size(); i += full() ? 1 : 9)
+  for (size_t i = full() ? 0 : 3; i < types.size(); i += full() ? 1 : 9)
     expect_placed(model, i, "--tokens 1,2,3 --decode 0");
 }
 

@@ -68,20 +68,20 @@ json cache(const CacheForm& form) {
 json attention(const Settings& settings, bool latent) {
   const bool flash = settings.flash_attention, on_gpu = settings.gpu_layers > 0;
   const DType keys = settings.key_cache, values = latent ? keys : settings.value_cache;
-  Inputs inputs{input_for(keys, settings)};
-  if (!flash || on_gpu) inputs.insert(input_for(values, settings));
-  if (flash && (on_gpu || keys == DType::f32 || values == DType::f32)) inputs.insert(GGML_TYPE_F16);
+  const ggml_type query = input_for(keys, settings);
+  Inputs inputs{query}, others;
+  // The result is f32, and saying so keeps the next product sharp. Only a rounding that `matmul_input` cannot
+  // state has to be declared for the whole stage.
+  if (!flash || on_gpu) (ggml_is_quantized(query) ? others : inputs).insert(input_for(values, settings));
+  if (flash && (on_gpu || keys == DType::f32 || values == DType::f32)) others.insert(GGML_TYPE_F16);
   const bool reads_f16 = values == DType::f16 || values == DType::f32;
   const bool f16_sums =
       flash && (on_gpu ? values != DType::bf16 : reads_f16 && flash_attention_sums_in_f16());
-  if (f16_sums) inputs.insert(GGML_TYPE_F16);
-  json declared{{"activations", inputs.contains(GGML_TYPE_BF16)  ? "bf16"
-                                : inputs.contains(GGML_TYPE_F16) ? "f16"
-                                                                 : "f32"},
-                {"accumulate", f16_sums ? "f16" : "f32"}};
-  if (ggml_is_quantized(input_for(keys, settings)))
-    declared["matmul_input"] = matmul_input({input_for(keys, settings)}, settings);
-  return declared;
+  return {{"activations", others.contains(GGML_TYPE_BF16)  ? "bf16"
+                          : others.contains(GGML_TYPE_F16) ? "f16"
+                                                           : "f32"},
+          {"accumulate", f16_sums ? "f16" : "f32"},
+          {"matmul_input", matmul_input(inputs, settings)}};
 }
 
 // The stages that have a GELU inside.
