@@ -179,9 +179,12 @@ Diagnosis find_cause(const Trial& trial, const Case& c, const Comparison& first)
   }
 
   if (target.engine().isZero(0)) return {Cause::unexplained, fmt::format("{} is all zeros", name)};
-  if (auto quantised = undeclared_quantisation(trial)) return *std::move(quantised);
-  auto undeclared = undeclared_arithmetic(trial, c.arithmetics.of(first.id.stage),
-                                          inputs_are_tapped(*c.evidence, first.node, first.id));
+  auto undeclared = undeclared_quantisation(trial);
+  if (!undeclared || undeclared->cause == Cause::unexplained) {
+    auto other = undeclared_arithmetic(trial, c.arithmetics.of(first.id.stage),
+                                       inputs_are_tapped(*c.evidence, first.node, first.id));
+    if (other) undeclared = std::move(other);
+  }
   if (undeclared && (found.empty() || undeclared->cause != Cause::unexplained)) return *std::move(undeclared);
   if (!found.empty()) {
     narrow_down(found, first.id.stage);

@@ -134,7 +134,7 @@ void add_zero_points(Misreadings& all, const Quantisation& form) {
             [](const QuantisedValue& v, const QuantisedValue&) { return v.scale * v.level - v.offset; });
   }
   if (form.kind != Quantisation::integers) return;
-  const double lowest = form.levels.front(), half = std::ssize(form.levels) / 2;
+  const double lowest = form.levels.front(), half = std::floor(static_cast<double>(form.levels.size()) / 2);
   all.add_levels(Cause::zero_point, "with a zero point that is one too low", [](double q) { return q + 1; });
   all.add_levels(Cause::zero_point, "with a zero point that is one too high", [](double q) { return q - 1; });
   all.add_levels(Cause::zero_point, fmt::format("with a zero point that is {} too low", half),

@@ -15,11 +15,21 @@ namespace {
 
 constexpr double kMostUnforetold = 0.25;  // of the squared error, if a quantiser's replay is to explain it
 
-// Weights as an engine would have them that quantises each row to the nearest levels.
+// Weights as an engine would have them that quantises each row to the nearest levels. A quantiser with a
+// fixed scale gets the one that suits the whole matrix.
 class Requantised : public Codec {
  public:
   Requantised(TensorView source, Quantiser quantiser)
-      : source_(std::move(source)), quantiser_(std::move(quantiser)) {}
+      : source_(std::move(source)), quantiser_(std::move(quantiser)) {
+    if (quantiser_.scales.empty()) return;
+    Eigen::RowVectorXd row(source_.shape.back());
+    double largest = 0;
+    for (int64_t line = 0; line < source_.rows(); ++line) {
+      source_.decode(line, 0, reference::elements(row));
+      largest = std::max(largest, row.cwiseAbs().maxCoeff());
+    }
+    quantiser_.scales = {largest / float8_of(quantiser_).largest};
+  }
 
   void decode(int64_t line, int64_t first, std::span<double> out) const override {
     const bool whole_blocks = first % quantiser_.block == 0 && std::ssize(out) % quantiser_.block == 0;
@@ -57,6 +67,8 @@ std::optional<std::string> quantiser_of_weights(const Trial& trial, const Case& 
   for (const char* name : {"q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "affine4:64", "affine8:64", "affine4:32",
                            "affine6:64", "affine3:64"})
     all.push_back(Quantiser::parse(name).value());
+  all.push_back(
+      {"fp8_e4m3 with one scale for each tensor", Quantiser::float8, 3, NumberFormat::kWholeRow, {1}});
   const Stage target = trial.target().check.stage->id.stage;
   for (const Quantiser& quantiser : all) {
     poll_interrupt();
@@ -100,6 +112,20 @@ bool is_source_of_embedding(const Trial& trial, const Case& c, const TensorView&
   return near > 0.98 * all && 2 * between > all && std::abs(lean) < 0.1 * all;
 }
 
+// Whether each row of the engine's embedding is a changed copy of ours, or all are of the same size and
+// unrelated to any of ours. A tap that was taken from the wrong place is neither.
+bool is_another_embedding(const NodeRows& target) {
+  const Eigen::ArrayXd sizes = target.exact().rowwise().norm();
+  const Eigen::ArrayXd errors = (target.engine() - target.exact()).rowwise().norm().array() / sizes;
+  if ((errors > 0 && errors < 0.5).all()) return true;
+  const Matrix cosines =
+      target.engine().rowwise().normalized() * target.exact().rowwise().normalized().transpose();
+  const double ratio = target.engine().norm() / target.exact().norm();
+  const double chance = 3 / std::sqrt(static_cast<double>(target.engine().size()));
+  return (cosines.array().abs() < 0.9).all() && std::abs(cosines.diagonal().mean()) < chance &&
+         ratio > 2.0 / 3 && ratio < 1.5;
+}
+
 }  // namespace
 
 void suspect_other_weights(const Case& c, const Judgement& judgement, Diagnosis& diagnosis) {
@@ -124,9 +150,11 @@ void suspect_other_weights(const Case& c, const Judgement& judgement, Diagnosis&
   const bool is_embedding = first.id.stage == Stage::embed;
   if (const auto name = any_quantised ? std::nullopt : quantiser_of_weights(trial, c)) {
     conclude(fmt::format("they are these, quantised as {}", *name));
-  } else if (is_embedding && own && (!any_quantised || is_source_of_embedding(trial, c, *own))) {
+  } else if (is_embedding && own &&
+             (any_quantised ? is_source_of_embedding(trial, c, *own)
+                            : is_another_embedding(trial.target()))) {
     conclude(fmt::format("the embedding is off by {}, and every layer diverges too", share));
-  } else if (own) {
+  } else if (own && !is_embedding) {
     diagnosis.candidates = {Cause::wrong_weight};
     diagnosis.message += fmt::format(
         "; it is off by {}, and every layer diverges, so the engine either has other weights than {} or "

@@ -18,20 +18,22 @@ constexpr double kClippedShares[]{240.0 / 448, 0.5};
 
 constexpr double kLeastCacheFactor = 1e-4;  // under it, the rows are simply missing
 
+constexpr double kMostUnforetoldRows = 0.25;  // of the squared error
+
 bool has_form(const TensorView& matrix, const std::string& name) {
   return matrix.quantisation() && matrix.quantisation()->name == name;
 }
 
-void clip(Matrix& x, double limit) { x = x.cwiseMax(-limit).cwiseMin(limit); }
+Matrix clipped(const Matrix& x, double limit) { return x.cwiseMax(-limit).cwiseMin(limit); }
 
-void clip_blocks(Matrix& x, Index block, double share) {
+Matrix clipped_blocks(Matrix x, Index block, double share) {
   for (auto row : x.rowwise()) {
     for (Index first = 0; first < row.size(); first += block) {
       auto run = row.segment(first, std::min(block, row.size() - first));
-      const double limit = share * run.cwiseAbs().maxCoeff();
-      run = run.cwiseMax(-limit).cwiseMin(limit);
+      run = clipped(run, share * run.cwiseAbs().maxCoeff());
     }
   }
+  return x;
 }
 
 // One kernel serves all the products of a format. So where several lie between two taps, they are also tried
@@ -59,9 +61,16 @@ void propose_clipped_input(Rivals& rivals, Site site, const Product& product) {
   Rival& fixed = rivals.all.emplace_back(Rival{Cause::saturation, site, subject});
   fixed.fitted = true;
   fixed.apply = [largest](Rival::Subject edited, const LaneView&, double factor) {
-    if (auto* p = reference::as<Product>(edited); p && factor > 0) clip(p->input, largest / factor);
+    if (auto* p = reference::as<Product>(edited); p && factor > 0)
+      p->input = clipped(p->input, largest / factor);
   };
-  fixed.tell = [=](double factor) {
+  // A clip that reaches only one value would fit any error that makes that value smaller.
+  const double second =
+      product.input.size() > 0
+          ? (product.input.array().abs() < largest).select(product.input.array().abs(), 0).maxCoeff()
+          : 0;
+  fixed.tell = [=](double factor) -> std::string {
+    if (largest / factor >= second) return {};
     return fmt::format("{}: it reaches {:.3g}, and is clipped at about {:.3g}", subject, largest,
                        largest / factor);
   };
@@ -71,93 +80,144 @@ void propose_clipped_input(Rivals& rivals, Site site, const Product& product) {
     rivals.add<Product>(
         Cause::saturation, site,
         fmt::format("{}: it is clipped at {:.3g} of the largest value under each scale", subject, share),
-        [share, block = format->block](Product& p) { clip_blocks(p.input, block, share); });
+        [share, block = format->block](Product& p) { p.input = clipped_blocks(p.input, block, share); });
   }
 }
 
-// `rows` picks those that are misread.
-template <class Access, class Rows>
-void propose_misread_cache(Rivals& rivals, Site site, const Quantiser& quantiser, const char* verb,
-                           Rows rows) {
-  if (quantiser.rotation > 1) return;  // the tap does not show the blocks
-  const TensorView example = quantised_view(quantiser, Matrix::Zero(1, rivals.stage(site).width()));
-  for (const Misreading& wrong : misreadings_of(*example.quantisation())) {
-    rivals.add<Access>(
-        wrong.cause, site,
-        fmt::format("the {} values of {} are {} {}", quantiser.name, describe(site), verb, wrong.how),
-        [view = wrong.view, quantiser, rows](Access& access) {
-          const Index count = rows(access);
-          const Matrix seen =
-              reference::to_matrix(view(quantised_view(quantiser, access.value)), access.value.cols());
-          access.value.bottomRows(count) = seen.bottomRows(count);
-        });
-  }
-}
+// Collects rivals for how a step's rows went into a quantised cache. The check of such a cache lets each
+// value be off by the quantiser's reach, and would so let a rival that changes nothing explain any small
+// error. So where the cache is the diverging tensor, a rival must also foretell its very values.
+class CacheRivals {
+ public:
+  using Change = std::function<Matrix(const Matrix& rows)>;
 
-// The factor may come before the quantiser or after it.
-void propose_scaled_cache(Rivals& rivals, Site site, const Quantiser& quantiser) {
-  const NodeRows& target = rivals.target;
-  const Index fresh = std::min<Index>(target.rows, rivals.of.evidence->history()[target.node].rows());
-  const Matrix engine = target.engine().bottomRows(fresh), source = target.check.replayed().bottomRows(fresh);
-  for (const bool after : {true, false}) {
-    const Matrix right = after ? quantised(quantiser, source) : source;
-    double factor = engine.cwiseProduct(right).sum() / right.squaredNorm();
-    if (!after && fresh > 0) {
-      // The quantiser's error blurs least squares. But each value bounds the factor on both sides.
-      Matrix reach;
-      nearest_quantised(quantiser, rivals.of.arithmetics.of(site.stage).type, engine, engine, reach);
-      const Eigen::ArrayXXd ratio = engine.array() / source.array(),
-                            slack = reach.array() / source.array().abs();
-      const auto known =
-          source.array() != 0 && engine.array().abs() < engine.cwiseAbs().maxCoeff();  // not clipped
-      const double least = known.select(ratio - slack, -HUGE_VAL).maxCoeff(),
-                   most = known.select(ratio + slack, HUGE_VAL).minCoeff();
-      if (least <= most) factor = (least + most) / 2;
+  CacheRivals(Rivals& rivals, Site site)
+      : rivals_(rivals),
+        site_(site),
+        arithmetic_(rivals.of.arithmetics.of(site.stage)),
+        quantiser_(arithmetic_.cache.value()) {
+    const NodeRows& target = rivals.target;
+    if (target.check.stage != &rivals.stage(site)) return;
+    const Index fresh = std::min<Index>(target.rows, rivals.of.evidence->history()[target.node].rows());
+    engine_ = target.engine().bottomRows(fresh);
+    source_ = target.check.replayed().bottomRows(fresh);
+    error_ = (engine_ - quantised(quantiser_, source_)).squaredNorm();
+  }
+
+  void propose_misread() {
+    if (quantiser_.rotation > 1 || engine_.size() == 0) return;  // a rotated tap does not show the blocks
+    const TensorView example = quantised_view(quantiser_, source_);
+    for (const Misreading& wrong : misreadings_of(*example.quantisation())) {
+      // A scale may be taken from an old row, so this one needs the whole cache.
+      const auto seen = [view = wrong.view, quantiser = quantiser_](const Matrix& cache) {
+        return reference::to_matrix(view(quantised_view(quantiser, cache)), cache.cols());
+      };
+      const NodeRows& target = rivals_.target;
+      const Index end = target.first + target.rows;
+      if (!foretells(seen(target.check.replayed().topRows(end)).bottomRows(engine_.rows()))) continue;
+      rivals_.add<StateWritten>(wrong.cause, site_,
+                                fmt::format("the {} values of {} are stored or read {}", quantiser_.name,
+                                            describe(site_), wrong.how),
+                                [seen](StateWritten& w) {
+                                  w.value.bottomRows(w.segment.rows) =
+                                      seen(w.value).bottomRows(w.segment.rows);
+                                });
     }
-    // A factor within a rounding of 1 would only be hiding one stray value.
-    if (!(std::abs(factor) > kLeastCacheFactor && std::abs(factor - 1) > roundoff(DType::bf16).u)) continue;
-    rivals.add<StateWritten>(
-        Cause::scale, site,
-        fmt::format("{}, as it is stored, is off by a constant factor: scale {:.3g}", describe(site), factor),
-        [=](StateWritten& w) {
-          auto rows = w.value.bottomRows(w.segment.rows);
-          rows = factor * (after ? quantised(quantiser, rows) : Matrix(rows));
-        });
   }
-}
 
-void propose_clipped_cache(Rivals& rivals, Site site, const Quantiser& quantiser) {
-  const auto add = [&](const std::string& where, const auto& change) -> Rival& {
-    return rivals.add<StateWritten>(Cause::saturation, site,
-                                    fmt::format("{} saturates: it is clipped at {}", describe(site), where),
-                                    [change](StateWritten& w) {
-                                      Matrix rows = w.value.bottomRows(w.segment.rows);
-                                      change(rows);
-                                      w.value.bottomRows(rows.rows()) = rows;
-                                    });
-  };
-  for (const double share : kClippedShares) {
-    if (quantiser.scales.empty()) {
-      add(fmt::format("{:.3g} of the largest value under each scale", share),
-          [share, quantiser](Matrix& rows) {
-            rows = quantised(quantiser, rows);
-            clip_blocks(rows, quantiser.block, share);
+  // The factor may come after the quantiser or before it.
+  void propose_scaled() {
+    if (engine_.size() == 0) return;
+    const auto add_factor = [&](double factor, const Change& change) {
+      if (std::abs(factor) > kLeastCacheFactor)
+        add(Cause::scale,
+            fmt::format("{}, as it is stored, is off by a constant factor: scale {:.3g}", describe(site_),
+                        factor),
+            change);
+    };
+    const Matrix right = quantised(quantiser_, source_);
+    const double after = engine_.cwiseProduct(right).sum() / right.squaredNorm(), before = factor_before();
+    add_factor(after, [after, quantiser = quantiser_](const Matrix& rows) {
+      return Matrix(after * quantised(quantiser, rows));
+    });
+    add_factor(before, [before](const Matrix& rows) { return Matrix(before * rows); });
+  }
+
+  void propose_clipped() {
+    const auto message = [&](const std::string& where) {
+      return fmt::format("{} saturates: it is clipped at {}", describe(site_), where);
+    };
+    for (const double share : kClippedShares) {
+      if (!quantiser_.scales.empty()) break;
+      add(Cause::saturation, message(fmt::format("{:.3g} of the largest value under each scale", share)),
+          [share, quantiser = quantiser_](const Matrix& rows) {
+            return clipped_blocks(quantised(quantiser, rows), quantiser.block, share);
           });
     }
+    if (engine_.size() == 0) return;
+    const double limit = engine_.cwiseAbs().maxCoeff(), largest = source_.cwiseAbs().maxCoeff();
+    if (!(limit > 0 && limit < largest)) return;
+    const std::string where = fmt::format("{:.4g}, while its values reach {:.4g}", limit, largest);
+    add(Cause::saturation, message(where), [limit](const Matrix& rows) { return clipped(rows, limit); });
+    // Under another scale, the largest value may merely have been rounded down.
+    if (quantiser_.rule != Quantiser::float8 || limit > (1 - 2 * float8_of(quantiser_).u) * largest) return;
+    Quantiser other = quantiser_;
+    other.scales = {limit / float8_of(quantiser_).largest};
+    if (!foretells(quantised(other, source_))) return;
+    rivals_
+        .add<StateWritten>(Cause::saturation, site_,
+                           message(fmt::format("{}, as with a scale of {:.4g}", where, other.scales[0])),
+                           [](StateWritten&) {})
+        .declare = [other](Arithmetic& arithmetic) { arithmetic.cache = other; };
   }
-  const NodeRows& target = rivals.target;
-  const Index fresh = std::min<Index>(target.rows, rivals.of.evidence->history()[target.node].rows());
-  if (target.check.stage != &rivals.stage(site) || fresh == 0) return;
-  const double limit = target.engine().bottomRows(fresh).cwiseAbs().maxCoeff();
-  const double largest = target.check.replayed().bottomRows(fresh).cwiseAbs().maxCoeff();
-  if (!(limit > 0 && limit < largest)) return;
-  const std::string where = fmt::format("{:.4g}, while its values reach {:.4g}", limit, largest);
-  add(where, [limit](Matrix& rows) { clip(rows, limit); });
-  // Under another scale, the largest value may merely have been rounded down.
-  if (quantiser.rule != Quantiser::float8 || limit > (1 - 2 * float8_of(quantiser).u) * largest) return;
-  const double scale = limit / float8_of(quantiser).largest;
-  add(fmt::format("{}, as with a scale of {:.4g}", where, scale), [](Matrix&) {}).declare =
-      [scale](Arithmetic& arithmetic) { arithmetic.cache.value().scales = {scale}; };
+
+ private:
+  bool foretells(const Matrix& rows) const {
+    return (engine_ - rows).squaredNorm() < kMostUnforetoldRows * error_;
+  }
+
+  void add(Cause cause, std::string message, const Change& change) {
+    if (engine_.size() > 0 && !foretells(change(source_)) &&
+        !foretells(quantised(quantiser_, change(source_))))
+      return;
+    rivals_.add<StateWritten>(cause, site_, std::move(message), [change](StateWritten& w) {
+      w.value.bottomRows(w.segment.rows) = change(w.value.bottomRows(w.segment.rows));
+    });
+  }
+
+  // The quantiser's error blurs least squares. But each value that is not clipped bounds the factor on both
+  // sides.
+  double factor_before() const {
+    Matrix reach;
+    nearest_quantised(quantiser_, arithmetic_.type, engine_, engine_, reach);
+    const Eigen::ArrayXXd ratio = engine_.array() / source_.array(),
+                          slack = reach.array() / source_.array().abs();
+    const reference::Flags known =
+        source_.array() != 0 && engine_.array().abs() < engine_.cwiseAbs().maxCoeff();
+    const double least = known.select(ratio - slack, -HUGE_VAL).maxCoeff(),
+                 most = known.select(ratio + slack, HUGE_VAL).minCoeff();
+    return least <= most ? (least + most) / 2 : engine_.cwiseProduct(source_).sum() / source_.squaredNorm();
+  }
+
+  Rivals& rivals_;
+  Site site_;
+  const Arithmetic& arithmetic_;
+  const Quantiser& quantiser_;
+  Matrix engine_, source_;  // the step's rows, if this cache is the diverging tensor
+  double error_ = 0;        // squared, against a right quantiser
+};
+
+void propose_misread_cache(Rivals& rivals, Site site, const Quantiser& quantiser) {
+  if (quantiser.rotation > 1) return;
+  const TensorView example = quantised_view(quantiser, Matrix::Zero(1, rivals.stage(site).width()));
+  for (const Misreading& wrong : misreadings_of(*example.quantisation())) {
+    rivals.add<StateRead>(
+        wrong.cause, site,
+        fmt::format("the {} values of {} are read {}", quantiser.name, describe(site), wrong.how),
+        [view = wrong.view, quantiser](StateRead& r) {
+          r.value = reference::to_matrix(view(quantised_view(quantiser, r.value)), r.value.cols());
+        });
+  }
 }
 
 }  // namespace
@@ -182,8 +242,7 @@ void propose_quantised(Rivals& rivals, Site site, const Product& product) {
 void propose_quantised(Rivals& rivals, Site site, const StateRead&) {
   const auto& quantiser = rivals.of.arithmetics.of(site.stage).cache;
   if (!quantiser || rivals.target.check.stage->is_state()) return;
-  propose_misread_cache<StateRead>(rivals, site, *quantiser, "read",
-                                   [](const StateRead& r) { return r.value.rows(); });
+  propose_misread_cache(rivals, site, *quantiser);
   const std::string fresh = fmt::format(
       "the step attends to its own keys and values as they were {} quantising; if that is meant, "
       R"(add "kv_fresh": "{}" to the engine's precision)",
@@ -196,16 +255,14 @@ void propose_quantised(Rivals& rivals, Site site, const StateRead&) {
 }
 
 void propose_quantised(Rivals& rivals, Site site, const StateWritten&) {
-  const auto& quantiser = rivals.of.arithmetics.of(site.stage).cache;
-  if (!quantiser) return;
-  const bool is_target = rivals.target.check.stage == &rivals.stage(site);
-  if (is_target) {
-    propose_scaled_cache(rivals, site, *quantiser);
-    propose_misread_cache<StateWritten>(rivals, site, *quantiser, "stored or read",
-                                        [](const StateWritten& w) { return w.segment.rows; });
-  }
-  if (is_target || !rivals.of.evidence->has(rivals.target.node, rivals.stage(site).id))
-    propose_clipped_cache(rivals, site, *quantiser);
+  const StageInfo& stage = rivals.stage(site);
+  const bool is_replaced =
+      rivals.target.check.stage != &stage && rivals.of.evidence->has(rivals.target.node, stage.id);
+  if (!rivals.of.arithmetics.of(site.stage).cache || is_replaced) return;
+  CacheRivals cache(rivals, site);
+  cache.propose_scaled();
+  cache.propose_misread();
+  cache.propose_clipped();
 }
 
 }  // namespace firstdiff

@@ -23,7 +23,7 @@ struct Rival {
   std::function<void(Subject, const LaneView&, double factor)> apply;
   bool fitted = false;
   std::function<void(Arithmetic&)> declare;  // changes the arithmetic of the site's stage, or of all
-  // The message of a fitted rival whose factor is no multiplier.
+  // The message of a fitted rival whose factor is no multiplier; empty if that factor proves nothing.
   std::function<std::string(double factor)> tell;
   Index norm_group = 0;  // if a fitted rival multiplies a norm's result, the channels of one statistic
 };

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "harness/diagnose/state_rivals.h"
+#include "harness/judge/quantiser.h"
 
 namespace firstdiff {
 namespace {
@@ -43,13 +44,16 @@ bool propose_cache_offset(Rivals& rivals, Site site, const StageInfo& stage) {
         fmt::format("{}: position {} is in row {}", displaced(site, row - position), position, row);
     rivals.add<StateWritten>(
         Cause::cache_offset, site, message,
-        [row, position, id = target.node, engine = *check.engine](StateWritten& w) {
+        [row, position, id = target.node, engine = *check.engine,
+         is_quantised = check.reach.size() > 0](StateWritten& w) {
           if (w.segment.id != id) return;
           const Matrix fresh = w.value.bottomRows(w.segment.rows);
           w.value.bottomRows(fresh.rows()) =
               engine.bottomRows(fresh.rows());  // never written, so anything may be there
           const Index visible = std::clamp<Index>(position + fresh.rows() - row, 0, fresh.rows());
           if (visible > 0) w.value.middleRows(row, visible) = fresh.topRows(visible);
+          // An old row's place has no allowance for the quantiser, and these rows have been matched already.
+          if (visible > 0 && is_quantised) w.value.middleRows(row, visible) = engine.middleRows(row, visible);
         });
     return true;
   }
@@ -71,6 +75,8 @@ bool propose_ring_misses(Rivals& rivals, Site site, const StageInfo& stage) {
   while (found < size && !is_newest(ring.row(found))) ++found;
   Index overwritten = rivals.target.first;
   while (overwritten < newest && !is_newest(check.engine->row(overwritten))) ++overwritten;
+  const Matrix matched =
+      check.engine->middleRows(overwritten, check.reach.size() > 0 && overwritten < newest ? 1 : 0);
   rivals.add<StateWritten>(
       found < size ? Cause::cache_offset : Cause::state_not_written, site,
       found < size
@@ -80,6 +86,7 @@ bool propose_ring_misses(Rivals& rivals, Site site, const StageInfo& stage) {
       [=](StateWritten& w) {
         if (w.segment.id != id) return;
         w.value.row(overwritten) = w.value.row(newest).eval();
+        w.value.middleRows(overwritten, matched.rows()) = matched;
         w.value.row(newest) = w.value.row(newest - size);
       });
   return found < size;
@@ -154,6 +161,8 @@ void propose_foreign_rows(Rivals& rivals, Site site, const StageInfo& stage) {
       continue;
     Matrix rows =
         reference::to_matrix(evidence.trace.read(evidence.key(other, *stage.source)).view(), stage.width());
+    if (const auto& quantiser = rivals.of.arithmetics.of(site.stage).cache)
+      rows = quantised(*quantiser, rows);
     rivals.add<StateWritten>(
         Cause::state_leaked, site,
         fmt::format("sequence {} wrote its new rows into this {}", history[other].seq, describe(site)),

@@ -217,6 +217,7 @@ std::optional<Explanation> Trial::confirm(const Screened& screened, const Scores
     if (!was.diverged() && diverges && key.first == target_.node) --found.merit;
   }
   if (rival.tell) found.message = rival.tell(screened.factor);
+  if (rival.tell && found.message.empty()) return std::nullopt;
   if (rival.fitted && !rival.tell) found.factor = factor_by_row(screened, before, near_ties);
   return found;
 }
@@ -297,7 +298,9 @@ std::optional<Matrix> Trial::variance_with(Arithmetics arithmetics) const {
   other.arithmetics = std::move(arithmetics);
   const Replay replayed = replay(other, {.only = stage_});
   const NodeRows part = find_part(other, replayed, stage_);
-  if (compare_noise(other, part).diverged()) return std::nullopt;
+  Comparison result = compare_noise(other, part);
+  if (part.check.reach.size() > 0) apply_exact_rules(other, part, result);
+  if (result.diverged()) return std::nullopt;
   return part.variance();
 }
 

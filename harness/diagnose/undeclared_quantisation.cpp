@@ -21,10 +21,22 @@ constexpr double kMostLeft = 0.75;
 constexpr double kMostOffGrid = 0.25;
 
 struct Guess {
-  std::string what, line;          // for the message
+  Diagnosis diagnosis;
   std::function<double()> misfit;  // under kMostLeft if the error bears its mark; the lower, the better
   std::function<void(Arithmetics&)> declare;
 };
+
+Diagnosis undeclared(const Trial& trial, const std::string& what, const std::string& line) {
+  const TensorId id = trial.target().check.stage->id;
+  const bool by_layer =
+      id.layer != kNoLayer && trial.first_span().evidence->trace.header().precision.json_text().find(
+                                  R"("layers")") != std::string::npos;
+  return {Cause::precision,
+          fmt::format("{} has the errors of {}, which is not declared; if that is meant, add {} to the "
+                      "engine's precision{}",
+                      name_of(id.stage), what, line,
+                      by_layer ? fmt::format(R"(, or to its "layers" for layer {})", id.layer) : "")};
+}
 
 // The usual quantisers for a cache, with the lines that declare them.
 std::vector<std::pair<Quantiser, std::string>> cache_quantisers(int head) {
@@ -84,31 +96,55 @@ std::vector<const StageInfo*> caches_in_question(const Case& c, const NodeRows& 
   return caches;
 }
 
+Guess guess_cache(const Trial& trial, const std::vector<const StageInfo*>& caches, const Quantiser& quantiser,
+                  Diagnosis diagnosis) {
+  const Case& c = trial.first_span();
+  std::map<Stage, Quantiser> by_stage;
+  for (const StageInfo* cache : caches) by_stage[cache->id.stage] = c.evidence->fitted_to(*cache, quantiser);
+  const auto misfit = [&trial, by_stage, rows = c.window.rows()] {
+    const NodeRows& target = trial.target();
+    if (target.check.stage->is_state())
+      return misfit_to_cache(target, std::min(target.rows, rows), by_stage.begin()->second);
+    return trial.misfit_of([&](Site site, Rival::Subject subject) {
+      auto* written = reference::as<reference::StateWritten>(subject);
+      if (written && by_stage.contains(site.stage))
+        written->value = quantised(by_stage.at(site.stage), written->value);
+    });
+  };
+  return {std::move(diagnosis), misfit, [by_stage](Arithmetics& all) {
+            for (const auto& [stage, own] : by_stage) all[all.index_of(stage)].cache = own;
+          }};
+}
+
 void guess_caches(const Trial& trial, std::vector<Guess>& guesses) {
   const Case& c = trial.first_span();
-  const NodeRows& target = trial.target();
-  const auto caches = caches_in_question(c, target);
-  const Index fresh = std::min(target.rows, c.window.rows());
-  if (caches.empty() || fresh == 0) return;
+  const auto caches = caches_in_question(c, trial.target());
+  if (caches.empty() || c.window.rows() == 0) return;
   int64_t head = 0;
   for (const StageInfo* cache : caches) head = std::gcd(head, cache->head_width());
+  // Once one cache has a quantiser, a line for all would take that away again.
+  const bool any_declared =
+      std::ranges::any_of(c.arithmetics, [](const Arithmetic& each) { return each.cache.has_value(); });
   for (const auto& [quantiser, line] : cache_quantisers(static_cast<int>(head))) {
-    std::map<Stage, Quantiser> by_stage;
-    for (const StageInfo* cache : caches)
-      by_stage[cache->id.stage] = c.evidence->fitted_to(*cache, quantiser);
-    const auto misfit = [&trial, &target, by_stage, fresh] {
-      if (target.check.stage->is_state()) return misfit_to_cache(target, fresh, by_stage.begin()->second);
-      return trial.misfit_of([&](Site site, Rival::Subject subject) {
-        auto* written = reference::as<reference::StateWritten>(subject);
-        if (written && by_stage.contains(site.stage))
-          written->value = quantised(by_stage.at(site.stage), written->value);
-      });
-    };
-    guesses.push_back({fmt::format("a cache that is quantised as {}", quantiser.name), line, misfit,
-                       [by_stage](Arithmetics& all) {
-                         for (const auto& [stage, own] : by_stage) all[all.index_of(stage)].cache = own;
-                       }});
+    const std::string what = fmt::format("a cache that is quantised as {}", quantiser.name);
+    const bool one_by_one = any_declared || caches.size() > 1;
+    if (!any_declared || caches.size() > 1)
+      guesses.push_back(guess_cache(trial, caches, quantiser, undeclared(trial, what, line)));
+    for (const StageInfo* cache : one_by_one ? caches : std::vector<const StageInfo*>()) {
+      const std::string own = fmt::format(R"("stages": {{"{}": {{{}}}}})", name_of(cache->id.stage), line);
+      guesses.push_back(guess_cache(trial, {cache}, quantiser, undeclared(trial, what, own)));
+    }
   }
+  const auto& declared = c.arithmetics.of(caches[0]->id.stage).cache;
+  if (!declared || declared->rule != Quantiser::float8 || declared->scales.empty()) return;
+  Quantiser unscaled = *declared;
+  unscaled.scales = {1};
+  unscaled.scale_declared = true;
+  guesses.push_back(guess_cache(
+      trial, caches, unscaled,
+      {Cause::scale, fmt::format("{} is quantised with a scale of 1, not with the {:.4g} of the {}",
+                                 name_of(caches[0]->id.stage), declared->scales[0],
+                                 declared->scale_declared ? "declaration" : "checkpoint")}));
 }
 
 // Engines scale a product's input by its row or block, by the whole tensor, as the checkpoint says, or not at
@@ -145,8 +181,9 @@ void guess_inputs(const Trial& trial, std::vector<Guess>& guesses) {
           quantise_input(*p, quantiser_for(format), scaling);
       });
     };
-    guesses.push_back({fmt::format("a product whose input is quantised as {}", name),
-                       fmt::format(R"("matmul_input": "{}")", name), misfit, [format](Arithmetics& all) {
+    guesses.push_back({undeclared(trial, fmt::format("a product whose input is quantised as {}", name),
+                                  fmt::format(R"("matmul_input": "{}")", name)),
+                       misfit, [format](Arithmetics& all) {
                          for (Arithmetic& each : all) each.matmul_input = format;
                        }});
   };
@@ -156,6 +193,25 @@ void guess_inputs(const Trial& trial, std::vector<Guess>& guesses) {
   for (const Scaling scaling : {Scaling::whole, Scaling::fixed, Scaling::none}) add("fp8_e4m3", scaling);
   add("fp8_e5m2", Scaling::none);
   add("int8:row", Scaling::fixed);
+}
+
+// Kernels for an FP8 cache may multiply in FP8 too. Their scales and tiles differ too much to be replayed.
+std::optional<Diagnosis> fp8_attention(const Trial& trial) {
+  const StageInfo& stage = *trial.target().check.stage;
+  Arithmetics all = trial.first_span().arithmetics;
+  const std::optional<Quantiser> keys = all.of(Stage::k_cache).cache;
+  if (stage.role != Role::attention || !keys || keys->rule != Quantiser::float8) return {};
+  Arithmetic& own = all[all.index_of(stage.id.stage)];
+  own.matmul_input = NumberFormat::parse(keys->name);
+  own.own_matmul_input = true;
+  if (!trial.variance_with(all)) return {};
+  return Diagnosis{
+      Cause::unexplained,
+      fmt::format(
+          R"(no hypothesis explains {0}; it would be within noise if the engine declared FP8 queries and )"
+          R"(probabilities, with "stages": {{"{0}": {{"matmul_input": "{1}"}}}}, but so would a small bug)",
+          name_of(stage.id.stage), keys->name),
+      {Cause::precision}};
 }
 
 }  // namespace
@@ -173,14 +229,9 @@ std::optional<Diagnosis> undeclared_quantisation(const Trial& trial) {
     const Guess& guess = guesses[index];
     Arithmetics declared = trial.first_span().arithmetics;
     guess.declare(declared);
-    if (!trial.variance_with(std::move(declared))) continue;
-    return Diagnosis{
-        Cause::precision,
-        fmt::format("{} has the errors of {}, which is not declared; if that is meant, add {} to the "
-                    "engine's precision",
-                    name_of(trial.target().check.stage->id.stage), guess.what, guess.line)};
+    if (declared != trial.first_span().arithmetics && trial.variance_with(declared)) return guess.diagnosis;
   }
-  return {};
+  return fp8_attention(trial);
 }
 
 }  // namespace firstdiff

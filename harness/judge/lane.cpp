@@ -13,6 +13,12 @@ using reference::elements;
 using reference::Rounding;
 using reference::Segment;
 
+Index rows_of(std::span<const Span> spans) {
+  Index rows = 0;
+  for (const Span& span : spans) rows += span.rows;
+  return rows;
+}
+
 class Lane : public reference::Taps, public reference::Edits {
  public:
   Lane(const Case& c, const ReplayOptions& options, int lane, Rounding& rounding, const Chooser& chooser,
@@ -79,14 +85,12 @@ class Lane : public reference::Taps, public reference::Edits {
   bool store(Stage state, const Segment& segment, Matrix& value) override {
     const auto engine = case_.states.find({segment.id, state});
     const std::optional<Quantiser>& quantiser = case_.arithmetics.of(state).cache;
-    const Index fresh = quantiser ? new_rows(segment) : 0;
+    const Index fresh = quantiser ? rows_of(case_.window.run_ending_in(segment.id)) : 0;
+    const Index first_quantised =
+        value.rows() - (fresh > 0 ? newly_quantised_rows(case_, segment.id, state) : 0);
     const Matrix unquantised = value.bottomRows(quantiser && quantiser->fresh_exact ? fresh : 0);
     if (engine == case_.states.end()) {
-      if (fresh > 0) {
-        Matrix rows = value.bottomRows(fresh);
-        rounding_.cached(state, rows);
-        value.bottomRows(fresh) = rows;
-      }
+      quantise(state, value, first_quantised);
       result_.untraced[{segment.id, state}] = value;
       if (fresh > 0) dequantise(state, value);
       value.bottomRows(unquantised.rows()) = unquantised;
@@ -95,11 +99,7 @@ class Lane : public reference::Taps, public reference::Edits {
     const StageInfo& stage = case_.evidence->schema.at({case_.window.index, state});
     // The step's first tokens may see rows that a sliding cache has dropped by its end.
     Matrix unjudged = value.topRows(first_judged_row(*case_.evidence, segment.id, stage));
-    if (const Index own = unjudged.rows() - (value.rows() - fresh); own > 0 && fresh > 0) {
-      Matrix rows = unjudged.bottomRows(own);
-      rounding_.cached(state, rows);
-      unjudged.bottomRows(own) = rows;
-    }
+    quantise(state, unjudged, first_quantised);
     hand_over({segment.id, state}, std::move(value));
     // Only a cache is used again in the step that writes it.
     if (stage.kind == StageKind::cache) {
@@ -127,11 +127,12 @@ class Lane : public reference::Taps, public reference::Edits {
   }
 
  private:
-  // Those that the segment, and any that are joined to it, add to a cache.
-  Index new_rows(const Segment& last) const {
-    Index rows = 0;
-    for (const Span& span : case_.window.run_ending_in(last.id)) rows += span.rows;
-    return rows;
+  // Gives the rows from `first` on the quantiser's noise.
+  void quantise(Stage state, Matrix& cache, Index first) const {
+    if (first >= cache.rows()) return;
+    Matrix rows = cache.bottomRows(cache.rows() - first);
+    rounding_.cached(state, rows);
+    cache.bottomRows(rows.rows()) = rows;
   }
 
   // The kernel and the tap each dequantise a cache, and may round a value that is larger than the result.
@@ -188,6 +189,18 @@ std::optional<Stage> stage_before_last(const Schema& schema, int layer) {
   return sum && sum->stream->id.layer == layer ? std::optional(sum->stream->id.stage) : std::nullopt;
 }
 
+Index newly_quantised_rows(const Case& c, int node, Stage cache) {
+  const History& history = c.evidence->history();
+  const auto run = c.window.run_ending_in(node);
+  const Index rows = rows_of(run);
+  if (rows == 0 || !c.arithmetics.of(cache).cache) return 0;
+  int before = history[run.front().node].parent;
+  while (before != kEmpty && history[before].rows() == 0) before = history[before].parent;
+  const bool was_plain =
+      before != kEmpty && !c.evidence->arithmetics(c.evidence->phase(before), c.window.index).of(cache).cache;
+  return was_plain ? history[node].length() : rows;
+}
+
 LaneResult run_lane(const Case& c, const ReplayOptions& options, int lane, Rounding& rounding,
                     const Chooser& chooser, const Computed& computed) {
   return Lane(c, options, lane, rounding, chooser, computed).run();
@@ -230,11 +243,8 @@ Matrix Exact::product(Site site, const Linear& linear, const Matrix& x) {
   noise.skip = input.has_value();
   if (input) {
     add_bias_variance(arithmetic, linear, y, variance);
+    factor_variance[site.stage] = variance_of_common_factor(arithmetic, linear, x, *input, y, variance);
     closed_form[site.stage] = std::move(variance);
-    // Two roundings may be shared by all outputs: that of an input that outweighs the rest, and a common
-    // scale's.
-    if (const double u = dequantising_roundoff(arithmetic, linear, input); u > 0)
-      factor_variance[site.stage] = 2 * u * u / 3;
   } else {
     variance = (3 * variance).cwiseSqrt();
     noise.amplitude = std::move(variance);

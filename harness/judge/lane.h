@@ -17,6 +17,10 @@ struct LaneResult {
 // The stage of the residual stream to which a layer adds its last term; nothing if it does not end in a sum.
 std::optional<Stage> stage_before_last(const Schema& schema, int layer);
 
+// The rows at the end of a node's cache that its step quantises: the new ones, or all if the steps before
+// kept that cache as it was. For a run of joined nodes, it takes the last.
+Index newly_quantised_rows(const Case& c, int node, Stage cache);
+
 // Takes a checked tensor in place of LaneResult::computed.
 using Computed = std::function<void(StateKey, Matrix)>;
 
@@ -39,8 +43,8 @@ class Exact : public reference::Rounding {
   }
 
   ProductNoises products;
-  std::map<Stage, Matrix> closed_form;      // before the result is rounded
-  std::map<Stage, double> factor_variance;  // of some of those: see Check
+  std::map<Stage, Matrix> closed_form;               // before the result is rounded
+  std::map<Stage, Eigen::VectorXd> factor_variance;  // of some of those: see Check
 
  private:
   std::optional<DType> traced_type(const Matrix& x) const;

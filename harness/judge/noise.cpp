@@ -146,13 +146,15 @@ double factor_roundoff(const std::optional<NumberFormat>& input) {
 Matrix float8_noise(const NumberFormat& input, const Matrix& x) {
   const Quantiser quantiser = quantiser_for(input);
   const Float8 type = float8_of(quantiser);
+  // One scale may serve all the rows.
+  const double of_all = input.block == NumberFormat::kWholeRow && x.size() > 0 ? x.cwiseAbs().maxCoeff() : 0;
   Matrix noise(x.rows(), x.cols());
   for (Index t = 0; t < x.rows(); ++t) {
     for (Index first = 0; first < x.cols(); first += input.block) {
       const auto block =
           x.row(t).segment(first, std::min<Index>(input.block, x.cols() - first)).array().abs();
       noise.row(t).segment(first, block.size()) =
-          (type.u * block + type.t * block.maxCoeff() / type.largest).square();
+          (type.u * block + type.t * std::max(of_all, block.maxCoeff()) / type.largest).square();
     }
   }
   return noise;
@@ -193,6 +195,14 @@ Matrix input_noise(const std::optional<NumberFormat>& format, const Matrix& x) {
   return noise;
 }
 
+// The same for one product, whose input may have a fixed scale from the checkpoint instead.
+Matrix quantised_input_noise(const Arithmetic& arithmetic, const Linear& linear, const Matrix& x) {
+  const auto& format = arithmetic.matmul_input;
+  const Quantisation* stored = linear.weight.quantisation();
+  if (!format || format->block == 0 || !stored || !stored->input_scale) return input_noise(format, x);
+  return input_noise(format, x).cwiseMax(fixed_scale_noise(*format, *stored->input_scale, x));
+}
+
 // The squared amplitude of what ggml's quantiser may do otherwise than its replay. A value near the middle
 // between two levels may go to either, and so may a scale between two values of f16.
 Matrix doubt_of_levels(const NumberFormat& format, DType input, const Matrix& x) {
@@ -217,6 +227,21 @@ Matrix doubt_of_levels(const NumberFormat& format, DType input, const Matrix& x)
     }
   }
   return noise;
+}
+
+// The roundoff in which an engine may dequantise the weights: that of its 16-bit activations, else 0. One
+// with 8-bit inputs does not dequantise. `input` is the type in which the product's input was traced.
+double dequantising_roundoff(const Arithmetic& arithmetic, const Linear& linear, std::optional<DType> input) {
+  const auto& format = arithmetic.matmul_input;
+  if (!linear.weight.quantisation() || arithmetic.exact_weights || (format && format->block > 0)) return 0;
+  // Rounding a product of two factors to the declared type is what the replay does.
+  const Quantisation& form = *linear.weight.quantisation();
+  if (arithmetic.weights && !form.has_offsets && !form.has_zero_points) return 0;
+  double u = format ? roundoff(*format).u : 0;
+  for (const auto type :
+       {std::optional(arithmetic.type), input, arithmetic.weights, arithmetic.maybe_weights})
+    u = std::max(u, type ? roundoff(*type).u : 0);
+  return u >= roundoff(DType::f16).u ? u : 0;
 }
 
 // a·K/2. Truncation takes about a from each partial sum, always towards zero, and those average half the
@@ -252,28 +277,12 @@ void at_least_one_rounding(DType type, const Matrix& x, double share, Matrix& sq
   raise_to_floor(roundoff(type), elements(x), share, squares.data());
 }
 
-double dequantising_roundoff(const Arithmetic& arithmetic, const Linear& linear, std::optional<DType> input) {
-  const auto& format = arithmetic.matmul_input;
-  if (!linear.weight.quantisation() || arithmetic.exact_weights || (format && format->block > 0)) return 0;
-  // Rounding a product of two factors to the declared type is what the replay does.
-  const Quantisation& form = *linear.weight.quantisation();
-  if (arithmetic.weights && !form.has_offsets && !form.has_zero_points) return 0;
-  double u = format ? roundoff(*format).u : 0;
-  for (const auto type :
-       {std::optional(arithmetic.type), input, arithmetic.weights, arithmetic.maybe_weights})
-    u = std::max(u, type ? roundoff(*type).u : 0);
-  return u >= roundoff(DType::f16).u ? u : 0;
-}
-
 Matrix measure_product(const Arithmetic& arithmetic, const Linear& linear, const Matrix& x,
                        std::optional<DType> input, Matrix& variance) {
   const double sum = sum_roundoff(arithmetic, x.cols());
   const double weight = arithmetic.maybe_weights ? roundoff(*arithmetic.maybe_weights).u : 0;
   const Quantisation* stored = linear.weight.quantisation();
-  Matrix squares = input_noise(arithmetic.matmul_input, x);
-  if (const auto& format = arithmetic.matmul_input;
-      format && format->block > 0 && stored && stored->input_scale)
-    squares = squares.cwiseMax(fixed_scale_noise(*format, *stored->input_scale, x));
+  Matrix squares = quantised_input_noise(arithmetic, linear, x);
   // Two roundings of each weight: the scale's and the product's, or the product's and the sum's.
   const double unpacking = dequantising_roundoff(arithmetic, linear, input);
   squares += (sum * sum + weight * weight + 2 * unpacking * unpacking) * x.cwiseAbs2();
@@ -290,6 +299,43 @@ Matrix measure_product(const Arithmetic& arithmetic, const Linear& linear, const
   squares = (squares + (of_result * y).cwiseAbs2()) * (1.0 / 3);
   variance = std::move(squares);
   return y;
+}
+
+Eigen::VectorXd variance_of_common_factor(const Arithmetic& arithmetic, const Linear& linear, const Matrix& x,
+                                          DType input, const Matrix& y, const Matrix& variance) {
+  // Two roundings may be shared by all outputs: that of an input that outweighs the rest, and a common
+  // scale's.
+  const auto shared = [&](double u) { return Eigen::VectorXd::Constant(x.rows(), 2 * u * u / 3); };
+  if (const double u = dequantising_roundoff(arithmetic, linear, input); u > 0) return shared(u);
+  const auto& format = arithmetic.matmul_input;
+  if (!format || (format->element != NumberFormat::e4m3 && format->element != NumberFormat::e5m2)) return {};
+
+  // Every output has the errors of the same inputs. `pull` is what each input adds to the factor.
+  constexpr Index kRowsAtOnce = 64;
+  Matrix weighted = y;
+  if (!linear.bias.empty()) weighted.rowwise() += Eigen::RowVectorXd::Map(linear.bias.data(), y.cols());
+  const Matrix biased = weighted;
+  weighted = biased.cwiseQuotient(variance + rounding_variance(arithmetic.type, biased));
+  weighted.array().colwise() /= weighted.cwiseProduct(biased).rowwise().sum().array();
+  const reference::Weights weights{linear.weight, arithmetic.weights};
+  Matrix pull = Matrix::Zero(x.rows(), x.cols());
+  for (Index first = 0; first < y.cols(); first += kRowsAtOnce) {
+    const Index count = std::min(kRowsAtOnce, y.cols() - first);
+    pull += reference::times(weighted.middleCols(first, count), weights.rows(first, count));
+  }
+  // What is clipped or lost to zero errs one way. So does rounding, by about u², where smaller values are
+  // commoner.
+  const Float8 type = float8_of(quantiser_for(*format));
+  const Quantisation* stored = linear.weight.quantisation();
+  const Eigen::ArrayXXd size = x.cwiseAbs();
+  const double own = size.maxCoeff() / type.largest, fixed = stored ? stored->input_scale.value_or(own) : own;
+  const Eigen::ArrayXXd one_way =
+      (size - type.largest * fixed).max(0) + (size < type.t * std::max(own, fixed)).select(size, 0);
+  const Eigen::ArrayXd lean = (pull.array().abs() * one_way).rowwise().sum() + type.u * type.u;
+  const Eigen::ArrayXd drawn =
+      pull.cwiseAbs2().cwiseProduct(quantised_input_noise(arithmetic, linear, x)).rowwise().sum() / 3;
+  return (kSharedErrorMargin * kSharedErrorMargin * drawn + lean.square()).matrix() +
+         shared(roundoff(arithmetic.type).u);
 }
 
 Matrix replay_quantised_product(const Arithmetic& arithmetic, const Linear& linear, const Matrix& x,

@@ -26,14 +26,16 @@ struct ProductNoise {
 };
 using ProductNoises = std::map<Site, ProductNoise>;
 
-// The roundoff in which an engine may dequantise the weights: that of its 16-bit activations, else 0. One
-// with 8-bit inputs does not dequantise. `input` is the type in which the product's input was traced.
-double dequantising_roundoff(const Arithmetic& arithmetic, const Linear& linear, std::optional<DType> input);
-
 // W x, with the variance of the product's own noise. With `input`, the type in which x was traced, that also
 // covers the noise of x, which is then independent from element to element.
 Matrix measure_product(const Arithmetic& arithmetic, const Linear& linear, const Matrix& x,
                        std::optional<DType> input, Matrix& variance);
+
+// For each row of y = W x: the variance of the factor by which all its elements may err together, each
+// weighted by 1 / `variance`. It is empty unless the input is FP8 or the weights may be dequantised in 16
+// bits.
+Eigen::VectorXd variance_of_common_factor(const Arithmetic& arithmetic, const Linear& linear, const Matrix& x,
+                                          DType input, const Matrix& y, const Matrix& variance);
 
 // Where the engine names its input's quantiser, and x is traced in `input`, that is replayed. A kernel may
 // also skip it, as BLAS does for a batch. So each row is W x or the product of the quantised x, whichever is

@@ -26,9 +26,14 @@ Check make_check(const Case& c, StateKey key, Matrix exact) {
   if (node != kEmpty) {
     check.engine = &c.states.at(key)->in(0);
     if (const Arithmetic& arithmetic = c.arithmetics.of(stage); arithmetic.cache) {
-      check.unquantised = std::move(check.exact);
-      check.exact = nearest_quantised(*arithmetic.cache, arithmetic.type, check.unquantised, *check.engine,
-                                      check.reach);
+      const Index rows = newly_quantised_rows(c, node, stage);
+      check.unquantised = check.exact;
+      Matrix reach;
+      check.exact.bottomRows(rows) =
+          nearest_quantised(*arithmetic.cache, arithmetic.type, check.unquantised.bottomRows(rows),
+                            check.engine->bottomRows(rows), reach);
+      check.reach.setZero(check.exact.rows(), check.exact.cols());
+      check.reach.bottomRows(rows) = reach;
     }
   } else if (c.tapped.contains(stage)) {
     check.engine = &c.tapped.at(stage);

@@ -56,10 +56,11 @@ struct Check {
   const Matrix* engine = nullptr;  // null only for untraced logits that chose a token
   Matrix exact;
   Matrix variance;
-  // If not 0, the errors are independent from element to element, but for one common factor of this variance.
-  double factor_variance = 0;
-  // For a quantised cache, these are the replay's values, and how far the quantiser may move each. `exact` is
-  // then the nearest that they could have come to the engine's.
+  // By row, or empty: the errors are independent from element to element, but for one common factor of this
+  // variance.
+  Eigen::VectorXd factor_variance;
+  // For a quantised cache, these are the replay's values, and how far the step's quantiser may move each.
+  // `exact` is then the nearest that they could have come to the engine's.
   Matrix unquantised, reach;
   // By row, which for an accumulated state is by head: the variance of the error's projection on `exact`, or
   // on ReplayOptions::directions.

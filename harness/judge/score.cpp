@@ -37,19 +37,6 @@ std::pair<Index, Index> copied_rows(const Case& c, const NodeRows& part) {
   return {from_parent ? 0 : kept, from_source ? part.rows : kept};
 }
 
-// A row that is quantised already gets no allowance for being quantised again.
-Matrix to_copy(const Case& c, const NodeRows& part) {
-  Matrix rows = part.exact();
-  const Node& node = c.evidence->history()[part.node];
-  const TensorId id = part.check.stage->id;
-  if (part.check.reach.size() == 0 || node.parent == kEmpty ||
-      !c.evidence->arithmetics(c.evidence->phase(node.parent), id.layer).of(id.stage).cache)
-    return rows;
-  const Index old = std::clamp<Index>(node.length() - node.rows() - part.first, 0, part.rows);
-  rows.topRows(old) = part.check.unquantised.middleRows(part.first, old);
-  return rows;
-}
-
 // Sums over a tensor, whose z is (engine - exact) / σ.
 struct ZSums {
   double z2 = 0, worst_z2 = 0, worst_head_z2 = 0, variance = 0, exact2 = 0;
@@ -74,15 +61,26 @@ FIRSTDIFF_ALSO_AVX512 ZSums sum_heads(std::span<const double> engine, const doub
   return all;
 }
 
-// Dequantising in 16 bits may treble a product's noise, but each output has weights of its own. So that noise
-// averages out of a factor that all of a token's outputs share.
+// An error of a quarter of its reach takes an eighth of a quantiser's values out of bounds. Nothing can be
+// seen in what it clips.
+double hidden_by_quantiser(const NodeRows& part) {
+  const Eigen::ArrayXXd reach = part.check.reach.middleRows(part.first, part.rows);
+  const Eigen::ArrayXXd source = part.check.unquantised.middleRows(part.first, part.rows);
+  const Eigen::ArrayXXd clipped = ((part.exact().array() - source).abs() - reach).max(0);
+  const double squares = (reach > 0).select(source.square(), 0).sum();
+  return squares > 0 ? std::sqrt((reach / 4 + clipped).square().sum() / squares) : 0;
+}
+
+// Quantised weights and inputs widen a product's noise, but most of that averages out of a factor that all of
+// a token's outputs share.
 double common_factor_score(const NodeRows& part) {
   double worst = 0;
   for (Index t = 0; t < part.rows; ++t) {
     const Eigen::RowVectorXd weighted = part.exact().row(t).cwiseQuotient(part.variance().row(t));
     const double weight = weighted.dot(part.exact().row(t));
     const double factor = weighted.dot(part.engine().row(t) - part.exact().row(t)) / weight;
-    worst = std::fmax(worst, std::abs(factor) / std::sqrt(part.check.factor_variance + 1 / weight));
+    worst = std::fmax(worst,
+                      std::abs(factor) / std::sqrt(part.check.factor_variance[part.first + t] + 1 / weight));
   }
   return worst;
 }
@@ -158,12 +156,9 @@ Comparison compare_noise(const Case& c, const NodeRows& part) {
   result.mean_square = sums.z2 / static_cast<double>(engine.size());
   result.score = std::max(std::sqrt(sums.worst_head_z2 / static_cast<double>(head)),
                           std::sqrt(sums.worst_z2) / kLoneElementFactor);
-  if (part.check.factor_variance > 0) result.score = std::max(result.score, common_factor_score(part));
+  if (part.check.factor_variance.size() > 0) result.score = std::max(result.score, common_factor_score(part));
   if (sums.exact2 > 0) result.sensitivity = kAlarm * std::sqrt(sums.variance / sums.exact2);
-  // An error of a quarter of its reach takes an eighth of a quantiser's values out of bounds.
-  if (sums.exact2 > 0 && part.check.reach.size() > 0)
-    result.sensitivity +=
-        part.check.reach.middleRows(part.first, part.rows).norm() / std::sqrt(sums.exact2) / 4;
+  if (part.check.reach.size() > 0) result.sensitivity += hidden_by_quantiser(part);
   return result;
 }
 
@@ -185,9 +180,9 @@ void apply_exact_rules(const Case& c, const NodeRows& part, Comparison& result) 
                      name_of(stage.id.stage), rows, rows + lacking));
   }
   const auto [first, end] = copied_rows(c, part);
-  if (end > first && (result.errors.max_abs != 0 || part.check.reach.size() > 0)) {
+  if (end > first && result.errors.max_abs != 0) {
     const Index wrong = (rounded(type, part.engine().middleRows(first, end - first)).array() !=
-                         rounded(type, to_copy(c, part).middleRows(first, end - first)).array())
+                         rounded(type, part.exact().middleRows(first, end - first)).array())
                             .count();
     if (wrong > 0)
       fail(result, Comparison::copy, fmt::format("{} values that must be exact copies are not", wrong));

@@ -64,8 +64,11 @@ void read_approximations(const json& object, const std::string& origin, Arithmet
   }
 }
 
-Quantiser quantiser_at(const json& object, const std::string& origin) {
-  std::optional<Quantiser> found = Quantiser::parse(text_at(object, "kv_cache", origin));
+// The keys that go with a quantiser are checked even where there is none.
+std::optional<Quantiser> quantiser_at(const json& object, const std::string& origin) {
+  const bool is_quantised = object.contains("kv_cache");
+  std::optional<Quantiser> found =
+      is_quantised ? Quantiser::parse(text_at(object, "kv_cache", origin)) : Quantiser();
   if (!found) {
     throw InputError(
         origin,
@@ -73,21 +76,22 @@ Quantiser quantiser_at(const json& object, const std::string& origin) {
                     "q4_1, iq4_nl, int8:<block> or affine<bits>:<group>",
                     object["kv_cache"].dump()));
   }
-  if (const json scale = object.value("kv_scale", json());
-      !scale.is_null() && found->rule == Quantiser::float8) {
+  if (const json scale = object.value("kv_scale", json()); !scale.is_null()) {
     const json all = scale.is_array() ? scale : json::array({scale});
     const auto is_scale = [](const json& each) { return each.is_number() && each >= 1e-30 && each <= 1e30; };
     if (scale != "dynamic" && (all.empty() || !std::all_of(all.begin(), all.end(), is_scale)))
       throw InputError(
           origin, "\"kv_scale\" must be a positive number, a list with one for each head, or \"dynamic\"");
-    found->scales = scale == "dynamic" ? std::vector<double>() : all.get<std::vector<double>>();
+    if (found->rule == Quantiser::float8 && scale != "dynamic")
+      found->scales = all.get<std::vector<double>>();
+    if (scale == "dynamic") found->scales.clear();
     found->scale_declared = true;
   }
   if (object.contains("kv_rotation")) found->rotation = count_at(object, "kv_rotation", origin);
   if (found->rotation != 0 && !std::has_single_bit(static_cast<unsigned>(found->rotation)))
     throw InputError(origin, "\"kv_rotation\" must be a power of two, or 0 for none");
   found->fresh_exact = departs_at(object, "kv_fresh", "quantised", "unquantised", origin);
-  return *found;
+  return is_quantised ? found : std::nullopt;
 }
 
 StageInfo common_info(Stage stage) {
@@ -156,7 +160,7 @@ Arithmetic resolve(const json& whole, const json& phase, const StageInfo& stage,
   const json s = settings_of(general, own, stage, origin);
 
   Arithmetic arithmetic{type_at(s, "activations", origin), type_at(s, "accumulate", origin)};
-  if (s.contains("kv_cache")) arithmetic.cache = quantiser_at(s, origin);
+  arithmetic.cache = quantiser_at(s, origin);
   arithmetic.own_matmul_input = own.contains("matmul_input");
   arithmetic.exact_weights = s.contains("weights") && s["weights"] == "stored";
   if (s.contains("weights") && s["weights"] != "stored") arithmetic.weights = type_at(s, "weights", origin);

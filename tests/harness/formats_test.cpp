@@ -181,6 +181,7 @@ TEST(Precision, MistakesAreNamed) {
            {R"("kv_cache": "fp8_e4m3", "kv_scale": 0)", "positive"},
            {R"("kv_cache": "q4_0", "kv_rotation": 48)", "power of two"},
            {R"("stages": {"attn": "q8_0"})", "stage attn is no cache"},
+           {R"("kv_fresh": "x")", "unquantised"},
            {R"("layers": [])", "must be an object"},
            {R"("layers": {"2-1": {}})", "'2-1'"},
            {R"("layers": {"99": {}})", "names layer 99"},
