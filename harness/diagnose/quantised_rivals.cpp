@@ -18,8 +18,6 @@ constexpr double kClippedShares[]{240.0 / 448, 0.5};
 
 constexpr double kLeastCacheFactor = 1e-4;  // under it, the rows are simply missing
 
-constexpr double kMostUnforetoldRows = 0.25;  // of the squared error
-
 bool has_form(const TensorView& matrix, const std::string& name) {
   return matrix.quantisation() && matrix.quantisation()->name == name;
 }
@@ -84,9 +82,7 @@ void propose_clipped_input(Rivals& rivals, Site site, const Product& product) {
   }
 }
 
-// Collects rivals for how a step's rows went into a quantised cache. The check of such a cache lets each
-// value be off by the quantiser's reach, and would so let a rival that changes nothing explain any small
-// error. So where the cache is the diverging tensor, a rival must also foretell its very values.
+// Collects rivals for how a step's rows went into a quantised cache.
 class CacheRivals {
  public:
   using Change = std::function<Matrix(const Matrix& rows)>;
@@ -101,7 +97,6 @@ class CacheRivals {
     const Index fresh = std::min<Index>(target.rows, rivals.of.evidence->history()[target.node].rows());
     engine_ = target.engine().bottomRows(fresh);
     source_ = target.check.replayed().bottomRows(fresh);
-    error_ = (engine_ - quantised(quantiser_, source_)).squaredNorm();
   }
 
   void propose_misread() {
@@ -112,9 +107,6 @@ class CacheRivals {
       const auto seen = [view = wrong.view, quantiser = quantiser_](const Matrix& cache) {
         return reference::to_matrix(view(quantised_view(quantiser, cache)), cache.cols());
       };
-      const NodeRows& target = rivals_.target;
-      const Index end = target.first + target.rows;
-      if (!foretells(seen(target.check.replayed().topRows(end)).bottomRows(engine_.rows()))) continue;
       rivals_.add<StateWritten>(wrong.cause, site_,
                                 fmt::format("the {} values of {} are stored or read {}", quantiser_.name,
                                             describe(site_), wrong.how),
@@ -163,7 +155,6 @@ class CacheRivals {
     if (quantiser_.rule != Quantiser::float8 || limit > (1 - 2 * float8_of(quantiser_).u) * largest) return;
     Quantiser other = quantiser_;
     other.scales = {limit / float8_of(quantiser_).largest};
-    if (!foretells(quantised(other, source_))) return;
     rivals_
         .add<StateWritten>(Cause::saturation, site_,
                            message(fmt::format("{}, as with a scale of {:.4g}", where, other.scales[0])),
@@ -172,14 +163,7 @@ class CacheRivals {
   }
 
  private:
-  bool foretells(const Matrix& rows) const {
-    return (engine_ - rows).squaredNorm() < kMostUnforetoldRows * error_;
-  }
-
   void add(Cause cause, std::string message, const Change& change) {
-    if (engine_.size() > 0 && !foretells(change(source_)) &&
-        !foretells(quantised(quantiser_, change(source_))))
-      return;
     rivals_.add<StateWritten>(cause, site_, std::move(message), [change](StateWritten& w) {
       w.value.bottomRows(w.segment.rows) = change(w.value.bottomRows(w.segment.rows));
     });
@@ -204,7 +188,6 @@ class CacheRivals {
   const Arithmetic& arithmetic_;
   const Quantiser& quantiser_;
   Matrix engine_, source_;  // the step's rows, if this cache is the diverging tensor
-  double error_ = 0;        // squared, against a right quantiser
 };
 
 void propose_misread_cache(Rivals& rivals, Site site, const Quantiser& quantiser) {

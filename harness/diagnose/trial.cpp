@@ -5,6 +5,7 @@
 
 #include "core/interrupt.h"
 #include "harness/diagnose/survey.h"
+#include "harness/judge/quantiser.h"
 #include "reference/linalg/parallel.h"
 
 namespace firstdiff {
@@ -134,7 +135,27 @@ std::optional<Trial::Screened> Trial::screen(const Rival& rival, const NearTies&
   if (!(left < kScreenShare) || std::abs(factor) < kLeastFactor) return std::nullopt;
   const bool is_extreme = std::abs(factor) < kUsualFactor || std::abs(factor) > 1 / kUsualFactor;
   if (is_extreme && !(misfit(predicted(2 * factor)) > 4 * left)) return std::nullopt;
+  if (target_.check.reach.size() > 0 && !foretells(rival, factor, near_ties)) return std::nullopt;
   return Screened{&rival, factor, left};
+}
+
+// A quantised cache may be off by its quantiser's reach. A rival whose rows are quantised already would get
+// that allowance a second time, and explain any small error. So it must also come nearer to the cache's very
+// values.
+bool Trial::foretells(const Rival& rival, double factor, const NearTies& near_ties) const {
+  const auto distance = [&](const Case& c, const NodeRows& part) {
+    const Matrix rows = part.check.unquantised.middleRows(part.first, part.rows);
+    const Matrix levelled = quantised(c.arithmetics.of(stage_).cache.value(), rows);
+    return (part.engine() - rows)
+        .rowwise()
+        .squaredNorm()
+        .cwiseMin((part.engine() - levelled).rowwise().squaredNorm())
+        .sum();
+  };
+  const double left = under(
+      first_, rival, factor, {.lanes = 0, .only = stage_, .near_ties = &near_ties},
+      [&](const Case& c, const Replay& replayed) { return distance(c, find_part(c, replayed, stage_)); });
+  return left <= kLeftShare * distance(first_, target_);
 }
 
 // A factor is fitted to one step, where it may absorb any small error. A constant fits the later steps too:
@@ -161,6 +182,9 @@ Factor Trial::factor_by_row(const Screened& screened, const Scores& before, cons
   for (const auto& [key, value] : under(whole_, rival, factor, exactly, exact_values))
     slopes.at(key) = (slopes.at(key) - value) / nudge;
 
+  // The lanes give each output of a product noise of its own, so they lack what a row's outputs share.
+  const Eigen::VectorXd& of_rows = target_.check.factor_variance;
+  const double shared = of_rows.size() > 0 ? factor * factor * of_rows.mean() : 0;
   std::vector<double> factors, weights;  // by row; a weight is one over the factor's variance in the lanes
   under(whole_, rival, factor, {.only = stage_, .directions = &slopes},
         [&](const Case& c, const Replay& replayed) {
@@ -172,7 +196,7 @@ Factor Trial::factor_by_row(const Screened& screened, const Scores& before, cons
                            variance = part.check.projected_variance[part.first + t];
               if (!(size > 0 && variance > 0)) continue;
               factors.push_back(factor + slope.dot(part.engine().row(t) - part.exact().row(t)) / size);
-              weights.push_back(size * size / variance);
+              weights.push_back(1 / (variance / (size * size) + shared));
             }
           }
         });

@@ -58,6 +58,7 @@ class Trial {
   Matrix predict(const Rival& rival, double factor, const NearTies& near_ties) const;
   double misfit(const Matrix& prediction) const;
   std::optional<Screened> screen(const Rival& rival, const NearTies& near_ties) const;
+  bool foretells(const Rival& rival, double factor, const NearTies& near_ties) const;
   std::optional<Explanation> confirm(const Screened& screened, const Scores& before,
                                      const NearTies& near_ties) const;
   Factor factor_by_row(const Screened& screened, const Scores& before, const NearTies& near_ties) const;

@@ -97,10 +97,18 @@ std::string unchecked_last_layer(const Evidence& evidence) {
 std::string too_much_noise(const Evidence& evidence, TensorId id, double sensitivity) {
   const std::string hidden =
       fmt::format("an error of {:.0f} % in {} could pass", 100 * sensitivity, name_of(id));
+  const auto is_quantised_cache = [&](TensorId each) {
+    return evidence.arithmetics(Phase::unknown, each.layer).of(each.stage).cache.has_value();
+  };
+  if (is_quantised_cache(id))
+    return fmt::format(
+        "the cache's quantiser loses or clips too much: {}; check its kv_scale, or use more bits", hidden);
   bool tapped = false, gaps = false;
   for (int n = 0; n < evidence.history().size(); ++n) {
     if (evidence.history()[n].kind != Node::eval || !evidence.has(n, id)) continue;
     tapped = true;
+    if (std::ranges::any_of(untapped_sources(evidence, n, id), is_quantised_cache))
+      return fmt::format("the taps are too coarse: {}; tap the quantised caches before it", hidden);
     gaps = gaps || !inputs_are_tapped(evidence, n, id);
   }
   if (gaps || !tapped)

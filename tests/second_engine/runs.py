@@ -36,6 +36,7 @@ class Run:
     declare_choices: bool = True
     bug: type[Kernels] | None = None  # The kernels of layer `bug_layer`.
     bug_layer: int = 0
+    steps_without_states: tuple[int, ...] = ()
     kernels: type[Kernels] = Kernels  # Those of the other layers.
     declared: dict[str, Any] = field(
         default_factory=dict
@@ -73,6 +74,10 @@ class Run:
             with np.errstate(over="ignore"):  # exp(-x) may overflow inside a sigmoid, which is then 0.
                 taps = engine.eval(tokens, self.last_row_only)
             kept = {name: tensor for name, tensor in taps.items() if self.is_tapped(name)}
+            if i in self.steps_without_states:
+                kept = {
+                    name: tensor for name, tensor in kept.items() if name.rpartition(".")[2] not in STATES
+                }
             write_safetensors(dump / f"{i}.safetensors", kept, "f64" if self.dtype == "f64" else "f32")
         precision = engine.kernels.declaration(self.declare_choices) | self.declared
         manifest = {
@@ -87,15 +92,17 @@ class Run:
         return model
 
     def check(self, program: Path, folder: Path) -> dict[str, Any]:
-        """The JSON report. Without one, the verdict is `error` and the reason is the program's message."""
-        command = [str(program), "check", "--json", "--model", str(self.write(folder)), str(folder / "dump")]
-        done = subprocess.run(
-            command, capture_output=True, text=True, env={"OMP_NUM_THREADS": "1", **os.environ}
-        )
-        if done.returncode not in (0, 1, 3):
-            return {"verdict": "error", "reason": f"exit status {done.returncode}: {done.stderr.strip()}"}
-        report: dict[str, Any] = json.loads(done.stdout)
-        return report
+        return check_dump(program, self.write(folder), folder / "dump")
+
+
+def check_dump(program: Path, model: Path, dump: Path) -> dict[str, Any]:
+    """The JSON report. Without one, the verdict is `error` and the reason is the program's message."""
+    command = [str(program), "check", "--json", "--model", str(model), str(dump)]
+    done = subprocess.run(command, capture_output=True, text=True, env={"OMP_NUM_THREADS": "1", **os.environ})
+    if done.returncode not in (0, 1, 3):
+        return {"verdict": "error", "reason": f"exit status {done.returncode}: {done.stderr.strip()}"}
+    report: dict[str, Any] = json.loads(done.stdout)
+    return report
 
 
 def highest_score(report: dict[str, Any]) -> float:

@@ -2,15 +2,17 @@
 
 import itertools
 import random
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from arithmetic import ANY
-from checkpoint import RandomModel
+from checkpoint import RandomModel, read_safetensors, write_safetensors
 from quantisers import AWQ_ORDER, as_mlx, changed, hadamard, in_4_bits, quantise
 from routines import Kernels
-from runs import PROMPTS, TAPS, Run, make_steps, summary
-from test_second_engine import FULL, Judged
+from runs import PROMPTS, TAPS, Run, check_dump, make_steps, summary
+from test_second_engine import FULL, PROGRAM, Judged
 
 MODEL = RandomModel("qwen3", 3, "aa", heads=4, kv_heads=2, head_size=64, mlp=128)
 PLAIN = Run(MODEL, "bf16", (), make_steps("random", (9, 3, 1, 1)))
@@ -117,6 +119,48 @@ class QuantisedArithmetic(Quantised):
         first = self.first_divergence(replace(cached("q4_0", on_reading=1.001), dtype="f32"), "attn")
         assert first["cause"] != "precision", first["message"]
 
+    def test_old_rows_get_no_second_allowance(self):
+        class Drifting(caching("q4_0")):
+            def from_cache(self, cache, new_rows):
+                cache[:9] *= 1.02 if len(cache) == 13 else 1
+                return cache
+
+        run = replace(cached("q4_0"), dtype="f32", kernels=Drifting, steps_without_states=(1,))
+        self.first_divergence(run, "k_cache")
+
+    def test_a_cache_may_be_quantised_after_the_prompt(self):
+        class Late(caching("affine4:64")):
+            def to_cache(self, rows):
+                return rows if len(rows) > 1 else super().to_cache(rows)
+
+            def from_cache(self, cache, new_rows):
+                if len(cache) == 41:
+                    cache[:40] = super().to_cache(cache[:40])
+                return cache
+
+        run = replace(
+            PLAIN,
+            kernels=Late,
+            dtype="f16",
+            steps=make_steps("random", (40, 1, 1)),
+            declared={"decode": {"kv_cache": "affine4:64"}},
+        )
+        self.assert_all_pass({taps: replace(run, taps=taps) for taps in ("all", "outputs")})
+
+    def test_a_scale_that_loses_the_cache_is_no_pass(self):
+        for scale in 1e6, 1e-3:
+            report = self.check(cached("fp8_e4m3", {"kv_scale": scale}, scale=scale))
+            assert report["verdict"] == "inconclusive", summary(report)
+            assert "kv_scale" in report["reason"]
+
+    def test_an_error_of_about_a_step_gets_no_cause_for_that_alone(self):
+        for name, spoil in [
+            ("q4_0", lambda b: replace(b, offset=0.1)),
+            ("fp8_e4m3", lambda b: replace(b, scale=b.scale * np.float32([[1.03], [0.97]]))),
+        ]:
+            with self.subTest(name):
+                self.assert_named(cached(name, spoil=spoil), "k_cache", "unexplained")
+
     def test_a_caches_bugs_are_named(self):
         for name, spoil, cause in [
             ("q4_0", lambda b: replace(b, level=b.level + 1), "zero_point"),
@@ -143,7 +187,8 @@ class QuantisedArithmetic(Quantised):
                 )
 
     def test_what_else_a_cache_must_declare_is_named(self):
-        self.assert_named(cached("q4_0", rotation=64), "k_cache", "precision", '"kv_rotation": 64')
+        line = '"stages": {"k_cache": {"kv_cache": "q4_0", "kv_rotation": 64}}'
+        self.assert_named(cached("q4_0", rotation=64), "k_cache", "precision", line)
         self.assert_named(cached("fp8_e4m3", scale=0.045), "k_cache", "precision", '"kv_scale": "dynamic"')
         self.assert_named(cached("q4_0", fresh=True), "attn", "precision", '"kv_fresh": "unquantised"')
 
@@ -174,6 +219,34 @@ class QuantisedArithmetic(Quantised):
                 if dtype == "f32" or (taps == "all" and "fp8" in name):
                     line = f'"matmul_input": "{name.replace("int8:32", "int8")}"'
                     self.assert_named(run, "q_proj" if taps == "all" else "output", "precision", line)
+
+    def test_fp8_inputs_do_not_hide_a_factor(self):
+        run = replace(
+            PLAIN, kernels=with_inputs("fp8_e4m3", factor=1.1), declared={"matmul_input": "fp8_e4m3"}
+        )
+        self.assert_named(run, "q_proj", "scale")
+
+    def test_random_right_fp8_inputs_raise_no_alarm(self):
+        for seed in range(200 if FULL else 2):
+            draw = random.Random(seed)
+            name, scale = draw.choice(
+                [("fp8_e4m3", None), ("fp8_e4m3:32", None), ("fp8_e5m2", None), ("fp8_e4m3", 1.0)]
+            )
+            model = replace(
+                MODEL, seed=seed, hidden=draw.choice([64, 256]), outlier=draw.choice([1, 30, 300])
+            )
+            steps = make_steps(draw.choice(PROMPTS[:3]), (draw.choice([5, 66]), 1), seed)
+            run = Run(
+                model,
+                draw.choice(ANY),
+                (),
+                steps,
+                kernels=with_inputs(name, scale),
+                declared={"matmul_input": name},
+            )
+            with self.subTest(seed=seed, name=name, scale=scale):
+                report = self.check(run)
+                assert report["verdict"] == "pass", summary(report)
 
     def test_a_clipped_input_is_saturation(self):
         run = replace(
@@ -273,6 +346,7 @@ class QuantisedWeights(Quantised):
                 changed(lambda _, x: x + 0.1 * x.std() * noise.standard_normal(x.shape)),
                 "the embedding is off",
             ),
+            (changed(lambda _, x: x.std() * noise.standard_normal(x.shape)), "the embedding is off"),
             (source_of_the_mlx_folder, "the embedding is off"),
         ]:
             with self.subTest(words):
@@ -286,3 +360,16 @@ class QuantisedWeights(Quantised):
 
         first = self.first_divergence(replace(PLAIN, repack=changed(scrambled)), "q_proj")
         assert (first["cause"], first["candidates"]) == ("unexplained", ["wrong_weight"]), first["message"]
+
+    def test_taps_in_the_wrong_order_are_not_other_weights(self):
+        with tempfile.TemporaryDirectory() as folder:
+            model = replace(PLAIN, steps=PLAIN.steps[:1]).write(Path(folder))
+            file = Path(folder) / "dump/0.safetensors"
+            kept = {
+                name: x[::-1]
+                for name, x in read_safetensors(file).items()
+                if name.endswith(("embed", "output", "logits"))
+            }
+            write_safetensors(file, kept, "f32")
+            first = check_dump(PROGRAM, model, file.parent)["first"]
+        assert (first["stage"], first["cause"]) == ("embed", "unexplained"), first["message"]
