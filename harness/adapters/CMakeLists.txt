@@ -37,7 +37,7 @@ firstdiff_plugin(llama.cpp
   SOURCES
     llama/arithmetic.cpp llama/caches.cpp llama/engine.cpp llama/graph.cpp llama/kernels.cpp llama/probe.cpp
     llama/saved_state.cpp llama/session.cpp llama/settings.cpp llama/taps.cpp llama/types.cpp
-  PRIVATE core reference ${llama_libraries} ${CMAKE_DL_LIBS})
+  PRIVATE core reference ${llama_libraries})
 target_include_directories(plugin_llama.cpp SYSTEM PRIVATE ${llama_includes})
 target_compile_definitions(plugin_llama.cpp PRIVATE FIRSTDIFF_LLAMA_LIBRARY_DIR="${llama_library_dir}")
 # One search path serves the built plugin and the installed one. CMake's own would warn of a prefix's zlib.

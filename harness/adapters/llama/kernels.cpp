@@ -1,6 +1,5 @@
 #include "harness/adapters/llama/kernels.h"
 
-#include <dlfcn.h>
 #include <ggml-cpp.h>
 #include <ggml-cpu.h>
 
@@ -8,6 +7,7 @@
 #include <new>
 
 #include "core/error.h"
+#include "core/platform/process.h"
 
 namespace firstdiff::llama {
 namespace {
@@ -55,11 +55,8 @@ constexpr int64_t kHeadSize = 64;
 void* cpu_symbol(const char* name) {
   ggml_backend_reg_t cpu =
       ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
-  Dl_info place{};
-  const bool found =
-      dladdr(ggml_backend_reg_get_proc_address(cpu, "ggml_backend_set_n_threads"), &place) != 0;
-  void* library = found ? dlopen(place.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : nullptr;
-  void* symbol = library ? dlsym(library, name) : nullptr;
+  const void* known = ggml_backend_reg_get_proc_address(cpu, "ggml_backend_set_n_threads");
+  void* symbol = known ? platform::load_symbol(platform::library_holding(known), name) : nullptr;
   if (!symbol) throw AdapterError(std::string("this llama.cpp's CPU back end has no ") + name);
   return symbol;
 }
