@@ -3,6 +3,7 @@
 #include <numbers>
 #include <utility>
 
+#include "harness/judge/product_noise.h"
 #include "harness/judge/quantiser.h"
 #include "harness/judge/sliding.h"
 

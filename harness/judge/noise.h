@@ -12,6 +12,10 @@ using reference::Index;
 using reference::Matrix;
 using reference::Site;
 
+// The one error of a norm's or a softmax's sum is in every element of the row, so the row's score does not
+// average it, and among thousands of rows it reaches 4 σ. This puts the alarm at 6 σ.
+constexpr double kSharedErrorMargin = 1.5;
+
 // The variance of (u·|x| + t)·ξ, with ξ uniform on [-1, 1].
 Matrix rounding_variance(DType type, const Matrix& x);
 void add_rounding_variance(DType type, const Matrix& x, Matrix& variance);
@@ -25,23 +29,6 @@ struct ProductNoise {
   Matrix kink;        // the ReLU's input
 };
 using ProductNoises = std::map<Site, ProductNoise>;
-
-// W x, with the variance of the product's own noise. With `input`, the type in which x was traced, that also
-// covers the noise of x, which is then independent from element to element.
-Matrix measure_product(const Arithmetic& arithmetic, const Linear& linear, const Matrix& x,
-                       std::optional<DType> input, Matrix& variance);
-
-// For each row of y = W x: the variance of the factor by which all its elements may err together, each
-// weighted by 1 / `variance`. It is empty unless the input is FP8 or the weights may be dequantised in 16
-// bits.
-Eigen::VectorXd variance_of_common_factor(const Arithmetic& arithmetic, const Linear& linear, const Matrix& x,
-                                          DType input, const Matrix& y, const Matrix& variance);
-
-// Where the engine names its input's quantiser, and x is traced in `input`, that is replayed. A kernel may
-// also skip it, as BLAS does for a batch. So each row is W x or the product of the quantised x, whichever is
-// closer in direction to the engine's `result`, and has noise only where a level is in doubt.
-Matrix replay_quantised_product(const Arithmetic& arithmetic, const Linear& linear, const Matrix& x,
-                                DType input, const Matrix& result, Matrix* variance);
 
 // Adds the variance that Pass::linear adds to y = W x after the product, while it adds the bias.
 void add_bias_variance(const Arithmetic& arithmetic, const Linear& linear, const Matrix& y, Matrix& variance);
