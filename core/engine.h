@@ -24,6 +24,16 @@ struct Piece {
   bool operator==(const Piece&) const = default;
 };
 
+// Asks for a rectangular batch: each piece is filled up to `width` with tokens that must change nothing.
+struct Padding {
+  enum Side { none, left, right };
+
+  Side side = none;
+  int width = 0;  // no less than the longest piece
+
+  bool operator==(const Padding&) const = default;
+};
+
 struct Op {
   OpKind kind = OpKind::eval;
   int seq = 0;                // unused by eval, whose pieces name their sequences
@@ -32,6 +42,7 @@ struct Op {
   std::vector<Piece> pieces;  // eval: one per sequence; generate: the prompt
   Tokens stop;                // generate
   std::string name;           // of a forward pass inside generate
+  Padding padding;            // eval
 
   static Op eval(int seq, Tokens tokens) { return {.seq = seq, .pieces = {{seq, std::move(tokens)}}}; }
   bool operator==(const Op&) const = default;

@@ -35,6 +35,9 @@ struct Finding {
   std::vector<TensorId> next_taps;
   std::optional<int> moment;  // an index into ScenarioResult::moments
   std::string source;         // the line of the model's PyTorch source
+  std::vector<int> layers;    // all that have this same mistake, if there are several
+  std::vector<int> ranks;     // of a parallel engine, those at fault
+  std::string mapping;        // JSON: the engine's own layout, under which the tensor passes
 };
 
 // One sequence after one event: a column of the map. Most steps have one; a batch or a generate has more.
