@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from . import _native
+from ._arrays import as_json, float_bits
 from ._engine import EngineConfig, EngineInfo, Generation, Tap
 from ._errors import InputError
 
@@ -20,25 +21,6 @@ _METHODS = {
     "rollback": ["rollback"],
     "generate": ["generate"],
 }
-
-
-def _as_array(value: Any) -> tuple[str, np.ndarray[Any, Any]]:
-    """The name of a tensor's type, and its bits on the host."""
-    if hasattr(value, "detach"):  # torch, whose bfloat16 NumPy lacks
-        value = value.detach().cpu()
-        if str(value.dtype) == "torch.bfloat16":
-            import torch
-
-            return "bfloat16", value.contiguous().view(torch.int16).numpy()
-        value = value.numpy()
-    array = np.asarray(value)
-    return array.dtype.name, np.ascontiguousarray(array, array.dtype.newbyteorder("="))
-
-
-def _as_json(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    raise TypeError(f"{value!r} is not a number or a list of numbers")
 
 
 class Bridge:
@@ -107,9 +89,7 @@ class Bridge:
 
     def _send(self, sink: _native.Sink, seq: int, name: str, value: Any) -> None:
         if self._config.taps or name == "logits":
-            dtype, array = _as_array(value)
-            if dtype not in ("bfloat16", "float16", "float32", "float64"):
-                raise TypeError(f"{name} is of {dtype}, not of a floating-point type")
+            dtype, array = float_bits(name, value)
             sink.tensor(seq, name, dtype, array.shape, array.reshape(-1).view(np.uint8).data)
 
     def _generate(self, step: dict[str, Any], sink: _native.Sink) -> None:
@@ -117,7 +97,7 @@ class Bridge:
 
         def did(op: str, /, **fields: Any) -> None:
             self._unseen.discard(seq)
-            sink.did(json.dumps({"op": op, "seq": seq, **fields}, default=_as_json))
+            sink.did(json.dumps({"op": op, "seq": seq, **fields}, default=as_json))
 
         self._unseen.add(seq)
         request = Generation(

@@ -10,7 +10,7 @@ Precision = Literal["bf16", "f16", "f32"]
 
 class Tap(Protocol):
     def __call__(self, name: str, value: Any, /) -> None:
-        """Sends a NumPy array or torch tensor as `name`, such as "layers.0.output". It is copied at once."""
+        """Sends a NumPy, torch or MLX tensor as `name`, such as "layers.0.output". It is copied at once."""
 
 
 @dataclass(frozen=True, kw_only=True)
