@@ -1,9 +1,10 @@
 """Runs an inference engine beside a float64 reference, and names the first tensor that is wrong."""
 
+import importlib.util
+from typing import TYPE_CHECKING
+
 from ._engine import Engine, EngineConfig, EngineInfo, Generation, Tap
 from ._errors import AdapterError, EngineError, InputError
-from ._jobs import check, diff, make_model, make_model_like, models, record, run, scenarios, shrink, weights
-from ._native import version as _version
 from ._report import (
     ComparedTensor,
     Finding,
@@ -15,9 +16,30 @@ from ._report import (
     WrongWeight,
 )
 from ._scenario import Scenario
-from ._trace import Trace
 
-__version__ = _version
+if TYPE_CHECKING or importlib.util.find_spec("._native", __name__):
+    from ._jobs import (
+        check,
+        diff,
+        make_model,
+        make_model_like,
+        models,
+        record,
+        run,
+        scenarios,
+        shrink,
+        weights,
+    )
+    from ._native import version as _version
+    from ._trace import Trace
+
+    __version__ = _version
+else:
+
+    def __getattr__(name: str) -> object:
+        why = ", which needs its native code: write a dump here, and check it on Linux" * (name in __all__)
+        raise AttributeError(f"this installation of firstdiff has no {name}{why}")
+
 
 __all__ = [
     "AdapterError",
