@@ -77,7 +77,7 @@ Matrix sum_of_branches(Pass& pass, const Sublayer& sublayer, const SublayerNames
     const Matrix input = branch.before ? pass.norm(names.before, *branch.before, x) : x;
     Matrix y = std::visit([&](const auto& m) { return forward(pass, m, input, out); }, branch.operation);
     if (branch.after) y = pass.norm(result_of(sublayer, i, names.after), *branch.after, y);
-    return branch.scale == 1 ? y : pass.value(scaled, branch.scale * y);
+    return branch.scale == 1 ? y : pass.value(scaled, pass.constant(scaled, branch.scale) * y);
   };
   if (sublayer.branches.size() == 1) return run(0, {sublayer.after ? names.after : names.sum, names.scaled});
 
@@ -122,7 +122,7 @@ Matrix Builtin::embed(Pass& pass, std::span<const int32_t> tokens) const {
   Matrix h = look_up(pass, Stage::embed, model_.embedding, tokens);
   if (model_.embedding_scale != 1 || model_.embedding_norm)
     h = pass.value({Stage::embed, "the table's row"}, h);
-  h *= model_.embedding_scale;
+  h *= pass.constant(Stage::embed, model_.embedding_scale);
   h = model_.embedding_norm ? pass.norm(Stage::embed, *model_.embedding_norm, h)
                             : pass.value(Stage::embed, h);
   if (model_.layer_embeddings) embed_for_layers(pass, *model_.layer_embeddings, tokens, h);
@@ -166,7 +166,8 @@ Matrix Builtin::final_norm(Pass& pass, const Matrix& h) const {
 
 Matrix Builtin::head(Pass& pass, const Matrix& x) const {
   if (model_.logit_scale == 1 && model_.logit_softcap == 0) return pass.linear(Stage::logits, model_.head, x);
-  const Matrix y = model_.logit_scale * pass.linear({Stage::logits, "the head's product"}, model_.head, x);
+  const Matrix y = pass.constant(Stage::logits, model_.logit_scale) *
+                   pass.linear({Stage::logits, "the head's product"}, model_.head, x);
   return model_.logit_softcap > 0 ? pass.softcap(Stage::logits, model_.logit_softcap, y)
                                   : pass.value(Stage::logits, y);
 }

@@ -179,6 +179,20 @@ struct Decay {
   Matrix& value;
 };
 
+// One row of scores, on its way into a softmax.
+struct Softmax {
+  std::span<double> scores;
+  bool done = false;  // an edit has put the weights in their place
+};
+
+// A number of the model that is no weight. An engine may hold it as an activation.
+struct Constant {
+  enum Kind { factor, cap };
+
+  Kind kind;
+  double& value;
+};
+
 // A wrong turn that a mixer knows how to take. The site's part describes it.
 struct Departure {
   enum Kind { order, function, term, layout, mapping, scale, state };
@@ -199,8 +213,9 @@ struct StateWritten {
 // May change any setting or value before the layer uses it.
 class Edits {
  public:
-  using Subject = std::variant<Result*, Terms*, Product*, Lookup*, Normalisation*, Rotation*, Activation*,
-                               Slice*, HeadMap*, Mask*, Decay*, Departure*, StateRead*, StateWritten*>;
+  using Subject =
+      std::variant<Result*, Terms*, Product*, Lookup*, Normalisation*, Rotation*, Activation*, Slice*,
+                   HeadMap*, Mask*, Softmax*, Constant*, Decay*, Departure*, StateRead*, StateWritten*>;
 
   virtual ~Edits() = default;
   virtual void edit(Site site, Subject subject) = 0;

@@ -49,7 +49,7 @@ Matrix Pass::linear(Site site, Linear linear, Matrix x) {
     if (departs({site.stage, "the projection lacks its multiplier"}, Departure::scale)) return value(site, y);
     // An engine may hold the multiplier as an activation, or fold it into the weights before it rounds them.
     Matrix factors = Matrix::Map(scale.data(), 1, y.cols());
-    Matrix ratio = Matrix::Ones(1, 1);
+    Matrix ratio = Matrix::Constant(1, 1, scale[0] != 0 ? constant(site, scale[0]) / scale[0] : 1);
     rounding_.stored(site, elements(ratio));
     return value(site, y.array().rowwise() * (ratio(0, 0) * factors.row(0).array()));
   }
@@ -148,6 +148,7 @@ Matrix Pass::add(Site site, Matrix a, Matrix b, TermNames names) {
 
 Matrix Pass::softcap(Site site, double cap, const Matrix& x) {
   if (departs({site.stage, "the softcap is left out"}, Departure::function)) return value(site, x);
+  cap = constant(site, cap, Constant::cap);
   const Matrix share = value({site.stage, "the softcap's argument"}, x / cap);
   return value(site, cap * activate({site.stage, "the softcap"}, Activation::tanh, share));
 }
@@ -159,7 +160,7 @@ Matrix Pass::rotate(Site site, const Rope& rope, Index head_size, const Matrix& 
                     .first = first,
                     .step = rope.interleaved ? 2 : 1,
                     .distance = rope.interleaved ? 1 : static_cast<Index>(rope.frequencies.size()),
-                    .amplitude = rope.amplitude,
+                    .amplitude = constant(site, rope.amplitude),
                     .yarn = rope.yarn,
                     .context = rope.context,
                     .dynamic_factor = rope.dynamic_factor};
@@ -195,6 +196,9 @@ void Pass::update(std::span<double> S, const Block& w, const Block& k, const Blo
 
 void Pass::softmax(Site site, std::span<double> scores) {
   if (scores.empty()) return;
+  Softmax edited{scores};
+  edit(site, edited);
+  if (edited.done) return;
   auto p = Eigen::ArrayXd::Map(scores.data(), static_cast<Index>(scores.size()));
   p -= p.maxCoeff();
   gemm().exp(p.data(), p.size());
@@ -210,6 +214,11 @@ Matrix Pass::decay(Site site, Matrix log_decay) {
   rounding_.decays(site, elements(value));
   edit(site, Decay{value});
   return inner(site, value);
+}
+
+double Pass::constant(Site site, double value, Constant::Kind kind) {
+  if (value != 1 || kind != Constant::factor) edit(site, Constant{kind, value});
+  return value;
 }
 
 Matrix Pass::parameters(Site site, const Parameters& values, Index rows) {

@@ -52,6 +52,7 @@ class Pass {
   Matrix decay(Site site, Matrix log_decay);
 
   // These do no arithmetic.
+  double constant(Site site, double value, Constant::Kind kind = Constant::factor);
   Matrix parameters(Site site, const Parameters& values, Index rows = 1);
   Matrix per_token(Site site, const Parameters& values);  // the same row for each of the pass's
   Matrix earlier(Site site, TensorId id);                 // a stage of an earlier layer

@@ -98,6 +98,8 @@ void propose(Rivals& rivals, Site site, const reference::Product& product);
 void propose(Rivals& rivals, Site site, const reference::Slice& slice);
 void propose(Rivals& rivals, Site site, Activation function);
 void propose(Rivals& rivals, Site site, const reference::Departure& departure);
+inline void propose(Rivals&, Site, const reference::Softmax&) {}
+inline void propose(Rivals&, Site, const reference::Constant&) {}
 // quantised_rivals.cpp
 void propose(Rivals& rivals, Site site, const reference::Lookup& lookup);
 void propose_quantised(Rivals& rivals, Site site, const reference::Product& product);

@@ -151,7 +151,8 @@ Matrix forward(Pass& pass, const GatedDeltaNet& m, const Matrix& x, Stage out) {
   const Index dk = m.key_size, keys = m.map.sources * dk;
   const Site qk{Stage::scan, "q and k"};
   const Matrix unit = pass.unit_length(qk, dk, GatedDeltaNet::kL2Eps, conv.leftCols(2 * keys));
-  const Matrix q = pass.value({Stage::scan, "q"}, unit.leftCols(keys) / std::sqrt(dk));
+  const Matrix q =
+      pass.value({Stage::scan, "q"}, unit.leftCols(keys) / pass.constant({Stage::scan, "q"}, std::sqrt(dk)));
   const Matrix k = pass.inner({Stage::scan, "k"}, unit.rightCols(keys));
   const Matrix v = pass.inner({Stage::scan, "v"}, conv.rightCols(z.cols()));
   Matrix beta = pass.activate({Stage::scan, "β"}, Activation::sigmoid, b);

@@ -31,7 +31,7 @@ void embed_for_layers(Pass& pass, const LayerEmbeddings& m, std::span<const int3
   // An engine may hold each constant as an activation.
   const auto times_constant = [&](Site site, double constant, const Matrix& x) {
     pass.rounding().stored(stage, {&constant, 1});
-    return pass.value(site, constant * x);
+    return pass.value(site, pass.constant(site, constant) * x);
   };
   Matrix rows = look_up(pass, stage, m.table, tokens);
   rows = times_constant({stage, "the scaled row"}, std::sqrt(m.norm.group_size()),

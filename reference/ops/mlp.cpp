@@ -33,7 +33,7 @@ Matrix clamped_gate(Pass& pass, const MlpSites& at, const ClampedGate& f, Matrix
     gate = gate.cwiseMin(f.limit);
     up = up.cwiseMin(f.limit).cwiseMax(-f.limit);
   }
-  gate *= f.sharpness;
+  gate *= pass.constant(at.act, f.sharpness);
   if (!pass.departs(at.unshifted, Departure::term)) up.array() += 1;
   for (Matrix* factor : {&gate, &up}) pass.rounding().stored(at.act, elements(*factor));
   return pass.multiply(at.act, pass.activate(at.opened, Activation::silu, gate) / f.sharpness, up);
@@ -121,7 +121,8 @@ Matrix weights_of(Pass& pass, const RoutingRule& rule, const Matrix& scores, con
       if (total != 0) row /= total;
     }
   }
-  if (rule.scale != 1) p = rule.scale * pass.value({stage, "the weights before their scale"}, p);
+  if (rule.scale != 1)
+    p = pass.constant(stage, rule.scale) * pass.value({stage, "the weights before their scale"}, p);
   if (!rule.factors.empty() &&
       !pass.departs({stage, "the experts' own factors are left out"}, Departure::scale)) {
     p = pass.value({stage, "the weights before their factors"}, p)

@@ -73,7 +73,7 @@ Matrix scan(Pass& pass, const Rwkv6& m, const Matrix& r, const Matrix& k, const 
     }
     pass.store(Stage::recurrent_state, s, std::move(state));
   }
-  return pass.value(Stage::scan, y / std::sqrt(d));
+  return pass.value(Stage::scan, y / pass.constant(Stage::scan, std::sqrt(d)));
 }
 
 const OwnFormula kDecayFloor({{"rwkv6-decay-floor", "RWKV6's log decay is never below -5"},

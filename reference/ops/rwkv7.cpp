@@ -128,8 +128,9 @@ Matrix forward(Pass& pass, const Rwkv7& m, const Matrix& x, Stage out) {
       low_rank(pass, Stage::gate_proj, m.gate, Activation::sigmoid, shifted(Stage::gate_proj, Rwkv7::kG));
   const Matrix w = low_rank(pass, {Stage::log_decay, "the up projection"}, m.decay, Activation::tanh,
                             shifted(Stage::log_decay, Rwkv7::kW));
-  in.log_w = pass.value(Stage::log_decay, -std::exp(-0.5) * pass.activate({Stage::log_decay, "the rate"},
-                                                                          Activation::sigmoid, w));
+  in.log_w =
+      pass.value(Stage::log_decay, -pass.constant(Stage::log_decay, std::exp(-0.5)) *
+                                       pass.activate({Stage::log_decay, "the rate"}, Activation::sigmoid, w));
   if (m.value_mix) in.v = value_residual(pass, *m.value_mix, in.v, x_v);
 
   // k ← k ⊙ (1 + (a - 1) ⊙ k_a), which some engines expand to k + a ⊙ (k ⊙ k_a) - k ⊙ k_a

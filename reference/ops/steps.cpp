@@ -33,7 +33,7 @@ double rounded_sink(Pass& pass, double sink, const Block& scores) {
 
 Matrix attention_weights(Pass& pass, const Mask& mask, const Scoring& scoring, Matrix products) {
   pass.rounding().stored(kScores, elements(products));
-  Matrix scores = pass.value(kScores, products * scoring.scale);
+  Matrix scores = pass.value(kScores, products * pass.constant(kScores, scoring.scale));
   if (scoring.growth.rate != 0) scores = grown(pass, scoring.growth, mask.segment.position, scores);
   if (scoring.softcap > 0) {
     const bool early =
