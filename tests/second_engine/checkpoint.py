@@ -81,6 +81,7 @@ class RandomModel:
     gate_spread: float = 1.0  # The standard deviation of what goes into a sigmoid or a SiLU.
     outlier: float = 1.0  # The size of two channels of the embedding, as in a trained model's residual.
     stored: str = "bf16"
+    embedding: float = 1.0  # Its standard deviation. A trained one is small enough for a norm's ε to matter.
 
     def config(self) -> dict[str, Any]:
         config: dict[str, Any] = {
@@ -150,7 +151,7 @@ class RandomWeights:
         self.model = model
         self.random = np.random.RandomState(model.seed)  # Its numbers are the same in every NumPy.
         self.tensors: dict[str, Array] = {}
-        embedding = self.random.standard_normal((model.vocab, model.hidden))
+        embedding = model.embedding * self.random.standard_normal((model.vocab, model.hidden))
         embedding[:, [1, model.hidden // 2]] *= model.outlier
         self.tensors["model.embed_tokens.weight"] = embedding
         for i, letter in enumerate(model.layers):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from arithmetic import Array, round_bits, round_to
 from checkpoint import read_safetensors, write_safetensors
+from routines import Kernels
 
 IQ4 = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32)
 
@@ -70,6 +71,40 @@ def hadamard(x: Array, size: int) -> Array:
     while len(matrix) < size:
         matrix = np.block([[matrix, matrix], [matrix, -matrix]]) / np.float32(2**0.5)
     return (x.reshape(-1, len(matrix)) @ matrix).reshape(x.shape)
+
+
+def caching(
+    name: str,
+    scale: float | None = 1.0,
+    rotation: int = 0,
+    fresh: bool = False,
+    spoil: Callable[[Blocks], Blocks] = lambda blocks: blocks,
+    on_reading: float = 1.0,
+) -> type[Kernels]:
+    """Kernels with a quantised cache. With `fresh`, a step reads its own rows as they were before that."""
+
+    class Caching(Kernels):
+        def to_cache(self, rows: Array) -> Array:
+            blocks = spoil(quantise(name, hadamard(rows, rotation), self.dtype, scale))
+            return self.store(hadamard(blocks.values(self.dtype).reshape(rows.shape), rotation))
+
+        def from_cache(self, cache: Array, new_rows: Array) -> Array:
+            return on_reading * (np.concatenate([cache[: -len(new_rows)], new_rows]) if fresh else cache)
+
+    return Caching
+
+
+def with_inputs(
+    name: str, scale: float | None = None, limit: float = np.inf, factor: float = 1.0
+) -> type[Kernels]:
+    """Kernels whose products quantise their input."""
+
+    class QuantisedInputs(Kernels):
+        def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
+            levelled = quantise(name, np.clip(x, -limit, limit), "f32", scale).values("f32")
+            return super().linear(np.float32(factor) * levelled.reshape(x.shape), weight, bias)
+
+    return QuantisedInputs
 
 
 def pack(codes: Array) -> Array:

@@ -11,7 +11,6 @@ import numpy as np
 from arithmetic import HALF, Arithmetic, Array, round_to, truncate_to_tf32
 
 LOG2_E = math.log2(math.e)
-CHUNK = 64  # Tokens in a chunk of the delta net, and keys in a tile of FlashAttention.
 
 
 def swap(x: Array) -> Array:
@@ -20,6 +19,8 @@ def swap(x: Array) -> Array:
 
 
 class Kernels(Arithmetic):
+    chunk = 64  # Tokens in a chunk of the delta net, and keys in a tile of FlashAttention.
+
     def sum_of_squares(self, x: Array) -> Array:
         if "serial-norm" in self.kinds:
             return np.cumsum(x * x, -1)[..., -1:]  # llama2.c adds one channel after another, in f32.
@@ -51,12 +52,20 @@ class Kernels(Arithmetic):
         """What attention reads, given the step's rows as they were before the cache took them."""
         return cache
 
+    def share_heads(self, x: Array, heads: int) -> Array:
+        """Gives each head of x [T, G, d] to a run of neighbours."""
+        return x.repeat(heads // x.shape[1], 1)
+
+    def is_hidden(self, query: Array, key: Array) -> Array:
+        """The mask, for a column of the queries' positions and a row of the keys'."""
+        return key > query
+
     def attention(self, q: Array, k: Array, v: Array, scale: float) -> Array:
         """Causal attention of the last T tokens, q [T, H, d], over caches [S, G, d]."""
-        group = q.shape[1] // k.shape[1]
-        q, k, v = (x.swapaxes(0, 1) for x in (q, k.repeat(group, 1), v.repeat(group, 1)))
+        k, v = self.share_heads(k, q.shape[1]), self.share_heads(v, q.shape[1])
+        q, k, v = (x.swapaxes(0, 1) for x in (q, k, v))
         count, length = q.shape[1], k.shape[1]
-        hidden = np.arange(length) > np.arange(length - count, length)[:, None]
+        hidden = self.is_hidden(np.arange(length - count, length)[:, None], np.arange(length))
         mask: Array = np.where(hidden, -np.inf, 0).astype(self.register)
         if "f16-attention" in self.kinds:
             y = self.f16_attention(round_to("f16", q) @ swap(k) * scale, v)
@@ -75,12 +84,12 @@ class Kernels(Arithmetic):
         top = np.full_like(scores[..., :1], -np.inf)
         total = np.zeros_like(top)
         y = np.zeros((*scores.shape[:2], v.shape[-1]), np.float32)
-        for s in range(0, v.shape[1], CHUNK):
-            tile = scores[..., s : s + CHUNK]
+        for s in range(0, v.shape[1], self.chunk):
+            tile = scores[..., s : s + self.chunk]
             new_top = np.maximum(top, tile.max(-1, keepdims=True))
             rescale, weights = np.exp2(top - new_top), np.exp2(tile - new_top)
             total = total * rescale + weights.sum(-1, keepdims=True)
-            y = y * rescale + self.matmul(self.store(weights), v[:, s : s + CHUNK])
+            y = y * rescale + self.matmul(self.store(weights), v[:, s : s + self.chunk])
             top = new_top
         return np.asarray(y / total)
 
@@ -108,29 +117,39 @@ class Kernels(Arithmetic):
         y = np.asarray(sum(window[j : j + count] * weight[:, 0, j] for j in range(taps)))
         return self.store(self.silu(self.between(y if bias is None else y + bias)))
 
+    def l2_norm(self, x: Array) -> Array:
+        return np.asarray(x / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6))
+
     def delta_net(
         self, q: Array, k: Array, v: Array, beta: Array, g: Array, state: Array
     ) -> tuple[Array, Array]:
         """The gated delta rule's output and new state [H, dk, dv]. g [T, H] is the log of the decay."""
-        q, k = (x / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
+        q, k = self.l2_norm(q), self.l2_norm(k)
         scale = float(q.shape[-1] ** -0.5)
         outputs = []
         if "chunked-delta" in self.kinds and len(q) > 1:
             by_head = [
                 x.swapaxes(0, 1) for x in (self.store(q), self.store(k), v, beta[..., None], g[..., None])
             ]
-            for t in range(0, len(q), CHUNK):
-                q_part, k_part, v_part, beta_part, g_part = (x[:, t : t + CHUNK] for x in by_head)
+            for t in range(0, len(q), self.chunk):
+                q_part, k_part, v_part, beta_part, g_part = (x[:, t : t + self.chunk] for x in by_head)
                 y, state = self.delta_chunk(q_part, k_part, v_part, beta_part, g_part, state, scale)
                 outputs.append(y.swapaxes(0, 1))
             return self.store(np.concatenate(outputs)), state
         decay = self.exp(g)
         for t in range(len(q)):
-            state = state * decay[t, :, None, None]
-            change = beta[t, :, None, None] * (v[t, :, None] - k[t, :, None] @ state)
-            state = state + k[t, :, :, None] * change
-            outputs.append((q[t, :, None] * scale @ state)[:, 0])
+            rows = q[t, :, None] * scale, k[t, :, None], v[t, :, None]
+            y, state = self.delta_step(*rows, beta[t, :, None, None], decay[t, :, None, None], state)
+            outputs.append(y[:, 0])
         return self.store(np.stack(outputs)), state
+
+    def delta_step(
+        self, q: Array, k: Array, v: Array, beta: Array, decay: Array, state: Array
+    ) -> tuple[Array, Array]:
+        """One token. q, k and v are [H, 1, d], and beta and decay [H, 1, 1]."""
+        state = state * decay
+        state = state + swap(k) * (beta * (v - k @ state))
+        return q @ state, state
 
     def delta_chunk(
         self, q: Array, k: Array, v: Array, beta: Array, g: Array, state: Array, scale: float

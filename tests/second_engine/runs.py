@@ -12,15 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from arithmetic import ANY, KINDS
+from arithmetic import ANY, KINDS, Array
 from checkpoint import FAMILIES, RandomModel, write_safetensors
-from engine import Engine
+from engine import STATES, Engine, Layer
 from routines import Kernels
 
 Steps = tuple[tuple[int, ...], ...]
 
 OUTPUTS = {"output", "logits"}
-STATES = {"k_cache", "v_cache", "conv_state", "recurrent_state"}
 TAPS = ("all", "all-but-states", "outputs", "outputs-and-states")
 PROMPTS = ("random", "repeated", "two-in-turn", "run-of-40")
 
@@ -30,12 +29,15 @@ class Run:
     model: RandomModel | Path
     dtype: str
     kinds: tuple[str, ...]
-    steps: Steps
-    taps: str = "all"
+    steps: Steps  # One without tokens resets its sequence.
+    taps: str = "all"  # One of TAPS, or "logits".
     last_row_only: bool = False  # Of the logits.
     declare_choices: bool = True
-    bug: type[Kernels] | None = None  # The kernels of layer `bug_layer`.
-    bug_layer: int = 0
+    bug: type[Kernels | Layer | Engine] | None = None  # What replaces the right class.
+    bug_layer: int | None = 0  # None is every layer.
+    sequences: tuple[int, ...] = ()  # Of each step, unless all are sequence 0.
+    pad_to: int = 1  # A prefill is padded to a multiple of this, which the dump does not show.
+    pad_side: str = "right"
     steps_without_states: tuple[int, ...] = ()
     kernels: type[Kernels] = Kernels  # Those of the other layers.
     declared: dict[str, Any] = field(
@@ -55,40 +57,80 @@ class Run:
 
     def is_tapped(self, name: str) -> bool:
         stage = name.rpartition(".")[2]
+        if self.taps == "logits":
+            return stage == "logits"
         if stage in STATES:
             return self.taps in ("all", "outputs-and-states")
         return stage in OUTPUTS or self.taps.startswith("all")
 
-    def write(self, folder: Path) -> Path:
-        """Writes `folder`/dump, and a random model as `folder`/model. Returns the model's folder."""
+    def write_model(self, folder: Path) -> tuple[Path, Path]:
+        """The folder that the engine loads, and the one that it is judged by. A random one is written."""
         model = self.model if isinstance(self.model, Path) else folder / "model"
         if isinstance(self.model, RandomModel):
             self.model.write(model)
-        loaded, model = self.repack(model) if self.repack else (model, model)
-        engine = Engine(loaded, self.kernels(self.dtype, self.kinds))
+        return self.repack(model) if self.repack else (model, model)
+
+    def engine(self, model: Path) -> Engine:
+        kernels = self.kernels(self.dtype, self.kinds)
+        if self.bug and issubclass(self.bug, Engine):
+            return self.bug(model, kernels)
+        engine = Engine(model, kernels)
         if self.bug:
-            engine.layers[self.bug_layer].kernels = self.bug(self.dtype, self.kinds)
-        dump = folder / "dump"
+            for i in range(len(engine.layers)) if self.bug_layer is None else [self.bug_layer]:
+                if issubclass(self.bug, Layer):
+                    engine.layers[i] = self.bug(engine, i, kernels)
+                else:
+                    engine.layers[i].kernels = self.bug(self.dtype, self.kinds)
+        return engine
+
+    def steps_by_sequence(self) -> list[tuple[int, tuple[int, ...]]]:
+        return list(zip(self.sequences or [0] * len(self.steps), self.steps, strict=True))
+
+    def execute(self, engine: Engine) -> list[dict[str, Array]]:
+        """Every tap of each step."""
+        results: list[dict[str, Array]] = []
+        for seq, tokens in self.steps_by_sequence():
+            if not tokens:
+                engine.reset(seq)
+                results.append({})
+                continue
+            spare = -len(tokens) % self.pad_to if len(tokens) > 1 else 0
+            pads = (spare, 0) if self.pad_side == "left" else (0, spare)
+            # exp(-x) may overflow inside a sigmoid, which is then 0. A bug may make NaN.
+            with np.errstate(over="ignore", invalid="ignore" if self.bug else "warn"):
+                taps = engine.eval(tokens, self.last_row_only, seq, pads)
+            results.append({name: tensor.copy() for name, tensor in taps.items()})
+        return results
+
+    def write_dump(self, dump: Path, engine: Engine, results: list[dict[str, Array]]) -> None:
         dump.mkdir(parents=True, exist_ok=True)
-        for i, tokens in enumerate(self.steps):
-            with np.errstate(over="ignore"):  # exp(-x) may overflow inside a sigmoid, which is then 0.
-                taps = engine.eval(tokens, self.last_row_only)
+        for i, taps in enumerate(results):
             kept = {name: tensor for name, tensor in taps.items() if self.is_tapped(name)}
             if i in self.steps_without_states:
                 kept = {
                     name: tensor for name, tensor in kept.items() if name.rpartition(".")[2] not in STATES
                 }
-            write_safetensors(dump / f"{i}.safetensors", kept, "f64" if self.dtype == "f64" else "f32")
+            if kept:
+                write_safetensors(dump / f"{i}.safetensors", kept, "f64" if self.dtype == "f64" else "f32")
         precision = engine.kernels.declaration(self.declare_choices) | self.declared
         manifest = {
             "format": "firstdiff-dump/1",
             "engine": "second engine",
             "precision": {key: value for key, value in precision.items() if value is not None},
-            "steps": [{"op": "eval", "tokens": tokens} for tokens in self.steps],
+            "steps": [
+                {"op": "eval", "seq": seq, "tokens": tokens} if tokens else {"op": "reset", "seq": seq}
+                for seq, tokens in self.steps_by_sequence()
+            ],
         }
         if engine.config.get("mamba_n_groups", 1) > 1:
             manifest["conventions"] = ["mamba-norm-whole"]
         (dump / "manifest.json").write_text(json.dumps(manifest))
+
+    def write(self, folder: Path) -> Path:
+        """Writes `folder`/dump, and a random model as `folder`/model. Returns the model's folder."""
+        loaded, model = self.write_model(folder)
+        engine = self.engine(loaded)
+        self.write_dump(folder / "dump", engine, self.execute(engine))
         return model
 
     def check(self, program: Path, folder: Path) -> dict[str, Any]:

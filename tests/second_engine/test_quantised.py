@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from arithmetic import ANY
 from checkpoint import RandomModel, read_safetensors, write_safetensors
-from quantisers import AWQ_ORDER, as_mlx, changed, hadamard, in_4_bits, quantise
+from quantisers import AWQ_ORDER, as_mlx, caching, changed, in_4_bits, quantise, with_inputs
 from routines import Kernels
 from runs import PROMPTS, TAPS, Run, check_dump, make_steps, summary
 from test_second_engine import FULL, PROGRAM, Judged
@@ -29,27 +29,6 @@ CACHES = (
     "affine8:32",
     "affine4:64",
 )
-
-
-def caching(name, scale=1.0, rotation=0, fresh=False, spoil=lambda blocks: blocks, on_reading=1.0):
-    class Caching(Kernels):
-        def to_cache(self, rows):
-            blocks = spoil(quantise(name, hadamard(rows, rotation), self.dtype, scale))
-            return self.store(hadamard(blocks.values(self.dtype).reshape(rows.shape), rotation))
-
-        def from_cache(self, cache, new_rows):
-            return on_reading * (np.concatenate([cache[: -len(new_rows)], new_rows]) if fresh else cache)
-
-    return Caching
-
-
-def with_inputs(name, scale=None, limit=np.inf, factor=1.0):
-    class QuantisedInputs(Kernels):
-        def linear(self, x, weight, bias=None):
-            levelled = quantise(name, np.clip(x, -limit, limit), "f32", scale).values("f32")
-            return super().linear(np.float32(factor) * levelled.reshape(x.shape), weight, bias)
-
-    return QuantisedInputs
 
 
 def cached(name, declared=(), **how):
