@@ -33,7 +33,8 @@ class DumpWriter:
             dump.tensor("layers.0.output", x)
             dump.step({"op": "rollback", "count": 1})
 
-    `fields` are the manifest's other keys, such as `engine`, `device` and `conventions`.
+    `fields` are the manifest's other keys, such as `engine`, `device` and `conventions`. `mapping` becomes
+    mapping.json; if the folder has one that says something else, that is an error.
 
     The steps of an earlier dump in the folder are removed, and every other file is kept. If the folder has
     steps that this class cannot have written, or another program's manifest, nothing in it is touched.
@@ -43,7 +44,12 @@ class DumpWriter:
     """
 
     def __init__(
-        self, folder: str | os.PathLike[str], *, precision: Mapping[str, Any], **fields: Any
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        precision: Mapping[str, Any],
+        mapping: Mapping[str, Any] | None = None,
+        **fields: Any,
     ) -> None:
         self.folder = Path(folder)
         self._fields = _as_plain({"format": "firstdiff-dump/1", **fields, "precision": dict(precision)})
@@ -54,6 +60,8 @@ class DumpWriter:
         with self._naming_the_file():
             self.folder.mkdir(parents=True, exist_ok=True)
             old = self._old_steps()
+            if mapping is not None:
+                self._write_mapping(_as_plain(dict(mapping)))
             # The manifest goes first: one with no steps makes a reader refuse any old file that is left.
             self._write_manifest()
             for path in old:
@@ -145,6 +153,17 @@ class DumpWriter:
                     f"{path}: this would be taken for a step; remove it, or choose another folder"
                 )
         return steps
+
+    def _write_mapping(self, mapping: dict[str, Any]) -> None:
+        path = self.folder / "mapping.json"
+        if not os.path.lexists(path):
+            with self._replacing(path.name) as file:
+                file.write(json.dumps(mapping, indent=1).encode() + b"\n")
+            return
+        with contextlib.suppress(ValueError):
+            if json.loads(path.read_bytes()) == mapping:
+                return
+        raise InputError(f"{path}: it is another mapping; remove it, or choose another folder")
 
     def _write_manifest(self, finished: bool = False) -> None:
         fields = json.dumps(self._fields | ({} if finished else {"unfinished": True}))

@@ -86,6 +86,14 @@ def test_a_folder_with_files_of_others_is_left_alone(tmp_path, was_dump, name):
     assert contents(tmp_path) == before
 
 
+def test_a_mapping_is_written_but_never_replaced(tmp_path):
+    for _ in range(2):
+        DumpWriter(tmp_path, precision=F32, mapping={"ignore": ["a"]}).close()
+    with pytest.raises(firstdiff.InputError, match="it is another mapping"):
+        DumpWriter(tmp_path, precision=F32, mapping={"ignore": ["b"]})
+    assert json.loads((tmp_path / "mapping.json").read_text()) == {"ignore": ["a"]}
+
+
 def test_mistakes_are_named(tmp_path):
     dump = DumpWriter(tmp_path, precision=F32)
     with pytest.raises(firstdiff.InputError, match="embed: no step has been started"):
