@@ -189,6 +189,7 @@ void Noise::round(Roundoff r, Values x) {
 Roundoff Noise::stored_roundoff(Stage stage) const {
   const Arithmetic& arithmetic = arithmetics_.of(stage);
   Roundoff r = roundoff(arithmetic.type);
+  if (arithmetic.cuts_results) r = {2 * r.u, 2 * r.t};  // a whole last place, not half of one
   if (arithmetic.role == Role::scan) r.u = std::max(r.u, factor_roundoff(arithmetic.matmul_input));
   return r;
 }

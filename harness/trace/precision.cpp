@@ -20,9 +20,9 @@ namespace {
 
 using nlohmann::json;
 
-const std::vector<std::string> kStageKeys{"activations", "accumulate", "weights",     "matmul_input",
-                                          "chunk",       "rope",       "accumulator", "approximate",
-                                          "kv_cache",    "kv_scale",   "kv_rotation", "kv_fresh"};
+const std::vector<std::string> kStageKeys{
+    "activations", "accumulate",  "weights",  "matmul_input", "chunk",       "rope",    "accumulator",
+    "rounding",    "approximate", "kv_cache", "kv_scale",     "kv_rotation", "kv_fresh"};
 
 std::optional<int> whole_number(std::string_view text) {
   int value = 0;
@@ -169,6 +169,7 @@ Arithmetic resolve(const json& whole, const json& phase, const StageInfo& stage,
   if (arithmetic.chunk < 1) throw InputError(origin, "\"chunk\" must be 1 or more");
   arithmetic.stepped_rope = departs_at(s, "rope", "direct", "stepped", origin);
   arithmetic.truncates = departs_at(s, "accumulator", "nearest", "truncating", origin);
+  arithmetic.cuts_results = departs_at(s, "rounding", "nearest", "truncating", origin);
   read_approximations(s, origin, arithmetic);
   arithmetic.role = stage.role;
   return arithmetic;
@@ -193,6 +194,7 @@ Arithmetic either(const Arithmetic& a, const Arithmetic& b) {
   both.chunk = std::max(a.chunk, b.chunk);
   both.stepped_rope = a.stepped_rope || b.stepped_rope;
   both.truncates = a.truncates || b.truncates;
+  both.cuts_results = a.cuts_results || b.cuts_results;
   both.fast_tanh = a.fast_tanh || b.fast_tanh;
   both.fast_sincos = a.fast_sincos || b.fast_sincos;
   return both;

@@ -53,6 +53,7 @@ struct Arithmetic {
   int chunk = 64;
   bool stepped_rope = false;  // each pair's angle is the previous pair's times θ^(-2/R)
   bool truncates = false;     // the sums of matrix products are cut towards zero, as tensor cores do
+  bool cuts_results = false;  // a result is cut to its type, towards zero, and not rounded
   bool fast_tanh = false;     // tanh, and the sigmoid through it, come from a GPU's tanh.approx
   bool fast_sincos = false;   // RoPE's sines and cosines come from sin.approx and cos.approx
   Role role = Role::none;     // of the stage
