@@ -5,10 +5,13 @@ if(lacks_numpy)
   set(python /usr/bin/python3)
 endif()
 
-foreach(suite TheEngine CorrectEngines LongContext Bugs Sweep TrainedModel QuantisedArithmetic QuantisedWeights)
+foreach(suite TheEngine CorrectEngines LongContext Bugs Sweep TrainedModel QuantisedArithmetic QuantisedWeights
+    PlantedBugs)
   set(module test_second_engine)
   if(suite MATCHES "^Quantised")
     set(module test_quantised)
+  elseif(suite STREQUAL PlantedBugs)
+    set(module test_corpus)
   endif()
   add_test(NAME SecondEngine.${suite}
     COMMAND ${python} -B -m unittest ${module}.${suite} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
