@@ -14,6 +14,8 @@ from ._engine import EngineConfig, EngineFactory
 from ._errors import AdapterError, InputError, describe
 
 _Result = TypeVar("_Result")
+# The engines in this package. Each has a module and an extra of its name, and this class in that module.
+ADAPTERS = {"transformers": "TransformersEngine"}
 
 
 def _import_named(what: str, name: str) -> Any:
@@ -29,18 +31,15 @@ def _import_named(what: str, name: str) -> Any:
     return found
 
 
-def _import_transformers() -> EngineFactory:
+def _import_adapter(name: str) -> Any:
     try:
-        from .transformers import TransformersEngine
+        return getattr(importlib.import_module(f".{name}", __package__), ADAPTERS[name])
     except Exception as error:
-        raise InputError(
-            f"the transformers engine cannot run here: {error}; install firstdiff[transformers]"
-        ) from error
-    return TransformersEngine
+        raise InputError(f"the {name} engine cannot run here: {error}; install firstdiff[{name}]") from error
 
 
 def is_python_engine(name: str) -> bool:
-    return name == "transformers" or bool(re.fullmatch(r"[\w.]+:[\w.]+", name) and not os.path.isfile(name))
+    return name in ADAPTERS or bool(re.fullmatch(r"[\w.]+:[\w.]+", name) and not os.path.isfile(name))
 
 
 def _status(error: BaseException) -> str:
@@ -72,9 +71,7 @@ class Host:
     def find_engine(self, name: str) -> bool:
         """Whether the engine is a Python one. If so, `create` makes it."""
         if self._factory is None and is_python_engine(name):
-            self._factory = (
-                _import_transformers() if name == "transformers" else _import_named("engine", name)
-            )
+            self._factory = _import_adapter(name) if name in ADAPTERS else _import_named("engine", name)
         return self._factory is not None
 
     def find_worker(self, name: str) -> list[bytes]:

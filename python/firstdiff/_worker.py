@@ -9,7 +9,7 @@ from typing import Any
 from . import _native
 from ._bridge import Bridge
 from ._errors import InputError
-from ._host import Host, is_python_engine
+from ._host import ADAPTERS, Host, is_python_engine
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; from firstdiff._worker import main; main(sys.argv[1])"
 
@@ -52,6 +52,6 @@ class _WorkerHost(Host):
 def main(name: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # as an exception, it would count as the engine's
     del sys.argv[1:]
-    if name != "transformers":
+    if name not in ADAPTERS:
         sys.path.insert(0, os.getcwd())
     _native.serve(_WorkerHost(name))
