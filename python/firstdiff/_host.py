@@ -15,7 +15,7 @@ from ._errors import AdapterError, InputError, describe
 
 _Result = TypeVar("_Result")
 # The engines in this package. Each has a module and an extra of its name, and this class in that module.
-ADAPTERS = {"transformers": "TransformersEngine"}
+ADAPTERS = {"transformers": "TransformersEngine", "vllm": "VllmEngine"}
 
 
 def _import_named(what: str, name: str) -> Any:

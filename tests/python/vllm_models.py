@@ -1,0 +1,53 @@
+"""Presets with the head sizes that vLLM's CPU kernels take.
+
+python tests/python/vllm_models.py PRESET FOLDER
+"""
+
+import json
+import re
+import sys
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+import firstdiff
+
+# Half as many attention heads, twice as wide, leave the matrices as they are.
+WIDE_ATTENTION = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+WIDE_DELTA_NET = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+# By the end of a weight's name: the axis that grows with the heads.
+ATTENTION_AXES = {r"[qk]_(layer)?norm\.weight": 0}
+DELTA_NET_AXES = {r"linear_attn\.(in_proj_qkv|in_proj_z|conv1d|norm)\.weight": 0, r"attn\.out_proj\.weight": 1}
+
+
+def _widen(tensors, axes, factor):
+    """A wider weight is drawn from the values of the narrow one."""
+    random = np.random.default_rng(0)
+    for name, x in sorted(tensors.items()):
+        for axis in (axis for pattern, axis in axes.items() if re.search(pattern + "$", name)):
+            shape = [size * factor if each == axis else size for each, size in enumerate(x.shape)]
+            tensors[name] = random.choice(x.ravel(), shape) / np.float32(factor**0.5 if axis else 1)
+
+
+def make(preset, folder):
+    folder = firstdiff.make_model(preset, folder)
+    whole = json.loads((folder / "config.json").read_text())
+    config = whole.get("text_config", whole)
+    tensors = load_file(folder / "model.safetensors")
+    if config.get("head_dim", 16) == 16 and config.get("num_key_value_heads") == 2:
+        config |= WIDE_ATTENTION
+        _widen(tensors, ATTENTION_AXES, 2)
+    if config.get("linear_key_head_dim") == 16:
+        config |= WIDE_DELTA_NET
+        _widen(tensors, DELTA_NET_AXES, 4)
+    if "conv_L_cache" in config:  # Released configs have this key, and only vLLM reads it.
+        config["conv_dim"] = config["hidden_size"]
+    tensors = {name: x.copy() for name, x in tensors.items()}
+    (folder / "model.safetensors").unlink()
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(whole))
+    return folder
+
+
+if __name__ == "__main__":
+    make(*sys.argv[1:])
