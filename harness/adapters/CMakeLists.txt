@@ -35,8 +35,9 @@ cmake_path(GET found PARENT_PATH llama_library_dir)
 
 firstdiff_plugin(llama.cpp
   SOURCES
-    llama/arithmetic.cpp llama/caches.cpp llama/engine.cpp llama/graph.cpp llama/kernels.cpp llama/probe.cpp
-    llama/saved_state.cpp llama/session.cpp llama/settings.cpp llama/taps.cpp llama/types.cpp
+    llama/arithmetic.cpp llama/caches.cpp llama/engine.cpp llama/gpu.cpp llama/graph.cpp llama/guest.cpp
+    llama/kernels.cpp llama/placement.cpp llama/probe.cpp llama/reader.cpp llama/saved_state.cpp
+    llama/session.cpp llama/settings.cpp llama/taps.cpp llama/types.cpp
   PRIVATE core reference ${llama_libraries})
 target_include_directories(plugin_llama.cpp SYSTEM PRIVATE ${llama_includes})
 target_compile_definitions(plugin_llama.cpp PRIVATE FIRSTDIFF_LLAMA_LIBRARY_DIR="${llama_library_dir}")

@@ -5,11 +5,7 @@
 #include "core/fingerprint.h"
 #include "core/formats/checkpoint.h"
 #include "core/plugin.h"
-#include "harness/adapters/llama/arithmetic.h"
-#include "harness/adapters/llama/probe.h"
-#include "harness/adapters/llama/saved_state.h"
-#include "harness/adapters/llama/session.h"
-#include "reference/schema.h"
+#include "harness/adapters/llama/reader.h"
 
 namespace firstdiff::llama {
 namespace {
@@ -19,20 +15,16 @@ namespace fs = std::filesystem;
 class LlamaEngine : public Engine {
  public:
   LlamaEngine(const EngineConfig& config, const Settings& settings, Model model)
-      : model_(std::move(model)),
-        table_(reference::schema_of(model_)),
-        loaded_(config.model, settings),
-        probed_(probe(loaded_, model_, table_, config, settings)),
-        taps_(config.taps && settings.read_graph ? std::make_unique<Taps>(model_, table_) : nullptr),
-        session_(loaded_, config.sequences, config.context, settings, taps_.get()),
+      : loaded_(config.model, settings),
+        reader_(std::move(model), *loaded_.weights, config, settings),
+        session_(*loaded_.weights, config.sequences, config.context, settings, reader_.taps()),
         info_{
-            "llama.cpp", loaded_.device, settings.gpu_layers > 0 ? FD_ON_GPU : FD_ON_CPU,
-            declare_arithmetic(model_, settings, probed_.caches),
+            "llama.cpp", loaded_.device, loaded_.kernels, reader_.precision(),
             FD_CAN_SEQUENCES | FD_CAN_BATCH | FD_CAN_RESET | FD_CAN_FORK | FD_CAN_SNAPSHOT | FD_IS_ADAPTER} {
     // A recurrent state gives back only the tokens for which it has kept a snapshot.
     if (recurrent()) info_.max_rollback = session_.rollback_snapshots();
     if (info_.max_rollback != 0) info_.capabilities |= FD_CAN_ROLLBACK;
-    info_.conventions = probed_.conventions;
+    info_.conventions = reader_.conventions();
   }
 
   EngineInfo info() const override { return info_; }
@@ -48,7 +40,7 @@ class LlamaEngine : public Engine {
         tokens_[op.seq] = tokens_[op.source];
         return session_.fork(op.seq, op.source);
       case OpKind::save:
-        snapshots_[op.source] = {tokens_[op.seq], session_.save(op.seq)};
+        snapshots_[op.source] = {tokens_[op.seq], save_sequence(session_.context(), op.seq)};
         return;
       case OpKind::restore:
         tokens_[op.seq] = snapshots_.at(op.source).tokens;
@@ -60,12 +52,7 @@ class LlamaEngine : public Engine {
     }
   }
 
-  void states(int seq, Sink& sink) override {
-    if (!probed_.layout) return;
-    States states = read_saved_state(session_.save(seq), model_, table_, *probed_.layout);
-    restore_caches(states, probed_.caches);
-    for (const auto& [id, state] : states) sink.tensor(seq, id, state.view());
-  }
+  void states(int seq, Sink& sink) override { reader_.send_states(session_.context(), seq, sink); }
 
  private:
   struct Snapshot {
@@ -74,7 +61,7 @@ class LlamaEngine : public Engine {
   };
 
   bool recurrent() const {
-    return std::ranges::any_of(table_.all(), [](const StageInfo& stage) {
+    return std::ranges::any_of(reader_.table().all(), [](const StageInfo& stage) {
       return stage.kind == StageKind::window || stage.kind == StageKind::accumulated;
     });
   }
@@ -82,7 +69,7 @@ class LlamaEngine : public Engine {
   // Whether the caches with a window still have all that the token at `position` sees.
   bool windows_reach(int seq, int position) const {
     int first = position;
-    for (const StageInfo& stage : table_.all()) {
+    for (const StageInfo& stage : reader_.table().all()) {
       if (stage.reach > 0) first = std::min(first, stage.first_seen(position));
     }
     return first == position || session_.oldest(seq) <= first;
@@ -90,7 +77,7 @@ class LlamaEngine : public Engine {
 
   void evaluate(const std::vector<Piece>& pieces, Sink& sink) {
     const std::vector<Evaluated> batch = session_.evaluate(pieces);
-    if (taps_) taps_->send(pieces, batch, sink);
+    if (Taps* taps = reader_.taps()) taps->send(pieces, batch, sink);
     auto row = batch.begin();
     for (const Piece& piece : pieces) {
       std::ranges::copy(piece.tokens, std::back_inserter(tokens_[piece.seq]));
@@ -115,15 +102,12 @@ class LlamaEngine : public Engine {
     }
     session_.truncate(seq, 0);
     session_.evaluate({{seq, tokens}});
-    if (taps_) taps_->forget();
+    if (Taps* taps = reader_.taps()) taps->forget();
     sink.recomputed(0);
   }
 
-  Model model_;
-  Schema table_;
   LoadedModel loaded_;
-  Probed probed_;
-  std::unique_ptr<Taps> taps_;
+  Reader reader_;
   Session session_;
   EngineInfo info_;
   std::map<int, Tokens> tokens_;  // by sequence

@@ -96,6 +96,16 @@ const ggml_tensor* activated_convolution(const ggml_tensor& node) {
   return at->op == GGML_OP_SSM_CONV ? at : nullptr;
 }
 
+// Older releases have no branches in a graph, and no such flag.
+template <class Flag = ggml_tensor_flag>
+bool is_computed(const ggml_tensor& node) {
+  if constexpr (requires { Flag::GGML_TENSOR_FLAG_COMPUTE; }) {
+    return (node.flags & Flag::GGML_TENSOR_FLAG_COMPUTE) != 0;
+  } else {
+    return true;
+  }
+}
+
 // The stages that one node shows. One name of llama.cpp's means different things in different kinds of layer,
 // so each operation has its own rules. They may give stages that are not in the table.
 class Finder {
@@ -450,7 +460,7 @@ Stage result_of(const Sublayer& sublayer, size_t branch) {
   return sublayer.branches.size() == 1 ? sum : own_stage(fmt::format("{}_{}", name_of(sum), branch));
 }
 
-bool runs(const ggml_tensor& node) { return (node.flags & GGML_TENSOR_FLAG_COMPUTE) != 0; }
+bool runs(const ggml_tensor& node) { return is_computed(node); }
 
 std::optional<Rotation> rotation_in(const ggml_tensor& node) {
   if (node.op != GGML_OP_MUL_MAT) return std::nullopt;

@@ -19,6 +19,9 @@ class Experiment {
       : backend_(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr)),
         context_(ggml_init({8 * ggml_tensor_overhead() + ggml_graph_overhead(), nullptr, true})) {
     if (!backend_ || !context_) throw std::bad_alloc();
+    const auto set_threads = reinterpret_cast<ggml_backend_set_n_threads_t>(ggml_backend_reg_get_proc_address(
+        ggml_backend_dev_backend_reg(ggml_backend_get_device(backend_.get())), "ggml_backend_set_n_threads"));
+    if (set_threads) set_threads(backend_.get(), 1);
   }
 
   ggml_context* context() const { return context_.get(); }

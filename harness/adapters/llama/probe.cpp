@@ -139,12 +139,17 @@ void check_matrices(const States& states, const States& transposed, const Activa
 
 }  // namespace
 
-Probed probe(const LoadedModel& loaded, const Model& model, const Schema& table, const EngineConfig& config,
+Probed probe(llama_model& weights, const Model& model, const Schema& table, const EngineConfig& config,
              const Settings& settings) {
   Departures departures(model, table);
   Taps taps(model, table);
   CacheForms caches = cache_forms(model, table, settings);
+  Placements placements;
+  int running = 0;  // tokens
   taps.watch = [&](const ggml_tensor& node, int layer) {
+    placements.prefill.see(node, layer, running, config.sequences);
+    // Beside other sequences, a single token may be part of a batch of any size.
+    if (running == 1 || config.sequences > 1) placements.decode.see(node, layer, running, config.sequences);
     departures.see(node);
     const std::optional<Rotation> rotation = rotation_in(node);
     if (rotation && caches.contains({layer, rotation->cache}))
@@ -152,19 +157,35 @@ Probed probe(const LoadedModel& loaded, const Model& model, const Schema& table,
   };
   // llama.cpp chooses LongRoPE's factors by the size of the context.
   const bool sized = any_rope(model, [](const Rope& rope) { return !rope.long_frequencies.empty(); });
-  Session session(loaded, sized ? config.sequences : 1, std::max(3, sized ? config.context : 0), settings,
-                  &taps);
+  // Whether a GPU takes a node, and with which kernel, depends on the size of the batch.
+  const int largest = settings.gpu_layers > 0 ? std::min(std::max(settings.micro_batch, config.sequences),
+                                                         config.sequences * config.context)
+                                              : 0;
+  const int sequences = sized ? config.sequences : 1;
+  Session session(weights, sequences, std::max(3, sized ? config.context : largest), settings, &taps);
   Activations shown;
   const auto run = [&](const Tokens& tokens) {
     const std::vector<Piece> pieces{{0, tokens}};
+    running = static_cast<int>(tokens.size());
     const std::vector<Evaluated> batch = session.evaluate(pieces);
     if (settings.read_graph) taps.send(pieces, batch, shown);
-    return settings.read_state ? session.save(0) : std::vector<std::byte>();
+    return settings.read_state ? save_sequence(session.context(), 0) : std::vector<std::byte>();
   };
   // The ends of a vocabulary hold special tokens, whose embeddings may be zero.
   const std::vector<std::byte> after_one = run({model.vocab / 2});
   const std::vector<std::byte> after_three = run({model.vocab / 3, model.vocab / 4});
-  if (!settings.read_state) return {departures.conventions(), caches};
+  if (largest > 2) {
+    session.truncate(0, 0);
+    running = largest;
+    std::vector<Piece> pieces;
+    for (int seq = 0; seq < sequences; ++seq)
+      pieces.push_back({seq, Tokens((largest + seq) / sequences, model.vocab / 2)});
+    std::erase_if(pieces, [](const Piece& piece) { return piece.tokens.empty(); });
+    taps.captures = false;
+    session.evaluate(pieces);
+  }
+  taps.rethrow();
+  if (!settings.read_state) return {departures.conventions(), caches, placements};
 
   const SavedLayout layout = find_layout(after_three, model, table);
   SavedLayout transposed = layout;
@@ -172,7 +193,7 @@ Probed probe(const LoadedModel& loaded, const Model& model, const Schema& table,
   check_copies(read_saved_state(after_three, model, table, layout), shown, table);
   check_matrices(read_saved_state(after_one, model, table, layout),
                  read_saved_state(after_one, model, table, transposed), shown, table);
-  return {departures.conventions(), caches, layout};
+  return {departures.conventions(), caches, placements, layout};
 }
 
 }  // namespace firstdiff::llama

@@ -41,10 +41,18 @@ void start_library() {
   llama_backend_init();
 }
 
+// Older releases do not tell an integrated GPU from another.
+template <class Type = enum ggml_backend_dev_type>
+ggml_backend_dev_t first_gpu() {
+  ggml_backend_dev_t device = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_GPU);
+  if constexpr (requires { Type::GGML_BACKEND_DEVICE_TYPE_IGPU; }) {
+    if (!device) device = ggml_backend_dev_by_type(Type::GGML_BACKEND_DEVICE_TYPE_IGPU);
+  }
+  return device;
+}
+
 ggml_backend_dev_t choose_device(bool gpu) {
-  ggml_backend_dev_t device =
-      ggml_backend_dev_by_type(gpu ? GGML_BACKEND_DEVICE_TYPE_GPU : GGML_BACKEND_DEVICE_TYPE_CPU);
-  if (!device && gpu) device = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_IGPU);
+  ggml_backend_dev_t device = gpu ? first_gpu() : ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
   if (device) return device;
   throw Unavailable(ErrorLog::explain(gpu ? "gpu-layers is set, but this llama.cpp finds no GPU"
                                           : "this llama.cpp has no CPU back end"));
@@ -71,6 +79,15 @@ int snapshots_granted([[maybe_unused]] auto* context) {
   return 0;
 }
 
+// Older releases have a flag. Newer ones have an enumeration, with 0 for off and 1 for on.
+auto& flash_attention_in(auto& params) {
+  if constexpr (requires { params.flash_attn_type; }) {
+    return params.flash_attn_type;
+  } else {
+    return params.flash_attn;
+  }
+}
+
 llama_context_params context_params(int sequences, int context, const Settings& settings) {
   llama_context_params params = llama_context_default_params();
   params.n_seq_max = sequences;
@@ -80,8 +97,8 @@ llama_context_params context_params(int sequences, int context, const Settings& 
   params.n_ctx = std::max(context, least) * sequences;
   params.n_batch = params.n_ctx;
   params.n_threads = params.n_threads_batch = settings.threads;
-  params.flash_attn_type =
-      settings.flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
+  auto& flash_attention = flash_attention_in(params);
+  flash_attention = static_cast<std::decay_t<decltype(flash_attention)>>(settings.flash_attention);
   params.type_k = to_ggml(settings.key_cache).value();
   params.type_v = to_ggml(settings.value_cache).value();
   params.kv_unified = settings.unified_cache;
@@ -108,14 +125,40 @@ LoadedModel::LoadedModel(const std::string& file, const Settings& settings) {
   if (!weights) throw InputError(file, why_not_loaded());
   if (const int layers = llama_model_n_layer(weights.get()); gpu && settings.gpu_layers <= layers)
     device += fmt::format(" with gpu-layers={}, and the CPU for the rest", settings.gpu_layers);
-  device += fmt::format(", ggml {}", ggml_version());
+  device += fmt::format(", {} thread{}, ggml {}", settings.threads, settings.threads == 1 ? "" : "s",
+                        ggml_version());
+  // Mesa's driver runs Vulkan's shaders on the CPU.
+  if (gpu) kernels = device.starts_with("llvmpipe") ? FD_EMULATED : FD_ON_GPU;
 }
 
-Session::Session(const LoadedModel& model, int sequences, int context, const Settings& settings, Taps* taps) {
+Settings settings_in(const llama_context_params& params) {
+  const auto cache = [](ggml_type type) {
+    if (const std::optional<DType> known = from_ggml(type)) return *known;
+    throw InputError(fmt::format("firstdiff does not know the cache type {}", static_cast<int>(type)));
+  };
+  return {.flash_attention = static_cast<int>(flash_attention_in(params)) != 0,
+          .unified_cache = params.kv_unified,
+          .full_windows = params.swa_full,
+          .key_cache = cache(params.type_k),
+          .value_cache = cache(params.type_v),
+          .gpu_layers = first_gpu() ? 1 : 0,  // it may get large batches even if it has no layers
+          .threads = params.n_threads_batch,
+          .micro_batch = static_cast<int>(params.n_ubatch)};
+}
+
+std::vector<std::byte> save_sequence(llama_context& context, int seq) {
+  std::vector<std::byte> saved(llama_state_seq_get_size(&context, seq));
+  auto* data = reinterpret_cast<uint8_t*>(saved.data());
+  if (saved.empty() || llama_state_seq_get_data(&context, data, saved.size(), seq) != saved.size())
+    throw std::runtime_error(ErrorLog::explain(fmt::format("llama.cpp cannot save sequence {}", seq)));
+  return saved;
+}
+
+Session::Session(llama_model& model, int sequences, int context, const Settings& settings, Taps* taps) {
   llama_context_params params = context_params(sequences, context, settings);
   params.cb_eval = taps ? Taps::callback : nullptr;
   params.cb_eval_user_data = taps;
-  context_.reset(llama_init_from_model(model.weights.get(), params));
+  context_.reset(llama_init_from_model(&model, params));
   if (!context_) throw InputError(ErrorLog::explain("llama.cpp refuses these settings"));
 }
 
@@ -172,14 +215,6 @@ void Session::truncate(int seq, int length) {
 void Session::fork(int seq, int source) {
   truncate(seq, 0);  // a copy adds to what is there
   llama_memory_seq_cp(memory(), source, seq, -1, -1);
-}
-
-std::vector<std::byte> Session::save(int seq) {
-  std::vector<std::byte> saved(llama_state_seq_get_size(context_.get(), seq));
-  auto* data = reinterpret_cast<uint8_t*>(saved.data());
-  if (saved.empty() || llama_state_seq_get_data(context_.get(), data, saved.size(), seq) != saved.size())
-    throw std::runtime_error(ErrorLog::explain(fmt::format("llama.cpp cannot save sequence {}", seq)));
-  return saved;
 }
 
 void Session::restore(int seq, std::span<const std::byte> saved) {

@@ -13,15 +13,22 @@ struct LoadedModel {
   LoadedModel(const std::string& file, const Settings& settings);
 
   std::string device;  // with ggml's version
+  fd_kernels kernels = FD_ON_CPU;
   llama_model_ptr weights;
 };
+
+// Those of another program's context.
+Settings settings_in(const llama_context_params& params);
+
+std::vector<std::byte> save_sequence(llama_context& context, int seq);
 
 // One context. The model and the taps must outlive it.
 class Session {
  public:
   // `taps` may be null. Throws InputError if llama.cpp refuses the settings.
-  Session(const LoadedModel& model, int sequences, int context, const Settings& settings, Taps* taps);
+  Session(llama_model& model, int sequences, int context, const Settings& settings, Taps* taps);
 
+  llama_context& context() { return *context_; }
   int rollback_snapshots() const;
   int length(int seq) const { return llama_memory_seq_pos_max(memory(), seq) + 1; }
   // The oldest position that every layer's cache still has. A cache with a window gives up older ones.
@@ -33,7 +40,6 @@ class Session {
   // False, with nothing removed, if llama.cpp declines. It may for a recurrent state.
   bool try_truncate(int seq, int length) { return llama_memory_seq_rm(memory(), seq, length, -1); }
   void fork(int seq, int source);
-  std::vector<std::byte> save(int seq);
   void restore(int seq, std::span<const std::byte> saved);
 
  private:

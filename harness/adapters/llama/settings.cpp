@@ -2,16 +2,21 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 
 #include "core/error.h"
 #include "harness/adapters/llama/types.h"
+#include "reference/linalg/parallel.h"
 
 namespace firstdiff::llama {
 namespace {
 
 constexpr std::string_view kUseKnownRelease = "Use b9222 or the copy in llama-cpp-python 0.3.38";
+
+// ggml's threads wait for each other after every node, so more than these only slow a small model down.
+constexpr int kMostDefaultThreads = 8;
 
 // Those that llama.cpp's own programs offer.
 constexpr std::array kCacheTypes{DType::f32,  DType::f16,  DType::bf16, DType::f8_e4m3, DType::q8_0,
@@ -50,7 +55,7 @@ struct Option {
 }  // namespace
 
 Settings read_settings(const EngineConfig& config) {
-  Settings settings;
+  Settings settings{.threads = std::min(reference::default_threads(), kMostDefaultThreads)};
   for (const auto& [key, value] : config.options) {
     const Option option{key, value};
     if (key == "flash-attn") {

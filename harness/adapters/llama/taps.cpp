@@ -77,7 +77,7 @@ bool Taps::callback(ggml_tensor* node, bool ask, void* taps) noexcept {
       if (!runs(*node)) return false;
       if (self.watch) self.watch(*node, self.reader_.layer());
       self.asked_ = self.reader_.taps_at(*node);
-      return !self.asked_.empty();
+      return self.captures && !self.asked_.empty();
     }
     for (const Tap& tap : self.asked_) self.capture(tap);
   } catch (...) {
@@ -90,7 +90,9 @@ void Taps::capture(const Tap& tap) {
   if (tap.form == Tap::tokens) runs_.push_back({dense_copy<int32_t>(*tap.tensor)});
   if (runs_.empty() || runs_.back().tokens.empty()) return;
   MicroBatch& run = runs_.back();
-  if (tap.form == Tap::experts) run.choices[tap.id].experts = dense_copy<int32_t>(*tap.tensor);
+  // The last layer has fewer rows if the caller wants only some of the logits.
+  if (tap.form == Tap::experts && tap.tensor->ne[1] == std::ssize(run.tokens))
+    run.choices[tap.id].experts = dense_copy<int32_t>(*tap.tensor);
   if (tap.tensor->type != GGML_TYPE_F32) return;
   if (tap.form == Tap::expert_weights) run.choices[tap.id].weights = dense_copy<float>(*tap.tensor);
   if (tap.form == Tap::expert_factors) run.choices[tap.id].factors = dense_copy<float>(*tap.tensor);
@@ -171,7 +173,7 @@ std::vector<Taps::Row> Taps::rows_in_batch_order(const std::vector<Evaluated>& b
 }
 
 void Taps::send(const std::vector<Piece>& pieces, const std::vector<Evaluated>& batch, Sink& sink) {
-  if (failure_) std::rethrow_exception(failure_);
+  rethrow();
   for (MicroBatch& run : runs_) complete(run);
   const std::vector<Row> rows = rows_in_batch_order(batch, pieces.size() == 1);
   size_t first = 0;

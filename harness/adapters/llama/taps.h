@@ -26,11 +26,16 @@ class Taps {
 
   // If set, it sees every node that runs, before it runs, with the layer that the graph has reached.
   std::function<void(const ggml_tensor&, int layer)> watch;
+  bool captures = true;  // if not, the nodes are only watched
 
   // Sends and forgets all that one decode call showed, but for the logits. `batch` has the pieces' tokens.
   // Throws AdapterError if the graph does not show which tokens it ran.
   void send(const std::vector<Piece>& pieces, const std::vector<Evaluated>& batch, Sink& sink);
   void forget() { runs_.clear(); }
+  // Throws what the callback has caught, if anything.
+  void rethrow() const {
+    if (failure_) std::rethrow_exception(failure_);
+  }
 
  private:
   struct Captured {
