@@ -107,7 +107,8 @@ Declared on_cpu(const Model& model, const Settings& settings, const Products& pr
   for (const auto& [id, weights] : products) {
     Inputs inputs;
     for (const auto& [name, input] : weights) inputs.insert(input);
-    settings_of(declared, id)["matmul_input"] = matmul_input(inputs);
+    json& own = settings_of(declared, id);
+    if (const std::string input = matmul_input(inputs); input != "activations") own["matmul_input"] = input;
   }
   const json plain = cpu_attention(settings, false), latent = cpu_attention(settings, true);
   const bool gelu_is_in_f16 = gelu_is_tabulated();
@@ -202,7 +203,7 @@ void add_with_exceptions(json& precision, const std::string& place, const Declar
   for (const auto& [name, count] : counts) {
     const json usual =
         std::ranges::max_element(count, {}, [](const auto& each) { return each.second; })->first;
-    if (!usual.empty() && usual != json{{"matmul_input", "activations"}}) all[name] = usual;
+    if (!usual.empty()) all[name] = usual;
     for (const auto& [layer, stages] : declared) {
       if (!stages.contains(name) || stages[name] == usual) continue;
       json own = stages[name];

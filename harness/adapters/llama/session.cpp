@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <mutex>
 #include <utility>
 
@@ -33,6 +34,14 @@ class ErrorLog {
   static inline std::mutex mutex_;
   static inline std::string errors_;
 };
+
+// A GPU's back end fuses neighbouring nodes into one kernel, with other roundings, unless a tap parts them.
+// So a run without taps would differ from one with them, and `taps-off` would take that for a race.
+void keep_nodes_apart() {
+  for (const char* name : {"GGML_CUDA_DISABLE_FUSION", "GGML_METAL_FUSION_DISABLE", "GGML_VK_DISABLE_FUSION",
+                           "GGML_OPENCL_DISABLE_FUSION"})
+    setenv(name, "1", 0);
+}
 
 void start_library() {
   llama_log_set(ErrorLog::write, nullptr);
@@ -110,8 +119,9 @@ llama_context_params context_params(int sequences, int context, const Settings& 
 }  // namespace
 
 LoadedModel::LoadedModel(const std::string& file, const Settings& settings) {
-  start_library();
   const bool gpu = settings.gpu_layers > 0;
+  if (gpu && settings.read_graph) keep_nodes_apart();
+  start_library();
   ggml_backend_dev_t chosen = choose_device(gpu);
   device = ggml_backend_dev_description(chosen);
   device.erase(device.find_last_not_of(' ') + 1);
