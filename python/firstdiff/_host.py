@@ -15,7 +15,11 @@ from ._errors import AdapterError, InputError, describe
 
 _Result = TypeVar("_Result")
 # The engines in this package. Each has a module and an extra of its name, and this class in that module.
-ADAPTERS = {"transformers": "TransformersEngine", "vllm": "VllmEngine"}
+ADAPTERS = {
+    "llama-cpp-python": "LlamaCppPythonEngine",
+    "transformers": "TransformersEngine",
+    "vllm": "VllmEngine",
+}
 
 
 def _import_named(what: str, name: str) -> Any:
@@ -33,7 +37,7 @@ def _import_named(what: str, name: str) -> Any:
 
 def _import_adapter(name: str) -> Any:
     try:
-        return getattr(importlib.import_module(f".{name}", __package__), ADAPTERS[name])
+        return getattr(importlib.import_module("." + name.replace("-", "_"), __package__), ADAPTERS[name])
     except Exception as error:
         raise InputError(f"the {name} engine cannot run here: {error}; install firstdiff[{name}]") from error
 
