@@ -63,7 +63,8 @@ PairedTensor::PairedTensor(const Side& a, const Side& b, const Alignment& alignm
       alignment_(alignment),
       id_(stage.id),
       kind_(stage.kind),
-      reach_(stage.reach) {
+      reach_(stage.reach),
+      width_(stage.width()) {
   for (const Source* source : {&a_, &b_}) {
     for (const Shape* shape : source->shapes) {
       if (shape && !shape->empty()) narrowest_ = std::min(narrowest_, shape->back());
@@ -87,6 +88,8 @@ RowLayout PairedTensor::layout_of(const Source& source, int n) const {
     if (count == 0) return {0, {0}};
   } else if (id_.stage == Stage::logits || id_.stage == Stage::final_norm) {
     if (count != rows * (shape.size() > 1 ? shape.back() : narrowest_)) return {1, {count}, rows - 1};
+  } else if (count == width_ && rows > 1 && width_ > 1) {
+    return {1, row_of(shape, count), rows - 1};
   }
   // What does not fall into a row for each token can only be compared with the same again.
   const auto lead = std::ranges::find_if(shape, [](int64_t length) { return length != 1; });

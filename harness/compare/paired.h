@@ -66,6 +66,7 @@ class PairedTensor {
   TensorId id_;
   StageKind kind_;
   int reach_;                            // of a sliding cache, else 0
+  int64_t width_;                        // of a row, as far as a schema tells
   int64_t narrowest_ = INT32_MAX;        // the last axis, over both traces
   std::map<int, int64_t> visited_rows_;  // of a cache, by sequence
 };

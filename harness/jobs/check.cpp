@@ -44,6 +44,7 @@ Finding finding_of(const Evidence& evidence, const Judgement& judgement, const C
                                   judgement.scenes.size());
   }
   if (node.kind == Node::eval) finding.untapped = untapped_sources(evidence, first.node, first.id);
+  finding.unseen = unseen_rows(evidence, first.node, first.id);
   finding.next_taps = next_taps(finding.untapped);
   for (const Comparison* before = judgement.comparisons.data(); before != &first; ++before) {
     if (evidence.history()[before->node].event == node.event && before->id != first.id && !before->waived &&
@@ -147,6 +148,7 @@ ScenarioResult check_trace(const Reference& model, const Trace& trace, const Che
   result.verdict = result.first            ? Verdict::diverged
                    : result.reason.empty() ? Verdict::pass
                                            : Verdict::inconclusive;
+  if (options.review) options.review(evidence, judgement, result);
   return result;
 }
 

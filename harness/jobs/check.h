@@ -7,6 +7,9 @@
 
 namespace firstdiff {
 
+class Evidence;
+struct Judgement;
+
 struct CheckOptions {
   bool impact = true;  // without it, nothing is worked out but the verdict and the first divergence
   std::optional<double> max_kl;
@@ -14,6 +17,8 @@ struct CheckOptions {
   std::vector<std::string> conventions;  // declared by the user
   std::vector<Waiver> waivers;
   Progress progress;
+  // Sees the result while the judge's own findings are still at hand, and may add to it.
+  std::function<void(const Evidence&, const Judgement&, ScenarioResult&)> review;
 };
 
 // The reference's own trace of the same events goes to `reference`, if given.

@@ -1,6 +1,7 @@
 #include "harness/jobs/reach.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 
@@ -93,6 +94,36 @@ std::string unchecked_last_layer(const Evidence& evidence) {
   return {};
 }
 
+// The head's tensors do not count: no later row is computed from their earlier ones.
+bool lacks_earlier_rows(const Evidence& evidence, int node, const StageInfo& stage) {
+  return !stage.is_state() && !stage.in_head && evidence.has(node, stage.id) &&
+         evidence.rows(node, stage.id) < evidence.history()[node].rows();
+}
+
+// "only the last row of layers.0.output and of 3 more tensors was tapped in step 0", among the nodes and the
+// tensors that `counts`.
+std::string last_rows_only(const Evidence& evidence, const std::function<bool(int, TensorId)>& counts) {
+  std::vector<TensorId> tensors;
+  std::set<int> steps;
+  for (const StageInfo& stage : evidence.schema.all()) {
+    for (int n = 0; n < evidence.history().size(); ++n) {
+      if (!lacks_earlier_rows(evidence, n, stage) || !counts(n, stage.id)) continue;
+      if (tensors.empty() || tensors.back() != stage.id) tensors.push_back(stage.id);
+      steps.insert(evidence.history()[n].step);
+    }
+  }
+  if (tensors.empty()) return {};
+  const size_t more = tensors.size() - 1;
+  return fmt::format("only the last row of {}{} was tapped in step {}{}", name_of(tensors[0]),
+                     more > 0 ? fmt::format(" and of {} more tensor{}", more, more > 1 ? "s" : "") : "",
+                     *steps.begin(), steps.size() > 1 ? fmt::format(" and {} more", steps.size() - 1) : "");
+}
+
+std::string unchecked_rows(const Evidence& evidence) {
+  const std::string rows = last_rows_only(evidence, [](int, TensorId) { return true; });
+  return rows.empty() ? rows : rows + ", so an error in an earlier row shows only if it reaches a tapped one";
+}
+
 // Noise comes from the stages since the last tap. If there are none, it is the tensor's own.
 std::string too_much_noise(const Evidence& evidence, TensorId id, double sensitivity) {
   const std::string hidden =
@@ -139,14 +170,24 @@ void summarise(const Evidence& evidence, const Judgement& judgement, ScenarioRes
   if (!judgement.token_sensitivities.empty())
     sensitivities[{{kNoLayer, Stage::logits}, Phase::unknown, 0}] = judgement.token_sensitivities;
 
-  const std::string layer = unchecked_last_layer(evidence), head = unchecked_head(evidence);
-  result.unchecked = layer + (layer.empty() || head.empty() ? "" : "; ") + head;
+  std::vector<std::string> gaps{unchecked_rows(evidence), unchecked_last_layer(evidence),
+                                unchecked_head(evidence)};
+  std::erase(gaps, "");
+  result.unchecked = fmt::format("{}", fmt::join(gaps, "; "));
   result.tokens = static_cast<int>(evidence.history().choices().size());
   for (const auto& [id, count] : evals) result.tapped[id] = count == taps.size();
   for (const auto& [steps, values] : sensitivities) {
     double& worst = result.sensitivity[std::get<TensorId>(steps)];
     worst = std::max(worst, median(values));
   }
+}
+
+std::string unseen_rows(const Evidence& evidence, int node, TensorId id) {
+  const std::string rows = last_rows_only(evidence, [&](int n, TensorId earlier) {
+    return evidence.schema.order(earlier) < evidence.schema.order(id) &&
+           (n == node || evidence.history().descends_from(node, n));
+  });
+  return rows.empty() ? rows : rows + ", so the bug may also be in an earlier row, in any layer up to here";
 }
 
 std::string doubt(const Evidence& evidence, const Judgement& judgement, const ScenarioResult& summary) {

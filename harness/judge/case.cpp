@@ -85,6 +85,10 @@ Case::Case(const Evidence& evidence, Scene scene)
     for (size_t i = 0; i < traced.size() && job == 0; ++i)
       stored[i] = evidence.trace.read(evidence.key(traced[i].first, traced[i].second->id));
   });
+  for (const Stage stage : window.tapped) {
+    if (evidence.trace.is_sum({window.index, stage}))
+      size_of_terms[stage] = read_size_of_terms(evidence, window, stage);
+  }
   std::vector<std::vector<Matrix>> decoded(traced.size());
   reference::parallel_for(std::ssize(traced), [&](Index i) {
     const auto [node, stage] = traced[i];

@@ -46,9 +46,16 @@ struct Scene {
 struct Case : Scene {
   Case(const Evidence& evidence, Scene scene);
 
+  bool has_every_row(Stage stage) const { return tapped.contains(stage) && !window.has_last_only(stage); }
+  // Whether every lane goes on from the very same value: the engine's.
+  bool is_given(Stage stage) const { return has_every_row(stage) && !size_of_terms.contains(stage); }
+
   const Evidence* evidence;
   Arithmetics arithmetics;
+  // A row that the trace lacks is zero here, and also in the replays that are compared with it. So it has no
+  // error, under any hypothesis.
   std::map<Stage, Matrix> tapped;
+  std::map<Stage, Matrix> size_of_terms;  // of those that are sums over ranks: see Trace
 };
 
 // The engine's state, with a cache cut or padded with zeros to the node's length unless `whole`. A sliding

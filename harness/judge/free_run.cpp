@@ -101,8 +101,10 @@ bool FreeRun::tap(Stage stage, Matrix& value) {
       read_later_[{s.id, id}] = rows;
     if (node.kind != Node::eval) continue;
     if (engine != case_->tapped.end()) {
+      const Index seen = case_->window.has_last_only(stage) ? 1 : s.rows;
       drifts_[{s.id, {case_->window.index, stage}}] +=
-          ErrorSums::of(elements(engine->second.middleRows(s.first, s.rows)), elements(rows));
+          ErrorSums::of(elements(engine->second.middleRows(s.first + s.rows - seen, seen)),
+                        elements(rows.bottomRows(seen)));
     }
     if (case_->window.part <= Window::layer) {
       write(s.id, stage, rows);

@@ -42,10 +42,16 @@ class Lane : public reference::Taps, public reference::Edits {
 
   bool tap(Stage stage, Matrix& value) override {
     const auto engine = case_.tapped.find(stage);
-    const bool traced = engine != case_.tapped.end();
-    if (traced || stage == Stage::logits) hand_over({kEmpty, stage}, std::exchange(value, {}));
+    const bool traced = case_.has_every_row(stage);
+    if (case_.window.has_last_only(stage)) {
+      take_last_rows(stage, engine->second, value);
+    } else if (traced || stage == Stage::logits) {
+      hand_over({kEmpty, stage}, std::exchange(value, {}));
+    }
     if (stage == Stage::logits) return true;  // nothing follows, and a copy would be large
     if (traced) value = engine->second;
+    if (const auto sizes = case_.size_of_terms.find(stage); sizes != case_.size_of_terms.end())
+      add_rounding_of(stage, sizes->second.topRows(value.rows()), value);
     if (stage == before_last_) result_.before_last = value;
     const TensorId id{case_.window.index, stage};
     if (case_.evidence->schema.at(id).read_later) result_.read_later[id] = value;
@@ -70,7 +76,8 @@ class Lane : public reference::Taps, public reference::Edits {
   }
 
   bool wants(Stage stage) const override {
-    if (case_.tapped.contains(stage) || stage == options_.only) return true;
+    if (stage == options_.only) return true;
+    if (options_.only ? case_.has_every_row(stage) : case_.tapped.contains(stage)) return true;
     return !options_.only && (stage == Stage::logits || stage == before_last_ ||
                               case_.evidence->schema.at({case_.window.index, stage}).read_later);
   }
@@ -128,6 +135,24 @@ class Lane : public reference::Taps, public reference::Edits {
   }
 
  private:
+  // The earlier rows stay the lane's own, with its noise.
+  void take_last_rows(Stage stage, const Matrix& engine, Matrix& value) {
+    Matrix compared = Matrix::Zero(value.rows(), value.cols());
+    for (const Index row : case_.window.last_rows()) {
+      compared.row(row) = value.row(row);
+      value.row(row) = engine.row(row);
+      rounding_.stored(stage, elements(value.row(row)));  // as Pass does to a whole tensor that it is given
+    }
+    hand_over({kEmpty, stage}, std::move(compared));
+  }
+
+  // Gives `value` the error of rounding other values, of these sizes.
+  void add_rounding_of(Stage stage, const Matrix& sizes, Matrix& value) const {
+    Matrix rounded = sizes;
+    rounding_.stored(stage, elements(rounded));
+    value += rounded - sizes;
+  }
+
   // Gives the rows from `first` on the quantiser's noise.
   void quantise(Stage state, Matrix& cache, Index first) const {
     if (first >= cache.rows()) return;
@@ -141,9 +166,7 @@ class Lane : public reference::Taps, public reference::Edits {
     if (lane_ == 0) return;
     const Matrix sizes =
         std::numbers::sqrt2 * sizes_on_the_way(case_.arithmetics.of(state).cache.value(), cache);
-    Matrix rounded = sizes;
-    rounding_.stored(state, elements(rounded));
-    cache += rounded - sizes;
+    add_rounding_of(state, sizes, cache);
   }
 
   void hand_over(StateKey key, Matrix value) {
@@ -222,7 +245,7 @@ LaneResult run_noisy_lane(const Case& c, const ReplayOptions& options, int lane,
 
 Matrix Exact::product(Site site, const Linear& linear, const Matrix& x) {
   if (site.branch == Site::kUnshared) return Rounding::product(site, linear, x);
-  const bool traced = site.part.empty() && case_.tapped.contains(site.stage);
+  const bool traced = site.part.empty() && case_.has_every_row(site.stage);
   ProductNoise& noise = products[site];
   noise.skip = traced && options_.only && options_.only != site.stage;
   if (noise.skip) return Matrix::Zero(x.rows(), linear.outputs());
@@ -255,7 +278,8 @@ Matrix Exact::product(Site site, const Linear& linear, const Matrix& x) {
 
 std::optional<DType> Exact::traced_type(const Matrix& x) const {
   for (const auto& [stage, value] : case_.tapped) {
-    if (value.cols() == x.cols() && value == x) return case_.arithmetics.of(stage).type;
+    if (case_.is_given(stage) && value.cols() == x.cols() && value == x)
+      return case_.arithmetics.of(stage).type;
   }
   return std::nullopt;
 }

@@ -44,12 +44,12 @@ Check make_check(const Case& c, StateKey key, Matrix exact) {
 // Whether a later window starts from something that is not traced, and so needs it from every lane.
 bool hands_on_lanes(const Case& c, const LaneResult& exact) {
   for (const auto& [id, unused] : exact.read_later) {
-    if (!c.tapped.contains(id.stage)) return true;
+    if (!c.is_given(id.stage)) return true;
   }
-  if (c.window.part == Window::embed) return !c.tapped.contains(Stage::embed);
+  if (c.window.part == Window::embed) return !c.is_given(Stage::embed);
   if (c.window.part != Window::layer) return false;
   const Stage before_last = stage_before_last(c.evidence->schema, c.window.index).value_or(Stage::output);
-  return !(exact.untraced.empty() && c.tapped.contains(Stage::output) && c.tapped.contains(before_last));
+  return !(exact.untraced.empty() && c.is_given(Stage::output) && c.is_given(before_last));
 }
 
 // One check that does not is reason enough to go on. They are tried in groups that do not depend on the
@@ -95,12 +95,18 @@ void run_noisy_lanes(const Case& c, const ReplayOptions& options, Exact& exact, 
     if (may_stop && done < options.lanes && all_settle(spreads, options)) break;
   }
   parallel_for(std::ssize(spreads), [&](Index i) { spreads[i].finish(); });
+  for (Check& check : checks) {
+    const Stage stage = check.stage->id.stage;
+    if (const auto sizes = c.size_of_terms.find(stage); sizes != c.size_of_terms.end())
+      add_rounding_variance(c.arithmetics.of(stage).type, sizes->second.topRows(check.exact.rows()),
+                            check.variance);
+  }
 }
 
 void keep_outputs(const Case& c, std::vector<LaneResult>& lanes, Replay& out) {
   const auto rows_of = [&](const std::function<const Matrix&(const LaneResult&)>& pick, Stage stage,
                            const Segment& segment) {
-    std::vector<Matrix> rows(c.tapped.contains(stage) ? 1 : lanes.size());
+    std::vector<Matrix> rows(c.is_given(stage) ? 1 : lanes.size());
     for (size_t i = 0; i < rows.size(); ++i) rows[i] = pick(lanes[i]).middleRows(segment.first, segment.rows);
     return carry(std::move(rows));
   };

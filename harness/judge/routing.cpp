@@ -6,6 +6,7 @@
 #include <numeric>
 #include <random>
 #include <set>
+#include <utility>
 
 #include "harness/judge/comparison.h"
 #include "harness/judge/lane.h"
@@ -29,13 +30,14 @@ struct Witness {
   bool is_linear;  // in the branches
 };
 
-std::optional<Witness> witness_of(const Case& c, const StageInfo& choice) {
+std::optional<Witness> witness_of(const Case& c, const StageInfo& choice, bool of_every_row) {
   std::set<TensorId> reached{choice.id};
   bool bends = false;
   for (const StageInfo& stage : c.evidence->schema.layer(c.window.index)) {
     if (std::ranges::none_of(stage.inputs, [&](TensorId id) { return reached.contains(id); })) continue;
     bends = bends || stage.bends;
-    if (c.tapped.contains(stage.id.stage)) return Witness{stage.id.stage, !bends};
+    if (of_every_row ? c.has_every_row(stage.id.stage) : c.tapped.contains(stage.id.stage))
+      return Witness{stage.id.stage, !bends};
     reached.insert(stage.id);
   }
   return std::nullopt;
@@ -122,16 +124,18 @@ Router::Router(const Case& c, const ReplayOptions& options) : case_(c), options_
   chooser_.route = [this](int lane, const Matrix& scores, Routing& routing) {
     return lane == 0 ? route_exactly(scores, routing) : route_noisily(lane, routing);
   };
-  if (c.tapped.contains(stage_->id.stage) || c.window.rows() == 0) return;
+  if (c.has_every_row(stage_->id.stage) || c.window.rows() == 0) return;
   if (options.near_ties) variance_ = options.near_ties->of_router;
   if (options.lanes > 0) measure_scores();
-  const auto witness = witness_of(c, *stage_);
-  if (!witness || variance_.size() == 0) return;
-  if (witness->is_linear) {
-    fit_to(witness->stage);
-  } else {
-    fit_by_trial(witness->stage);
-  }
+  if (variance_.size() == 0) return;
+  const auto fit = [&](const Witness& witness) {
+    witness.is_linear ? fit_to(witness.stage) : fit_by_trial(witness.stage);
+    return std::exchange(fitted_, std::nullopt);
+  };
+  // A tensor that has only its last rows is a witness for those alone.
+  const auto nearest = witness_of(c, *stage_, false), whole = witness_of(c, *stage_, true);
+  if (nearest && c.window.has_last_only(nearest->stage)) fitted_last_ = fit(*nearest);
+  if (whole) fitted_ = fit(*whole);
 }
 
 // A choice is made either by the router's logits, or by scores that are a stage between the two.
@@ -139,7 +143,7 @@ void Router::measure_scores() {
   const Stage source = stage_->inputs.at(0).stage;
   const bool by_logits = stage_->inputs.size() == 1;
   Matrix exact_scores;
-  if (const auto traced = case_.tapped.find(source); traced != case_.tapped.end()) {
+  if (const auto traced = case_.tapped.find(source); case_.is_given(source)) {
     exact_scores = traced->second;
     variance_ = rounding_variance(case_.arithmetics.of(source).type, exact_scores);
   } else {
@@ -348,8 +352,16 @@ void Router::fit_by_trial(Stage witness) {
 
 void Router::route_exactly(const Matrix& scores, Routing& routing) {
   scores_ = scores;
-  if (const auto traced = case_.tapped.find(stage_->id.stage); traced != case_.tapped.end()) {
-    take_traced(traced->second, scores, routing);
+  const Stage choice = stage_->id.stage;
+  std::optional<Routing> of_last_rows;
+  if (case_.window.has_last_only(choice)) {
+    take_traced(case_.tapped.at(choice), scores, of_last_rows.emplace(routing));
+  } else if (fitted_last_) {
+    of_last_rows.emplace().taken = *fitted_last_;
+    of_last_rows->evaluated = *fitted_last_;
+  }
+  if (case_.has_every_row(choice)) {
+    take_traced(case_.tapped.at(choice), scores, routing);
   } else if (fitted_) {
     routing.evaluated = routing.taken = *fitted_;
   } else if (variance_.size() > 0 && options_.lanes > 0) {
@@ -359,6 +371,11 @@ void Router::route_exactly(const Matrix& scores, Routing& routing) {
     for (Index t = 0; t < scores.rows(); ++t) {
       if (open.row(t).any()) turns_[t] = take_turns(routing.taken.row(t), flagged(scores, open, t), random);
     }
+  }
+  for (const Index t : of_last_rows ? case_.window.last_rows() : std::vector<Index>()) {
+    routing.taken.row(t) = of_last_rows->taken.row(t);
+    routing.evaluated.row(t) = of_last_rows->evaluated.row(t);
+    turns_.erase(t);
   }
   exact_ = routing;
 }
@@ -390,7 +407,10 @@ std::string Router::fault_in_choice(const std::vector<Index>& columns, Index row
 std::map<Index, std::string> Router::wrong_choices() {
   std::map<Index, std::string> wrong;
   const reference::Groups groups = exact_.groups;
+  std::vector<bool> is_traced(case_.window.rows(), case_.has_every_row(stage_->id.stage));
+  for (const Index t : case_.window.last_rows()) is_traced[t] = true;
   for (Index t = 0; t < scores_.rows(); ++t) {
+    if (!is_traced[t]) continue;
     const std::vector<Index> best = groups.ranking_within(groups.best(scores_, t), scores_, t);
     if (std::ranges::all_of(std::span(best).first(exact_.count), [&](Index e) { return exact_.taken(t, e); }))
       continue;

@@ -47,7 +47,7 @@ class Router {
   const StageInfo* stage_ = nullptr;
   Chooser chooser_;
   Matrix scores_, variance_;
-  std::optional<Flags> fitted_;
+  std::optional<Flags> fitted_, fitted_last_;  // the latter holds for the last row of each span
   reference::Routing exact_;
   std::map<Index, std::vector<Flags>> turns_;  // by row in doubt: its choice in each of kLanes lanes
 };

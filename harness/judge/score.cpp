@@ -26,6 +26,9 @@ std::pair<Index, Index> copied_rows(const Case& c, const NodeRows& part) {
   // A wider copy may have been made from more bits than its source showed.
   const bool from_source =
       stage.source && evidence.has(part.node, *stage.source) &&
+      evidence.rows(part.node, *stage.source) >=
+          (stage.is_state() ? node.rows() : evidence.rows(part.node, stage.id)) &&
+      !evidence.trace.is_sum(*stage.source) && !evidence.trace.is_sum(stage.id) &&
       holds(c.arithmetics.of(stage.source->stage).type, c.arithmetics.of(stage.id.stage).type);
   const bool from_parent = node.parent == kEmpty || evidence.has(node.parent, stage.id);
   Index kept = 0;  // rows from before this step
@@ -153,7 +156,8 @@ Comparison compare_noise(const Case& c, const NodeRows& part) {
     result.score = result.mean_square = NAN;
     return result;
   }
-  result.mean_square = sums.z2 / static_cast<double>(engine.size());
+  const Index seen = c.window.has_last_only(result.id.stage) ? part.check.stage->width() : std::ssize(engine);
+  result.mean_square = sums.z2 / static_cast<double>(seen);
   result.score = std::max(std::sqrt(sums.worst_head_z2 / static_cast<double>(head)),
                           std::sqrt(sums.worst_z2) / kLoneElementFactor);
   if (part.check.factor_variance.size() > 0) result.score = std::max(result.score, common_factor_score(part));

@@ -22,8 +22,12 @@ class Cutter {
   void add(Window::Part part, Span span, const std::vector<Stage>& tapped, int64_t values,
            int64_t shared = 0) {
     const Phase phase = evidence_.phase(span.node);
+    std::vector<Stage> last_only = tapped;
+    std::erase_if(last_only, [&](Stage stage) {
+      return evidence_.rows(span.node, {index_, stage}) >= span.rows;
+    });
     if (windows.empty() || values_ + values - shared > kWindowValues ||
-        !fits(windows.back(), part, span, tapped)) {
+        !fits(windows.back(), part, span, tapped, last_only)) {
       windows.push_back({part, index_});
       values_ = shared = 0;
       span.joined = false;
@@ -32,6 +36,7 @@ class Cutter {
     if (span.rows > 0 && window.rows() == 0) {
       window.phase = phase;
       window.tapped = tapped;
+      window.last_only = std::move(last_only);
     }
     window.spans.push_back(span);
     values_ += values - shared;
@@ -40,9 +45,10 @@ class Cutter {
   std::vector<Window> windows;
 
  private:
-  bool fits(const Window& window, Window::Part part, Span span, const std::vector<Stage>& tapped) const {
+  bool fits(const Window& window, Window::Part part, Span span, const std::vector<Stage>& tapped,
+            const std::vector<Stage>& last_only) const {
     if (span.rows == 0 || window.rows() == 0) return true;
-    return window.part == part && window.tapped == tapped &&
+    return window.part == part && window.tapped == tapped && window.last_only == last_only &&
            evidence_.arithmetics(window.phase, index_) ==
                evidence_.arithmetics(evidence_.phase(span.node), index_);
   }
@@ -77,11 +83,42 @@ std::vector<Window> cut_nodes(const Evidence& evidence, Window::Part part, int i
   return std::move(cutter.windows);
 }
 
+Matrix rows_from(const Evidence& evidence, const Window& window, Stage stage,
+                 const std::function<Tensor(const TensorKey&)>& read) {
+  const TensorId id{window.index, stage};
+  const Index width = evidence.schema.at(id).width();
+  Matrix all(window.rows(), width);
+  Index next = 0;
+  for (const Span& span : window.spans) {
+    if (span.rows == 0) continue;
+    const Tensor tensor = read(evidence.key(span.node, id));
+    const TensorView rows{tensor.dtype, {evidence.rows(span.node, id), width}, tensor.bytes};
+    // The span's first row, among the tensor's. It is negative where only the last row is there.
+    const Index first = span.first - (evidence.history()[span.node].rows() - rows.rows());
+    const Index lacking = std::max<Index>(0, -first);
+    all.middleRows(next, lacking).setZero();
+    decode(rows.dtype, rows.slice_rows(first + lacking, span.rows - lacking).bytes,
+           reference::elements(all.middleRows(next + lacking, span.rows - lacking)));
+    next += span.rows;
+  }
+  return all;
+}
+
 }  // namespace
 
 Index Window::rows() const {
   return std::transform_reduce(spans.begin(), spans.end(), Index{0}, std::plus(),
                                [](const Span& span) { return span.rows; });
+}
+
+std::vector<Index> Window::last_rows() const {
+  std::vector<Index> all;
+  Index end = 0;
+  for (const Span& span : spans) {
+    end += span.rows;
+    if (span.rows > 0) all.push_back(end - 1);
+  }
+  return all;
 }
 
 std::span<const Span> Window::run_ending_in(int node) const {
@@ -181,22 +218,13 @@ std::vector<Window> head_windows(const Evidence& evidence, bool last_rows) {
 }
 
 Matrix read_rows(const Evidence& evidence, const Window& window, Stage stage) {
-  const TensorId id{window.index, stage};
-  const Index width = evidence.schema.at(id).width();
-  Matrix all(window.rows(), width);
   const auto reader = evidence.trace.reader();
-  Index next = 0;
-  for (const Span& span : window.spans) {
-    if (span.rows == 0) continue;
-    const Tensor tensor = reader->read(evidence.key(span.node, id));
-    const TensorView rows{tensor.dtype, {evidence.rows(span.node, id), width}, tensor.bytes};
-    const Index missing =
-        evidence.history()[span.node].rows() - rows.rows();  // where only the last row is there
-    decode(rows.dtype, rows.slice_rows(span.first - missing, span.rows).bytes,
-           reference::elements(all.middleRows(next, span.rows)));
-    next += span.rows;
-  }
-  return all;
+  return rows_from(evidence, window, stage, [&](const TensorKey& key) { return reader->read(key); });
+}
+
+Matrix read_size_of_terms(const Evidence& evidence, const Window& window, Stage stage) {
+  return rows_from(evidence, window, stage,
+                   [&](const TensorKey& key) { return evidence.trace.size_of_terms(key); });
 }
 
 std::vector<int> last_uses(const History& history) {

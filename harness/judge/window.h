@@ -26,10 +26,13 @@ struct Window {
   Part part = layer;
   int index = kNoLayer;  // of the layer
   Phase phase = Phase::unknown;
-  std::vector<Stage> tapped;  // the activations that the trace has, for every row of the window
+  std::vector<Stage> tapped;  // the activations that the trace has, for each span of the window
   std::vector<Span> spans;
+  std::vector<Stage> last_only;  // those of `tapped` that have only the last row of each span
 
   Index rows() const;
+  bool has_last_only(Stage stage) const { return std::ranges::count(last_only, stage) > 0; }
+  std::vector<Index> last_rows() const;  // of each span that has any
   // The layer whose output the window starts from; kNoLayer if there is none.
   int layer_before(const Schema& schema) const {
     return part == embed ? kNoLayer : (part == layer ? index : schema.layers()) - 1;
@@ -49,8 +52,11 @@ std::vector<Window> without_joins(const Evidence& evidence, const Window& window
 // The rows whose final norm or logits are traced or chose a token, and the last of each eval if asked.
 std::vector<Window> head_windows(const Evidence& evidence, bool last_rows);
 
-// The engine's rows of a tapped activation. Any thread may call it.
+// The engine's rows of a tapped activation, with zeros for those that the trace lacks. Any thread may call
+// it.
 Matrix read_rows(const Evidence& evidence, const Window& window, Stage stage);
+// The same rows of Trace::size_of_terms.
+Matrix read_size_of_terms(const Evidence& evidence, const Window& window, Stage stage);
 
 // For each node, the last node that starts from it, or itself. After that its state is not needed.
 std::vector<int> last_uses(const History& history);

@@ -141,9 +141,11 @@ class PageData {
       data["moment"] = finding.moment.value_or(alike - result.moments.begin());
     if (finding.tensor) data["name"] = indices_.at(*finding.tensor);
     data["step"] = finding.step;
-    data["during"] = one_line(finding.during);
+    data["during"] =
+        one_line(finding.during) + (finding.ranks.empty() ? "" : ", on " + numbered("rank", finding.ranks));
     data["cause"] = name_of(finding.cause);
-    data["message"] = one_line(finding.message);
+    data["message"] = one_line(finding.message) +
+                      (finding.layers.size() > 1 ? "; the same in " + numbered("layer", finding.layers) : "");
     data["score"] = finding.score ? three_digits(*finding.score) : "";
     return data;
   }

@@ -119,7 +119,8 @@ Json to_json(const EngineFacts& engine) {
           {"kernels", engine.kernels},
           {"precision", Json::parse(engine.precision)},
           {"conventions", engine.conventions},
-          {"fault", or_null(engine.fault)}};
+          {"fault", or_null(engine.fault)},
+          {"ranks", {{"tp_size", engine.tensor_ranks}, {"pp_size", engine.pipeline_stages}}}};
 }
 
 Json to_json(const std::string& scenario, const Finding& finding) {
@@ -138,7 +139,11 @@ Json to_json(const std::string& scenario, const Finding& finding) {
           {"sites", finding.sites},
           {"source", or_null(finding.source)},
           {"extent", or_null(finding.extent)},
-          {"span", span_json(finding)}};
+          {"span", span_json(finding)},
+          {"unseen", or_null(finding.unseen)},
+          {"layers", finding.layers},
+          {"ranks", finding.ranks},
+          {"mapping", finding.mapping.empty() ? Json() : Json::parse(finding.mapping)}};
 }
 
 std::string to_json_text(const Report& report, size_t most_tensors) {

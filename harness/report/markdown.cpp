@@ -72,8 +72,10 @@ std::string divergence_section(const Report& report) {
   for (const ScenarioResult& s : report.scenarios) {
     for (const Finding* f : divergences_of(s)) {
       if (++count > kListedDivergences) continue;
-      rows += table_row({conclusion_of(report, s, *f).headline, f->score ? three_digits(*f->score) : "",
-                         std::string(name_of(f->cause)), printable(f->message)});
+      const std::string layers = f->layers.size() > 1 ? "; the same in " + numbered("layer", f->layers) : "";
+      rows +=
+          table_row({conclusion_of(report, s, *f).headline + layers, f->score ? three_digits(*f->score) : "",
+                     std::string(name_of(f->cause)), printable(f->message)});
     }
   }
   if (count < 2) return {};

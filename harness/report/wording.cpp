@@ -185,6 +185,9 @@ Conclusion conclusion_of(const Report& report, const ScenarioResult& result, con
                             (finding.cause == Cause::unexplained || finding.cause == Cause::undiagnosed)
                         ? Fact{"differs", finding.message}
                         : Fact{"cause", fmt::format("{}: {}", name_of(finding.cause), finding.message)});
+  if (!finding.mapping.empty()) c.facts.push_back({"mapping", finding.mapping});
+  if (finding.layers.size() > 1)
+    c.facts.push_back({"layers", "the same mistake is in " + numbered("layer", finding.layers)});
   if (!finding.source.empty()) c.facts.push_back({"source", finding.source});
   const std::string where = finding.extent.empty() ? "" : "in " + finding.extent;
   if (finding.score && std::isfinite(*finding.score)) {
@@ -198,11 +201,15 @@ Conclusion conclusion_of(const Report& report, const ScenarioResult& result, con
                                            name_of(finding.untapped.front()), finding.untapped.size())});
     c.facts.push_back({"next", "tap " + tap_list(finding.next_taps)});
   }
+  if (!finding.unseen.empty()) c.facts.push_back({"unseen", finding.unseen});
   return c;
 }
 
 std::string outline_of(const Report& report, const ScenarioResult& result) {
-  if (result.first) return fmt::format("{}: {}", place_of(*result.first), name_of(result.first->cause));
+  if (const auto& first = result.first) {
+    return fmt::format("{}: {}{}", place_of(*first), name_of(first->cause),
+                       first->layers.size() > 1 ? ", in " + numbered("layer", first->layers) : "");
+  }
   if (result.verdict != Verdict::pass) return result.reason;
   if (!result.worst) return fmt::format("{} tensors are {}", result.compared, passing(report));
   return fmt::format("{} tensors, worst score {:.2f}", result.compared, result.worst->value);
@@ -214,17 +221,37 @@ std::string describe(const EngineFacts& engine) {
   if (engine.kernels == "emulated") where = "kernels were emulated, not run on a GPU";
   if (engine.kernels == "cpu") where = "ran on the CPU";
   if (!engine.device.empty() && engine.device != "CPU") where += fmt::format(" ({})", engine.device);
-  return fmt::format("{}, {}{}; {}", engine.name, engine.activations,
+  std::string ranks;
+  if (engine.tensor_ranks > 1) ranks += fmt::format(", {} tensor-parallel ranks", engine.tensor_ranks);
+  if (engine.pipeline_stages > 1)
+    ranks +=
+        fmt::format("{} {} pipeline stages", ranks.empty() ? "," : " in each of", engine.pipeline_stages);
+  return fmt::format("{}, {}{}{}; {}", engine.name, engine.activations, ranks,
                      engine.fault.empty() ? "" : ", with the fault " + engine.fault, where);
 }
 
 std::string place_of(const Finding& finding) {
   std::string place = fmt::format("step {}", finding.step);
   if (!finding.during.empty()) place += fmt::format(" ({})", finding.during);
-  if (!finding.tensor) return place;
+  if (!finding.tensor)
+    return finding.ranks.empty() ? place : place + ", on " + numbered("rank", finding.ranks);
   if (finding.tensor->layer != kNoLayer) place += fmt::format(", layer {}", finding.tensor->layer);
   if (!finding.mixer.empty()) place += fmt::format(" ({})", finding.mixer);
-  return fmt::format("{}, {}", place, name_of(finding.tensor->stage));
+  place += fmt::format(", {}", name_of(finding.tensor->stage));
+  return finding.ranks.empty() ? place : place + ", on " + numbered("rank", finding.ranks);
+}
+
+std::string numbered(std::string_view noun, const std::vector<int>& numbers) {
+  std::vector<std::string> runs;
+  for (size_t first = 0, end = 0; first < numbers.size(); first = end) {
+    for (end = first + 1; end < numbers.size() && numbers[end] == numbers[end - 1] + 1;) ++end;
+    if (end - first < 3) end = first + 1;
+    runs.push_back(end - first == 1 ? std::to_string(numbers[first])
+                                    : fmt::format("{} to {}", numbers[first], numbers[end - 1]));
+  }
+  if (runs.size() < 2)
+    return fmt::format("{}{} {}", noun, numbers.size() > 1 ? "s" : "", fmt::join(runs, ""));
+  return fmt::format("{}s {} and {}", noun, fmt::join(runs.begin(), runs.end() - 1, ", "), runs.back());
 }
 
 std::string three_digits(double value) {

@@ -25,7 +25,8 @@ Conclusion conclusion_of(const Report& report, const ScenarioResult& result, con
 std::string outline_of(const Report& report, const ScenarioResult& result);  // for a list of scenarios
 std::string describe(const EngineFacts& engine);                             // says where the kernels ran
 std::string place_of(const Finding& finding);  // "step 2 (decode, position 22), layer 1 (attention), output"
-std::string three_digits(double value);        // "214", "0.0312", "1.5e-07", "NaN", "inf"
+std::string numbered(std::string_view noun, const std::vector<int>& numbers);  // "layers 0 to 5, 7 and 9"
+std::string three_digits(double value);  // "214", "0.0312", "1.5e-07", "NaN", "inf"
 
 // `first`, then the other independent divergences.
 std::vector<const Finding*> divergences_of(const ScenarioResult& result);

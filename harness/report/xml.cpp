@@ -61,7 +61,8 @@ std::vector<TestCase> cases_of(const Report& report, const ScenarioResult& resul
             fmt::format("{} at step {}, with score {}; {} of {} tensors diverged", name_of(layer.shown->id),
                         layer.step, three_digits(layer.shown->score), layer.diverged, layer.compared)};
     for (const Finding* finding : divergences_of(result)) {
-      if (finding->tensor && summary_row(*finding->tensor, layers) == row)
+      if ((finding->tensor && summary_row(*finding->tensor, layers) == row) ||
+          std::ranges::count(finding->layers, row - 1) > 0)
         test.body += finding_lines(report, result, *finding);
     }
   }

@@ -38,6 +38,7 @@ struct Finding {
   std::vector<int> layers;    // all that have this same mistake, if there are several
   std::vector<int> ranks;     // of a parallel engine, those at fault
   std::string mapping;        // JSON: the engine's own layout, under which the tensor passes
+  std::string unseen;         // rows before it that were not tapped, and may hold the bug
 };
 
 // One sequence after one event: a column of the map. Most steps have one; a batch or a generate has more.
@@ -95,6 +96,7 @@ struct EngineFacts {
   std::string activations;
   std::string fault;
   std::vector<std::string> conventions;  // that the judge replayed
+  int tensor_ranks = 1, pipeline_stages = 1;
 };
 
 struct Coverage {

@@ -38,6 +38,34 @@ int tokens_of(const Op& op, int seq) {
   return op.kind == OpKind::eval && piece != op.pieces.end() ? static_cast<int>(piece->tokens.size()) : 0;
 }
 
+bool flag_at(const nlohmann::json& object, const char* key, const std::string& origin) {
+  const nlohmann::json flag = object.value(key, nlohmann::json(false));
+  if (!flag.is_boolean()) throw InputError(origin, fmt::format("\"{}\" must be true or false", key));
+  return flag;
+}
+
+Rank rank_from_json(const nlohmann::json& given, const std::string& origin) {
+  constexpr int kMostRanks = 1024;  // of either kind
+  require_keys(given, {"tp", "tp_size", "pp", "pp_size"}, origin);
+  const auto place = [&](const std::string& key) {
+    const std::string of_size = key + "_size";
+    if (given.contains(key) != given.contains(of_size))
+      throw InputError(origin, fmt::format("give both \"{}\" and \"{}\", or neither", key, of_size));
+    if (!given.contains(key)) return std::pair(0, 1);
+    const int index = count_at(given, key, origin), size = count_at(given, of_size, origin);
+    if (index >= size || size > kMostRanks) {
+      throw InputError(origin,
+                       fmt::format("\"{}\" counts from 0 and must be under \"{}\", which is at most {}", key,
+                                   of_size, kMostRanks));
+    }
+    return std::pair(index, size);
+  };
+  Rank rank;
+  std::tie(rank.tp, rank.tp_size) = place("tp");
+  std::tie(rank.pp, rank.pp_size) = place("pp");
+  return rank;
+}
+
 std::vector<StoredArray> list_arrays(const fs::path& file) {
   if (file.extension() == ".safetensors") return list_safetensors(file);
   if (file.extension() == ".npz") return list_npz(file);
@@ -84,7 +112,8 @@ class DumpFolder : public Trace {
       throw InputError(
           path, fmt::format("format \"{}\" is not known; this release reads {}", printable(format), kFormat));
     }
-    require_keys(manifest, {"format", "engine", "device", "precision", "conventions", "unfinished", "steps"},
+    require_keys(manifest,
+                 {"format", "engine", "device", "precision", "conventions", "rank", "unfinished", "steps"},
                  path);
     if (!manifest.contains("precision")) throw InputError(path, "\"precision\" is missing");
     header_.engine = manifest.contains("engine") ? text_at(manifest, "engine", path) : "unnamed engine";
@@ -94,13 +123,20 @@ class DumpFolder : public Trace {
     header_.conventions = conventions_at(manifest, path);
     header_.scenario = fs::canonical(folder_).filename();
 
-    for (const auto& step : steps_at(manifest, path)) {
-      header_.events.push_back(event_from_json(step, fmt::format("{}: step {}", path, header_.steps)));
-      header_.events.back().step = header_.steps++;
+    if (manifest.contains("rank")) header_.rank = rank_from_json(manifest["rank"], path + ": rank");
+
+    for (nlohmann::json entry : steps_at(manifest, path)) {
+      const std::string origin = fmt::format("{}: step {}", path, header_.events.size());
+      const bool inner = entry.is_object() && flag_at(entry, "inner", origin);
+      if (entry.is_object()) entry.erase("inner");
+      Event& event = header_.events.emplace_back(event_from_json(entry, origin));
+      event.step = header_.steps;
+      event.inner = inner;
+      if (!inner) ++header_.steps;
     }
-    const nlohmann::json unfinished = manifest.value("unfinished", nlohmann::json(false));
-    if (!unfinished.is_boolean()) throw InputError(path, "\"unfinished\" must be true or false");
-    if (unfinished.get<bool>()) ++header_.steps;  // a planned step that never came makes the trace partial
+    // A planned step that never came makes the trace partial.
+    if (flag_at(manifest, "unfinished", path) || (!header_.events.empty() && header_.events.back().inner))
+      ++header_.steps;
   }
 
   void add_file(int step, const fs::path& file, const Mapping& mapping, const Schema* table) {

@@ -81,8 +81,12 @@ const StageInfo& stage_named(const std::string& name, const Schema& table) {
 
 int64_t checked_rows(const StageInfo& stage, const Shape& shape, int tokens) {
   const int64_t rows = element_count(shape) / stage.width();
+  // A part of every row, such as one rank's, may have as many values as one whole row.
+  const Shape axes = without_ones(shape);
+  const bool in_head =
+      stage.in_head || stage.id.stage == Stage::final_norm || stage.id.stage == Stage::logits;
   const bool last_row_only =
-      (stage.in_head || stage.id.stage == Stage::final_norm || stage.id.stage == Stage::logits) && rows == 1;
+      !stage.is_state() && rows == 1 && (in_head || axes.size() <= 1 || axes == without_ones(stage.row));
   Shape expected = stage.row;
   expected.insert(expected.begin(), stage.is_state() ? stage.rows : tokens);
   if (stage.kind == StageKind::cache || last_row_only) expected[0] = rows;
@@ -92,7 +96,7 @@ int64_t checked_rows(const StageInfo& stage, const Shape& shape, int tokens) {
                      " is an activation, but the step evaluates no tokens of its sequence");
   }
   // A state with the right axes in another order would flatten to nonsense.
-  const Shape axes = without_ones(shape), expected_axes = without_ones(expected);
+  const Shape expected_axes = without_ones(expected);
   const bool reordered = stage.is_state() && axes.size() == expected_axes.size() && axes != expected_axes;
   if (reordered || element_count(shape) != element_count(expected)) {
     throw InputError(fmt::format("{} has shape {}, where [{}] = {} is expected", name_of(stage.id),

@@ -28,6 +28,12 @@ struct SecondRun {
   std::string doubt;  // why it showed nothing either way
 };
 
+// One process of a parallel engine. Each of the pipeline's stages has `tp_size` tensor-parallel ranks.
+struct Rank {
+  int tp = 0, tp_size = 1;
+  int pp = 0, pp_size = 1;
+};
+
 struct TraceHeader {
   std::string engine;
   std::string device;   // empty if not known
@@ -40,7 +46,8 @@ struct TraceHeader {
   std::vector<Event> events;
   std::optional<Failure> failure;
   SecondRun second_run;
-  Schema schema;  // empty in a dump, and in a trace of release 0.1.0
+  Schema schema;             // empty in a dump, and in a trace of release 0.1.0
+  std::optional<Rank> rank;  // if a dump's manifest gives it
 
   bool is_partial() const {
     return failure || events.empty() || events.back().step + 1 < steps || events.back().inner;
@@ -86,6 +93,12 @@ class Trace {
   // The file that holds an event's tensors, or with no event, the steps.
   virtual std::filesystem::path file(std::optional<int> event = {}) const = 0;
 
+  // Whether an activation is the exact sum of what several ranks hold, which the engine rounds as it adds.
+  virtual bool is_sum(TensorId) const { return false; }
+  // For each element of such a sum, a value whose one rounding errs as much as all of those do. Any thread
+  // may call it.
+  virtual Tensor size_of_terms(const TensorKey&) const { return {}; }
+
  protected:
   TraceHeader header_;
   std::map<TensorKey, Shape> shapes_;
@@ -127,8 +140,8 @@ const StageInfo& stage_named(const std::string& name, const Schema& table);
 
 Shape without_ones(Shape shape);
 
-// How many rows a tensor has. Throws InputError, naming only the tensor and the cause, if the shape cannot
-// be that stage's after a piece of `tokens` tokens.
+// How many rows a tensor has: an activation may have only its last. Throws InputError, naming only the tensor
+// and the cause, if the shape cannot be that stage's after a piece of `tokens` tokens.
 int64_t checked_rows(const StageInfo& stage, const Shape& shape, int tokens);
 
 }  // namespace firstdiff

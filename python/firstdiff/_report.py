@@ -34,6 +34,10 @@ class Finding:
     candidates: list[str]  # for the cause "unexplained": those that the taps cannot separate
     sites: list[str]  # the places that fit the cause equally well
     source: str | None  # under a PyTorch reference, the line of the model that the engine departs from
+    layers: list[int]  # all that have this same mistake, if there are several
+    ranks: list[int]  # of a parallel engine, those at fault
+    mapping: dict[str, Any] | None  # the engine's own layout, under which the tensor passes
+    unseen: str | None  # earlier rows that were not tapped, and may hold the bug
 
 
 @dataclass(frozen=True, kw_only=True)
