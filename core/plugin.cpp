@@ -1,6 +1,7 @@
 #include "core/plugin.h"
 
 #include <algorithm>
+#include <cstddef>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -147,7 +148,9 @@ AbiOp::AbiOp(const Op& op) {
          .tokens = tokens_.data(),
          .stops = static_cast<int32_t>(op.stop.size()),
          .stop_tokens = op.stop.data(),
-         .name = op.name.empty() ? nullptr : op.name.c_str()};
+         .name = op.name.empty() ? nullptr : op.name.c_str(),
+         .pad_side = op.padding.side,
+         .pad_width = op.padding.width};
 }
 
 Op from_abi(const fd_op& op) {
@@ -162,6 +165,8 @@ Op from_abi(const fd_op& op) {
   }
   result.stop.assign(op.stop_tokens, op.stop_tokens + op.stops);
   if (op.name) result.name = op.name;
+  if (op.size >= offsetof(fd_op, pad_width) + sizeof(op.pad_width) && op.pad_side != FD_PAD_NONE)
+    result.padding = {op.pad_side == FD_PAD_LEFT ? Padding::left : Padding::right, op.pad_width};
   return result;
 }
 

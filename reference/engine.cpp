@@ -52,7 +52,7 @@ class ReferenceEngine : public Engine {
   EngineInfo info() const override {
     return {"reference", "CPU", FD_ON_CPU, R"({"activations": "f64"})",
             FD_CAN_SEQUENCES | FD_CAN_BATCH | FD_CAN_RESET | FD_CAN_FORK | FD_CAN_SNAPSHOT | FD_CAN_ROLLBACK |
-                FD_CAN_GENERATE};
+                FD_CAN_GENERATE | FD_CAN_PAD_LEFT | FD_CAN_PAD_RIGHT};
   }
 
   void apply(const Op& op, Sink& sink) override {

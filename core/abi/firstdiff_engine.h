@@ -47,8 +47,12 @@ typedef enum fd_capability {
   FD_CAN_GENERATE = 1 << 6,
   /* The plugin finds its tensors in an engine that knows nothing of it. So a tensor with an impossible name
    * or shape counts as FD_ADAPTER_ERROR. */
-  FD_IS_ADAPTER = 1 << 7
+  FD_IS_ADAPTER = 1 << 7,
+  FD_CAN_PAD_LEFT = 1 << 8, /* an eval of one piece or several, with that fd_op.pad_side */
+  FD_CAN_PAD_RIGHT = 1 << 9
 } fd_capability;
+
+typedef enum fd_pad_side { FD_PAD_NONE = 0, FD_PAD_LEFT = 1, FD_PAD_RIGHT = 2 } fd_pad_side;
 
 typedef enum fd_kernels { FD_ON_CPU = 0, FD_ON_GPU = 1, FD_EMULATED = 2 } fd_kernels;
 
@@ -90,6 +94,10 @@ typedef struct fd_op {
   int32_t stops; /* generate ends with the first of these tokens that it produces */
   const int32_t* stop_tokens;
   const char* name; /* of a forward pass inside generate, or NULL */
+  /* A padded eval: the engine fills each piece up to pad_width, on that side, with tokens of its own choice.
+   * They must change nothing, and no tensor that it sends has a row for them. `did` does not read these. */
+  int32_t pad_side; /* fd_pad_side */
+  int32_t pad_width;
 } fd_op;
 
 /* Dense and row-major, in host memory. An activation has one row per token of its piece, in any shape that

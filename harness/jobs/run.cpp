@@ -93,8 +93,11 @@ class Runs {
     if (engine.name.empty() || recording.header.kernels != "unknown")
       engine = engine_facts(model_, recording.header, "engine " + recording.header.engine, options_.check,
                             launcher_.options().fault);
-    if (!recording.skipped.empty())
-      return {scenario.name, Verdict::skipped, recording.skipped, recording.header.steps};
+    if (!recording.skipped.empty()) {
+      ScenarioResult skipped{scenario.name, Verdict::skipped, recording.skipped, recording.header.steps};
+      skipped.required = !has_padding(scenario);  // An engine that packs its batches lacks nothing.
+      return skipped;
+    }
 
     const auto trace = open_hdf5_trace(folder / kCandidate, true);
     std::optional<CapturedSink> reference;

@@ -84,6 +84,9 @@ class Shrinker {
               [&](Op& o, int size) { o.pieces[piece].tokens.resize(size); });
     }
     if (op()) lower(step, op()->count, [](Op& o, int count) { o.count = count; });
+    if (op() && op()->padding.side != Padding::none &&
+        !consider([&](Scenario& s) { s.steps[step].padding = {}; }))
+      lower(step, op()->padding.width, [](Op& o, int width) { o.padding.width = width; });
     if (op() && !op()->stop.empty()) consider([&](Scenario& s) { s.steps[step].stop.clear(); });
   }
 

@@ -37,7 +37,8 @@ TestCase verdict_case(const Report& report, const ScenarioResult& result) {
   TestCase test{"verdict", result.verdict, std::string(name_of(result.verdict)), outline_of(report, result)};
   // A skip that makes the whole run inconclusive must not look like success.
   const auto is_skipped = [](const ScenarioResult& s) { return s.verdict == Verdict::skipped; };
-  if (is_skipped(result) && (report.require_all || std::ranges::all_of(report.scenarios, is_skipped)))
+  if (is_skipped(result) &&
+      ((report.require_all && result.required) || std::ranges::all_of(report.scenarios, is_skipped)))
     test.verdict = Verdict::inconclusive;
   if (result.first) {
     test.type = name_of(result.first->cause);

@@ -13,6 +13,10 @@ std::string describe_event(const Event& event, const Node& node) {
     what = node.rows() == 1 ? fmt::format("decode, position {}", node.position)
                             : fmt::format("prefill, positions {} to {}", node.position, node.length() - 1);
     if (event.op.pieces.size() > 1) what = "batched " + what;
+    if (const int pads = event.op.padding.width - node.rows(); pads > 0) {
+      what += fmt::format(", {} {} pad{}", event.op.padding.side == Padding::left ? "after" : "before", pads,
+                          pads == 1 ? "" : "s");
+    }
   }
   if (event.inner)
     what = event.op.name.empty() ? "generate: " + what

@@ -41,8 +41,10 @@ std::string Report::reason() const {
   const auto skipped = std::ranges::count(scenarios, Verdict::skipped, &ScenarioResult::verdict);
   if (skipped == std::ssize(scenarios))
     return skipped == 1 ? "skipped: " + scenarios[0].reason : "every scenario was skipped";
-  if (skipped > 0 && require_all)
-    return fmt::format("{} of {} scenarios were skipped, and all are required", skipped, scenarios.size());
+  const auto missed = std::ranges::count_if(
+      scenarios, [](const ScenarioResult& s) { return s.verdict == Verdict::skipped && s.required; });
+  if (missed > 0 && require_all)
+    return fmt::format("{} of {} scenarios were skipped, and all are required", missed, scenarios.size());
   return {};
 }
 

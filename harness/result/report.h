@@ -87,6 +87,7 @@ struct ScenarioResult {
   std::vector<Finding> divergences;  // the earliest of each tensor name, in order, up to a cap
   std::vector<Detail> details;       // from a DetailKeeper
   std::string remark;                // on the reference
+  bool required = true;              // if not, --require-all lets it be skipped
 };
 
 struct EngineFacts {

@@ -64,7 +64,9 @@ class Recorder : public Driver::Listener {
       throw EngineFailure(Cause::no_progress,
                           fmt::format("generate made {} operations without ending", inner_events_));
     }
-    commit({outer_.step, op, true});
+    Event event{outer_.step, op, true};
+    event.op.padding = {};  // as across the C ABI
+    commit(std::move(event));
   }
 
   void token(int32_t token) override {

@@ -3,6 +3,7 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <exception>
 #include <nlohmann/json.hpp>
 #include <thread>
@@ -116,7 +117,10 @@ class Server {
 
   static void on_did(void* server, const fd_op* abi) {
     try {
-      const Op op = from_abi(*abi);
+      // An older plugin may have copied its request, with a size that is more than its own struct has.
+      fd_op unpadded{};
+      std::memcpy(&unpadded, abi, offsetof(fd_op, pad_side));
+      const Op op = from_abi(unpadded);
       static_cast<Server*>(server)->send_states(op, true);
       reply(MessageKind::did, op_to_json(op));
     } catch (const std::bad_alloc&) {

@@ -43,6 +43,18 @@ void ragged_batch(Script& s, const Context&) {
   s.batch({{1, 1}, {2, 1}}).batch({{3, 6}, {0, 1}, {1, 4}}).decode(2, 1);
 }
 
+// The shortest piece does not fill a conv window. The longest has no pads.
+void padded_batch(Script& s, Padding::Side side) {
+  s.batch({{0, 6}, {1, 11}, {2, 2}}, {side, 11});
+  for (int step = 0; step < 3; ++step) s.batch({{0, 1}, {1, 1}, {2, 1}});
+}
+
+// The first pieces are equal, so all the pads meet a state.
+void padded_second_piece(Script& s, Padding::Side side) {
+  s.batch({{0, 7}, {1, 7}}, {side, 7}).batch({{0, 3}, {1, 8}}, {side, 8});
+  for (int step = 0; step < 2; ++step) s.batch({{0, 1}, {1, 1}});
+}
+
 void speculate(Script& s, const Context&) {
   s.eval(0, 10);
   for (int rejected = 1; rejected <= 4; ++rejected) s.eval(0, 4).rollback(0, rejected).decode(0, 1);
@@ -77,9 +89,27 @@ void generate_same_prompt(Script& s, const Context&) {
   s.generate(0, prompt, 3).generate(0, prompt, 3);
 }
 
+// An engine may have cached all of an output, or all but its last token. The second prompt equals the one,
+// and the third the other. The fourth goes on as a chat does.
+void generate_own_output(Script& s, const Context& c) {
+  Tokens text = s.tokens(7);
+  const Tokens output = c.options.greedy ? c.options.greedy(text, 5) : s.tokens(5), turn = s.tokens(3);
+  text.insert(text.end(), output.begin(), output.end());
+  text.insert(text.end(), turn.begin(), turn.end());
+  for (const int length : {7, 9, 10, 15}) s.generate(0, first(text, length), 2);
+}
+
 void generate_stop_token(Script& s, const Context& c) {
   const Tokens prompt = s.tokens(7);
   s.generate(0, prompt, 6, c.options.greedy ? Tokens{c.options.greedy(prompt, 3).back()} : s.tokens(1));
+}
+
+// A paged cache reuses only whole blocks, of 16 to 128 tokens.
+void generate_long_prefix(Script& s, const Context&) {
+  const Tokens prompt = s.tokens(133);
+  Tokens other = prompt;
+  other[130] = other[130] == 0 ? 1 : 0;
+  s.generate(0, prompt, 2).generate(0, other, 2).generate(0, first(prompt, 33), 2);
 }
 
 void repeated(Script& s, Scenario::Repeat how) {
@@ -134,6 +164,18 @@ std::vector<Recipe> recipes() {
          s.eval(0, 11).eval(1, 6).decode(0, 1).decode(1, 1).decode(0, 1).eval(1, 3).decode(0, 1).decode(1, 1);
        }},
       {{"ragged-batch", "batches of uneven pieces, beside idle sequences"}, ragged_batch},
+      {{"pad-left-alone", "a batch of one with pads on its left, then decode steps"},
+       [](Script& s, const Context&) {
+         s.batch({{0, 5}}, {Padding::left, 8}).decode(0, 2);
+       }},
+      {{"pad-left", "uneven prompts padded on the left, then decode steps"},
+       [](Script& s, const Context&) { padded_batch(s, Padding::left); }},
+      {{"pad-right", "uneven prompts padded on the right, then decode steps"},
+       [](Script& s, const Context&) { padded_batch(s, Padding::right); }},
+      {{"pad-left-second", "uneven second pieces, with pads between a state and its tokens"},
+       [](Script& s, const Context&) { padded_second_piece(s, Padding::left); }},
+      {{"pad-right-second", "uneven second pieces on top of a state, padded on the right"},
+       [](Script& s, const Context&) { padded_second_piece(s, Padding::right); }},
       {{"fork", "copies into a new slot and a used one, which then go their own ways"},
        [](Script& s, const Context&) {
          s.eval(0, 10).fork(1, 0).decode(1, 2).decode(0, 1).eval(1, 3).fork(0, 1).decode(0, 1).decode(1, 1);
@@ -149,7 +191,9 @@ std::vector<Recipe> recipes() {
       {{"generate-two-checkpoints", "prompts that hit, outrun and miss earlier checkpoints"},
        generate_two_checkpoints},
       {{"generate-same-prompt", "generate from one prompt twice"}, generate_same_prompt},
+      {{"generate-own-output", "prompts that equal an earlier prompt plus its output"}, generate_own_output},
       {{"generate-stop-token", "generate until a stop token"}, generate_stop_token},
+      {{"generate-long-prefix", "prompts that share whole blocks of a paged cache"}, generate_long_prefix},
       {{"repeat", "run twice: every tensor must have the same bits"},
        [](Script& s, const Context&) { repeated(s, Scenario::Repeat::bitwise); }},
       {{"taps-off", "run again with taps off: the logits must have the same bits"},

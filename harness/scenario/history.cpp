@@ -30,6 +30,12 @@ std::string ending_mistake(const Event& event) {
 
 }  // namespace
 
+int longest_piece(const Op& op) {
+  size_t longest = 0;
+  for (const Piece& piece : op.pieces) longest = std::max(longest, piece.tokens.size());
+  return static_cast<int>(longest);
+}
+
 int History::head(int seq) const {
   const auto found = heads_.find(seq);
   return found == heads_.end() ? kEmpty : found->second;
@@ -74,6 +80,11 @@ void History::check(const Event& event) const {
       throw InputError(fmt::format("sequence {} is in the batch twice", piece.seq));
   }
   if (op.kind == OpKind::eval && op.pieces.empty()) throw InputError("the batch is empty");
+  if (op.padding.side != Padding::none &&
+      (op.padding.width < longest_piece(op) || op.padding.width > limits::kTokens)) {
+    throw InputError(fmt::format("the width must be from {}, the longest piece, to {}, not {}",
+                                 longest_piece(op), limits::kTokens, op.padding.width));
+  }
   if (op.kind == OpKind::fork && (op.source == op.seq || !heads_.contains(op.source))) {
     throw InputError(fmt::format("sequence {} cannot be forked from sequence {}, which is {}", op.seq,
                                  op.source, op.source == op.seq ? "itself" : "not in use"));

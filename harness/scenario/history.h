@@ -21,6 +21,8 @@ struct Event {
   Tokens generated;                    // generate
 };
 
+int longest_piece(const Op& op);  // in tokens
+
 constexpr int kEmpty = -1;  // the root: a sequence with no tokens
 
 // One sequence after one event.

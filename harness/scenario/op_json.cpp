@@ -57,6 +57,17 @@ std::vector<Piece> batch_of(const json& step, const std::string& origin) {
   return pieces;
 }
 
+Padding padding_of(const json& step, const Op& op, const std::string& origin) {
+  if (!step.contains("pad")) {
+    if (step.contains("width")) throw InputError(origin, R"("width" needs "pad": "left" or "right")");
+    return {};
+  }
+  const json& side = step["pad"];
+  if (side != "left" && side != "right") throw InputError(origin, R"("pad" must be "left" or "right")");
+  return {side == "left" ? Padding::left : Padding::right,
+          step.contains("width") ? count_at(step, "width", origin) : longest_piece(op)};
+}
+
 }  // namespace
 
 int count_at(const json& object, const std::string& key, const std::string& origin) {
@@ -100,6 +111,10 @@ json op_to_json(const Op& op) {
         for (const Piece& piece : op.pieces)
           out["batch"].push_back({{"seq", piece.seq}, {"tokens", piece.tokens}});
       }
+      if (op.padding.side != Padding::none) {
+        out["pad"] = op.padding.side == Padding::left ? "left" : "right";
+        out["width"] = op.padding.width;
+      }
       if (!op.name.empty()) out["name"] = op.name;
       break;
     case OpKind::reset:
@@ -134,13 +149,14 @@ Op op_from_json(const json& step, const std::string& origin) {
   switch (op.kind) {
     case OpKind::eval:
       if (step.contains("batch")) {
-        require_keys(step, {"op", "batch", "name"}, origin);
+        require_keys(step, {"op", "batch", "name", "pad", "width"}, origin);
         op.pieces = batch_of(step, origin);
         if (!op.pieces.empty()) op.seq = op.pieces[0].seq;
       } else {
-        require_keys(step, {"op", "seq", "tokens", "batch", "name"}, origin);
+        require_keys(step, {"op", "seq", "tokens", "batch", "name", "pad", "width"}, origin);
         op.pieces = {{op.seq, tokens_at(step, "tokens", origin)}};
       }
+      op.padding = padding_of(step, op, origin);
       if (step.contains("name")) op.name = text_at(step, "name", origin);
       break;
     case OpKind::reset:

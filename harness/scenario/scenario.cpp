@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
@@ -16,6 +17,8 @@ namespace {
 uint32_t capability_for(const Op& op) {
   switch (op.kind) {
     case OpKind::eval:
+      if (op.padding.side != Padding::none)
+        return op.padding.side == Padding::left ? FD_CAN_PAD_LEFT : FD_CAN_PAD_RIGHT;
       return op.pieces.size() > 1 ? FD_CAN_BATCH : 0;
     case OpKind::reset:
       return FD_CAN_RESET;
@@ -32,12 +35,13 @@ uint32_t capability_for(const Op& op) {
   return 0;
 }
 
-// Each token that generate makes is a forward pass, and counts as a step.
+// Each token that generate makes is a forward pass, and counts as a step. Pads count as tokens.
 void check_length(const Scenario& scenario) {
   int64_t steps = 0, tokens = 0;
   for (const Op& op : scenario.steps) {
     steps += op.kind == OpKind::generate ? op.count : 1;
-    for (const Piece& piece : op.pieces) tokens += std::ssize(piece.tokens);
+    for (const Piece& piece : op.pieces)
+      tokens += std::max<int64_t>(std::ssize(piece.tokens), op.padding.width);
   }
   if (steps > limits::kSteps)
     throw InputError(
@@ -49,6 +53,7 @@ void check_length(const Scenario& scenario) {
 // Plays the scenario with every generate step as long, or as short, as it may turn out.
 void play(const Scenario& scenario, int vocab, bool longest, Needs& needs) {
   History history(vocab);
+  int pads = 0;  // the most that one sequence can have been given; an engine may keep them in its cache
   for (int step = 0; step < std::ssize(scenario.steps); ++step) {
     Event event{step, scenario.steps[step]};
     const Op& op = event.op;
@@ -59,12 +64,17 @@ void play(const Scenario& scenario, int vocab, bool longest, Needs& needs) {
       throw InputError(fmt::format("step {}: {}", step, error.what()));
     }
     needs.capabilities |= capability_for(op);
+    int most = 0;
+    for (const Piece& piece : op.pieces)
+      most = std::max(most, op.padding.width - static_cast<int>(piece.tokens.size()));
+    pads += most;
     if (op.kind == OpKind::rollback) needs.rollback = std::max(needs.rollback, op.count);
     needs.sequences = std::max(needs.sequences, op.seq + 1);
   }
   for (const Node& node : history.nodes()) {
     needs.sequences = std::max(needs.sequences, node.seq + 1);
-    needs.context = std::max(needs.context, node.length() + 1);  // generate may evaluate its last token
+    // generate may evaluate its last token.
+    needs.context = std::max(needs.context, node.length() + pads + 1);
   }
 }
 
@@ -79,6 +89,10 @@ Needs needs_of(const Scenario& scenario, int vocab) {
   return needs;
 }
 
+bool has_padding(const Scenario& scenario) {
+  return std::ranges::any_of(scenario.steps, [](const Op& op) { return op.padding.side != Padding::none; });
+}
+
 std::string unmet(const Needs& needs, const EngineInfo& engine) {
   constexpr std::pair<uint32_t, const char*> kNames[]{{FD_CAN_SEQUENCES, "several sequences"},
                                                       {FD_CAN_BATCH, "batches"},
@@ -86,7 +100,9 @@ std::string unmet(const Needs& needs, const EngineInfo& engine) {
                                                       {FD_CAN_FORK, "fork"},
                                                       {FD_CAN_SNAPSHOT, "save and restore"},
                                                       {FD_CAN_ROLLBACK, "rollback"},
-                                                      {FD_CAN_GENERATE, "generate"}};
+                                                      {FD_CAN_GENERATE, "generate"},
+                                                      {FD_CAN_PAD_LEFT, "padding on the left"},
+                                                      {FD_CAN_PAD_RIGHT, "padding on the right"}};
   std::vector<std::string> lacking;
   for (const auto& [flag, name] : kNames) {
     if ((needs.capabilities & ~engine.capabilities & flag) != 0) lacking.emplace_back(name);

@@ -31,6 +31,8 @@ Needs needs_of(const Scenario& scenario, int vocab);
 void require_possible(const Scenario& scenario, int vocab,
                       const std::string& origin);  // starts with `origin`
 
+bool has_padding(const Scenario& scenario);
+
 // Why an engine cannot run such a scenario; empty if it can.
 std::string unmet(const Needs& needs, const EngineInfo& engine);
 

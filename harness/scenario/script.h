@@ -29,8 +29,8 @@ class Script {
     return *this;
   }
   // Pairs of a sequence and its number of tokens.
-  Script& batch(const std::vector<std::pair<int, int>>& pieces) {
-    Op op{.seq = pieces.at(0).first};
+  Script& batch(const std::vector<std::pair<int, int>>& pieces, Padding padding = {}) {
+    Op op{.seq = pieces.at(0).first, .padding = padding};
     for (const auto& [seq, count] : pieces) op.pieces.push_back({seq, tokens(count)});
     return add(op);
   }

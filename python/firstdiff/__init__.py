@@ -3,7 +3,7 @@
 import importlib.util
 from typing import TYPE_CHECKING
 
-from ._engine import Engine, EngineConfig, EngineInfo, Generation, Tap
+from ._engine import Engine, EngineConfig, EngineInfo, Generation, Padding, Tap
 from ._errors import AdapterError, EngineError, InputError
 from ._report import (
     ComparedTensor,
@@ -52,6 +52,7 @@ __all__ = [
     "Generation",
     "Impact",
     "InputError",
+    "Padding",
     "Report",
     "Scenario",
     "ScenarioResult",

@@ -9,7 +9,7 @@ import numpy as np
 
 from . import _native
 from ._arrays import as_json, float_bits
-from ._engine import EngineConfig, EngineInfo, Generation, Tap
+from ._engine import EngineConfig, EngineInfo, Generation, Padding, Tap
 from ._errors import InputError
 
 # By the names of fd_capability.
@@ -38,7 +38,11 @@ class Bridge:
         if not isinstance(info, EngineInfo):
             raise InputError(f"{name}.info must be a firstdiff.EngineInfo, not {type(info).__name__}")
         can = [what for what, methods in _METHODS.items() if all(map(self._has, methods))]
-        if info.multi_sequence or "fork" in can or "batch" in can:
+        if self._has("eval_padded"):
+            if not set(info.pad_sides) <= {"left", "right"}:
+                raise InputError(f'{name}.info.pad_sides must list "left" or "right", not {info.pad_sides!r}')
+            can += [f"pad_{side}" for side in info.pad_sides]
+        if info.multi_sequence or "fork" in can or "batch" in can or self._has("eval_padded"):
             can.append("sequences")
         if info.adapter:
             can.append("adapter")
@@ -57,9 +61,13 @@ class Bridge:
         if step["op"] in ("reset", "fork", "restore"):
             self._unseen.discard(seq)
         match step["op"]:
-            case "eval" if "batch" in step:
-                tokens = {piece["seq"]: piece["tokens"] for piece in step["batch"]}
-                engine.eval_batch(tokens, {each: self._tap(sink, each) for each in tokens})
+            case "eval" if "batch" in step or "pad" in step:
+                tokens = {piece["seq"]: piece["tokens"] for piece in step.get("batch", [step])}
+                taps = {each: self._tap(sink, each) for each in tokens}
+                if "pad" in step:
+                    engine.eval_padded(tokens, taps, Padding(step["pad"], step["width"]))
+                else:
+                    engine.eval_batch(tokens, taps)
             case "eval":
                 engine.eval(seq, step["tokens"], self._tap(sink, seq))
             case "reset":

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 Precision = Literal["bf16", "f16", "f32"]
+Side = Literal["left", "right"]
 
 
 class Tap(Protocol):
@@ -33,9 +34,18 @@ class EngineInfo:
     gpu: str | None = None  # the name of the GPU that it runs on
     precision: Mapping[str, Any] | None = None  # by default, the types of the tensors that it gives
     conventions: Sequence[str] = ()
-    multi_sequence: bool = False  # it heeds `seq`; having `fork` or `eval_batch` says so too
+    multi_sequence: bool = False  # it heeds `seq`; having `fork` or a method for batches says so too
     max_rollback: int | None = None  # the most tokens that one rollback may remove
     adapter: bool = False  # it wraps another's engine, so an impossible tensor is an AdapterError
+    pad_sides: Sequence[Side] = ("left", "right")  # those that its `eval_padded` takes
+
+
+@dataclass(frozen=True)
+class Padding:
+    """Each piece is filled up to `width` tokens, on that side, with tokens that must change nothing."""
+
+    side: Side
+    width: int
 
 
 class Did(Protocol):
@@ -63,6 +73,8 @@ class Engine(Protocol):
 
     states(seq, tap)            sends the caches and recurrent states of a sequence
     eval_batch(tokens, taps)    one forward pass; both are dicts by sequence
+    eval_padded(tokens, taps, padding)
+                                the same, as a rectangle; the taps take the real tokens' rows only
     reset(seq)
     fork(seq, source)
     save(seq, snapshot), restore(seq, snapshot)

@@ -9,11 +9,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from ._engine import Side
 from ._errors import InputError
 
 
 def _tokens(tokens: Iterable[int]) -> list[int]:
     return [operator.index(token) for token in tokens]
+
+
+def _padding(pad: Side | None, width: int | None) -> dict[str, Any]:
+    fields = {"pad": pad, "width": None if width is None else operator.index(width)}
+    return {key: value for key, value in fields.items() if value is not None}
 
 
 @dataclass
@@ -33,14 +39,18 @@ class Scenario:
         if not re.fullmatch(r"[^/\0]+", self.name):
             raise InputError(f"{self.name!r} cannot name a scenario, since it cannot name a file")
 
-    def eval(self, tokens: Iterable[int], *, seq: int = 0) -> "Scenario":
-        """One forward pass."""
-        return self._add("eval", seq, {"tokens": _tokens(tokens)})
+    def eval(
+        self, tokens: Iterable[int], *, seq: int = 0, pad: Side | None = None, width: int | None = None
+    ) -> "Scenario":
+        """One forward pass. With `pad`, the engine fills the tokens up to `width` on that side."""
+        return self._add("eval", seq, {"tokens": _tokens(tokens), **_padding(pad, width)})
 
-    def eval_batch(self, tokens: Mapping[int, Iterable[int]]) -> "Scenario":
-        """One forward pass over several sequences."""
+    def eval_batch(
+        self, tokens: Mapping[int, Iterable[int]], *, pad: Side | None = None, width: int | None = None
+    ) -> "Scenario":
+        """One forward pass over several sequences. By default, `width` is that of the longest piece."""
         batch = [{"seq": operator.index(seq), "tokens": _tokens(piece)} for seq, piece in tokens.items()]
-        self.steps.append({"op": "eval", "batch": batch})
+        self.steps.append({"op": "eval", "batch": batch, **_padding(pad, width)})
         return self
 
     def reset(self, *, seq: int = 0) -> "Scenario":

@@ -109,10 +109,11 @@ class PythonEngine : public Engine {
 EngineInfo make_info(const std::string& name, const std::string& gpu, const std::string& precision,
                      const std::vector<std::string>& conventions,
                      const std::vector<std::string>& capabilities, int max_rollback) {
-  const std::map<std::string, uint32_t> flags{{"sequences", FD_CAN_SEQUENCES}, {"batch", FD_CAN_BATCH},
-                                              {"reset", FD_CAN_RESET},         {"fork", FD_CAN_FORK},
-                                              {"snapshot", FD_CAN_SNAPSHOT},   {"rollback", FD_CAN_ROLLBACK},
-                                              {"generate", FD_CAN_GENERATE},   {"adapter", FD_IS_ADAPTER}};
+  const std::map<std::string, uint32_t> flags{
+      {"sequences", FD_CAN_SEQUENCES}, {"batch", FD_CAN_BATCH},       {"reset", FD_CAN_RESET},
+      {"fork", FD_CAN_FORK},           {"snapshot", FD_CAN_SNAPSHOT}, {"rollback", FD_CAN_ROLLBACK},
+      {"generate", FD_CAN_GENERATE},   {"adapter", FD_IS_ADAPTER},    {"pad_left", FD_CAN_PAD_LEFT},
+      {"pad_right", FD_CAN_PAD_RIGHT}};
   EngineInfo info{.name = name,
                   .device = gpu.empty() ? "CPU" : gpu,
                   .kernels = gpu.empty() ? FD_ON_CPU : FD_ON_GPU,

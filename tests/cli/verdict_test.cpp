@@ -127,6 +127,7 @@ TEST_P(CleanPreset, KeepsItsPinnedScores) {
 TEST_P(CleanPreset, PassesEveryScenario) {
   if (!full()) GTEST_SKIP() << "only in the full run; the pinned runs are a sample of these";
   for (const std::string& scenario : listed("scenarios")) {
+    if (scenario.starts_with("pad-")) continue;  // The engine packs its batches.
     for (const std::string& precision : kPrecisions)
       expect_clean(GetParam(), precision, {"--scenario", scenario});
   }

@@ -139,7 +139,13 @@ TEST_F(Plugin, CarriesEverythingAcrossTheAbi) {
   EXPECT_EQ(apply(ragged), FD_OK);
   EXPECT_THAT(numbers_, ElementsAre(4, 9));
   EXPECT_EQ(apply(bare), FD_OK);
-  EXPECT_TRUE(ops_ == (std::vector{ragged, bare}));
+  const Op padded{.pieces = {{0, {5}}}, .padding = {Padding::right, 4}};
+  EXPECT_EQ(apply(padded), FD_OK);
+  EXPECT_TRUE(ops_ == (std::vector{ragged, bare, padded}));
+  const AbiOp whole(padded);
+  fd_op older = *whole.get();
+  older.size = offsetof(fd_op, pad_side);
+  EXPECT_EQ(from_abi(older).padding.side, Padding::none);
 
   EXPECT_EQ(plugin_->states(engine_, 5, &sink_), FD_OK);
   EXPECT_THAT(numbers_, ElementsAre(0.5, -3));

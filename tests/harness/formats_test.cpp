@@ -106,6 +106,9 @@ TEST(ScenarioFile, MistakesNameTheFileTheStepAndTheCause) {
       {R"({"op": "rollback", "count": 3})", "cannot roll back 3 of the 2 tokens"},
       {R"({"op": "fork", "seq": 1, "from": 2})", "not in use"},
       {R"({"op": "generate", "prompt": [1], "max_tokens": 0})", "1 or more"},
+      {R"({"op": "eval", "tokens": [1], "pad": "top"})", R"("pad" must be "left" or "right")"},
+      {R"({"op": "eval", "tokens": [1], "width": 3})", R"("width" needs "pad")"},
+      {R"({"op": "eval", "tokens": [1, 2], "pad": "left", "width": 1})", "from 2, the longest piece"},
   };
   for (const auto& [step, cause] : cases) {
     test::write_file(dir.path() / "s.json",

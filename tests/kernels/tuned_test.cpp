@@ -403,6 +403,7 @@ TEST_P(RealHeads, FaultsOfTheMixersShow) {
 TEST_P(RealHeads, ScenariosPass) {
   Subject subject(with_real_heads(GetParam()), DType::bf16);
   for (const Scenario& scenario : select_scenarios(full() ? "all" : "prompt-2", subject.model, {})) {
+    if (has_padding(scenario)) continue;  // The engine packs its batches.
     EXPECT_EQ(Subject::describe(try_scenario(subject.launcher, subject.model, scenario).scenarios.at(0)),
               "pass")
         << scenario.name;

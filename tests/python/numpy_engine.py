@@ -84,6 +84,10 @@ class Stateful(Minimal):
         for seq in tokens:
             self.eval(seq, tokens[seq], taps[seq])
 
+    def eval_padded(self, tokens, taps, padding):
+        """It takes the sequences in turn, and so needs no pads."""
+        self.eval_batch(tokens, taps)
+
     def reset(self, seq):
         self.caches[seq] = {}
 

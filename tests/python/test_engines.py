@@ -9,7 +9,7 @@ import firstdiff
 from firstdiff import AdapterError, EngineError, EngineInfo, InputError, Scenario
 
 MODEL = "tiny:qwen2"
-LONG = {"prompt-63", "prompt-64", "prompt-129", "long-decode"}
+LONG = {"prompt-63", "prompt-64", "prompt-129", "long-decode", "generate-long-prefix"}
 
 
 @pytest.mark.parametrize("scenario", [name for name in firstdiff.scenarios() if FULL or name not in LONG])
