@@ -12,6 +12,8 @@ namespace {
 
 using Values = std::vector<double>;
 
+constexpr double kParallel = 0.9999;  // of share_along
+
 // Each activation, with the rows of every token so far.
 struct Activations : Sink {
   std::map<TensorId, Values> rows;
@@ -119,18 +121,33 @@ std::vector<std::pair<TensorId, Values>> matrices_in(const States& states, const
 
 // After one token, a head's matrix is a key times a value, and the head's scan is a multiple of that value.
 // So each row of the matrix is parallel to the scan. That tells a square matrix from its transpose, and one
-// head from another.
+// head from another. This gives the scan of the head with this index among all, or nothing if
+// the graph does not show it.
+std::span<const double> scan_of(TensorId state, size_t index, const Activations& shown, const Schema& table) {
+  const auto scan = shown.rows.find({state.layer, Stage::scan});
+  if (scan == shown.rows.end()) return {};
+  const size_t size = table.at(state).row[1],
+               head = index % table.at(state).rows;  // all layers have as many heads
+  return std::span(scan->second).subspan(head * size, size);
+}
+
+bool all_follow_their_scans(const States& states, const Activations& shown, const Schema& table) {
+  const auto matrices = matrices_in(states, table);
+  for (size_t i = 0; i < matrices.size(); ++i) {
+    const auto direction = scan_of(matrices[i].first, i, shown, table);
+    if (direction.empty() || !(share_along(matrices[i].second, direction) > kParallel)) return false;
+  }
+  return !matrices.empty();
+}
+
 void check_matrices(const States& states, const States& transposed, const Activations& shown,
                     const Schema& table) {
   const auto matrices = matrices_in(states, table);
   for (size_t i = 0; i < matrices.size(); ++i) {
     const auto& [id, matrix] = matrices[i];
-    const auto scan = shown.rows.find({id.layer, Stage::scan});
-    if (scan == shown.rows.end()) continue;
-    const size_t size = table.at(id).row[1], head = i % table.at(id).rows;  // all layers have as many heads
-    const auto direction = std::span(scan->second).subspan(head * size, size);
-    if (!(share_along(matrix, direction) < 0.5)) continue;
-    const auto fits = [&](const auto& other) { return share_along(other.second, direction) > 0.9999; };
+    const auto direction = scan_of(id, i, shown, table);
+    if (direction.empty() || !(share_along(matrix, direction) < 0.5)) continue;
+    const auto fits = [&](const auto& other) { return share_along(other.second, direction) > kParallel; };
     if (std::ranges::any_of(matrices, fits) || std::ranges::any_of(matrices_in(transposed, table), fits))
       refuse_saved_state(name_of(id) + " has the graph's values in another order");
     return;
@@ -191,8 +208,11 @@ Probed probe(llama_model& weights, const Model& model, const Schema& table, cons
   SavedLayout transposed = layout;
   transposed.transposed = true;
   check_copies(read_saved_state(after_three, model, table, layout), shown, table);
-  check_matrices(read_saved_state(after_one, model, table, layout),
-                 read_saved_state(after_one, model, table, transposed), shown, table);
+  const States as_usual = read_saved_state(after_one, model, table, layout),
+               turned = read_saved_state(after_one, model, table, transposed);
+  if (!all_follow_their_scans(as_usual, shown, table) && all_follow_their_scans(turned, shown, table))
+    return {departures.conventions(), caches, placements, transposed};
+  check_matrices(as_usual, turned, shown, table);
   return {departures.conventions(), caches, placements, layout};
 }
 

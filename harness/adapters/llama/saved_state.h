@@ -20,7 +20,7 @@ struct SavedLayout {
   bool rotations = false;   // the cache says by what size of Hadamard matrix it rotates keys and values
   bool two_caches = false;  // the layers with a window have a cache of their own, after the others'
   bool latent = false;      // latent attention keeps the latent vector and the rotary key, and no values
-  bool transposed = false;  // recurrent matrices lie the other way round. No release has them so
+  bool transposed = false;  // recurrent matrices lie the other way round. b7880 has the delta net's so
 };
 
 // The layout that accounts for every byte. With three tokens in the sequence, no two layouts have the same
