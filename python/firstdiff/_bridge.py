@@ -3,11 +3,10 @@
 import functools
 import json
 import operator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from . import _native
 from ._arrays import as_json, float_bits
 from ._engine import EngineConfig, EngineInfo, Generation, Padding, Tap
 from ._errors import InputError
@@ -21,6 +20,17 @@ _METHODS = {
     "rollback": ["rollback"],
     "generate": ["generate"],
 }
+
+
+class Sink(Protocol):
+    """Takes what an engine gives. It is native code, except where Python writes a dump by itself."""
+
+    def tensor(
+        self, seq: int, name: str, dtype: str, shape: tuple[int, ...], data: memoryview, /
+    ) -> None: ...
+    def did(self, step: str, /) -> None: ...
+    def token(self, token: int, /) -> None: ...
+    def recomputed(self, position: int, /) -> None: ...
 
 
 class Bridge:
@@ -46,16 +56,24 @@ class Bridge:
             can.append("sequences")
         if info.adapter:
             can.append("adapter")
-        self.info = _native.EngineInfo(
-            name=info.name or name,
+        self.declared, self.capabilities = info, can
+        self._precision = json.dumps(dict(info.precision) if info.precision else None)
+
+    @functools.cached_property
+    def info(self) -> Any:
+        from . import _native
+
+        info = self.declared
+        return _native.EngineInfo(
+            name=info.name or type(self._engine).__qualname__,
             gpu=info.gpu or "",
-            precision=json.dumps(dict(info.precision) if info.precision else None),
+            precision=self._precision,
             conventions=list(info.conventions),
-            capabilities=can,
+            capabilities=self.capabilities,
             max_rollback=-1 if info.max_rollback is None else info.max_rollback,
         )
 
-    def apply(self, text: str, sink: _native.Sink) -> None:
+    def apply(self, text: str, sink: Sink) -> None:
         step = json.loads(text)
         engine, seq = self._engine, step.get("seq")
         if step["op"] in ("reset", "fork", "restore"):
@@ -85,22 +103,22 @@ class Bridge:
             case "generate":
                 self._generate(step, sink)
 
-    def states(self, seq: int, sink: _native.Sink) -> None:
+    def states(self, seq: int, sink: Sink) -> None:
         if self._wants_states and seq not in self._unseen:
             self._engine.states(seq, self._tap(sink, seq))
 
     def _has(self, method: str) -> bool:
         return callable(getattr(self._engine, method, None))
 
-    def _tap(self, sink: _native.Sink, seq: int) -> Tap:
+    def _tap(self, sink: Sink, seq: int) -> Tap:
         return functools.partial(self._send, sink, seq)
 
-    def _send(self, sink: _native.Sink, seq: int, name: str, value: Any) -> None:
+    def _send(self, sink: Sink, seq: int, name: str, value: Any) -> None:
         if self._config.taps or name == "logits":
             dtype, array = float_bits(name, value)
             sink.tensor(seq, name, dtype, array.shape, array.reshape(-1).view(np.uint8).data)
 
-    def _generate(self, step: dict[str, Any], sink: _native.Sink) -> None:
+    def _generate(self, step: dict[str, Any], sink: Sink) -> None:
         seq = step["seq"]
 
         def did(op: str, /, **fields: Any) -> None:

@@ -17,6 +17,7 @@ _Result = TypeVar("_Result")
 # The engines in this package. Each has a module and an extra of its name, and this class in that module.
 ADAPTERS = {
     "llama-cpp-python": "LlamaCppPythonEngine",
+    "mlx": "MlxEngine",
     "transformers": "TransformersEngine",
     "vllm": "VllmEngine",
 }
@@ -85,7 +86,9 @@ class Host:
     def create(self, model: bytes, **settings: Any) -> Bridge:
         factory, config = self._factory, EngineConfig(model=Path(os.fsdecode(model)), **settings)
         assert factory is not None
-        return self._blame(lambda: Bridge(factory(config), config), unless=(InputError,))
+        bridge = self._blame(lambda: Bridge(factory(config), config), unless=(InputError,))
+        self._blame(lambda: bridge.info)  # A field of the wrong type is the engine's mistake.
+        return bridge
 
     def apply(self, bridge: Bridge, step: str, sink: _native.Sink) -> None:
         self._blame(lambda: bridge.apply(step, sink))

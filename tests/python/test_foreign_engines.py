@@ -1,5 +1,6 @@
 """Engines that share no code with PyTorch, against the PyTorch reference."""
 
+import json
 import os
 import sys
 from dataclasses import replace
@@ -19,6 +20,7 @@ import runs
 SECOND = {**cases.CORRECT, **{f"seed-{seed}": runs.random_run(seed) for seed in range(300)}}
 SECOND_SAMPLE = ["chunked-repeated", "tf32-attention", "fast-sincos", "seed-1", "seed-2", "seed-3", "seed-4"]
 MLX_TYPES = ["olmo2", "granite", "llama", "phi3", "cohere2", "glm4", "smollm3"]
+MODULES = {"names": "modules"}
 
 
 @pytest.mark.parametrize("name", SECOND if FULL else SECOND_SAMPLE)
@@ -35,17 +37,30 @@ def test_the_numpy_engine_raises_no_alarm(tmp_path, name):
 @pytest.fixture
 def mlx():
     pytest.importorskip("mlx_lm", reason="mlx-lm is not installed")
-    from mlx_engine import MlxEngine
+    return "mlx"
 
-    return MlxEngine
+
+def model_for_mlx(kind, folder):
+    """mlx-lm reads RoPE's settings and the heads' size from where transformers 4 kept them."""
+    model = firstdiff.make_model_like(kind, folder / "tiny")
+    config = json.loads((model / "config.json").read_text())
+    rope = config.get("rope_parameters", {})
+    older = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    (model / "config.json").write_text(
+        json.dumps({"rope_scaling": None, **config, **older, "head_dim": size})
+    )
+    return model
 
 
 @pytest.mark.parametrize("precision", ["f32", "bf16"])
 @pytest.mark.parametrize("kind", MLX_TYPES if FULL else MLX_TYPES[:2])
 def test_mlx_passes(mlx, tmp_path, kind, precision):
-    model = firstdiff.make_model_like(kind, tmp_path / "tiny")
-    for stages in (None, "output,logits"):
-        report = firstdiff.run(model, mlx, reference="transformers", precision=precision, stages=stages)
+    model = model_for_mlx(kind, tmp_path)
+    for options in (MODULES, {}, {"names": "layers"}):
+        report = firstdiff.run(
+            model, mlx, reference="transformers", precision=precision, engine_options=options
+        )
         print(kind, precision, report.verdict, report.data["worst_passing"])
         report.assert_passed()
 
@@ -53,15 +68,16 @@ def test_mlx_passes(mlx, tmp_path, kind, precision):
 @pytest.mark.skipif(not FULL, reason="the sample has enough")
 def test_mlx_passes_with_experts(mlx, tmp_path):
     """It has their kernel in f32 alone on the CPU."""
-    model = firstdiff.make_model_like("mixtral", tmp_path / "tiny")
+    model = model_for_mlx("mixtral", tmp_path)
     firstdiff.run(model, mlx, reference="transformers", precision="f32").assert_passed()
 
 
 def test_mlx_is_told_that_it_ignores_the_window_of_gemma2(mlx, tmp_path):
-    model = firstdiff.make_model_like("gemma2", tmp_path / "tiny")
-    first = firstdiff.run(model, mlx, reference="transformers").first
+    model = model_for_mlx("gemma2", tmp_path)
+    first = firstdiff.run(model, mlx, reference="transformers", engine_options=MODULES).first
     assert (first.layer, first.stage, first.cause) == (0, "self_attn.o_proj", "mask")
-    assert "--reference transformers" in firstdiff.run(model, mlx).first.message  # for its module paths
+    with pytest.raises(firstdiff.EngineError, match="--reference transformers"):  # for its module paths
+        firstdiff.run(model, mlx, engine_options=MODULES)
 
 
 @pytest.mark.skipif(

@@ -10,7 +10,9 @@ import firstdiff
 
 mlx_lm = pytest.importorskip("mlx_lm", reason="mlx-lm is not installed")
 
-from mlx_engine import MlxLlamaEngine  # noqa: E402
+import mlx.core as mx  # noqa: E402
+
+from firstdiff.mlx import MlxEngine  # noqa: E402
 
 TRAINED = os.environ.get("FIRSTDIFF_TRAINED_MODEL") if FULL else None
 
@@ -24,17 +26,28 @@ def model(request, tmp_path_factory):
     return root / "mlx"
 
 
-@pytest.mark.parametrize("cache", [None, "affine8:32", "affine4:32"])
-def test_mlx_passes_and_a_planted_error_is_placed(model, cache):
-    def run(**options):
-        options |= {"kv_cache": cache} if cache else {}
-        return firstdiff.run(
-            model, MlxLlamaEngine, tokens=[1, 85, 3, 198, 72, 19], decode=2, engine_options=options
-        )
+def with_an_error(config):
+    """Layer 2's up projection is 2 % too large."""
+    model = MlxEngine(config).model
+    product = model.layers[2].mlp.up_proj
 
-    report = run()
+    class Wrong(type(product)):
+        def __call__(self, x):
+            return (1.02 * super().__call__(x).astype(mx.float32)).astype(x.dtype)
+
+    product.__class__ = Wrong
+    return MlxEngine(config, model)
+
+
+@pytest.mark.parametrize("cache", [None, 8, 4])
+def test_mlx_passes_and_a_planted_error_is_placed(model, cache):
+    def run(engine):
+        options = {"kv-bits": cache, "kv-group-size": 32} if cache else {}
+        return firstdiff.run(model, engine, tokens=[1, 85, 3, 198, 72, 19], decode=2, engine_options=options)
+
+    report = run("mlx")
     print(cache, report.verdict, report.data["worst_passing"])
     report.assert_passed()
-    first = run(wrong="layers.2.mlp_up").first
+    first = run(with_an_error).first
     print(first.cause, first.score)
     assert (first.step, first.layer, first.stage, first.cause) == (0, 2, "mlp_up", "scale")
