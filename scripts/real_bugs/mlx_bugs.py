@@ -35,7 +35,7 @@ def convert_keeping_the_draft_head(source: Path, folder: Path) -> None:
     plain = folder.with_name(folder.name + ".plain")
     mlx_lm.convert(str(source), str(plain))
     weights = mx.load(str(plain / "model.safetensors"))
-    weights["language_model.mtp.norm.weight"] = weights["language_model.model.norm.weight"]
+    weights["mtp.norm.weight"] = weights["language_model.model.norm.weight"]
     folder.mkdir(exist_ok=True)
     mx.save_safetensors(str(folder / "model.safetensors"), weights)
     shutil.copy(plain / "config.json", folder)

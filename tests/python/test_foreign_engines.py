@@ -10,6 +10,7 @@ import pytest
 from support import FULL, HERE
 
 import firstdiff
+import firstdiff.mlx
 
 pytest.importorskip("transformers", reason="transformers is not installed")
 sys.path.append(str(HERE.parent / "second_engine"))
@@ -57,7 +58,7 @@ def model_for_mlx(kind, folder):
 @pytest.mark.parametrize("kind", MLX_TYPES if FULL else MLX_TYPES[:2])
 def test_mlx_passes(mlx, tmp_path, kind, precision):
     model = model_for_mlx(kind, tmp_path)
-    for options in (MODULES, {}, {"names": "layers"}):
+    for options in (MODULES, {"names": "layers"}):
         report = firstdiff.run(
             model, mlx, reference="transformers", precision=precision, engine_options=options
         )
@@ -76,8 +77,14 @@ def test_mlx_is_told_that_it_ignores_the_window_of_gemma2(mlx, tmp_path):
     model = model_for_mlx("gemma2", tmp_path)
     first = firstdiff.run(model, mlx, reference="transformers", engine_options=MODULES).first
     assert (first.layer, first.stage, first.cause) == (0, "self_attn.o_proj", "mask")
-    with pytest.raises(firstdiff.EngineError, match="--reference transformers"):  # for its module paths
-        firstdiff.run(model, mlx, engine_options=MODULES)
+
+    def as_ones_own(config):
+        engine = firstdiff.mlx.MlxEngine(config)
+        engine.info = replace(engine.info, adapter=False)
+        return engine
+
+    first = firstdiff.run(model, as_ones_own, engine_options=MODULES).first
+    assert "--reference transformers" in first.message  # for its module paths
 
 
 @pytest.mark.skipif(

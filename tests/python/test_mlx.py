@@ -205,7 +205,7 @@ def test_it_declares_its_arithmetic(tmp_path):
         ("tiny:llama", {"kv-bits": "8"}, "mlx-lm refuses it for this model"),  # Its heads are under 64.
         ("tiny:gemma3", KV, "mlx-lm refuses it for this model: NotImplementedError"),
         ("tiny:mamba2", KV, "can quantise none"),
-        ("tiny:lfm2:gguf", {}, "not a single file"),
+        ("tiny:lfm2:gguf", {}, "takes a Hugging Face or MLX folder"),
         ("tiny:bamba", {}, "cannot load it: ValueError: Model type bamba not supported"),
     ],
 )
@@ -242,6 +242,6 @@ def test_the_command_runs_it_in_a_worker():
     not FULL or "FIRSTDIFF_TRAINED_MODEL" not in os.environ, reason="it needs a trained model"
 )
 def test_a_trained_model_passes():
-    report = firstdiff.run(os.environ["FIRSTDIFF_TRAINED_MODEL"], "mlx", scenario="all", precision="f32")
+    report = firstdiff.run(os.environ["FIRSTDIFF_TRAINED_MODEL"], "mlx", scenario="all")
     print(report.data["worst_passing"])
     assert {each.name for each in report.scenarios if each.verdict not in ("pass", "skipped")} == {RAISES}

@@ -30,8 +30,8 @@ _WITHOUT_MAMBA_GROUPS = ("falcon_h1", "granitemoehybrid", "mamba2")
 
 def read_config(folder: Path) -> dict[str, Any]:
     file = folder / "config.json"
-    if folder.is_file():
-        raise InputError(f"{folder}: the mlx engine takes a Hugging Face or MLX folder, not a single file")
+    if not file.exists():
+        raise InputError(f"{folder}: the mlx engine takes a Hugging Face or MLX folder, with a config.json")
     try:
         config = json.loads(file.read_bytes())
     except (OSError, ValueError) as error:
