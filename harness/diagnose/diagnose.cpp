@@ -7,15 +7,15 @@
 #include <cmath>
 #include <set>
 
+#include "harness/diagnose/padding.h"
+#include "harness/diagnose/search.h"
+#include "harness/diagnose/subtle.h"
 #include "harness/diagnose/suspects.h"
-#include "harness/diagnose/trial.h"
 #include "harness/diagnose/undeclared.h"
 #include "harness/judge/sliding.h"
 
 namespace firstdiff {
 namespace {
-
-using reference::Flags;
 
 // Where both explain the data, the first is a special case of the second.
 constexpr std::pair<Cause, Cause> kSpecialCases[]{
@@ -24,41 +24,20 @@ constexpr std::pair<Cause, Cause> kSpecialCases[]{
     {Cause::state_not_read, Cause::state_leaked},    {Cause::state_not_read, Cause::mask},
     {Cause::state_not_read, Cause::scale},           {Cause::state_stale, Cause::state_leaked},
     {Cause::state_stale, Cause::cache_offset},       {Cause::state_leaked, Cause::cache_offset},
-    {Cause::state_not_read, Cause::term_dropped},
+    {Cause::state_not_read, Cause::term_dropped},    {Cause::wrong_weight, Cause::layout},
 };
 
-std::string count_of(const Flags& flags, std::string_view noun, Index first_number = 0) {
-  constexpr Index kListed = 4;
-  if (flags.count() > kListed || flags.all())
-    return fmt::format("{} of {} {}s", flags.count(), flags.size(), noun);
-  std::vector<Index> which;
-  for (Index i = 0; i < flags.size(); ++i) {
-    if (flags(i)) which.push_back(first_number + i);
-  }
-  return fmt::format("{}{} {}", noun, which.size() > 1 ? "s" : "", fmt::join(which, ", "));
-}
-
-std::string describe_extent(const NodeRows& part, const Comparison& first, Index position) {
-  const StageInfo& stage = *part.check.stage;
-  Flags wrong = !(part.z().array().abs() <= kAlarm);
-  if (first.test == Comparison::copy) wrong = part.engine().array() != part.exact().array();
-  if (!wrong.any()) return {};
-  const Flags channels = wrong.colwise().any();
-  std::vector<std::string> parts;
-  if (part.rows > 1) {
-    parts.push_back(stage.is_state() ? count_of(wrong.rowwise().any(), stage.axes[0], part.first)
-                                     : count_of(wrong.rowwise().any(), "position", position));
-  }
-  if (const Index size = stage.head_width(); size < stage.width()) {
-    parts.push_back(
-        count_of(Flags::Map(channels.data(), stage.width() / size, size).rowwise().any(), "head"));
-  }
-  parts.push_back(count_of(channels, stage.kind == StageKind::accumulated ? "element" : "channel"));
-  return fmt::format("{}", fmt::join(parts, "; "));
+std::string describe_wrong(const NodeRows& part, const Comparison& first, Index position) {
+  if (first.test == Comparison::copy)
+    return describe_extent(part, part.engine().array() != part.exact().array(), position);
+  return describe_extent(part, !(part.z().array().abs() <= kAlarm), position);
 }
 
 // Leaves the explanations that the data cannot tell apart, best first.
 void narrow_down(std::vector<Explanation>& found, Stage diverging) {
+  // Pads fit only where they account for the whole pattern of right and wrong steps.
+  if (std::ranges::count(found, Cause::padding, &Explanation::cause) > 0)
+    std::erase_if(found, [](const Explanation& e) { return e.cause != Cause::padding; });
   std::set<Cause> general;
   for (const auto& [special, wider] : kSpecialCases) {
     if (std::ranges::count(found, special, &Explanation::cause) > 0) general.insert(wider);
@@ -81,7 +60,7 @@ std::string factor_text(double factor) {
   return fmt::format("{:.{}g}", factor, static_cast<int>(std::ceil(digits)));
 }
 
-std::string message_of(const Explanation& e) {
+std::string what_is_wrong(const Explanation& e) {
   if (!e.factor) return e.message;
   if (e.factor->kind == Factor::varies) {
     return fmt::format("{} is off by a factor that is not constant: it goes from {} to {} over the rows",
@@ -92,6 +71,8 @@ std::string message_of(const Explanation& e) {
   return fmt::format("{} is off by a factor of about {}, which may be a constant or a wrong sum of squares",
                      e.message, factor_text(e.factor->value));
 }
+
+std::string message_of(const Explanation& e) { return what_is_wrong(e) + e.suffix; }
 
 // The best explanation at each operation, among those with this cause.
 std::vector<const Explanation*> by_site(const std::vector<Explanation>& found, Cause cause) {
@@ -123,6 +104,7 @@ Diagnosis diagnosis_of(const std::vector<Explanation>& found) {
     messages.push_back(fmt::format("{} ({})", is_repeated ? "the same" : message_of(e), name_of(e.cause)));
   }
   diagnosis.site = found[0].site;
+  diagnosis.layers = found[0].layers;
   if (messages.size() > 1) {
     diagnosis.message = fmt::format("the taps cannot tell these apart: {}", fmt::join(messages, "; "));
     return diagnosis;
@@ -141,7 +123,7 @@ Diagnosis diagnosis_of(const std::vector<Explanation>& found) {
   return diagnosis;
 }
 
-Diagnosis find_cause(const Trial& trial, const Case& c, const Comparison& first) {
+Diagnosis find_cause(const Trial& trial, const Case& c, const Comparison& first, Effort effort) {
   const NodeRows& target = trial.target();
   const std::string_view name = name_of(first.id.stage);
   if (const Index bad = target.engine().size() - target.engine().array().isFinite().count(); bad > 0) {
@@ -157,35 +139,55 @@ Diagnosis find_cause(const Trial& trial, const Case& c, const Comparison& first)
                                      lacking_rows(*c.evidence, first.node, *target.check.stage), first.note)};
   }
   if (first.test == Comparison::choice) {
-    const std::vector<Explanation> found = trial.explanations_of_choice();
+    std::vector<Explanation> found = trial.explanations_of_choice(false);
+    if (found.empty() && effort != Effort::usual) found = trial.explanations_of_choice(true);
     const auto differs = [&](const Explanation& e) { return e.cause != found[0].cause; };
     if (found.empty() || std::ranges::any_of(found, differs)) return {Cause::unexplained, first.note};
     return {found[0].cause, fmt::format("{}: {}", found[0].message, first.note)};
   }
   if (first.test == Comparison::bias) return {Cause::unexplained, "a steady bias: " + first.note};
 
-  std::vector<Explanation> found = trial.explanations();
+  if (first.test == Comparison::pooled) {
+    const std::vector<Explanation> found = explain_leaning(c, first);
+    Diagnosis diagnosis = found.empty() ? Diagnosis{.message = fmt::format("no hypothesis explains {}", name)}
+                                        : diagnosis_of(found);
+    diagnosis.message += "; " + first.note;
+    return diagnosis;
+  }
+
+  const auto conclude = [&](std::vector<Explanation> found) {
+    narrow_down(found, first.id.stage);
+    return diagnosis_of(found);
+  };
+  Search search(trial, effort);
+  std::vector<Explanation> found = search.usual();
   // Many a wrong formula gives zeros, and so does a kernel that never ran.
   if (target.engine().isZero(0)) {
     std::erase_if(found, [](const Explanation& e) {
-      return e.cause != Cause::state_not_written && e.cause != Cause::state_not_read;
+      return e.cause != Cause::state_not_written && e.cause != Cause::state_not_read &&
+             e.cause != Cause::padding;
     });
+    return found.empty() ? Diagnosis{Cause::unexplained, fmt::format("{} is all zeros", name)}
+                         : conclude(found);
   }
-  const auto varies = [](const Explanation& e) { return e.factor && e.factor->kind == Factor::varies; };
-  if (!std::ranges::all_of(found, varies)) {
-    std::erase_if(found, varies);
-    narrow_down(found, first.id.stage);
-    return diagnosis_of(found);
+  if (!std::ranges::all_of(found, &Explanation::varies)) {
+    std::erase_if(found, std::mem_fn(&Explanation::varies));
+    std::vector<Explanation> better = search.better_than(found);
+    return conclude(better.empty() ? std::move(found) : std::move(better));
   }
 
-  if (target.engine().isZero(0)) return {Cause::unexplained, fmt::format("{} is all zeros", name)};
   auto undeclared = undeclared_quantisation(trial);
   if (!undeclared || undeclared->cause == Cause::unexplained) {
     auto other = undeclared_arithmetic(trial, c.arithmetics.of(first.id.stage),
                                        inputs_are_tapped(*c.evidence, first.node, first.id));
     if (other) undeclared = std::move(other);
   }
-  if (undeclared && (found.empty() || undeclared->cause != Cause::unexplained)) return *std::move(undeclared);
+  if (undeclared && undeclared->cause != Cause::unexplained) return *std::move(undeclared);
+  if (std::vector<Explanation> further = search.further(); !further.empty())
+    return conclude(std::move(further));
+  if (auto pads = padding_by_its_marks(trial)) return *std::move(pads);
+  if (std::vector<Explanation> last = search.last_resorts(); !last.empty()) return conclude(std::move(last));
+  if (undeclared && found.empty()) return *std::move(undeclared);
   if (!found.empty()) {
     narrow_down(found, first.id.stage);
     return {Cause::unexplained, message_of(found[0])};
@@ -196,13 +198,15 @@ Diagnosis find_cause(const Trial& trial, const Case& c, const Comparison& first)
 
 }  // namespace
 
-Diagnosis diagnose(const Case& c, const Comparison& first) {
+Diagnosis diagnose(const Case& c, const Comparison& first, Effort effort) {
   const Trial trial(c, first.id);
   const Node& node = c.evidence->history()[first.node];
-  Diagnosis diagnosis = find_cause(trial, c, first);
-  diagnosis.extent = describe_extent(trial.target(), first, node.position + c.window.spans[0].first);
-  diagnosis.source =
-      c.evidence->model.source_of(first.node, first.id.layer, diagnosis.site.value_or(first.id.stage));
+  Diagnosis diagnosis = find_cause(trial, c, first, effort);
+  diagnosis.extent = describe_wrong(trial.target(), first, node.position + c.window.spans[0].first);
+  Site site = diagnosis.site.value_or(first.id.stage);
+  if (site.part == kAsRead || !c.evidence->schema.find(TensorId{first.id.layer, site.stage}))
+    site = first.id.stage;
+  diagnosis.source = c.evidence->model.source_of(first.node, first.id.layer, site);
   const int rows = c.evidence->rows(first.node, first.id);
   const StageInfo& stage = *trial.target().check.stage;
   const bool is_short =

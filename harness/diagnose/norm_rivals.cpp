@@ -1,5 +1,7 @@
-// Rivals for norms: the weight's offset, ε, and which values share a statistic.
+// Rivals for norms: the weight's offset, ε, the formula, and which values share a statistic.
 #include <fmt/format.h>
+
+#include <set>
 
 #include "harness/diagnose/rival.h"
 
@@ -72,6 +74,16 @@ void regroup(Result& result, const Normalisation& norm, Sum sum) {
   }
 }
 
+// The same with one sum for a whole group: sum(x, row, its first column).
+template <class Sum>
+void regroup_whole(Result& result, const Normalisation& norm, Sum sum) {
+  double of_group = 0;
+  regroup(result, norm, [&](const Matrix& squares, Index t, Index c) {
+    if (c % norm.group == 0) of_group = sum(squares, t, c);
+    return of_group;
+  });
+}
+
 // A kernel that finds head n at n · stride. In place, heads that it misses keep their input.
 void propose_stride(Rivals& rivals, Site site, const Normalisation& norm, Index stride) {
   const Index d = norm.group;
@@ -106,7 +118,112 @@ void propose_stride(Rivals& rivals, Site site, const Normalisation& norm, Index 
   }
 }
 
+// A statistic over the channels [first, end) of each group alone.
+void propose_part(Rivals& rivals, const Operation& op, Index first, Index end) {
+  const Normalisation& norm = *op.norm;
+  for (const bool of_those : {false, true}) {
+    const double weight = of_those ? static_cast<double>(norm.group) / static_cast<double>(end - first) : 1;
+    rivals.add<Result>(
+        Cause::term_dropped, op.site,
+        fmt::format("{} {} the squares of channels {} to {} alone, of its {}", describe(op.site),
+                    of_those ? "averages" : "sums", first, end - 1, norm.group),
+        [=](Result& r) {
+          regroup_whole(r, norm, [=](const Matrix& squares, Index t, Index start) {
+            return weight * squares.row(t).segment(start + first, end - first).sum();
+          });
+        });
+  }
+}
+
+void propose_other_statistics(Rivals& rivals, const Operation& op) {
+  const Normalisation& norm = *op.norm;
+  const Index n = norm.group;
+  const auto add = [&](Cause cause, const std::string& what, auto sum) {
+    rivals.add<Result>(cause, op.site, describe(op.site) + what,
+                       [=](Result& r) { regroup_whole(r, norm, sum); });
+  };
+  const double terms = norm.mean ? static_cast<double>(n) : 1;
+  add(Cause::activation, " divides by its statistic, without the root",
+      [=](const Matrix& squares, Index t, Index start) {
+        return terms * std::pow(squares.row(t).segment(start, n).sum() / terms + norm.eps, 2) -
+               terms * norm.eps;
+      });
+  add(Cause::activation, " takes the absolute values, not the squares",
+      [=](const Matrix& squares, Index t, Index start) {
+        return std::pow(squares.row(t).segment(start, n).cwiseSqrt().sum(), 2) / terms;
+      });
+  add(Cause::wrong_row, " gives every token the statistic of the step's first",
+      [=](const Matrix& squares, Index, Index start) { return squares.row(0).segment(start, n).sum(); });
+  add(Cause::wrong_row, " gives each token the statistic of the one before",
+      [=](const Matrix& squares, Index t, Index start) {
+        return squares.row(std::max<Index>(t - 1, 0)).segment(start, n).sum();
+      });
+  for (const DType type : {DType::bf16, DType::f16}) {
+    for (const bool rounded_terms : {false, true}) {
+      add(Cause::precision, fmt::format(" keeps its running sum of squares in {}", info(type).name),
+          [=](const Matrix& squares, Index t, Index start) {
+            double total = 0;
+            for (double term : squares.row(t).segment(start, n)) {
+              if (rounded_terms) round_to(type, {&term, 1});
+              total += term;
+              round_to(type, {&total, 1});
+            }
+            return total;
+          });
+    }
+  }
+  std::set<std::pair<Index, Index>> parts{{n / 2, n}, {0, n / 2}, {0, n / 4}, {0, 3 * n / 4}};
+  for (Index count = 1; count < n; count *= 2)
+    parts.insert({{0, n - count}, {count, n}, {0, count}, {0, n - n % count}});
+  for (const auto& [first, end] : parts) {
+    if (end - first > 1 && end - first < n) propose_part(rivals, op, first, end);
+  }
+}
+
 }  // namespace
+
+void propose_other_norms(Rivals& rivals, const Operation& op) {
+  const Normalisation& norm = *op.norm;
+  const std::string name = describe(op.site);
+  const auto for_site_or_all = [&](std::optional<Site> site, const std::string& which) {
+    if (!norm.centred) {
+      rivals.add<Normalisation>(Cause::activation, site, which + " subtracts the mean, as LayerNorm does",
+                                [mean = norm.mean](Normalisation& n) { n.centred |= n.mean == mean; });
+    }
+    if (!norm.weight.empty()) {
+      rivals.add<Normalisation>(Cause::term_dropped, site, which + " does not apply its weight",
+                                [](Normalisation& n) { n.weight.clear(); });
+    }
+  };
+  for_site_or_all(op.site, name);
+  if (rivals.is_first_untapped(op.site, Role::norm)) for_site_or_all(std::nullopt, "every norm");
+
+  // The fitted number is ε in units of the norm's own, or where that is 0, of a usual one.
+  const double unit = norm.eps > 0 ? norm.eps : kEpsilons[0];
+  rivals.add_fit<Normalisation>(
+      Cause::norm_eps, op.site, {0.1, 0.5, 2, 10, 100, 1e4},
+      [=](double factor) {
+        return factor > 0
+                   ? fmt::format("{} has an ε of about {:.3g}, not {:g}", name, unit * factor, norm.eps)
+                   : "";
+      },
+      [unit](Normalisation& n, double factor) { n.eps = unit * std::max(factor, 0.0); });
+  if (!norm.weight.empty()) {
+    rivals.add<Result>(Cause::update_order, op.site,
+                       name + " applies its weight before it takes the statistic",
+                       [norm](Result& r, const LaneView& lane) {
+                         if (r.input.cols() != norm.width) return;
+                         Normalisation bare = norm;
+                         bare.weight.clear();
+                         Matrix x = r.input;
+                         const Index size = std::ssize(norm.weight);
+                         Matrix::Map(x.data(), x.size() / size, size).array().rowwise() *=
+                             Eigen::RowVectorXd::Map(norm.weight.data(), size).array() + norm.offset;
+                         r.value = normalised(lane, bare, x);
+                       });
+  }
+  if (!norm.centred && norm.bias.empty()) propose_other_statistics(rivals, op);
+}
 
 void propose(Rivals& rivals, Site site, const Normalisation& norm) {
   propose_settings(rivals, site, norm);

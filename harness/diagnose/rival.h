@@ -25,7 +25,35 @@ struct Rival {
   std::function<void(Arithmetic&)> declare;  // changes the arithmetic of the site's stage, or of all
   // The message of a fitted rival whose factor is no multiplier; empty if that factor proves nothing.
   std::function<std::string(double factor)> tell;
-  Index norm_group = 0;  // if a fitted rival multiplies a norm's result, the channels of one statistic
+  std::vector<double> starts;  // the fit goes on from the best of these; without any, from 1
+  Index norm_group = 0;        // if a fitted rival multiplies a norm's result, the channels of one statistic
+  std::vector<Site> watches;   // their latest values are kept in LaneView::notes
+  Index piece = 0;             // see ReplayOptions
+  // It has many numbers that were read off the tensor, so it counts only where no other rival fits.
+  bool loose = false;
+  std::shared_ptr<const Rival> second;             // a mistake that was made as well
+  std::shared_ptr<const reference::Flags> extent;  // if set, only these elements of the tensor have it
+
+  void edit(Subject subject, const LaneView& lane, double factor) const;
+};
+
+// What a survey saw at one site on the way to the diverging tensor.
+struct Operation {
+  Site site;
+  Matrix input, value;                        // of its first result
+  double least = HUGE_VAL, most = -HUGE_VAL;  // of all its results
+  std::optional<Linear> linear;
+  Matrix factor;  // what `linear` multiplies
+  std::optional<TensorView> table;
+  std::optional<reference::Normalisation> norm;
+  std::optional<reference::Rotation> rotation;
+  std::optional<Activation> function;
+  std::optional<double> cap;
+  std::optional<Site> scores;  // if the value is the softmax of another site's
+  Index softmax = 0;           // the longest row of scores that it took
+  bool is_sum = false, is_decay = false, is_read = false, is_written = false;
+
+  bool is_stage() const { return site.part.empty() || site.part == kAsRead; }
 };
 
 // Collects the rivals for a case whose first span has the divergence.
@@ -37,7 +65,15 @@ class Rivals {
   const NodeRows& target;
   std::vector<Rival> all;
 
+  const History& history() const { return of.evidence->history(); }
   const StageInfo& stage(Site site) const { return of.evidence->schema.at({of.window.index, site.stage}); }
+
+  // Whether the site is the diverging tensor, or a step of the operation that makes it.
+  bool is_in_target(Site site) const {
+    return TensorId{of.window.index, site.stage} == target.check.stage->id && site.part != kAsRead;
+  }
+  // The diverging tensor in an exact replay with this edit, for a rival that is read off the tensor.
+  Matrix exactly(const std::function<void(Rival::Subject, const LaneView&)>& edit) const;
 
   // Whether the site is its layer's first stage with this role, and is not tapped. With such coarse taps, a
   // mistake in one function shows at all its uses together.
@@ -75,6 +111,21 @@ class Rivals {
               }});
   }
 
+  // `edit` takes a T& and the fitted number.
+  template <class T, class Edit>
+  void add_fit(Cause cause, std::optional<Site> site, std::vector<double> starts,
+               std::function<std::string(double)> tell, const Edit& edit) {
+    all.push_back({.cause = cause,
+                   .site = site,
+                   .apply =
+                       [edit](Rival::Subject subject, const LaneView&, double factor) {
+                         if (T* found = reference::as<T>(subject)) edit(*found, factor);
+                       },
+                   .fitted = true,
+                   .tell = std::move(tell),
+                   .starts = std::move(starts)});
+  }
+
   // `values` picks out of a T what is multiplied by a fitted constant.
   template <class T, class Pick>
   void add_scale(Site site, const std::string& what, Pick values) {
@@ -91,6 +142,19 @@ std::string describe(Site site);  // "k_norm", "the gate (in attn_gated)"
 // The same values in memory, had they been written as [columns, rows].
 void transpose_in_place(std::span<double> values, Index rows, Index columns);
 
+// For operations that an edit makes of its own accord.
+class Untapped : public reference::Taps {
+ public:
+  bool tap(Stage, Matrix&) override { return false; }
+  Matrix load(Stage, const reference::Segment&) override { return {}; }
+  bool store(Stage, const reference::Segment&, Matrix&) override { return false; }
+  Matrix earlier(TensorId) override { return {}; }
+};
+
+// The norm of x, with the lane's noise.
+Matrix normalised(const LaneView& lane, const reference::Normalisation& norm, const Matrix& x);
+
+// The usual rivals are tried on every divergence.
 // value_rivals.cpp
 void propose(Rivals& rivals, Site site, const reference::Result& result);
 void propose(Rivals& rivals, Site site, const reference::Terms& terms);
@@ -98,8 +162,6 @@ void propose(Rivals& rivals, Site site, const reference::Product& product);
 void propose(Rivals& rivals, Site site, const reference::Slice& slice);
 void propose(Rivals& rivals, Site site, Activation function);
 void propose(Rivals& rivals, Site site, const reference::Departure& departure);
-inline void propose(Rivals&, Site, const reference::Softmax&) {}
-inline void propose(Rivals&, Site, const reference::Constant&) {}
 // quantised_rivals.cpp
 void propose(Rivals& rivals, Site site, const reference::Lookup& lookup);
 void propose_quantised(Rivals& rivals, Site site, const reference::Product& product);
@@ -118,5 +180,17 @@ void propose_lost_state(Rivals& rivals, Site site);  // for a Departure that sta
 void propose(Rivals& rivals, Site site, const reference::Decay& decay);
 void propose(Rivals& rivals, Site site, const reference::StateRead& read);
 void propose(Rivals& rivals, Site site, const reference::StateWritten& written);
+// padding.cpp
+void propose_pads(Rivals& rivals, Site state);
+
+// The further ones are more, and are tried where those leave doubt.
+void propose_formulas(Rivals& rivals, const Operation& op);                         // formula_rivals.cpp
+void propose_other_norms(Rivals& rivals, const Operation& op);                      // norm_rivals.cpp
+void propose_other_rotations(Rivals& rivals, const Operation& op);                  // rotation_rivals.cpp
+void propose_partial_sums(Rivals& rivals, const Operation& op);                     // sum_rivals.cpp
+void propose_carries(Rivals& rivals, std::span<const Operation> operations);        // sum_rivals.cpp
+void propose_operands(Rivals& rivals, const Operation& op);                         // operand_rivals.cpp
+void propose_other_states(Rivals& rivals, std::span<const Operation> operations);   // state_rivals.cpp
+void propose_other_weights(Rivals& rivals, std::span<const Operation> operations);  // weight_rivals.cpp
 
 }  // namespace firstdiff

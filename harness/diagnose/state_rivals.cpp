@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <set>
 
 #include "harness/diagnose/state_rivals.h"
 
@@ -117,7 +118,137 @@ bool were_states_seen(const Rivals& rivals) {
   return any;
 }
 
+// The rows [first, first + count) of a cache, as a reader would have them who looked at `from` instead. What
+// lies outside the cache is zero.
+void read_from(Matrix& cache, const Matrix& source, Index first, Index count, Index from) {
+  for (Index row = 0; row < count && first + row < cache.rows(); ++row) {
+    if (from + row >= 0 && from + row < source.rows()) {
+      cache.row(first + row) = source.row(from + row);
+    } else {
+      cache.row(first + row).setZero();
+    }
+  }
+}
+
+// Paged caches find each run of rows through a table. `site` is one cache, or none for all of the layer's.
+void propose_pages(Rivals& rivals, std::optional<Site> site, const std::string& name) {
+  constexpr Index kMostPages = 12;
+  const Index length = rivals.history().length(rivals.target.node);
+  const auto add = [&](const std::string& message, auto change) {
+    rivals.add<StateRead>(Cause::cache_offset, site, message,
+                          [=, &schema = rivals.of.evidence->schema, layer = rivals.of.window.index](
+                              StateRead& r, const LaneView& lane) {
+                            const StageInfo* state = schema.find({layer, lane.site.stage});
+                            if (state && state->kind == StageKind::cache) change(r.value, Matrix(r.value));
+                          });
+  };
+  for (const Index shift : {-1, 1}) {
+    add(fmt::format("{} is read one row {}", name, shift < 0 ? "early" : "late"),
+        [shift](Matrix& cache, const Matrix& right) { read_from(cache, right, 0, cache.rows(), shift); });
+  }
+  for (Index size = 2; size < length && size <= kLargestTile; size *= 2) {
+    add(fmt::format("every page of {} rows of {} is read from the first", size, name),
+        [size](Matrix& cache, const Matrix& right) {
+          for (Index first = size; first < cache.rows(); first += size)
+            read_from(cache, right, first, size, 0);
+        });
+    const Index pages = (length + size - 1) / size;
+    for (Index page = 0; page < pages && pages <= kMostPages; ++page) {
+      for (Index other = -1; other < pages; ++other) {
+        if (other == page) continue;
+        add(fmt::format("with pages of {} rows, page {} of {} is read from {}", size, page, name,
+                        other < 0 ? "an empty one" : fmt::format("page {}", other)),
+            [=](Matrix& cache, const Matrix& right) {
+              read_from(cache, right, page * size, size, other * size);
+            });
+      }
+    }
+  }
+}
+
+using SomeStates = std::map<Stage, Matrix>;
+
+// The step reads these states in place of its own: the rows [first, end) of each.
+void propose_read(Rivals& rivals, Cause cause, const std::string& message,
+                  const std::shared_ptr<const SomeStates>& others, Index first = 0, Index end = INT32_MAX) {
+  rivals.add<StateRead>(cause, std::nullopt, message,
+                        [=, node = rivals.target.node](StateRead& r, const LaneView& lane) {
+                          const auto other = others->find(lane.site.stage);
+                          if (r.segment.id != node || other == others->end()) return;
+                          const Index count = std::min({end, r.value.rows(), other->second.rows()}) - first;
+                          if (count > 0 && other->second.cols() == r.value.cols())
+                            r.value.middleRows(first, count) = other->second.middleRows(first, count);
+                        });
+}
+
+// One index finds all of a layer's states, so a wrong one changes them together.
+void propose_foreign_states(Rivals& rivals, const std::vector<const StageInfo*>& states) {
+  const Evidence& evidence = *rivals.of.evidence;
+  const int node = rivals.target.node, parent = rivals.history()[node].parent;
+  const bool caches = states[0]->kind == StageKind::cache;
+  const Index past = rivals.history()[node].position;
+  std::map<int, SomeStates> by_node;
+  for (const StageInfo* stage : states) {
+    for_each_other(rivals, *stage, [&](int other, Matrix state) {
+      if (other != parent) by_node[other][stage->id.stage] = std::move(state);
+    });
+  }
+  for (auto& [other, values] : by_node) {
+    const auto [cause, what] = relation(rivals.history(), node, other);
+    const auto shared = std::make_shared<const SomeStates>(std::move(values));
+    propose_read(rivals, cause, "the whole layer reads " + what, shared, 0, caches ? past : INT32_MAX);
+    for (Index size = 4; caches && cause == Cause::state_leaked && size < past; size *= 2) {
+      for (Index first = 0; first < past && first < 4 * size; first += size) {
+        propose_read(rivals, cause,
+                     fmt::format("rows {} to {} are read from {}", first, first + size - 1, what), shared,
+                     first, first + size);
+      }
+    }
+  }
+  for (int layer = 0; layer < evidence.schema.layers(); ++layer) {
+    if (layer == rivals.of.window.index || (layer > 0 && std::abs(layer - rivals.of.window.index) > 4))
+      continue;
+    for (const int when : {parent, node}) {
+      SomeStates values;
+      for (const StageInfo* stage : states) {
+        const StageInfo* same = evidence.schema.find({layer, stage->id.stage});
+        if (same && evidence.has(when, same->id)) values[same->id.stage] = read_state(evidence, when, *same);
+      }
+      if (values.empty()) continue;
+      propose_read(rivals, Cause::state_leaked, fmt::format("the step reads the state of layer {}", layer),
+                   std::make_shared<const SomeStates>(std::move(values)));
+    }
+  }
+}
+
 }  // namespace
+
+void propose_other_states(Rivals& rivals, std::span<const Operation> operations) {
+  std::vector<const StageInfo*> caches, others;
+  for (const Operation& op : operations) {
+    if (!op.is_read || rivals.stage(op.site).is_internal) continue;
+    const StageInfo& stage = rivals.stage(op.site);
+    (stage.kind == StageKind::cache ? caches : others).push_back(&stage);
+    if (stage.kind == StageKind::cache) propose_pages(rivals, op.site, describe(op.site));
+  }
+  if (caches.size() > 1) propose_pages(rivals, std::nullopt, "the layer's caches");
+  if (!caches.empty()) propose_foreign_states(rivals, caches);
+  if (!others.empty()) propose_foreign_states(rivals, others);
+  if (others.size() < 2) return;
+  // A kernel stores its own state, and may fail to. All of them are lost only where a step takes the path of
+  // a new sequence.
+  std::set<Stage> lost;
+  for (const StageInfo* stage : others) lost.insert(stage->id.stage);
+  rivals.add<StateRead>(
+      Cause::state_not_read, std::nullopt,
+      fmt::format("the step starts as a new sequence does: all {} states of the layer are zero{}",
+                  lost.size(),
+                  were_states_seen(rivals) ? ", though the stored ones are right"
+                                           : "; tap them, to see whether they were stored"),
+      [lost](StateRead& r, const LaneView& lane) {
+        if (lost.contains(lane.site.stage)) r.value.setZero();
+      });
+}
 
 void overlay(Matrix& state, const Matrix& other, Index rows) {
   rows = std::min({rows, state.rows(), other.rows()});
@@ -195,6 +326,7 @@ void propose(Rivals& rivals, Site site, const StateRead& read) {
 void propose(Rivals& rivals, Site site, const StateWritten& written) {
   const StageInfo& stage = rivals.stage(site);
   propose_quantised(rivals, site, written);
+  propose_pads(rivals, site);
   if (rivals.target.check.stage != &stage) return;
   if (!propose_misplaced_rows(rivals, site, stage)) propose_not_written(rivals, site, stage);
 

@@ -1,11 +1,16 @@
+// Finds the operations that lead to a tensor, and collects the rivals for them.
 #pragma once
 
 #include "harness/diagnose/rival.h"
 
 namespace firstdiff {
 
-// Runs the first span of a case once, and proposes rivals for each operation that could reach the target.
-// `whole` is the case that they will also be tried on.
-std::vector<Rival> survey(const Case& first_span, const Case& whole, const NodeRows& target);
+struct Survey {
+  std::vector<Rival> usual, further;
+};
+
+// `stage` is the tensor that the operations lead to. It is the target's own, unless that lies in a later
+// block. The further rivals are made only if asked for.
+Survey survey(const Case& first_span, const Case& whole, const NodeRows& target, Stage stage, bool further);
 
 }  // namespace firstdiff

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "core/interrupt.h"
-#include "harness/diagnose/survey.h"
+#include "harness/diagnose/stretch.h"
 #include "harness/judge/quantiser.h"
 #include "reference/linalg/parallel.h"
 
@@ -26,35 +26,8 @@ constexpr int kFitSteps = 8;
 constexpr double kUsualFactor = 0.02;
 constexpr double kLeastFactor = 1e-3;
 
-Case first_span_of(Case c) {
-  c.window.spans.resize(1);
-  c.inputs.resize(1);
-  for (auto& [stage, value] : c.tapped) value.conservativeResize(c.window.rows(), Eigen::NoChange);
-  return c;
-}
-
-NodeRows find_part(const Case& c, const Replay& replayed, Stage stage) {
-  for (const NodeRows& part : split_by_node(c, replayed)) {
-    if (part.node == c.window.spans[0].node && part.check.stage->id.stage == stage) return part;
-  }
-  throw std::logic_error("the diverging tensor is not in its own case");
-}
-
-// `use` gets the case and its replay, which points into it.
-template <class Use>
-auto under(const Case& c, const Rival& rival, double factor, ReplayOptions options, Use use) {
-  options.edit = [&](Site site, Rival::Subject subject, const LaneView& lane) {
-    if (!rival.site || *rival.site == site) rival.apply(subject, lane, factor);
-  };
-  if (rival.site) options.edited = rival.site->stage;
-  if (!rival.declare) return use(c, replay(c, options));
-  Case other = c;
-  for (size_t i = 0; i < other.arithmetics.size(); ++i) {
-    if (!rival.site || i == other.arithmetics.index_of(rival.site->stage))
-      rival.declare(other.arithmetics[i]);
-  }
-  return use(other, replay(other, options));
-}
+constexpr double kHopelessShare = 0.9;  // a fit whose best start leaves more is given up
+constexpr double kLooseShare = 1e-3;    // a loose rival is a rough copy, and need only come this near
 
 std::map<StateKey, Matrix> exact_values(const Case&, const Replay& replayed) {
   std::map<StateKey, Matrix> values;
@@ -73,14 +46,78 @@ std::map<StateKey, Comparison> scores(const Case& c, const Replay& replayed) {
 
 }  // namespace
 
-Trial::Trial(const Case& whole, TensorId id)
+Case first_spans_of(Case c, size_t spans) {
+  c.window.spans.resize(spans);
+  c.inputs.resize(spans);
+  for (auto& [stage, value] : c.tapped) value.conservativeResize(c.window.rows(), Eigen::NoChange);
+  return c;
+}
+
+Trial::Trial(const Case& whole, TensorId id, const Stretch* stretch, size_t pooled)
     : whole_(whole),
       stage_(id.stage),
-      first_(first_span_of(whole)),
+      stretch_(stretch),
+      is_pooled_(pooled > 0),
+      first_(first_spans_of(whole, std::max<size_t>(pooled, 1))),
       base_(replay(first_, {.only = stage_})),
-      target_(find_part(first_, base_, stage_)) {
-  // A rival's noise is not the right formula's, so no element is trusted far beyond its neighbours.
-  weights_ = (target_.variance().array() + target_.variance().mean()).inverse();
+      target_(part_of(first_, base_)) {
+  // A rival's noise is not the right formula's, so no element is trusted far beyond its neighbours. A mistake
+  // that is within noise does not change the noise.
+  weights_ = (target_.variance().array() + (is_pooled_ ? 0 : target_.variance().mean())).inverse();
+}
+
+NodeRows Trial::part_of(const Case& c, const Replay& replayed) const {
+  for (NodeRows part : split_by_node(c, replayed)) {
+    if (part.node != c.window.spans[0].node || part.check.stage->id.stage != stage_) continue;
+    if (is_pooled_) part.rows = c.window.rows();
+    return part;
+  }
+  throw std::logic_error("the diverging tensor is not in its own case");
+}
+
+// `use` gets the case and its replay, which points into it.
+template <class Use>
+auto Trial::under(const Case& c, const Rival& rival, double factor, ReplayOptions options, Use use) const {
+  options.edit = [&](Site, Rival::Subject subject, const LaneView& lane) {
+    rival.edit(subject, lane, factor);
+  };
+  if (rival.site) options.edited = rival.site->stage;
+  if (rival.second) options.edited = stage_;
+  options.piece = rival.piece;
+  std::optional<Case> other;
+  if (rival.declare || stretch_) other.emplace(c);
+  for (size_t i = 0; rival.declare && i < other->arithmetics.size(); ++i) {
+    if (!rival.site || i == other->arithmetics.index_of(rival.site->stage))
+      rival.declare(other->arithmetics[i]);
+  }
+  if (stretch_) {
+    other->inputs[0] = stretch_->output(rival, factor, options.lanes);
+    if (!stretch_->applies(rival, c.window)) options.edit = nullptr;
+  }
+  Replay replayed = replay(other ? *other : c, options);
+  for (Check& check : replayed.checks) {
+    if (!rival.extent || check.stage != target_.check.stage) continue;
+    const auto confine = [&](Matrix& all, const auto& right) {
+      auto own = all.middleRows(target_.first, target_.rows);
+      own = rival.extent->select(own, right);
+    };
+    confine(check.exact, target_.exact());
+    if (options.lanes > 0) confine(check.variance, target_.variance());
+  }
+  return use(other ? *other : c, replayed);
+}
+
+const Trial::Plain& Trial::plain() const {
+  if (!plain_) {
+    Replay replayed = replay(whole_);
+    plain_ = {scores(whole_, replayed), std::move(replayed.near_ties)};
+  }
+  return *plain_;
+}
+
+std::optional<bool> Trial::diverges_in(int node) const {
+  const auto found = plain().scores.find({node, stage_});
+  return found == plain().scores.end() ? std::nullopt : std::optional(found->second.diverged());
 }
 
 std::vector<Matrix> Trial::elementwise_inputs() const {
@@ -96,9 +133,8 @@ std::vector<Matrix> Trial::elementwise_inputs() const {
 }
 
 Matrix Trial::predict(const Rival& rival, double factor, const NearTies& near_ties) const {
-  return under(
-      first_, rival, factor, {.lanes = 0, .only = stage_, .near_ties = &near_ties},
-      [&](const Case& c, const Replay& replayed) { return Matrix(find_part(c, replayed, stage_).exact()); });
+  return under(first_, rival, factor, {.lanes = 0, .only = stage_, .near_ties = &near_ties},
+               [&](const Case& c, const Replay& replayed) { return Matrix(part_of(c, replayed).exact()); });
 }
 
 double Trial::misfit(const Matrix& prediction) const {
@@ -109,33 +145,54 @@ double Trial::misfit(const Matrix& prediction) const {
       left.cwiseQuotient(target_.variance()).sum() / error.cwiseQuotient(target_.variance()).sum());
 }
 
-std::optional<Trial::Screened> Trial::screen(const Rival& rival, const NearTies& near_ties) const {
+// Gauss-Newton. Returns the factor, which is NaN if there is none, and the tensor under it.
+std::pair<double, Matrix> Trial::fit(const Rival& rival, const NearTies& near_ties) const {
   const auto predicted = [&](double factor) { return predict(rival, factor, near_ties); };
-  double factor = 1;
-  Matrix prediction = rival.fitted ? Matrix(target_.exact()) : predicted(factor);
-  for (int step = 0; rival.fitted && step < kFitSteps; ++step) {  // Gauss-Newton
+  const auto cost = [&](const Matrix& p) {
+    return (target_.engine() - p).cwiseAbs2().cwiseProduct(weights_).sum();
+  };
+  double factor = rival.starts.empty() ? 1 : NAN;
+  Matrix prediction = target_.exact();
+  for (const double start : rival.starts) {
+    Matrix next = predicted(start);
+    if (!next.allFinite() || (!std::isnan(factor) && cost(next) >= cost(prediction))) continue;
+    factor = start;
+    prediction = std::move(next);
+  }
+  if (std::isnan(factor) ||
+      (rival.starts.size() > 1 && !is_pooled_ && !(misfit(prediction) < kHopelessShare)))
+    return {NAN, {}};
+  for (int step = 0; step < kFitSteps; ++step) {
     const double nudge = nudge_for(factor);
     const Matrix slope = (predicted(factor + nudge) - prediction) / nudge;
     const Matrix weighted = slope.cwiseProduct(weights_);
     double change =
         weighted.cwiseProduct(target_.engine() - prediction).sum() / weighted.cwiseProduct(slope).sum();
-    if (!std::isfinite(change)) return std::nullopt;
-    const auto cost = [&](const Matrix& p) {
-      return (target_.engine() - p).cwiseAbs2().cwiseProduct(weights_).sum();
-    };
+    if (!std::isfinite(change)) return {NAN, {}};
     Matrix next = predicted(factor + change);
     for (int halving = 0; halving < 4 && !(cost(next) <= cost(prediction)); ++halving)
       next = predicted(factor + (change /= 2));
-    const bool settled = !(cost(next) < 0.95 * cost(prediction));
+    const bool settled = !(cost(next) < (is_pooled_ ? 0.999 : 0.95) * cost(prediction));
     factor += change;
     prediction = std::move(next);
     if (settled) break;
   }
+  return {factor, std::move(prediction)};
+}
+
+std::optional<Trial::Screened> Trial::screen(const Rival& rival, const NearTies& near_ties) const {
+  const auto [factor, prediction] =
+      rival.fitted ? fit(rival, near_ties) : std::pair(1.0, predict(rival, 1, near_ties));
+  if (std::isnan(factor)) return std::nullopt;
   const double left = misfit(prediction);
-  if (!(left < kScreenShare) || std::abs(factor) < kLeastFactor) return std::nullopt;
-  const bool is_extreme = std::abs(factor) < kUsualFactor || std::abs(factor) > 1 / kUsualFactor;
-  if (is_extreme && !(misfit(predicted(2 * factor)) > 4 * left)) return std::nullopt;
-  if (target_.check.reach.size() > 0 && !foretells(rival, factor, near_ties)) return std::nullopt;
+  if (!(left < 1)) return std::nullopt;
+  if (rival.starts.empty()) {
+    const bool is_extreme = std::abs(factor) < kUsualFactor || std::abs(factor) > 1 / kUsualFactor;
+    if (std::abs(factor) < kLeastFactor) return std::nullopt;
+    if (is_extreme && !(misfit(predict(rival, 2 * factor, near_ties)) > 4 * left)) return std::nullopt;
+  }
+  if (left < kScreenShare && target_.check.reach.size() > 0 && !foretells(rival, factor, near_ties))
+    return std::nullopt;
   return Screened{&rival, factor, left};
 }
 
@@ -152,16 +209,16 @@ bool Trial::foretells(const Rival& rival, double factor, const NearTies& near_ti
         .cwiseMin((part.engine() - levelled).rowwise().squaredNorm())
         .sum();
   };
-  const double left = under(
-      first_, rival, factor, {.lanes = 0, .only = stage_, .near_ties = &near_ties},
-      [&](const Case& c, const Replay& replayed) { return distance(c, find_part(c, replayed, stage_)); });
+  const double left =
+      under(first_, rival, factor, {.lanes = 0, .only = stage_, .near_ties = &near_ties},
+            [&](const Case& c, const Replay& replayed) { return distance(c, part_of(c, replayed)); });
   return left <= kLeftShare * distance(first_, target_);
 }
 
 // A factor is fitted to one step, where it may absorb any small error. A constant fits the later steps too:
 // it mends those that diverge and, unless the fit is beyond doubt, makes no step of the same phase worse.
-bool Trial::holds_later(const Scores& before, const Scores& after, bool strong) const {
-  return std::ranges::none_of(before, [&](const auto& each) {
+bool Trial::holds_later(const Scores& after, bool strong) const {
+  return std::ranges::none_of(plain().scores, [&](const auto& each) {
     const auto& [key, was] = each;
     if (key.second != stage_) return false;
     const Comparison& now = after.at(key);
@@ -174,19 +231,22 @@ bool Trial::holds_later(const Scores& before, const Scores& after, bool strong) 
 // A row's own factor is an average over its elements, so it is known far better than any one of them. A
 // factor that wanders from row to row can therefore pass the tests of single elements, and still show plainly
 // here.
-Factor Trial::factor_by_row(const Screened& screened, const Scores& before, const NearTies& near_ties) const {
+Factor Trial::factor_by_row(const Screened& screened) const {
   const Rival& rival = *screened.rival;
+  const Case& rows = rival.extent ? first_ : whole_;
+  const Scores& before = plain().scores;
+  const NearTies& near_ties = rival.extent ? base_.near_ties : plain().near_ties;
   const double factor = screened.factor, nudge = nudge_for(factor);
   const ReplayOptions exactly{.lanes = 0, .only = stage_, .near_ties = &near_ties};
-  auto slopes = under(whole_, rival, factor + nudge, exactly, exact_values);
-  for (const auto& [key, value] : under(whole_, rival, factor, exactly, exact_values))
+  auto slopes = under(rows, rival, factor + nudge, exactly, exact_values);
+  for (const auto& [key, value] : under(rows, rival, factor, exactly, exact_values))
     slopes.at(key) = (slopes.at(key) - value) / nudge;
 
   // The lanes give each output of a product noise of its own, so they lack what a row's outputs share.
   const Eigen::VectorXd& of_rows = target_.check.factor_variance;
   const double shared = of_rows.size() > 0 ? factor * factor * of_rows.mean() : 0;
   std::vector<double> factors, weights;  // by row; a weight is one over the factor's variance in the lanes
-  under(whole_, rival, factor, {.only = stage_, .directions = &slopes},
+  under(rows, rival, factor, {.only = stage_, .directions = &slopes},
         [&](const Case& c, const Replay& replayed) {
           for (const NodeRows& part : split_by_node(c, replayed)) {
             if (part.node != target_.node && !before.at({part.node, stage_}).diverged()) continue;
@@ -215,15 +275,21 @@ Factor Trial::factor_by_row(const Screened& screened, const Scores& before, cons
   return found;
 }
 
-std::optional<Explanation> Trial::confirm(const Screened& screened, const Scores& before,
-                                          const NearTies& near_ties) const {
+std::optional<Explanation> Trial::confirm(const Screened& screened) const {
   const Rival& rival = *screened.rival;
-  Explanation found{.cause = rival.cause, .message = rival.message, .site = rival.site};
+  Explanation found{.cause = rival.cause,
+                    .message = rival.message,
+                    .site = rival.site,
+                    .misfit = screened.misfit,
+                    .is_fitted = rival.fitted,
+                    .is_loose = rival.loose};
+  if (rival.tell) found.message = rival.tell(screened.factor);
+  if (rival.tell && found.message.empty()) return std::nullopt;
   double left_share = 1;
   const bool explains = under(
       first_, rival, screened.factor, {.lanes = 2 * kLanes, .only = stage_},
       [&](const Case& c, const Replay& replayed) {
-        const NodeRows part = find_part(c, replayed, stage_);
+        const NodeRows part = part_of(c, replayed);
         const Comparison result = compare_noise(c, part);
         found.mean_square = result.mean_square;
         // By the rival's own noise: it must remove the error, not merely widen the allowance.
@@ -231,24 +297,26 @@ std::optional<Explanation> Trial::confirm(const Screened& screened, const Scores
                      (part.engine() - target_.exact()).cwiseAbs2().cwiseQuotient(part.variance()).mean();
         return !result.diverged() && result.mean_square <= kMaxMeanSquare && left_share <= kLeftShare;
       });
-  if (!explains) return std::nullopt;
+  if (!explains && !(rival.loose && screened.misfit < kLooseShare)) return std::nullopt;
 
-  const Scores after = under(whole_, rival, screened.factor, {}, scores);
-  if (rival.fitted && !holds_later(before, after, left_share < kStrongShare)) return std::nullopt;
-  for (const auto& [key, was] : before) {
-    const bool diverges = after.at(key).diverged();
-    if (was.diverged() && !diverges) ++found.merit;
-    if (!was.diverged() && diverges && key.first == target_.node) --found.merit;
+  if (!rival.extent) {
+    const Scores after = under(whole_, rival, screened.factor, {}, scores);
+    // Pads differ from step to step, and must account for all that have the mistake.
+    if ((rival.fitted || rival.cause == Cause::padding) && !holds_later(after, left_share < kStrongShare))
+      return std::nullopt;
+    for (const auto& [key, was] : plain().scores) {
+      const bool diverges = after.at(key).diverged();
+      if (was.diverged() && !diverges) ++found.merit;
+      if (!was.diverged() && diverges && key.first == target_.node) --found.merit;
+    }
   }
-  if (rival.tell) found.message = rival.tell(screened.factor);
-  if (rival.tell && found.message.empty()) return std::nullopt;
-  if (rival.fitted && !rival.tell) found.factor = factor_by_row(screened, before, near_ties);
+  if (rival.fitted && !rival.tell) found.factor = factor_by_row(screened);
   return found;
 }
 
 // The replay takes a traced choice, so a wrong one leaves no error to remove. A rival explains it if the
 // choice is right under that rival, in every step.
-std::vector<Explanation> Trial::explanations_of_choice() const {
+std::vector<Explanation> Trial::explanations_of_choice(bool further) const {
   const Stage scores_stage = target_.check.stage->inputs.at(0).stage;
   const auto all_pass = [](const Case& c, const Replay& replayed) {
     return std::ranges::none_of(split_by_node(c, replayed), [&](const NodeRows& part) {
@@ -259,7 +327,8 @@ std::vector<Explanation> Trial::explanations_of_choice() const {
     return under(c, rival, 1, {.only = stage_}, all_pass);
   };
   std::vector<Explanation> found;
-  for (const Rival& rival : survey(first_, whole_, target_)) {
+  const Survey all = rivals(further);
+  for (const Rival& rival : further ? all.further : all.usual) {
     poll_interrupt();
     const bool chooses = rival.site && (rival.site->stage == stage_ || rival.site->stage == scores_stage);
     if (chooses && !rival.fitted && passes(first_, rival) && passes(whole_, rival))
@@ -268,8 +337,7 @@ std::vector<Explanation> Trial::explanations_of_choice() const {
   return found;
 }
 
-std::vector<Explanation> Trial::explanations() const {
-  const std::vector<Rival> rivals = survey(first_, whole_, target_);
+std::vector<Trial::Screened> Trial::screen(std::span<const Rival> rivals) const {
   // Fitting a traced model's choices takes several replays, so a rival is first tried with those that fit
   // now.
   const NearTies as_they_are{base_.near_ties.of_router, {}, base_.near_ties.swaps};
@@ -278,7 +346,7 @@ std::vector<Explanation> Trial::explanations() const {
     std::vector<std::optional<Screened>> batch(std::min(kScreenedAtOnce, rivals.size() - first));
     reference::parallel_for(std::ssize(batch), [&](Index i) {
       batch[i] = screen(rivals[first + i], as_they_are);
-      if (batch[i] && !base_.near_ties.of_contests.empty())
+      if (batch[i] && batch[i]->misfit < kScreenShare && !base_.near_ties.of_contests.empty())
         batch[i] = screen(rivals[first + i], base_.near_ties);
     });
     poll_interrupt();
@@ -287,28 +355,24 @@ std::vector<Explanation> Trial::explanations() const {
     }
   }
   std::ranges::stable_sort(passed, {}, &Screened::misfit);
+  return passed;
+}
 
-  if (passed.empty()) return {};
-  Replay plain = replay(whole_);
-  const Scores before = scores(whole_, plain);
-  plain.checks.clear();
+std::vector<Explanation> Trial::confirm(std::span<const Screened> screened) const {
   std::map<Cause, size_t> tried;
   std::vector<Explanation> found;
-  for (const Screened& screened : passed) {
-    if (++tried[screened.rival->cause] > (screened.rival->fitted ? kConfirmFitted : kConfirmEach)) continue;
-    if (auto explanation = confirm(screened, before, plain.near_ties))
-      found.push_back(*std::move(explanation));
+  for (const Screened& each : screened) {
+    if (!(each.misfit < kScreenShare)) break;
+    if (++tried[each.rival->cause] > (each.rival->fitted ? kConfirmFitted : kConfirmEach)) continue;
+    if (auto explanation = confirm(each)) found.push_back(*std::move(explanation));
   }
   return found;
 }
 
-double Trial::misfit_of(const std::function<void(Site, Rival::Subject)>& edit) const {
-  const Replay replayed = replay(
-      first_, {.lanes = 0,
-               .edit = [&](Site site, Rival::Subject subject, const LaneView&) { edit(site, subject); },
-               .only = stage_,
-               .near_ties = &base_.near_ties});
-  return misfit(find_part(first_, replayed, stage_).exact());
+Matrix Trial::predict(const std::function<void(Site, Rival::Subject)>& edit) const {
+  const Rival rival{
+      .apply = [&](Rival::Subject subject, const LaneView& lane, double) { edit(lane.site, subject); }};
+  return predict(rival, 1, base_.near_ties);
 }
 
 std::optional<Matrix> Trial::variance_if(const std::function<void(Arithmetic&)>& declare) const {
@@ -321,7 +385,7 @@ std::optional<Matrix> Trial::variance_with(Arithmetics arithmetics) const {
   Case other = first_;
   other.arithmetics = std::move(arithmetics);
   const Replay replayed = replay(other, {.only = stage_});
-  const NodeRows part = find_part(other, replayed, stage_);
+  const NodeRows part = part_of(other, replayed);
   Comparison result = compare_noise(other, part);
   if (part.check.reach.size() > 0) apply_exact_rules(other, part, result);
   if (result.diverged()) return std::nullopt;

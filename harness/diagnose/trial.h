@@ -1,7 +1,7 @@
 // Tries rivals against the first diverging tensor.
 #pragma once
 
-#include "harness/diagnose/rival.h"
+#include "harness/diagnose/survey.h"
 
 namespace firstdiff {
 
@@ -26,50 +26,94 @@ struct Explanation {
   int merit = 0;  // other divergences of the window that it mends, less what it breaks in the same step
   std::optional<Site> site;
   std::optional<Factor> factor;  // of a fitted rival, whose message is only what that multiplies
+  double misfit = 0;             // the share of the squared error that it leaves
+  bool is_fitted = false, is_loose = false;
+  std::string suffix;       // of the message, which says where the mistake is
+  std::vector<int> layers;  // that have the mistake, if it lies before the tensor's own
+
+  bool varies() const { return factor && factor->kind == Factor::varies; }
 };
+
+class Stretch;
+
+// The same with its first `spans` alone.
+Case first_spans_of(Case c, size_t spans = 1);
 
 class Trial {
  public:
-  // The case's first span is the divergence's node.
-  Trial(const Case& whole, TensorId id);
+  // A rival, with the share of the squared error that an exact replay of it leaves.
+  struct Screened {
+    const Rival* rival;
+    double factor;
+    double misfit;
+  };
+
+  // The case's first span is the divergence's node. With a stretch, a rival also changes the blocks before.
+  Trial(const Case& whole, TensorId id, const Stretch* stretch = nullptr) : Trial(whole, id, stretch, 0) {}
+  // For an error that shows only when pooled, over this many spans.
+  Trial(const Case& whole, TensorId id, size_t pooled) : Trial(whole, id, nullptr, pooled) {}
   Trial(const Trial&) = delete;
   Trial& operator=(const Trial&) = delete;
 
   const NodeRows& target() const { return target_; }
+  const Case& whole() const { return whole_; }
+  const Case& first_span() const { return first_; }
   std::vector<Matrix> elementwise_inputs() const;  // those of the target that are tapped and have its shape
-  std::vector<Explanation> explanations() const;
-  std::vector<Explanation> explanations_of_choice() const;  // where only the choice of experts is wrong
+  // Whether the tensor is beyond its noise in another node. Nothing if the case does not have that.
+  std::optional<bool> diverges_in(int node) const;
+
+  Survey rivals(bool further) const { return survey(first_, whole_, target_, stage_, further); }
+  std::vector<Screened> screen(
+      std::span<const Rival> rivals) const;  // those that lessen the error, best first
+  std::vector<Explanation> confirm(std::span<const Screened> screened) const;  // those that leave only noise
+  Matrix predict(const Screened& screened) const {
+    return predict(*screened.rival, screened.factor, base_.near_ties);
+  }
+
+  std::vector<Explanation> explanations_of_choice(
+      bool further) const;  // where only the choice of experts is wrong
   // The tensor's variance, had every stage been declared otherwise. None if it would diverge all the same.
   std::optional<Matrix> variance_if(const std::function<void(Arithmetic&)>& declare) const;
   std::optional<Matrix> variance_with(Arithmetics arithmetics) const;
-  // The share of the squared error that is left by an exact replay with this edit.
-  double misfit_of(const std::function<void(Site, Rival::Subject)>& edit) const;
-  const Case& first_span() const { return first_; }
+  // An exact replay with this edit, and the share of the squared error that it leaves.
+  Matrix predict(const std::function<void(Site, Rival::Subject)>& edit) const;
+  double misfit_of(const std::function<void(Site, Rival::Subject)>& edit) const {
+    return misfit(predict(edit));
+  }
 
  private:
   using Scores = std::map<StateKey, Comparison>;
 
-  struct Screened {
-    const Rival* rival;
-    double factor;
-    double misfit;  // what is left of the error
+  // The whole case with no rival.
+  struct Plain {
+    Scores scores;
+    NearTies near_ties;
   };
 
+  Trial(const Case& whole, TensorId id, const Stretch* stretch, size_t pooled);
+
+  template <class Use>
+  auto under(const Case& c, const Rival& rival, double factor, ReplayOptions options, Use use) const;
+  NodeRows part_of(const Case& c, const Replay& replayed) const;
+  const Plain& plain() const;
   Matrix predict(const Rival& rival, double factor, const NearTies& near_ties) const;
   double misfit(const Matrix& prediction) const;
+  std::pair<double, Matrix> fit(const Rival& rival, const NearTies& near_ties) const;
   std::optional<Screened> screen(const Rival& rival, const NearTies& near_ties) const;
   bool foretells(const Rival& rival, double factor, const NearTies& near_ties) const;
-  std::optional<Explanation> confirm(const Screened& screened, const Scores& before,
-                                     const NearTies& near_ties) const;
-  Factor factor_by_row(const Screened& screened, const Scores& before, const NearTies& near_ties) const;
-  bool holds_later(const Scores& before, const Scores& after, bool strong) const;
+  std::optional<Explanation> confirm(const Screened& screened) const;
+  Factor factor_by_row(const Screened& screened) const;
+  bool holds_later(const Scores& after, bool strong) const;
 
   const Case& whole_;
   Stage stage_;
+  const Stretch* stretch_;
+  bool is_pooled_;
   Case first_;
   Replay base_;
   NodeRows target_;
   Matrix weights_;  // of each element's squared error, for fits
+  mutable std::optional<Plain> plain_;
 };
 
 }  // namespace firstdiff

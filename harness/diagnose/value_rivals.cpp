@@ -36,7 +36,7 @@ void propose_older_stream(Rivals& rivals, Site site, const Schema::Sum& sum) {
 // The types that are narrower than the site's.
 std::vector<DType> narrower_types(const Case& c, Site site) {
   const Arithmetic& arithmetic = c.arithmetics.of(site.stage);
-  const DType type = site.part.empty() ? arithmetic.type : arithmetic.accumulate;
+  const DType type = site.part.empty() || site.part == kAsRead ? arithmetic.type : arithmetic.accumulate;
   if (type == DType::bf16) return {};
   return type == DType::f16 ? std::vector{DType::bf16} : std::vector{DType::bf16, DType::f16};
 }
@@ -58,7 +58,7 @@ void propose_layouts(Rivals& rivals, Site site, const Matrix& value) {
   rivals.add<Result>(Cause::layout, site, name + " has its last axis reversed",
                      [](Result& r) { r.value.rowwise().reverseInPlace(); });
 
-  const Index size = site.part.empty() ? rivals.stage(site).head_width() : width;
+  const Index size = site.part.empty() || site.part == kAsRead ? rivals.stage(site).head_width() : width;
   const Index heads = width / size;
   if (heads == 1) return;
   for (const auto& [outer, inner] : {std::pair(heads, size), std::pair(size, heads)}) {
@@ -75,6 +75,12 @@ void propose_layouts(Rivals& rivals, Site site, const Matrix& value) {
                          Matrix::Map(r.value.data() + n * rows * size, rows, size) =
                              by_token.middleCols(n * size, size);
                      });
+  rivals.add<Result>(
+      Cause::layout, site, name + " is taken for [head, token, size], and rearranged", [=](Result& r) {
+        const Matrix by_token = r.value.topRows(rows);
+        for (Index n = 0; n < heads; ++n)
+          r.value.block(0, n * size, rows, size) = Matrix::Map(by_token.data() + n * rows * size, rows, size);
+      });
 }
 
 // A clamp leaves several values at exactly its bound.
@@ -125,15 +131,6 @@ bool takes_first_norm(const Rivals& rivals, Site site, const Product& product) {
 }
 
 }  // namespace
-
-std::string describe(Site site) {
-  return site.part.empty() ? std::string(name_of(site.stage))
-                           : fmt::format("{} (in {})", site.part, name_of(site.stage));
-}
-
-void transpose_in_place(std::span<double> values, Index rows, Index columns) {
-  Matrix::Map(values.data(), columns, rows) = Matrix(Matrix::Map(values.data(), rows, columns).transpose());
-}
 
 void propose(Rivals& rivals, Site site, const Result& result) {
   const Case& c = rivals.of;

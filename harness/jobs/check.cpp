@@ -22,19 +22,21 @@ Finding finding_of(const Failure& failure) {
   return {.step = failure.step, .seq = failure.seq, .cause = failure.cause, .message = failure.message};
 }
 
-Finding finding_of(const Evidence& evidence, const Judgement& judgement, const Comparison& first) {
+Finding finding_of(const Evidence& evidence, const Judgement& judgement, const Comparison& first,
+                   Effort effort) {
   const Node& node = evidence.history()[first.node];
   Finding finding = locate(evidence.model, evidence.trace.header(), node, first.id);
   finding.moment = first.node;
   finding.score = first.score;
   if (const auto scene = judgement.scenes.find(first.id); scene != judgement.scenes.end()) {
     const Case c(evidence, scene->second);
-    Diagnosis diagnosis = diagnose(c, first);
+    Diagnosis diagnosis = diagnose(c, first, effort);
     if (&first == judgement.first() && diagnosis.cause == Cause::unexplained && diagnosis.candidates.empty())
       suspect_other_weights(c, judgement, diagnosis);
     finding.cause = diagnosis.cause;
     finding.message = std::move(diagnosis.message);
     finding.candidates = std::move(diagnosis.candidates);
+    finding.layers = std::move(diagnosis.layers);
     finding.sites = std::move(diagnosis.sites);
     finding.extent = std::move(diagnosis.extent);
     finding.source = std::move(diagnosis.source);
@@ -54,17 +56,51 @@ Finding finding_of(const Evidence& evidence, const Judgement& judgement, const C
   return finding;
 }
 
-// The earliest divergence of each tensor name.
+// The layers that show a tensor's stage in its step, if there are several and it diverges in all of them.
+std::vector<int> layers_alike(const Judgement& judgement, const Comparison& first) {
+  std::vector<int> layers;
+  for (const Comparison& c : judgement.comparisons) {
+    if (c.node != first.node || c.id.stage != first.id.stage || c.id.layer == kNoLayer) continue;
+    if (!c.diverged()) return {};
+    layers.push_back(c.id.layer);
+  }
+  return layers.size() > 1 ? layers : std::vector<int>();
+}
+
+bool is_named(Cause cause) { return cause != Cause::unexplained && cause != Cause::undiagnosed; }
+
+// The earliest divergence of each tensor name. One that is in every layer is listed once, and so are several
+// such stages that have one cause.
 std::vector<Finding> divergences(const Evidence& evidence, const Judgement& judgement, const Waiving& waiving,
                                  size_t most) {
   std::vector<Finding> found;
   std::set<TensorId> seen;
+  std::map<TensorId, size_t> listed_as;  // the place of the finding that stands for a tensor
   for (const Comparison& c : judgement.comparisons) {
-    if (c.diverged() && seen.insert(c.id).second &&
-        (found.size() < most || judgement.scenes.contains(c.id))) {
-      found.push_back(finding_of(evidence, judgement, c));
-      if (const std::string why = waiving.refusal(c); !why.empty()) found.back().message += "; " + why;
+    if (!c.diverged() || !seen.insert(c.id).second ||
+        (found.size() >= most && !judgement.scenes.contains(c.id)))
+      continue;
+    const auto like = listed_as.find(c.id);
+    const bool is_repeat = like != listed_as.end();
+    Finding finding = finding_of(evidence, judgement, c,
+                                 is_repeat       ? Effort::usual
+                                 : found.empty() ? Effort::full
+                                                 : Effort::brief);
+    if (is_repeat && (!is_named(finding.cause) || finding.cause == found[like->second].cause)) continue;
+    if (const std::string why = waiving.refusal(c); !why.empty()) finding.message += "; " + why;
+
+    const std::vector<int> layers = is_repeat ? std::vector<int>() : layers_alike(judgement, c);
+    const auto same = std::ranges::find_if(found, [&](const Finding& other) {
+      return !layers.empty() && other.layers == layers && is_named(other.cause) &&
+             other.cause == finding.cause;
+    });
+    for (const int layer : layers) listed_as[{layer, c.id.stage}] = same - found.begin();
+    if (same != found.end()) {
+      same->message += "; likewise, " + finding.message;
+      continue;
     }
+    if (!layers.empty()) finding.layers = layers;
+    found.push_back(std::move(finding));
   }
   return found;
 }

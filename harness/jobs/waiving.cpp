@@ -62,12 +62,17 @@ Waiving::Waiving(const Evidence& evidence, const std::vector<Waiver>& waivers)
 }
 
 bool Waiving::excuses(const Comparison& comparison, const std::function<Case()>& make_case) {
-  std::optional<Cause> cause;
+  // A waiver may cover thousands of tensors, so the long search is made only if the short one does not match.
+  std::map<Effort, Cause> causes;
+  const auto cause_with = [&](Effort effort) {
+    if (!causes.contains(effort)) causes[effort] = cause_to_waive(diagnose(make_case(), comparison, effort));
+    return causes.at(effort);
+  };
   for (size_t i = 0; i < waivers_.size(); ++i) {
     const Waiver& waiver = waivers_[i];
     if (!waiver.covers(comparison.id)) continue;
-    if (waiver.cause && !cause) cause = cause_to_waive(diagnose(make_case(), comparison));
-    if (waiver.cause && waiver.cause != cause) continue;
+    if (waiver.cause && waiver.cause != cause_with(Effort::usual) && waiver.cause != cause_with(Effort::full))
+      continue;
 
     std::string refusal = excess(waiver, comparison);
     // A hypothesis that fits says where the bug is. Without one, it may be anywhere since the last tap.

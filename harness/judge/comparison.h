@@ -17,6 +17,7 @@ struct Comparison {
     bias,     // a state's error keeps its sign from step to step
     choice,   // an expert was chosen over a clearly better one
     dropped,  // a sliding cache lacks rows that the next token sees
+    pooled,   // each element is within noise, but the errors of many rows lean one way
   };
 
   int node = 0;

@@ -9,7 +9,7 @@
 #include "core/interrupt.h"
 #include "harness/judge/bias.h"
 #include "harness/judge/heap.h"
-#include "harness/judge/score.h"
+#include "harness/judge/pooled.h"
 #include "reference/linalg/parallel.h"
 
 namespace firstdiff {
@@ -139,6 +139,7 @@ class Sweep {
     }
     parallel_for(std::ssize(parts),
                  [&](Index i) { apply_exact_rules(c, scored->parts[i], scored->results[i]); });
+    apply_pooled_test(c, parts, results);
     if (std::ranges::any_of(window.spans, &Span::joined) &&
         std::ranges::any_of(results, &Comparison::diverged))
       return false;

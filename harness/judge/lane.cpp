@@ -34,7 +34,7 @@ class Lane : public reference::Taps, public reference::Edits {
 
   LaneResult run() && {
     const Window& window = case_.window;
-    const auto segments = window.segments(case_.evidence->history());
+    const auto segments = in_pieces(window.segments(case_.evidence->history()));
     reference::Pass pass(segments, *this, rounding_, this);
     result_.h = window.run(*case_.evidence, pass, window.part == Window::embed ? Matrix() : input());
     return std::move(result_);
@@ -52,6 +52,7 @@ class Lane : public reference::Taps, public reference::Edits {
     if (traced) value = engine->second;
     if (const auto sizes = case_.size_of_terms.find(stage); sizes != case_.size_of_terms.end())
       add_rounding_of(stage, sizes->second.topRows(value.rows()), value);
+    if (traced && options_.edit) hypothesise({stage, kAsRead}, reference::Result{value, engine->second});
     if (stage == before_last_) result_.before_last = value;
     const TensorId id{case_.window.index, stage};
     if (case_.evidence->schema.at(id).read_later) result_.read_later[id] = value;
@@ -84,6 +85,8 @@ class Lane : public reference::Taps, public reference::Edits {
   std::optional<Stage> only() const override { return options_.only; }
 
   Matrix load(Stage state, const Segment& segment) override {
+    if (options_.piece > 0 && segment.position > case_.evidence->history()[segment.id].position)
+      return between_pieces_.at(state);
     const StateKey parent{case_.evidence->history()[segment.id].parent, state};
     if (parent.first == kEmpty) return {};
     const auto known = case_.states.find(parent);
@@ -91,6 +94,11 @@ class Lane : public reference::Taps, public reference::Edits {
   }
 
   bool store(Stage state, const Segment& segment, Matrix& value) override {
+    if (options_.piece > 0 &&
+        segment.position + segment.rows < case_.evidence->history().length(segment.id)) {
+      between_pieces_[state] = value;
+      return false;
+    }
     const auto engine = case_.states.find({segment.id, state});
     const std::optional<Quantiser>& quantiser = case_.arithmetics.of(state).cache;
     const Index fresh = quantiser ? rows_of(case_.window.run_ending_in(segment.id)) : 0;
@@ -122,19 +130,33 @@ class Lane : public reference::Taps, public reference::Edits {
   void edit(Site site, Subject subject) override {
     for (const size_t convention : case_.evidence->conventions)
       case_.evidence->model.follow(convention, site, subject);
-    if (!options_.edit) return;
+    if (options_.edit) hypothesise(site, subject);
+  }
+
+ private:
+  void hypothesise(Site site, reference::Result result) { hypothesise(site, &result); }
+  void hypothesise(Site site, Subject subject) {
     options_.edit(site, subject,
-                  {[this] { return input(); },
+                  {site, [this] { return input(); },
                    [this] {
                      const Schema& schema = case_.evidence->schema;
                      const Stage source =
                          stage_before_last(schema, case_.window.layer_before(schema)).value();
                      return gather(&Residual::before_last, source, schema.hidden());
                    },
-                   rounding_});
+                   rounding_, notes_});
   }
 
- private:
+  std::vector<Segment> in_pieces(std::vector<Segment> steps) const {
+    if (options_.piece == 0) return steps;
+    std::vector<Segment> pieces;
+    for (const Segment& s : steps) {
+      for (Index t = 0; t == 0 || t < s.rows; t += options_.piece)
+        pieces.push_back({s.id, s.first + t, std::min(options_.piece, s.rows - t), s.position + t});
+    }
+    return pieces;
+  }
+
   // The earlier rows stay the lane's own, with its noise.
   void take_last_rows(Stage stage, const Matrix& engine, Matrix& value) {
     Matrix compared = Matrix::Zero(value.rows(), value.cols());
@@ -204,6 +226,8 @@ class Lane : public reference::Taps, public reference::Edits {
   const Computed& computed_;
   std::optional<Stage> before_last_;
   LaneResult result_;
+  std::map<Site, Matrix> notes_;
+  std::map<Stage, Matrix> between_pieces_;
 };
 
 }  // namespace

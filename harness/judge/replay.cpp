@@ -150,6 +150,7 @@ Replay replay(const Case& c, const ReplayOptions& options) {
     if (!options.only || options.only == key.second)
       out.checks.push_back(make_check(c, key, std::move(value)));
   }
+  if (options.lanes == 0 && options.outputs) keep_outputs(c, lanes, out);
   if (options.lanes == 0) return out;
   for (Check& check : out.checks) {
     if (check.stage->chosen > 0) check.wrong_choices = router.wrong_choices();

@@ -11,11 +11,17 @@ namespace firstdiff {
 
 struct Check;
 
+// The part of a site at which a traced stage has the engine's value, on its way to the operations that read
+// it.
+constexpr std::string_view kAsRead = "as it is read";
+
 // What an edit may use of the lane that it runs in.
 struct LaneView {
+  reference::Site site;
   std::function<Matrix()> input;        // of the window
   std::function<Matrix()> before_last;  // that input, less the last term of the layer before
   reference::Rounding& rounding;
+  std::map<reference::Site, Matrix>& notes;  // for the edit itself, from one operation to a later one
 };
 
 // In one row of a contest, a column that takes the place of a better one.
@@ -41,6 +47,10 @@ struct ReplayOptions {
   std::function<void(reference::Site, reference::Edits::Subject, const LaneView&)> edit;
   std::optional<Stage> edited;  // the stage that `edit` changes
   std::optional<Stage> only;    // the results of other stages may be nonsense
+  // If not 0, a layer without caches takes each step in pieces of this many tokens, so that edits see the
+  // states in between.
+  Index piece = 0;
+  bool outputs = false;  // Replay::outputs are wanted even without lanes
   // For a replay without lanes: Replay::near_ties, so that it can settle near-ties between experts.
   const NearTies* near_ties = nullptr;
   const std::map<StateKey, Matrix>* directions = nullptr;  // one for each check, of its shape

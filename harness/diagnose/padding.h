@@ -1,0 +1,13 @@
+// Pads fill a batch up to a rectangle, or a piece up to a kernel's size, and must change nothing. A trace
+// does not show them, and what they hold is the engine's own affair. Zero pads are a rival like any other.
+// The rest are known by where the error is, and by its form.
+#pragma once
+
+#include "harness/diagnose/diagnose.h"
+#include "harness/diagnose/trial.h"
+
+namespace firstdiff {
+
+std::optional<Diagnosis> padding_by_its_marks(const Trial& trial);
+
+}  // namespace firstdiff

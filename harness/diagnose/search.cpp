@@ -1,0 +1,302 @@
+#include "harness/diagnose/search.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "harness/diagnose/stretch.h"
+
+namespace firstdiff {
+namespace {
+
+using reference::Flags;
+
+// What a search may cost, in multiplications: some ten seconds of one core, or one for a divergence that is
+// not the first. It is counted and not timed, so that every machine gives the same answer.
+constexpr double kFullWork = 2e11, kBriefWork = 1e10;
+constexpr double kBeyondDoubt = 0.02;  // of the squared error, left by a usual rival
+constexpr double kCloseFit =
+    0.05;  // the same, where the search had the freedom of an extent, a pair or a depth
+constexpr double kBetterFit = 0.75, kWorseFit = 1.5;  // ratios of what two rivals leave
+constexpr size_t kPaired = 16;                        // of the rivals that each remove most
+constexpr Index kLeastExtent = 8;                     // elements
+
+// Of one exact replay of a block, for one of its stages or for all.
+double work_of(const Case& c, std::optional<Stage> only) {
+  constexpr double kDecodingRows = 8, kOtherSteps = 30;  // what a weight and an element cost beside a product
+  const Schema& schema = c.evidence->schema;
+  const auto rows = static_cast<double>(c.window.rows()), hidden = static_cast<double>(schema.hidden());
+  const auto stages = c.window.part == Window::layer   ? schema.layer(c.window.index)
+                      : c.window.part == Window::embed ? schema.embedding()
+                                                       : schema.head();
+  double work = 0;
+  for (const StageInfo& stage : stages) {
+    const auto width = static_cast<double>(stage.width());
+    if (stage.kind == StageKind::cache) {
+      work += (rows + kOtherSteps) * std::max(width, hidden) *
+              c.evidence->history().length(c.window.spans[0].node);
+    } else if (stage.is_state()) {
+      work += kDecodingRows * rows * width * stage.rows;
+    } else {
+      const bool is_computed = stage.id.stage == only || !c.tapped.contains(stage.id.stage);
+      work += kOtherSteps * rows * width + (is_computed ? (rows + kDecodingRows) * width * hidden : 0);
+    }
+  }
+  return work;
+}
+
+// Where not all can be tried, the first of each site and cause go before the second of any: those that
+// enumerate offsets and lengths must not crowd out the rest.
+void keep_affordable(std::vector<Rival>& rivals, double replays) {
+  constexpr double kFitReplays = 4;
+  const auto cost = [](const Rival& r) {
+    return r.fitted ? kFitReplays + static_cast<double>(r.starts.size()) : 1;
+  };
+  std::map<std::pair<std::optional<Site>, Cause>, double> spent;
+  std::vector<std::pair<double, size_t>> turns;
+  for (size_t i = 0; i < rivals.size(); ++i)
+    turns.emplace_back(spent[{rivals[i].site, rivals[i].cause}] += cost(rivals[i]), i);
+  std::ranges::sort(turns);
+  std::vector<size_t> kept;
+  for (const auto& [turn, i] : turns) {
+    if ((replays -= cost(rivals[i])) >= 0) kept.push_back(i);
+  }
+  std::ranges::sort(kept);
+  std::vector<Rival> chosen(kept.size());
+  std::ranges::transform(kept, chosen.begin(), [&](size_t i) { return std::move(rivals[i]); });
+  rivals = std::move(chosen);
+}
+
+// Of the explanations from a wide search, those that fit best and leave at most this share.
+std::vector<Explanation> best_of(std::vector<Explanation> found, double share) {
+  // Among so many fits, one may come near by chance. The right one leaves real noise, which is under the
+  // model's.
+  std::erase_if(found, [&](const Explanation& e) {
+    return e.misfit > share || e.varies() || (e.is_fitted && e.mean_square > 1 && e.misfit > kBeyondDoubt);
+  });
+  if (!std::ranges::all_of(found, &Explanation::is_loose))
+    std::erase_if(found, std::mem_fn(&Explanation::is_loose));
+  if (found.empty()) return found;
+  const double least = std::ranges::min(found, {}, &Explanation::misfit).misfit;
+  std::erase_if(found,
+                [&](const Explanation& e) { return e.misfit > kWorseFit * least && e.mean_square > 0.01; });
+  return found;
+}
+
+// The wrong rows times the wrong channels, if all else is plainly right. A head counts whole.
+std::optional<Flags> extent_of(const NodeRows& part) {
+  constexpr double kRight = 2;  // a mean z² up to this is noise
+  const Eigen::ArrayXXd z2 = part.z().array().square();
+  const Index size = part.check.stage->head_width();
+  Flags rows = z2.rowwise().mean() > kRight || z2.rowwise().maxCoeff() > 4 * kAlarm * kAlarm;
+  // A mistake that grows from nothing, as one of RoPE does, spares the first rows by itself.
+  if (2 * rows.count() > rows.size()) rows.setOnes();
+  const Eigen::ArrayXXd in_rows = rows.replicate(1, z2.cols()).select(z2, 0);
+  Flags channels = in_rows.colwise().sum() > 2 * kAlarm * kAlarm + kRight * static_cast<double>(rows.count());
+  for (Index first = 0; first < channels.size(); first += size) {
+    auto head = channels.middleCols(first, size);
+    if (4 * head.count() > size) head.setOnes();
+  }
+  Flags extent = rows.replicate(1, z2.cols()) && channels.replicate(z2.rows(), 1);
+  if (extent.all()) {
+    extent = (z2.rowwise().mean() > kRight).replicate(1, z2.cols());
+    if (extent.all()) return {};
+  }
+  const auto outside = static_cast<double>(extent.size() - extent.count());
+  if (extent.count() < kLeastExtent || !(extent.select(0, z2).sum() <= kRight * outside)) return {};
+  return extent;
+}
+
+std::string count_of(const Flags& flags, std::string_view noun, Index first_number = 0) {
+  constexpr Index kListed = 4;
+  if (flags.count() > kListed || flags.all())
+    return fmt::format("{} of {} {}s", flags.count(), flags.size(), noun);
+  std::vector<Index> which;
+  for (Index i = 0; i < flags.size(); ++i) {
+    if (flags(i)) which.push_back(first_number + i);
+  }
+  return fmt::format("{}{} {}", noun, which.size() > 1 ? "s" : "", fmt::join(which, ", "));
+}
+
+}  // namespace
+
+std::string describe_extent(const NodeRows& part, const Flags& wrong, Index position) {
+  const StageInfo& stage = *part.check.stage;
+  if (!wrong.any()) return {};
+  const Flags channels = wrong.colwise().any();
+  std::vector<std::string> parts;
+  if (part.rows > 1) {
+    parts.push_back(stage.is_state() ? count_of(wrong.rowwise().any(), stage.axes[0], part.first)
+                                     : count_of(wrong.rowwise().any(), "position", position));
+  }
+  if (const Index size = stage.head_width(); size < stage.width()) {
+    parts.push_back(
+        count_of(Flags::Map(channels.data(), stage.width() / size, size).rowwise().any(), "head"));
+  }
+  parts.push_back(count_of(channels, stage.kind == StageKind::accumulated ? "element" : "channel"));
+  return fmt::format("{}", fmt::join(parts, "; "));
+}
+
+std::vector<Explanation> Search::usual() {
+  usual_ = trial_.rivals(false).usual;
+  screened_ = trial_.screen(usual_);
+  return trial_.confirm(screened_);
+}
+
+bool Search::survey_further() {
+  const double work = work_of(trial_.first_span(), trial_.target().check.stage->id.stage);
+  const double replays = (effort_ == Effort::full ? kFullWork : kBriefWork) / work;
+  if (effort_ == Effort::usual || (effort_ == Effort::brief && replays < 100)) return false;
+  further_ = trial_.rivals(true).further;
+  keep_affordable(further_, replays);
+  return true;
+}
+
+std::vector<Explanation> Search::better_than(const std::vector<Explanation>& found) {
+  const Explanation& best = *std::ranges::min_element(found, {}, &Explanation::misfit);
+  const bool is_unproven = best.factor && best.factor->kind == Factor::unproven;
+  if ((best.misfit < kBeyondDoubt && !is_unproven) || !survey_further()) return {};
+  std::vector<Trial::Screened> screened = trial_.screen(further_);
+  std::erase_if(screened, [&](const Trial::Screened& s) {
+    return s.rival->loose || s.misfit > kBetterFit * best.misfit;
+  });
+  return best_of(trial_.confirm(screened), 1);
+}
+
+std::vector<Explanation> Search::further() {
+  if (!survey_further()) return {};
+  const std::vector<Trial::Screened> screened = trial_.screen(further_);
+  screened_.insert(screened_.end(), screened.begin(), screened.end());
+  std::vector<Explanation> found = best_of(trial_.confirm(screened), 1);
+  // A loose rival may copy what a plain one does to a part of the tensor.
+  if (std::ranges::all_of(found, &Explanation::is_loose)) {
+    if (std::vector<Explanation> plain = confined(); !plain.empty()) return plain;
+  }
+  return found;
+}
+
+std::vector<Explanation> Search::confined() const {
+  const NodeRows& target = trial_.target();
+  const auto extent = extent_of(target);
+  // What was never written is zero, as are the results of many formulas.
+  if (!extent || extent->select(target.engine(), 0).isZero(0) || target.check.reach.size() > 0) return {};
+  const Case& c = trial_.first_span();
+  const std::string where =
+      ", but only in " +
+      describe_extent(target, *extent, c.evidence->history()[target.node].position + c.window.spans[0].first);
+  const auto shared = std::make_shared<const Flags>(*extent);
+  std::vector<Rival> rivals;
+  for (const auto* some : {&usual_, &further_}) {
+    std::ranges::copy_if(*some, std::back_inserter(rivals), [](const Rival& r) { return !r.loose; });
+  }
+  keep_affordable(
+      rivals, (effort_ == Effort::full ? kFullWork : kBriefWork) / work_of(c, target.check.stage->id.stage));
+  for (Rival& rival : rivals) rival.extent = shared;
+  std::vector<Trial::Screened> screened = trial_.screen(rivals);
+  // The usual rivals go first, as they do on the whole tensor.
+  const auto is_further = [&](const Trial::Screened& s) {
+    return std::ranges::none_of(
+        usual_, [&](const Rival& r) { return r.message == s.rival->message && r.site == s.rival->site; });
+  };
+  std::erase_if(screened, [](const Trial::Screened& s) { return s.misfit > kCloseFit; });
+  const auto others = std::ranges::stable_partition(screened, std::not_fn(is_further));
+  std::vector<Explanation> found = best_of(trial_.confirm({screened.begin(), others.begin()}), kCloseFit);
+  if (found.empty()) found = best_of(trial_.confirm(others), kCloseFit);
+  for (Explanation& e : found) e.suffix = where;
+  return found;
+}
+
+std::vector<Explanation> Search::in_pairs() const {
+  const auto is_plain = [](const Rival& r) { return !r.fitted && !r.loose && !r.declare && r.piece == 0; };
+  std::vector<Trial::Screened> best = screened_;
+  std::erase_if(best, [&](const Trial::Screened& s) { return !is_plain(*s.rival); });
+  std::ranges::stable_sort(best, {}, &Trial::Screened::misfit);
+  // The best few of each cause lead, and any other may follow one of the very best: alone, it may have hidden
+  // behind the larger mistake.
+  std::map<Cause, int> taken;
+  std::erase_if(best, [&](const Trial::Screened& s) { return ++taken[s.rival->cause] > 3; });
+  best.resize(std::min(best.size(), kPaired));
+  std::vector<Rival> pairs;
+  const auto add = [&](const Rival& first, const Rival& second) {
+    Rival& both = pairs.emplace_back(first);
+    both.second = std::make_shared<Rival>(second);
+    both.message += "; and also " + second.message;
+  };
+  for (size_t i = 0; i < best.size(); ++i) {
+    for (size_t j = i + 1; j < best.size(); ++j) add(*best[i].rival, *best[j].rival);
+  }
+  for (size_t i = 0; i < std::min<size_t>(best.size(), 2); ++i) {
+    for (const Rival& other : usual_) {
+      if (is_plain(other) && &other != best[i].rival) add(*best[i].rival, other);
+    }
+  }
+  keep_affordable(pairs, kFullWork / work_of(trial_.first_span(), trial_.target().check.stage->id.stage));
+  std::vector<Trial::Screened> screened = trial_.screen(pairs);
+  // The second must do its part: a poor fit is not mended by adding any other.
+  std::erase_if(screened, [&](const Trial::Screened& s) {
+    return s.misfit > std::min(kBeyondDoubt, best[0].misfit / 10);
+  });
+  std::vector<Explanation> found = best_of(trial_.confirm(screened), kBeyondDoubt);
+  found.resize(std::min<size_t>(found.size(), 1));
+  return found;
+}
+
+std::vector<Explanation> Search::in_every_layer() const {
+  const Case& c = trial_.first_span();
+  const TensorId id = trial_.target().check.stage->id;
+  Stretch stretch(c, id);
+  if (stretch.empty()) return {};
+  const Trial trial(c, id, &stretch);
+  std::vector<Rival> rivals = stretch.rivals(trial.target());
+  double work = work_of(c, id.stage);
+  for (const Case& block : stretch.blocks()) work += work_of(block, {});
+  // One kernel serves many operations, so those that change all of a kind come first.
+  std::ranges::stable_partition(rivals, [](const Rival& r) { return !r.site; });
+  keep_affordable(rivals, 4 * kFullWork / work);
+  const std::vector<Trial::Screened> screened = trial.screen(rivals);
+  std::vector<Explanation> found = best_of(trial.confirm(screened), kCloseFit);
+  for (Explanation& e : found) {
+    const Rival& rival = *std::ranges::find_if(rivals, [&](const Rival& r) { return r.site == e.site; });
+    for (const Case& block : stretch.blocks()) {
+      if (block.window.part == Window::layer && stretch.applies(rival, block.window) &&
+          (!e.site || c.evidence->schema.find(TensorId{block.window.index, e.site->stage})))
+        e.layers.push_back(block.window.index);
+    }
+    if (!e.layers.empty())
+      e.suffix = e.layers.size() > 1 ? ", in every layer" : fmt::format(", in layer {}", e.layers[0]);
+  }
+  return found;
+}
+
+// A mistake may change what a tap holds in a way that no rival foresees, as where two operations have changed
+// places. The layer's output then still bears it out.
+std::vector<Explanation> Search::with_fewer_taps() const {
+  Case coarse = trial_.first_span();
+  const TensorId output{coarse.window.index, Stage::output};
+  if (trial_.target().check.stage->id == output || !coarse.tapped.contains(Stage::output)) return {};
+  const auto is_inner = [](Stage stage) { return stage != Stage::output && stage != Stage::input; };
+  if (std::erase_if(coarse.tapped, [&](const auto& tap) { return is_inner(tap.first); }) == 0) return {};
+  std::erase_if(coarse.window.tapped, is_inner);
+  const Trial trial(coarse, output);
+  if (!compare_noise(coarse, trial.target()).diverged()) return {};
+  Search search(trial, Effort::brief);
+  // A fitted rival would fit here what the taps have just refuted.
+  const auto close = [](std::vector<Explanation> found) {
+    std::erase_if(found, [](const Explanation& e) { return e.is_fitted || e.is_loose; });
+    return best_of(std::move(found), kBeyondDoubt);
+  };
+  std::vector<Explanation> found = close(search.usual());
+  return found.empty() ? close(search.further()) : found;
+}
+
+std::vector<Explanation> Search::last_resorts() {
+  if (effort_ != Effort::full) return {};
+  for (const auto resort : {&Search::in_pairs, &Search::in_every_layer, &Search::with_fewer_taps}) {
+    if (std::vector<Explanation> found = (this->*resort)(); !found.empty()) return found;
+  }
+  return {};
+}
+
+}  // namespace firstdiff

@@ -1,0 +1,279 @@
+#include "harness/judge/pooled.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <set>
+
+#include "harness/judge/lane.h"
+
+namespace firstdiff {
+namespace {
+
+using namespace reference;
+
+// A run makes some 10^5 of these tests, and a normal variable passes 6 once in 5·10^8.
+constexpr double kPooledAlarm = 6;
+// However many rows there are, the errors of the second order remain: about u of each rounding. The fitted
+// change must have this RMS in units of σ, which is forty times that.
+constexpr double kLeastEffect = 0.15;
+constexpr size_t kLeastTokens = 10;  // with fewer, their own scatter is known too roughly to reach the alarm
+constexpr double kProbeStep = 1e-5;
+constexpr int kProbes = 2;
+
+// Distinct tokens only, since an engine rounds equal values alike.
+struct Pool {
+  int node = kEmpty;
+  std::vector<Index> rows;
+};
+
+// Prefill and decode have kernels of their own, and also share some.
+std::vector<Pool> pools_of(const Case& c) {
+  const History& history = c.evidence->history();
+  const Tokens tokens = c.window.tokens(history);
+  std::vector<Pool> pools;
+  for (const auto phase :
+       {std::optional(Phase::prefill), std::optional(Phase::decode), std::optional<Phase>()}) {
+    Pool pool;
+    std::set<int32_t> seen;
+    for (const Segment& s : c.window.segments(history)) {
+      if (s.rows == 0 || history[s.id].kind != Node::eval || (phase && c.evidence->phase(s.id) != phase))
+        continue;
+      if (pool.node == kEmpty) pool.node = s.id;
+      for (Index row = s.first; row < s.first + s.rows; ++row) {
+        if (seen.insert(tokens[row]).second) pool.rows.push_back(row);
+      }
+    }
+    if (pool.rows.size() >= kLeastTokens && std::ranges::count(pools, pool.rows, &Pool::rows) == 0)
+      pools.push_back(std::move(pool));
+  }
+  return pools;
+}
+
+// Quantisers, narrow sums and approximate functions lean by themselves.
+bool is_plain(const Arithmetic& a) {
+  return holds(a.accumulate, DType::f32) && !a.cache && !a.fast_tanh && !a.fast_sincos &&
+         (!a.matmul_input || a.matmul_input->block == 0);
+}
+
+bool is_pooled(const Case& c, const Check& check) {
+  const Evidence& evidence = *c.evidence;
+  const StageInfo& stage = *check.stage;
+  const Arithmetic& arithmetic = c.arithmetics.of(stage.id.stage);
+  // A traced model does not say which of its numbers are constants, and those may be rounded.
+  if (!check.engine || stage.is_state() || stage.source || evidence.model.is_lazy()) return false;
+  if (arithmetic.type != DType::bf16 || !is_plain(arithmetic)) return false;
+  return std::ranges::all_of(stage.inputs, [&](TensorId id) {
+    const StageInfo& input = evidence.schema.at(id);
+    const Arithmetic& own = c.arithmetics.of(id.stage);
+    // A narrow running state stops short where its steps are under its last place.
+    if (own.cache || (input.kind == StageKind::accumulated && !holds(own.type, DType::f32))) return false;
+    return std::ranges::all_of(c.window.spans, [&](const Span& span) {
+      return span.rows == 0 || evidence.has(span.node, id) ||
+             (input.source && evidence.has(span.node, *input.source));
+    });
+  });
+}
+
+// One small change to every operation of a block. Each stage starts from traced values, so one replay gives
+// the direction of all. It multiplies by no weights.
+class Probe : public Rounding {
+ public:
+  Probe(const Case& c, int which) : case_(c), which_(which) {
+    const ReplayOptions options{.lanes = 0,
+                                .edit = [this](Site site, Edits::Subject subject, const LaneView&) {
+                                  if (site.part != kAsRead && change(site, subject))
+                                    changed.insert(site.stage);
+                                }};
+    const Chooser traced{[&](int, const Matrix&, Routing& routing) { routing.evaluated.setZero(); }};
+    values = run_lane(c, options, 0, *this, traced).computed;
+    for (const Stage stage : lacking_) changed.erase(stage);
+  }
+
+  Matrix product(Site site, const Linear& linear, const Matrix& x) override {
+    lacking_.insert(site.stage);
+    return Matrix::Zero(x.rows(), linear.outputs());
+  }
+
+  std::map<StateKey, Matrix> values;
+  std::set<Stage> changed;
+
+ private:
+  bool change(Site site, Edits::Subject subject) {
+    const bool is_scan = case_.arithmetics.of(site.stage).role == Role::scan, first = which_ == 0;
+    if (auto* rotation = as<Rotation>(subject)) {  // the base; a linear scaling
+      for (double& f : rotation->frequencies) f *= 1 + kProbeStep * (first && f > 0 ? std::log(f) : 1);
+    } else if (auto* softmax = as<Softmax>(subject)) {  // the temperature; a softcap
+      for (double& s : softmax->scores) s += kProbeStep * (first ? s : -s * s * s);
+    } else if (auto* decay = as<Decay>(subject); decay && first) {
+      decay->value = decay->value.array().pow(1 + kProbeStep);
+    } else if (auto* norm = as<Normalisation>(subject); norm && first != is_scan) {
+      norm->eps += kProbeStep * kProbeStep;
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  const Case& case_;
+  int which_;
+  std::set<Stage> lacking_;
+};
+
+// An engine that really rounds, wherever one may. A value that hardly changes is rounded the same way in
+// every row, and this shows how far that leads. Ties go away from zero, as they do in the simplest
+// conversion.
+class Twin : public Exact {
+ public:
+  Twin(const Case& c, const ReplayOptions& options) : Exact(c, options), arithmetics_(c.arithmetics) {}
+
+  void stored(Site site, Values values) override {
+    const Arithmetic& arithmetic = arithmetics_.of(site.stage);
+    if (arithmetic.type != DType::bf16) return;
+    for (double& x : values) {
+      if (x == 0 || !std::isfinite(x)) continue;
+      const double place = std::ldexp(1.0, std::ilogb(x) - 7);
+      x = place * (arithmetic.cuts_results ? std::trunc(x / place) : std::round(x / place));
+    }
+  }
+  void parameters(Site, Values values) override { round_to(DType::bf16, values); }
+
+ private:
+  const Arithmetics& arithmetics_;
+};
+
+struct Regression {
+  double coefficient = 0;
+  double effect = 0;  // the RMS of the fitted change, in units of σ
+  double z = 0;
+};
+
+// Student's t as a normal variable, where the errors within a group may be alike. `pulls` are each group's
+// share of the weighted sum of direction × error, and `weights` that of direction².
+double grouped_z(const Eigen::ArrayXd& pulls, const Eigen::ArrayXd& weights) {
+  const double freedom = std::pow(weights.sum(), 2) / weights.square().sum() - 1;
+  const double scatter =
+      (pulls - pulls.sum() / weights.sum() * weights).square().sum() * (freedom + 1) / freedom;
+  return freedom >= 1 ? std::sqrt(freedom * std::log1p(std::pow(pulls.sum(), 2) / scatter / freedom)) : 0;
+}
+
+// A row shares the error of a norm's or a softmax's sum, and a channel that of its weight. So the evidence is
+// measured by the scatter among rows and among channels, and the lesser counts.
+Regression regress(const Matrix& values, const Check& check, const Matrix& direction, const Pool& pool) {
+  const Index rows = std::ssize(pool.rows), width = direction.cols();
+  Eigen::ArrayXd row_pulls(rows), row_weights(rows), pulls = Eigen::ArrayXd::Zero(width), weights = pulls;
+  Eigen::ArrayXd weighted(width), pull(width);
+  Index touched = 0;
+  for (Index i = 0; i < rows; ++i) {
+    const Index t = pool.rows[i];
+    weighted = direction.row(t).cwiseQuotient(check.variance.row(t));
+    pull = weighted * (values.row(t) - check.exact.row(t)).transpose().array();
+    weighted *= direction.row(t).transpose().array();
+    row_pulls[i] = pull.sum();
+    row_weights[i] = weighted.sum();
+    pulls += pull;
+    weights += weighted;
+    touched += (weighted > 0).count();
+  }
+  const double coefficient = pulls.sum() / weights.sum();
+  if (!std::isfinite(coefficient)) return {};
+  return {coefficient, std::abs(coefficient) * std::sqrt(weights.sum() / static_cast<double>(touched)),
+          std::min(grouped_z(row_pulls, row_weights), grouped_z(pulls, weights))};
+}
+
+// The largest coefficient that an honest engine may have: twice what real rounding gives, or every constant
+// off by one rounding, or a truncating accumulator. It is infinite with quantised weights.
+double honest_coefficient(const Case& c, const Check& check, const Matrix& direction, const Pool& pool) {
+  const Stage stage = check.stage->id.stage;
+  const double u = roundoff(DType::bf16).u;
+  bool is_quantised = false;
+  const auto coefficient = [&](const ReplayOptions& options, Exact& rounding) {
+    const Router router(c, options);
+    const Matrix values = run_lane(c, options, 0, rounding, router.chooser()).computed.at({kEmpty, stage});
+    return std::abs(regress(values, check, direction, pool).coefficient);
+  };
+  const ReplayOptions plain{.lanes = 0, .only = stage};
+  const ReplayOptions off{.lanes = 0,
+                          .edit =
+                              [&](Site site, Edits::Subject subject, const LaneView&) {
+                                if (site.stage != stage) return;
+                                if (auto* constant = as<Constant>(subject)) constant->value *= 1 + u;
+                                if (auto* decay = as<Decay>(subject))
+                                  decay->value = decay->value.array().pow(1 + 2 * u);
+                                if (auto* lookup = as<Lookup>(subject))
+                                  is_quantised |= lookup->table.quantisation() != nullptr;
+                                auto* product = as<Product>(subject);
+                                if (!product) return;
+                                is_quantised |= product->linear.weight.quantisation() != nullptr;
+                                product->input *= 1 + roundoff(DType::f32).u * product->linear.inputs() / 4;
+                              },
+                          .only = stage};
+  Twin twin(c, plain);
+  Exact exact(c, off);
+  const double most = 2 * std::max(coefficient(plain, twin), coefficient(off, exact));
+  return is_quantised ? HUGE_VAL : most;
+}
+
+class PooledTest {
+ public:
+  explicit PooledTest(const Case& c) : case_(c), pools_(pools_of(c)) {}
+
+  std::optional<Leaning> of(const Check& check) {
+    if (pools_.empty() || !is_pooled(case_, check)) return {};
+    if (auto found = along(check, check.exact, "a constant factor")) return found;
+    if (auto found = along(check, check.exact.array().cube(), "the cube of the value")) return found;
+    const Stage stage = check.stage->id.stage;
+    for (int which = 0; which < kProbes; ++which) {
+      if (!probes_[which]) probes_[which].emplace(case_, which);
+      if (!probes_[which]->changed.contains(stage)) continue;
+      const Matrix direction = probes_[which]->values.at({kEmpty, stage}) - check.exact;
+      if (auto found = along(check, direction, "a small change to one of its settings")) return found;
+    }
+    return {};
+  }
+
+ private:
+  std::optional<Leaning> along(const Check& check, const Matrix& direction, const char* what) const {
+    for (const Pool& pool : pools_) {
+      const Regression fit = regress(*check.engine, check, direction, pool);
+      if (!(fit.z > kPooledAlarm && fit.effect >= kLeastEffect) ||
+          !(std::abs(fit.coefficient) > honest_coefficient(case_, check, direction, pool)))
+        continue;
+      Leaning found{Matrix::Zero(direction.rows(), direction.cols()), pool.node,
+                    kAlarm * fit.z / kPooledAlarm};
+      found.direction(pool.rows, Eigen::all) = fit.coefficient * direction(pool.rows, Eigen::all);
+      found.note = fmt::format(
+          "each element is within noise, but over {} tokens the errors follow {}, by {:.2g} % of the tensor",
+          pool.rows.size(), what, 100 * found.direction.norm() / check.exact(pool.rows, Eigen::all).norm());
+      return found;
+    }
+    return {};
+  }
+
+  const Case& case_;
+  std::vector<Pool> pools_;
+  std::array<std::optional<Probe>, kProbes> probes_;
+};
+
+}  // namespace
+
+std::optional<Leaning> leaning_of(const Case& c, const Check& check) { return PooledTest(c).of(check); }
+
+void apply_pooled_test(const Case& c, std::span<const NodeRows> parts, std::span<Comparison> results) {
+  PooledTest test(c);
+  for (size_t first = 0, end = 0; first < parts.size(); first = end) {
+    while (end < parts.size() && &parts[end].check == &parts[first].check) ++end;
+    const auto own = results.subspan(first, end - first);
+    if (std::ranges::any_of(own, &Comparison::diverged)) continue;
+    if (auto leaning = test.of(parts[first].check)) {
+      Comparison& result = *std::ranges::find(own, leaning->node, &Comparison::node);
+      result.test = Comparison::pooled;
+      result.score = leaning->score;
+      result.note = std::move(leaning->note);
+    }
+  }
+}
+
+}  // namespace firstdiff
