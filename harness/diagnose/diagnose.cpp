@@ -12,6 +12,7 @@
 #include "harness/diagnose/subtle.h"
 #include "harness/diagnose/suspects.h"
 #include "harness/diagnose/undeclared.h"
+#include "harness/judge/pooled.h"
 #include "harness/judge/sliding.h"
 
 namespace firstdiff {
@@ -123,6 +124,17 @@ Diagnosis diagnosis_of(const std::vector<Explanation>& found) {
   return diagnosis;
 }
 
+// Each step is within noise, so no rival can be told by the usual tests. But a cut foretells the very bits.
+Diagnosis cause_of_bias(const Trial& trial, const Comparison& first) {
+  constexpr double kForetold = 0.5;  // of the squared error
+  const double left = trial.misfit_of([&](Site site, Rival::Subject subject) {
+    auto* written = reference::as<reference::StateWritten>(subject);
+    if (written && site.stage == first.id.stage) cut_to_bf16(reference::elements(written->value));
+  });
+  if (left < kForetold) return {Cause::precision, "the state is cut to bf16, not rounded: " + first.note};
+  return {Cause::unexplained, "a steady bias: " + first.note};
+}
+
 Diagnosis find_cause(const Trial& trial, const Case& c, const Comparison& first, Effort effort) {
   const NodeRows& target = trial.target();
   const std::string_view name = name_of(first.id.stage);
@@ -133,11 +145,15 @@ Diagnosis find_cause(const Trial& trial, const Case& c, const Comparison& first,
   if (!target.exact().allFinite())
     return {Cause::non_finite, fmt::format("an input of {} is NaN or infinite", name)};
   if (first.test == Comparison::narrow) return {Cause::precision, first.note};
+  const int lacking = lacking_rows(*c.evidence, first.node, *target.check.stage);
   if (first.test == Comparison::dropped) {
     if (c.evidence->history()[first.node].kind != Node::eval) return {Cause::unexplained, first.note};
-    return {Cause::mask, fmt::format("the sliding window is at least {} too short: {}",
-                                     lacking_rows(*c.evidence, first.node, *target.check.stage), first.note)};
+    return {Cause::mask, fmt::format("the sliding window is at least {} too short: {}", lacking, first.note)};
   }
+  if (lacking > 0 && c.evidence->rows(first.node, first.id) == 0 &&
+      c.evidence->rows(c.evidence->history()[first.node].parent, first.id) > 0)
+    return {Cause::mask,
+            fmt::format("{} has been trimmed of all its rows, though the next token sees {}", name, lacking)};
   if (first.test == Comparison::choice) {
     std::vector<Explanation> found = trial.explanations_of_choice(false);
     if (found.empty() && effort != Effort::usual) found = trial.explanations_of_choice(true);
@@ -145,7 +161,7 @@ Diagnosis find_cause(const Trial& trial, const Case& c, const Comparison& first,
     if (found.empty() || std::ranges::any_of(found, differs)) return {Cause::unexplained, first.note};
     return {found[0].cause, fmt::format("{}: {}", found[0].message, first.note)};
   }
-  if (first.test == Comparison::bias) return {Cause::unexplained, "a steady bias: " + first.note};
+  if (first.test == Comparison::bias) return cause_of_bias(trial, first);
 
   if (first.test == Comparison::pooled) {
     const std::vector<Explanation> found = explain_leaning(c, first);

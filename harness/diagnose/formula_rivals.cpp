@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "harness/diagnose/rival.h"
+#include "harness/judge/pooled.h"
 
 namespace firstdiff {
 namespace {
@@ -18,7 +19,7 @@ using reference::Softmax;
 using Scores = Eigen::Map<Eigen::ArrayXd>;
 
 // The fitted number places a bound within the range of the values.
-void propose_bounds(Rivals& rivals, const Operation& op) {
+void propose_bounds(Rivals& rivals, const Call& op) {
   const std::string name = describe(op.site);
   const double least = op.least, range = op.most - op.least, largest = std::max(op.most, -op.least);
   if (!(range > 0 && std::isfinite(range))) return;
@@ -50,10 +51,7 @@ void propose_bounds(Rivals& rivals, const Operation& op) {
       [](const Matrix& x, double bound) -> Matrix { return x.cwiseMin(bound).cwiseMax(-bound); });
 }
 
-// The value of the last place of a bf16 number.
-double last_place(double x) { return x == 0 || !std::isfinite(x) ? 0 : std::ldexp(1.0, std::ilogb(x) - 7); }
-
-void propose_narrow_types(Rivals& rivals, const Operation& op) {
+void propose_narrow_types(Rivals& rivals, const Call& op) {
   const std::string name = describe(op.site);
   for (const auto& [type, top] : {std::pair(DType::f8_e4m3, 448.0), std::pair(DType::f8_e5m2, 57344.0)}) {
     const auto add = [&, type = type](const char* how, auto scale_of) {
@@ -84,10 +82,7 @@ void propose_narrow_types(Rivals& rivals, const Operation& op) {
                   ? R"( is cut to bf16, not rounded; if that is meant, add "rounding": "truncating" to the )"
                     "engine's precision"
                   : " is cut to bf16, which is not declared");
-  rivals.add<Result>(Cause::precision, op.site, cut, [](Result& r) {
-    for (double& x : elements(r.value))
-      x = last_place(x) > 0 ? std::trunc(x / last_place(x)) * last_place(x) : x;
-  });
+  rivals.add<Result>(Cause::precision, op.site, cut, [](Result& r) { cut_to_bf16(elements(r.value)); });
   if (arithmetic.type != DType::bf16) return;
   // After other roundings only the mean of that loss is known: half a place. Earlier cuts add a small factor.
   const double u = roundoff(DType::bf16).u;
@@ -95,7 +90,7 @@ void propose_narrow_types(Rivals& rivals, const Operation& op) {
       Cause::precision, op.site, {1},
       [=](double factor) { return factor > 1 - 3 * u && factor < 1 + u / 4 ? cut : ""; },
       [](Result& r, double factor) {
-        for (double& x : elements(r.value)) x = factor * (x - std::copysign(last_place(x) / 2, x));
+        for (double& x : elements(r.value)) x = factor * (x - std::copysign(last_place_in_bf16(x) / 2, x));
       });
 }
 
@@ -135,7 +130,7 @@ struct Curve {
 };
 
 // Where each element of the tensor has one element of the function's result, any function can be read off.
-void propose_any_function(Rivals& rivals, const Operation& op) {
+void propose_any_function(Rivals& rivals, const Call& op) {
   const NodeRows& target = rivals.target;
   if (!rivals.is_in_target(op.site) || op.value.rows() != target.rows ||
       op.value.cols() != target.exact().cols() || op.value.size() < Curve::kRanges / 2 * Curve::kLeastEach ||
@@ -157,7 +152,7 @@ void propose_any_function(Rivals& rivals, const Operation& op) {
       .loose = true;
 }
 
-void propose_functions(Rivals& rivals, const Operation& op) {
+void propose_functions(Rivals& rivals, const Call& op) {
   const std::string name = describe(op.site);
   const Activation function = *op.function;
   const auto add = [&](const char* what, double (*f)(double)) {
@@ -210,7 +205,7 @@ void in_splits(Scores p, Index tile, bool averaged) {
   if (averaged) p /= static_cast<double>(splits);
 }
 
-void propose_softmaxes(Rivals& rivals, const Operation& op) {
+void propose_softmaxes(Rivals& rivals, const Call& op) {
   const auto add = [&](Cause cause, const std::string& what, auto weigh) {
     rivals.add<Softmax>(cause, op.site, fmt::format("the softmax in {} {}", name_of(op.site.stage), what),
                         [weigh](Softmax& s, const LaneView& lane) {
@@ -270,7 +265,7 @@ void propose_softmaxes(Rivals& rivals, const Operation& op) {
 }
 
 // These need the scores that the mask hides, too.
-void propose_late_masks(Rivals& rivals, const Operation& op) {
+void propose_late_masks(Rivals& rivals, const Call& op) {
   const auto add = [&](const char* message, bool zeroes_scores) {
     rivals
         .add<Result>(Cause::mask, op.site, message,
@@ -288,7 +283,7 @@ void propose_late_masks(Rivals& rivals, const Operation& op) {
 }
 
 // The choice is right, and the chosen experts have other weights.
-void propose_expert_weights(Rivals& rivals, const Operation& op) {
+void propose_expert_weights(Rivals& rivals, const Call& op) {
   const StageInfo& stage = rivals.stage(op.site);
   const Site logits = stage.inputs.back().stage;
   const auto add = [&](Cause cause, const char* what, auto weigh) {
@@ -318,7 +313,7 @@ void propose_expert_weights(Rivals& rivals, const Operation& op) {
 
 }  // namespace
 
-void propose_formulas(Rivals& rivals, const Operation& op) {
+void propose_formulas(Rivals& rivals, const Call& op) {
   if (op.softmax > 0) propose_softmaxes(rivals, op);
   if (op.value.size() == 0) return;
   const std::string name = describe(op.site);

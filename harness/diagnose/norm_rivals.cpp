@@ -119,7 +119,7 @@ void propose_stride(Rivals& rivals, Site site, const Normalisation& norm, Index 
 }
 
 // A statistic over the channels [first, end) of each group alone.
-void propose_part(Rivals& rivals, const Operation& op, Index first, Index end) {
+void propose_part(Rivals& rivals, const Call& op, Index first, Index end) {
   const Normalisation& norm = *op.norm;
   for (const bool of_those : {false, true}) {
     const double weight = of_those ? static_cast<double>(norm.group) / static_cast<double>(end - first) : 1;
@@ -135,7 +135,7 @@ void propose_part(Rivals& rivals, const Operation& op, Index first, Index end) {
   }
 }
 
-void propose_other_statistics(Rivals& rivals, const Operation& op) {
+void propose_other_statistics(Rivals& rivals, const Call& op) {
   const Normalisation& norm = *op.norm;
   const Index n = norm.group;
   const auto add = [&](Cause cause, const std::string& what, auto sum) {
@@ -182,7 +182,7 @@ void propose_other_statistics(Rivals& rivals, const Operation& op) {
 
 }  // namespace
 
-void propose_other_norms(Rivals& rivals, const Operation& op) {
+void propose_other_norms(Rivals& rivals, const Call& op) {
   const Normalisation& norm = *op.norm;
   const std::string name = describe(op.site);
   const auto for_site_or_all = [&](std::optional<Site> site, const std::string& which) {

@@ -64,7 +64,7 @@ void take(Matrix& place, const Matrix& value) {
   if (place.rows() == value.rows() && place.cols() == value.cols()) place = value;
 }
 
-void propose_other_tensors(Rivals& rivals, const Operation& op) {
+void propose_other_tensors(Rivals& rivals, const Call& op) {
   const Index width = op.value.cols();
   if (op.is_stage()) {
     propose_other<Result>(rivals, op.site, width, "",
@@ -110,7 +110,7 @@ void propose_other_sources(Rivals& rivals, Site site) {
   }
 }
 
-void propose_other_rows(Rivals& rivals, const Operation& op) {
+void propose_other_rows(Rivals& rivals, const Call& op) {
   const auto segments = rivals.of.window.segments(rivals.history());
   // `from` gives the row that row t of a step of n tokens is read from.
   const auto add = [&](const std::string& what, auto from) {
@@ -161,7 +161,7 @@ std::string name_of_token(const History& history, int node, Index rows_from_end)
 }
 
 // A buffer that was not refilled, or the row of a neighbour in the batch.
-void propose_stale_rows(Rivals& rivals, const Operation& op) {
+void propose_stale_rows(Rivals& rivals, const Call& op) {
   if (op.site.part != kAsRead || op.value.rows() != 1) return;
   for (const auto& [other, rows] : rows_elsewhere(rivals, rivals.stage(op.site))) {
     rivals.add<Result>(
@@ -172,7 +172,7 @@ void propose_stale_rows(Rivals& rivals, const Operation& op) {
 }
 
 // The head often takes one row of a step, and may take the wrong one.
-void propose_other_last_row(Rivals& rivals, const Operation& op) {
+void propose_other_last_row(Rivals& rivals, const Call& op) {
   const Case& c = rivals.of;
   if (c.window.part < Window::final_norm || !op.norm || op.value.rows() != 1) return;
   const Matrix& h = c.inputs[0].h->in(0);
@@ -264,7 +264,7 @@ void propose_other_runs(Rivals& rivals, Site site, Cause cause, const char* noun
   add("the values of the one half a row away", [](Index n, Index runs) { return (n + runs / 2) % runs; });
 }
 
-void propose_other_heads(Rivals& rivals, const Operation& op) {
+void propose_other_heads(Rivals& rivals, const Call& op) {
   const StageInfo &stage = rivals.stage(op.site), &target = *rivals.target.check.stage;
   if (op.is_read && stage.kind == StageKind::cache && stage.head_width() < stage.width()) {
     propose_other_runs<reference::StateRead>(rivals, op.site, Cause::head_mapping, "head",
@@ -317,7 +317,7 @@ void propose_other_tokens(Rivals& rivals, Site site) {
 
 }  // namespace
 
-void propose_operands(Rivals& rivals, const Operation& op) {
+void propose_operands(Rivals& rivals, const Call& op) {
   if (op.table) propose_other_tokens(rivals, op.site);
   if (op.is_written) propose_other_sources(rivals, op.site);
   if (rivals.is_in_target(op.site) && op.site.part.empty()) propose_found_rows(rivals, op.site);

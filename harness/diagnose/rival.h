@@ -38,7 +38,7 @@ struct Rival {
 };
 
 // What a survey saw at one site on the way to the diverging tensor.
-struct Operation {
+struct Call {
   Site site;
   Matrix input, value;                        // of its first result
   double least = HUGE_VAL, most = -HUGE_VAL;  // of all its results
@@ -184,13 +184,13 @@ void propose(Rivals& rivals, Site site, const reference::StateWritten& written);
 void propose_pads(Rivals& rivals, Site state);
 
 // The further ones are more, and are tried where those leave doubt.
-void propose_formulas(Rivals& rivals, const Operation& op);                         // formula_rivals.cpp
-void propose_other_norms(Rivals& rivals, const Operation& op);                      // norm_rivals.cpp
-void propose_other_rotations(Rivals& rivals, const Operation& op);                  // rotation_rivals.cpp
-void propose_partial_sums(Rivals& rivals, const Operation& op);                     // sum_rivals.cpp
-void propose_carries(Rivals& rivals, std::span<const Operation> operations);        // sum_rivals.cpp
-void propose_operands(Rivals& rivals, const Operation& op);                         // operand_rivals.cpp
-void propose_other_states(Rivals& rivals, std::span<const Operation> operations);   // state_rivals.cpp
-void propose_other_weights(Rivals& rivals, std::span<const Operation> operations);  // weight_rivals.cpp
+void propose_formulas(Rivals& rivals, const Call& op);                         // formula_rivals.cpp
+void propose_other_norms(Rivals& rivals, const Call& op);                      // norm_rivals.cpp
+void propose_other_rotations(Rivals& rivals, const Call& op);                  // rotation_rivals.cpp
+void propose_partial_sums(Rivals& rivals, const Call& op);                     // sum_rivals.cpp
+void propose_carries(Rivals& rivals, std::span<const Call> operations);        // sum_rivals.cpp
+void propose_operands(Rivals& rivals, const Call& op);                         // operand_rivals.cpp
+void propose_other_states(Rivals& rivals, std::span<const Call> operations);   // state_rivals.cpp
+void propose_other_weights(Rivals& rivals, std::span<const Call> operations);  // weight_rivals.cpp
 
 }  // namespace firstdiff

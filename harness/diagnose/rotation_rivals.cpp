@@ -40,8 +40,7 @@ void propose_fits(Rivals& rivals, std::optional<Site> site, const std::string& n
 
 // `wrong` gives the result from the input and the angles.
 template <class Wrong>
-void propose_arithmetic(Rivals& rivals, const Operation& op, Cause cause, const std::string& what,
-                        Wrong wrong) {
+void propose_arithmetic(Rivals& rivals, const Call& op, Cause cause, const std::string& what, Wrong wrong) {
   Rotation whole = *op.rotation;
   whole.positions.clear();
   whole.ends.clear();
@@ -62,7 +61,7 @@ void propose_arithmetic(Rivals& rivals, const Operation& op, Cause cause, const 
   });
 }
 
-void propose_wrong_turns(Rivals& rivals, const Operation& op) {
+void propose_wrong_turns(Rivals& rivals, const Call& op) {
   for (const DType type : {DType::bf16, DType::f16}) {
     for (const bool factors_too : {false, true}) {
       propose_arithmetic(rivals, op, Cause::precision, fmt::format(" has its angles in {}", info(type).name),
@@ -106,18 +105,16 @@ void propose_wrong_turns(Rivals& rivals, const Operation& op) {
                      }));
 }
 
-// By row and pair: Σ over the heads of the engine's pair times the conjugate of the input's. Its argument is
-// the angle by which the engine turned.
+// By row and pair: the engine's pair times the conjugate of the input's, in one head. Its argument is the
+// angle by which the engine turned.
 using Turns = Eigen::Matrix<std::complex<double>, Eigen::Dynamic, Eigen::Dynamic>;
 
-Turns turns_of(const Rotation& r, const Matrix& x, const Matrix& y) {
-  Turns turns = Turns::Zero(x.rows(), std::ssize(r.frequencies));
+Turns turns_of(const Rotation& r, const Matrix& x, const Matrix& y, Index head) {
+  Turns turns(x.rows(), std::ssize(r.frequencies));
   for (Index t = 0; t < x.rows(); ++t) {
-    for (Index head = 0; head < x.cols(); head += r.head_size) {
-      for (Index m = 0; m < turns.cols(); ++m) {
-        const Index a = head + r.first + m * r.step, b = a + r.distance;
-        turns(t, m) += std::complex(y(t, a), y(t, b)) * std::complex(x(t, a), -x(t, b));
-      }
+    for (Index m = 0; m < turns.cols(); ++m) {
+      const Index a = head * r.head_size + r.first + m * r.step, b = a + r.distance;
+      turns(t, m) = std::complex(y(t, a), y(t, b)) * std::complex(x(t, a), -x(t, b));
     }
   }
   return turns;
@@ -125,7 +122,7 @@ Turns turns_of(const Rotation& r, const Matrix& x, const Matrix& y) {
 
 // From one token to the next, a pair turns by its frequency. Least squares over all positions then refines
 // that.
-void propose_any_frequencies(Rivals& rivals, const Operation& op, const Turns& turns) {
+void propose_any_frequencies(Rivals& rivals, const Call& op, const Turns& turns) {
   constexpr Index kLeastRows = 4;  // fewer would fit a wrong position as well
   if (turns.rows() < kLeastRows) return;
   const std::vector<double>& positions = op.rotation->positions;
@@ -154,37 +151,46 @@ void propose_any_frequencies(Rivals& rivals, const Operation& op, const Turns& t
       .loose = true;
 }
 
-void propose_any_positions(Rivals& rivals, const Operation& op, const Turns& turns) {
-  constexpr Index kLeastSearched = 1024, kMostRows = 512;
+// Each head of each token is turned for some whole position.
+void propose_any_positions(Rivals& rivals, const Call& op, const std::vector<Turns>& by_head) {
+  constexpr Index kLeastSearched = 1024, kMostWork = Index{1} << 30;
   const Rotation& right = *op.rotation;
-  if (turns.rows() > kMostRows) return;
-  const auto last = static_cast<Index>(right.positions.back());
-  std::vector<double> found = right.positions;
-  Eigen::VectorXd best = Eigen::VectorXd::Constant(turns.rows(), -HUGE_VAL);
-  Eigen::VectorXcd back(turns.cols());
-  for (Index p = 0; p <= 2 * last + kLeastSearched; ++p) {
+  const Index rows = op.value.rows(), heads = std::ssize(by_head);
+  const Index end = 2 * static_cast<Index>(right.positions.back()) + kLeastSearched;
+  if (end * op.value.size() > kMostWork) return;
+  Matrix found = Matrix::Zero(rows, heads), best = Matrix::Constant(rows, heads, -HUGE_VAL);
+  Eigen::VectorXcd back(right.frequencies.size());
+  for (Index p = 0; p < end; ++p) {
     for (Index m = 0; m < back.size(); ++m)
       back[m] = std::polar(1.0, -right.frequencies[m] * static_cast<double>(p));
-    for (Index t = 0; t < turns.rows(); ++t) {
-      const double fit = turns.row(t).transpose().cwiseProduct(back).sum().real();
-      if (fit > best[t]) std::tie(best[t], found[t]) = std::pair(fit, static_cast<double>(p));
+    for (Index i = 0; i < found.size(); ++i) {
+      const double fit = by_head[i % heads].row(i / heads).transpose().cwiseProduct(back).sum().real();
+      if (fit > best(i)) std::tie(best(i), found(i)) = std::pair(fit, static_cast<double>(p));
     }
   }
-  const auto [wrong, due] = std::ranges::mismatch(found, right.positions);
-  if (wrong == found.end()) return;
+  Index wrong = 0;
+  while (wrong < found.size() && found(wrong) == right.positions[wrong / heads]) ++wrong;
+  if (wrong == found.size()) return;
   rivals
-      .add<Rotation>(
+      .add<Result>(
           Cause::rope_position, op.site,
-          fmt::format("{} uses other positions: the first is {:g} for {:g}", describe(op.site), *wrong, *due),
-          [found](Rotation& r) {
-            std::copy_n(found.begin(), std::min(found.size(), r.positions.size()), r.positions.begin());
+          fmt::format("{} uses other positions: the first is {:g} for {:g}, in head {}", describe(op.site),
+                      found(wrong), right.positions[wrong / heads], wrong % heads),
+          [found, right](Result& r, const LaneView& lane) {
+            Rotation each = right;
+            each.positions.assign(found.data(), found.data() + found.size());
+            each.ends.clear();
+            const auto by_head = [&](auto& x) {
+              return Matrix::Map(x.data(), found.size(), right.head_size);
+            };
+            by_head(r.value) = reference::rotate(lane.rounding, lane.site, each, by_head(r.input));
           })
       .loose = true;
 }
 
 }  // namespace
 
-void propose_other_rotations(Rivals& rivals, const Operation& op) {
+void propose_other_rotations(Rivals& rivals, const Call& op) {
   propose_fits(rivals, op.site, describe(op.site), *op.rotation);
   if (rivals.is_first_untapped(op.site, Role::rotation))
     propose_fits(rivals, std::nullopt, "RoPE", *op.rotation);
@@ -192,9 +198,12 @@ void propose_other_rotations(Rivals& rivals, const Operation& op) {
   if (rivals.of.evidence->model.is_lazy() || op.value.size() == 0) return;
   propose_wrong_turns(rivals, op);
   if (!rivals.is_in_target(op.site)) return;
-  const Turns turns = turns_of(*op.rotation, op.input, rivals.target.engine());
-  propose_any_frequencies(rivals, op, turns);
-  propose_any_positions(rivals, op, turns);
+  std::vector<Turns> by_head(op.value.cols() / op.rotation->head_size);
+  Turns all = Turns::Zero(op.value.rows(), std::ssize(op.rotation->frequencies));
+  for (Index head = 0; head < std::ssize(by_head); ++head)
+    all += by_head[head] = turns_of(*op.rotation, op.input, rivals.target.engine(), head);
+  propose_any_frequencies(rivals, op, all);
+  propose_any_positions(rivals, op, by_head);
 }
 
 }  // namespace firstdiff

@@ -243,6 +243,40 @@ std::vector<Explanation> Search::in_pairs() const {
   return found;
 }
 
+// A batch's pieces go through one kernel. Its mistake may give one of them values that the trace does not
+// have, and take from another values that it has.
+std::vector<Explanation> Search::in_another_piece() const {
+  const Case& whole = trial_.whole();
+  const History& history = whole.evidence->history();
+  const auto segments = whole.window.segments(history);
+  for (size_t i = 1; i < segments.size() && history[segments[i].id].event == history[segments[0].id].event;
+       ++i) {
+    if (trial_.diverges_in(segments[i].id) != true) continue;
+    Case later = whole;
+    later.window.spans = {whole.window.spans[i]};
+    later.inputs = {whole.inputs[i]};
+    for (auto& [stage, value] : later.tapped)
+      value = value.middleRows(segments[i].first, segments[i].rows).eval();
+    const Trial trial(later, trial_.target().check.stage->id);
+    Search search(trial, Effort::brief);
+    std::vector<Explanation> found = search.close_fits();
+    for (Explanation& e : found)
+      e.suffix += fmt::format(" (as sequence {} of the batch shows)", history[segments[i].id].seq);
+    return found;
+  }
+  return {};
+}
+
+// Without the fitted and the loose ones, which would fit here what other evidence has just refuted.
+std::vector<Explanation> Search::close_fits() {
+  const auto close = [](std::vector<Explanation> found) {
+    std::erase_if(found, [](const Explanation& e) { return e.is_fitted || e.is_loose; });
+    return best_of(std::move(found), kBeyondDoubt);
+  };
+  std::vector<Explanation> found = close(usual());
+  return found.empty() ? close(further()) : found;
+}
+
 std::vector<Explanation> Search::in_every_layer() const {
   const Case& c = trial_.first_span();
   const TensorId id = trial_.target().check.stage->id;
@@ -281,19 +315,13 @@ std::vector<Explanation> Search::with_fewer_taps() const {
   std::erase_if(coarse.window.tapped, is_inner);
   const Trial trial(coarse, output);
   if (!compare_noise(coarse, trial.target()).diverged()) return {};
-  Search search(trial, Effort::brief);
-  // A fitted rival would fit here what the taps have just refuted.
-  const auto close = [](std::vector<Explanation> found) {
-    std::erase_if(found, [](const Explanation& e) { return e.is_fitted || e.is_loose; });
-    return best_of(std::move(found), kBeyondDoubt);
-  };
-  std::vector<Explanation> found = close(search.usual());
-  return found.empty() ? close(search.further()) : found;
+  return Search(trial, Effort::brief).close_fits();
 }
 
 std::vector<Explanation> Search::last_resorts() {
   if (effort_ != Effort::full) return {};
-  for (const auto resort : {&Search::in_pairs, &Search::in_every_layer, &Search::with_fewer_taps}) {
+  for (const auto resort :
+       {&Search::in_pairs, &Search::in_another_piece, &Search::in_every_layer, &Search::with_fewer_taps}) {
     if (std::vector<Explanation> found = (this->*resort)(); !found.empty()) return found;
   }
   return {};

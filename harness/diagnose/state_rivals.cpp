@@ -223,9 +223,9 @@ void propose_foreign_states(Rivals& rivals, const std::vector<const StageInfo*>&
 
 }  // namespace
 
-void propose_other_states(Rivals& rivals, std::span<const Operation> operations) {
+void propose_other_states(Rivals& rivals, std::span<const Call> operations) {
   std::vector<const StageInfo*> caches, others;
-  for (const Operation& op : operations) {
+  for (const Call& op : operations) {
     if (!op.is_read || rivals.stage(op.site).is_internal) continue;
     const StageInfo& stage = rivals.stage(op.site);
     (stage.kind == StageKind::cache ? caches : others).push_back(&stage);

@@ -43,7 +43,7 @@ void propose_inputs(Rivals& rivals, Site site, const std::string& what, const Ei
 
 // Where the product is the tensor itself, the error is projected on each input's term. That finds the one
 // term, run of terms or thread's stride of terms whose loss would explain most.
-void propose_lost_terms(Rivals& rivals, const Operation& op) {
+void propose_lost_terms(Rivals& rivals, const Call& op) {
   constexpr Index kRowsAtOnce = 64;
   const NodeRows& target = rivals.target;
   const Index n = op.linear->inputs(), outputs = op.linear->outputs();
@@ -81,7 +81,7 @@ void propose_lost_terms(Rivals& rivals, const Operation& op) {
 }
 
 // The error of a running sum in 16 bits depends on every partial sum, so it is worked out once, term by term.
-void propose_narrow_sums(Rivals& rivals, const Operation& op) {
+void propose_narrow_sums(Rivals& rivals, const Call& op) {
   constexpr Index kMostTerms = 1 << 25;  // in all rows and outputs
   const Index n = op.linear->inputs();
   if (op.factor.size() * op.linear->outputs() > kMostTerms || op.value.rows() != op.factor.rows()) return;
@@ -112,7 +112,7 @@ void propose_narrow_sums(Rivals& rivals, const Operation& op) {
   }
 }
 
-void propose_parts_of_product(Rivals& rivals, const Operation& op) {
+void propose_parts_of_product(Rivals& rivals, const Call& op) {
   const Index n = op.linear->inputs();
   for_each_share(n, [&](const std::string& what, const Eigen::RowVectorXd& factors) {
     propose_inputs(rivals, op.site, what + ", as a rank would", factors);
@@ -146,7 +146,7 @@ void propose_columns(Rivals& rivals, Site site, const std::string& message,
   });
 }
 
-void propose_lost_experts(Rivals& rivals, const Operation& op) {
+void propose_lost_experts(Rivals& rivals, const Call& op) {
   const Index n = op.value.cols();
   for_each_share(n, [&](const std::string& what, const Eigen::RowVectorXd& factors) {
     propose_columns(rivals, op.site, fmt::format("the sum over the experts {}, as a rank would", what),
@@ -258,7 +258,7 @@ void propose_early_store(Rivals& rivals, Site state, Index lost) {
 
 }  // namespace
 
-void propose_partial_sums(Rivals& rivals, const Operation& op) {
+void propose_partial_sums(Rivals& rivals, const Call& op) {
   if (op.linear) propose_parts_of_product(rivals, op);
   if (op.value.size() == 0) return;
   if (op.is_stage() && rivals.stage(op.site).chosen > 0) propose_lost_experts(rivals, op);
@@ -276,7 +276,7 @@ void propose_partial_sums(Rivals& rivals, const Operation& op) {
   }
 }
 
-void propose_carries(Rivals& rivals, std::span<const Operation> operations) {
+void propose_carries(Rivals& rivals, std::span<const Call> operations) {
   const Case& c = rivals.of;
   if (c.window.part != Window::layer || c.evidence->model.is_lazy()) return;
   const Index rows = rivals.history()[rivals.target.node].rows();
@@ -284,8 +284,8 @@ void propose_carries(Rivals& rivals, std::span<const Operation> operations) {
   if (std::ranges::count(c.evidence->schema.layer(c.window.index), StageKind::cache, &StageInfo::kind) == 0) {
     for (Index piece = 2; piece < rows && piece <= kLargestTile; piece *= 2) pieces.push_back(piece);
   }
-  const auto decay = std::ranges::find_if(operations, &Operation::is_decay);
-  for (const Operation& op : operations) {
+  const auto decay = std::ranges::find_if(operations, &Call::is_decay);
+  for (const Call& op : operations) {
     if (!op.is_read || rivals.stage(op.site).kind == StageKind::cache) continue;
     const bool decays = decay != operations.end() && rivals.stage(op.site).kind == StageKind::accumulated;
     for (const Index piece : pieces) {

@@ -43,59 +43,59 @@ struct Lineage {
   std::set<Stage> computed, read, inside;
 };
 
-class OperationLog {
+class CallLog {
  public:
   void add(Site site, Edits::Subject subject) {
-    auto found = std::ranges::find(all, site, &Operation::site);
-    Operation& op = found != all.end() ? *found : all.emplace_back(Operation{site});
+    auto found = std::ranges::find(all, site, &Call::site);
+    Call& op = found != all.end() ? *found : all.emplace_back(Call{site});
     std::visit([&](const auto* each) { note(op, *each); }, subject);
   }
 
-  std::vector<Operation> all;
+  std::vector<Call> all;
 
  private:
-  void note(Operation& op, const Result& result) {
+  void note(Call& op, const Result& result) {
     if (result.value.size() == 0) return;
     op.least = std::fmin(op.least, result.value.minCoeff());
     op.most = std::fmax(op.most, result.value.maxCoeff());
     if (op.value.size() > 0) return;
     op.input = result.input;
     op.value = result.value;
-    const auto scores = std::ranges::find(all, last_softmax_, &Operation::site);
+    const auto scores = std::ranges::find(all, last_softmax_, &Call::site);
     if (scores != all.end() && &*scores != &op && scores->value.size() == op.value.size())
       op.scores = scores->site;
     last_softmax_.reset();
   }
-  void note(Operation& op, const Softmax& softmax) {
+  void note(Call& op, const Softmax& softmax) {
     op.softmax = std::max(op.softmax, std::ssize(softmax.scores));
     last_softmax_ = op.site;
   }
-  void note(Operation& op, const Product& product) {
+  void note(Call& op, const Product& product) {
     if (op.linear) return;
     op.linear = product.linear;
     op.factor = product.input;
   }
-  void note(Operation& op, const Constant& constant) {
+  void note(Call& op, const Constant& constant) {
     if (constant.kind == Constant::cap) op.cap = constant.value;
   }
-  void note(Operation& op, const Lookup& lookup) { op.table = lookup.table; }
-  void note(Operation& op, const Normalisation& norm) { op.norm = norm; }
-  void note(Operation& op, const Rotation& rotation) { op.rotation = rotation; }
-  void note(Operation& op, Activation function) { op.function = function; }
-  void note(Operation& op, const Terms&) { op.is_sum = true; }
-  void note(Operation& op, const Decay&) { op.is_decay = true; }
-  void note(Operation& op, const StateRead&) { op.is_read = true; }
-  void note(Operation& op, const StateWritten&) { op.is_written = true; }
+  void note(Call& op, const Lookup& lookup) { op.table = lookup.table; }
+  void note(Call& op, const Normalisation& norm) { op.norm = norm; }
+  void note(Call& op, const Rotation& rotation) { op.rotation = rotation; }
+  void note(Call& op, Activation function) { op.function = function; }
+  void note(Call& op, const Terms&) { op.is_sum = true; }
+  void note(Call& op, const Decay&) { op.is_decay = true; }
+  void note(Call& op, const StateRead&) { op.is_read = true; }
+  void note(Call& op, const StateWritten&) { op.is_written = true; }
   template <class Other>
-  void note(Operation&, const Other&) {}
+  void note(Call&, const Other&) {}
 
   std::optional<Site> last_softmax_;
 };
 
 std::vector<Rival> further_rivals(const Case& whole, const NodeRows& target,
-                                  std::span<const Operation> operations) {
+                                  std::span<const Call> operations) {
   Rivals rivals(whole, target);
-  for (const Operation& op : operations) {
+  for (const Call& op : operations) {
     // What may be wrong with a value that is not traced may as well be wrong with how a traced one is read.
     if (Matrix value = op.value; op.site.part == kAsRead) propose(rivals, op.site, Result{value, op.input});
     if (op.norm) propose_other_norms(rivals, op);
@@ -118,7 +118,7 @@ Survey survey(const Case& first_span, const Case& whole, const NodeRows& target,
   const TensorId id{whole.window.index, stage};
   const bool is_lazy = whole.evidence->model.is_lazy();
   const Lineage lineage(whole, target.node, id);
-  OperationLog log;
+  CallLog log;
   std::set<std::pair<Site, size_t>> seen;
   std::map<Site, Normalisation> norms;
   std::optional<Rotation> rotation;

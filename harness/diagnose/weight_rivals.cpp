@@ -88,7 +88,7 @@ void give(Linear& linear, const Linear& other, bool with_bias) {
   if (with_bias) linear.bias = other.bias;
 }
 
-void propose_matrix(Rivals& rivals, const Operation& op, const Linear& other, const std::string& message) {
+void propose_matrix(Rivals& rivals, const Call& op, const Linear& other, const std::string& message) {
   if (op.linear->weight.shape != other.weight.shape) return;
   rivals.add<Product>(Cause::wrong_weight, op.site, message,
                       [other](Product& p) { give(p.linear, other, false); });
@@ -135,9 +135,9 @@ void propose_neighbours(Rivals& rivals, const Holder& own) {
 }
 
 // Where neither result is traced, two weights that have changed places show together.
-void propose_swaps(Rivals& rivals, std::span<const Operation> operations) {
-  for (const Operation& a : operations) {
-    for (const Operation& b : operations) {
+void propose_swaps(Rivals& rivals, std::span<const Call> operations) {
+  for (const Call& a : operations) {
+    for (const Call& b : operations) {
       if (&a >= &b || !a.linear || !b.linear || a.linear->weight.shape != b.linear->weight.shape ||
           !a.site.part.empty() || !b.site.part.empty())
         continue;
@@ -155,11 +155,11 @@ void propose_swaps(Rivals& rivals, std::span<const Operation> operations) {
 
 }  // namespace
 
-void propose_other_weights(Rivals& rivals, std::span<const Operation> operations) {
+void propose_other_weights(Rivals& rivals, std::span<const Call> operations) {
   const Evidence& evidence = *rivals.of.evidence;
   const int layer = rivals.of.window.index;
   const Inventory inventory(evidence, rivals.of.window.layer_before(evidence.schema) + 1);
-  for (const Operation& op : operations) {
+  for (const Call& op : operations) {
     const auto own = std::ranges::find_if(
         inventory.all, [&](const Holder& h) { return h.layer == layer && h.site == op.site; });
     const bool is_small = own != inventory.all.end() && own->parameters.size() > 0;

@@ -132,11 +132,9 @@ class Twin : public Exact {
   void stored(Site site, Values values) override {
     const Arithmetic& arithmetic = arithmetics_.of(site.stage);
     if (arithmetic.type != DType::bf16) return;
-    for (double& x : values) {
-      if (x == 0 || !std::isfinite(x)) continue;
-      const double place = std::ldexp(1.0, std::ilogb(x) - 7);
-      x = place * (arithmetic.cuts_results ? std::trunc(x / place) : std::round(x / place));
-    }
+    if (arithmetic.cuts_results) return cut_to_bf16(values);
+    for (double& x : values) x += std::copysign(last_place_in_bf16(x) / 2, x);
+    cut_to_bf16(values);
   }
   void parameters(Site, Values values) override { round_to(DType::bf16, values); }
 
@@ -258,6 +256,16 @@ class PooledTest {
 };
 
 }  // namespace
+
+double last_place_in_bf16(double x) {
+  return x == 0 || !std::isfinite(x) ? 0 : std::ldexp(2 * roundoff(DType::bf16).u, std::ilogb(x));
+}
+
+void cut_to_bf16(std::span<double> values) {
+  for (double& x : values) {
+    if (const double place = last_place_in_bf16(x); place > 0) x = place * std::trunc(x / place);
+  }
+}
 
 std::optional<Leaning> leaning_of(const Case& c, const Check& check) { return PooledTest(c).of(check); }
 

@@ -6,6 +6,9 @@
 
 namespace firstdiff {
 
+double last_place_in_bf16(double x);         // 0 for 0
+void cut_to_bf16(std::span<double> values);  // towards zero, which is the commonest way to lean
+
 // A shape that a tensor's errors follow, beyond what rounding can do.
 struct Leaning {
   Matrix direction;  // zero in the rows that were not pooled
