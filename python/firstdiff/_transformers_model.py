@@ -5,7 +5,7 @@ import copy
 import inspect
 import json
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -236,6 +236,11 @@ def _is_shaped(x: Any, *ranks: int) -> bool:
     )
 
 
+def _numbered(states: Any) -> Iterable[tuple[int, Any]]:
+    """Older releases have one state in a layer, and no dict."""
+    return states.items() if isinstance(states, dict) else [(0, states)]
+
+
 def states_of(cache: Any, model: Any) -> Iterator[State]:
     """Those that have a common name. A sliding cache has only the positions that the next token will see."""
     # Mamba-2 keeps [head, value, key].
@@ -246,10 +251,10 @@ def states_of(cache: Any, model: Any) -> Iterator[State]:
 
     cached = cached_by(model)
     for index, layer in enumerate(getattr(cache, "layers", [])):
-        for number, x in getattr(layer, "conv_states", {}).items():
+        for number, x in _numbered(getattr(layer, "conv_states", {})):
             if _is_shaped(x, 3) and x.shape[-1] > 1:
                 yield State(index, "conv_state" + f"_{number}" * (number > 0), "window", x, _window)
-        for number, x in getattr(layer, "recurrent_states", {}).items():
+        for number, x in _numbered(getattr(layer, "recurrent_states", {})):
             if _is_shaped(x, 2, 3, 4):
                 yield State(index, "recurrent_state" + f"_{number}" * (number > 0), "accumulated", x, heads)
         for each in cached(index) if isinstance(layer, transformers.CacheLayerMixin) else ():

@@ -5,18 +5,18 @@ import copy
 import sys
 import traceback
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 import transformers
 
-from ._engine import EngineConfig, EngineInfo, Generation, Tap
+from ._engine import EngineConfig, EngineInfo, Generation, Padding, Tap
 from ._errors import AdapterError, InputError, describe
 from ._pytorch.anatomy import Anatomy, Calls, Layout, probe_lengths, probe_tokens, watching
 from ._taps.layers import sending_to, tap_activations, tap_logits
 from ._taps.parts import Part, Parts, all_parts, rope_frequencies, router_of
 from ._taps.watch import call_engine
+from ._transformers_batch import Batch, Sequence, passes_for
 from ._transformers_model import (
     cache_argument,
     has_common_names,
@@ -25,7 +25,6 @@ from ._transformers_model import (
     position_arguments,
     read_config,
     release,
-    require_release,
     states_of,
 )
 from ._transformers_quantised import is_quantiser_setting, loading_quantised, quantised_arithmetic
@@ -137,6 +136,21 @@ def _can_roll_back(cache: Any, context: int) -> bool:
     )
 
 
+def _require_common_cache() -> None:
+    if not hasattr(transformers.cache_utils, "LinearAttentionLayer"):
+        raise InputError(
+            f"{_WHO} needs a release whose DynamicCache holds recurrent states, such as 5.6 or later, and "
+            f"{transformers.__version__} is installed; run `pip install --upgrade transformers`"
+        )
+
+
+def _type_of_recurrent_state(dtype: torch.dtype) -> str:
+    """Older releases' cache rounds it to the type of the conv state."""
+    layer = transformers.cache_utils.LinearAttentionLayer()
+    layer.update_conv_state(torch.zeros(1, 1, 2, dtype=dtype))
+    return _NAMES[layer.update_recurrent_state(torch.zeros(1, 1, 1)).dtype]
+
+
 def _describe(model: Any, can_roll_back: bool) -> EngineInfo:
     quantised = quantised_arithmetic(model, _WHO)
     # model.dtype is that of the first weight, which may be one of the few that are kept in f32.
@@ -149,7 +163,7 @@ def _describe(model: Any, can_roll_back: bool) -> EngineInfo:
         "activations": dtype,
         "weights": dtype,
         "accumulate": "f32",
-        "recurrent_state": "f32",
+        "recurrent_state": _type_of_recurrent_state(usual),
         **quantised,
     }
     if on_gpu and dtype == "f32" and torch.backends.cuda.matmul.allow_tf32:
@@ -179,12 +193,6 @@ def _describe(model: Any, can_roll_back: bool) -> EngineInfo:
     )
 
 
-@dataclass
-class _Sequence:
-    tokens: list[int]
-    cache: Any
-
-
 class TransformersEngine:
     """The engine named "transformers". Each sequence has a DynamicCache of its own.
 
@@ -193,13 +201,13 @@ class TransformersEngine:
     """
 
     def __init__(self, config: EngineConfig, model: torch.nn.Module | None = None) -> None:
-        require_release(_WHO)
+        _require_common_cache()
         _require_options(config.options)
         self.model: Any = _load(config) if model is None else model
         self._cache_argument = cache_argument(self.model)
         self._taps = config.taps
-        self._sequences: dict[int, _Sequence] = {}
-        self._snapshots: dict[int, _Sequence] = {}
+        self._sequences: dict[int, Sequence] = {}
+        self._snapshots: dict[int, Sequence] = {}
         self._caching: Literal["given", "own", "none"] = "given"
         self._anatomy: Anatomy | None = None
         self._has_states = True
@@ -214,12 +222,14 @@ class TransformersEngine:
             self._probe(common_stages() if is_common else ())
         if self._caching != "given":
             vars(self)["generate"] = None  # Its loop would not use the sequence's cache.
+        if self._anatomy or not is_common:  # Where a module's tensor has the batch's axis is not known.
+            vars(self).update(eval_batch=None, eval_padded=None)
         self.info = _describe(self.model, _can_roll_back(self._new_sequence().cache, config.context))
 
     def _probe(self, taken: Container[str]) -> None:
         """Finds out by a few passes how the model takes a cache, and which of its modules can be tapped."""
 
-        def watch(sequence: _Sequence, count: int) -> Calls:
+        def watch(sequence: Sequence, count: int) -> Calls:
             with watching(self.model) as calls:
                 self._forward(sequence, probe_tokens(count))
             return calls
@@ -246,10 +256,10 @@ class TransformersEngine:
             each.layer < layers for each in states_of(sequence.cache, self.model)
         )
 
-    def _forward(self, sequence: _Sequence, tokens: list[int]) -> None:
+    def _forward(self, sequence: Sequence, tokens: list[int]) -> None:
         """A model without a cache is given the whole sequence again."""
         start = len(sequence.tokens)
-        sequence.tokens += tokens
+        sequence.append(tokens)
         with torch.no_grad():
             if self._caching == "none":
                 call_engine(self.model, input_ids=self._batch(sequence.tokens), use_cache=False)
@@ -261,21 +271,49 @@ class TransformersEngine:
             sequence.cache = next(
                 output[key] for key in (self._cache_argument, "cache", "past_key_values") if key in output
             )
-        elif not holds(output, sequence.cache):
+        else:
+            self._require_held(output, sequence.cache)
+
+    def _require_held(self, output: Any, cache: Any) -> None:
+        if not holds(output, cache):
             raise TypeError(f"the model did not take its cache from the argument {self._cache_argument}")
+
+    def _forward_batch(
+        self, tokens: Mapping[int, list[int]], taps: Mapping[int, Tap], padding: Padding | None
+    ) -> None:
+        batch = Batch([self._sequence(seq) for seq in tokens], list(tokens.values()), padding)
+        inputs = {**batch.inputs(self.model), self._cache_argument: batch.cache}
+        with torch.no_grad(), self._tapped(batch.splitting([taps[seq] for seq in tokens])):
+            output = call_engine(self.model, **inputs, use_cache=True)
+        self._require_held(output, batch.cache)
+        batch.finish()
 
     @_own_failures()
     def eval(self, seq: int, tokens: list[int], tap: Tap) -> None:
         def last_rows(name: str, value: Any, /) -> None:
             tap(name, (value[0] if name == "logits" else value)[-len(tokens) :])
 
+        if not all(self._sequence(seq).real):  # Its cache holds pads, which need their mask.
+            self._forward_batch({seq: tokens}, {seq: tap}, None)
+            return
         with self._tapped(last_rows if self._caching == "none" else tap):
             self._forward(self._sequence(seq), tokens)
 
     @_own_failures()
+    def eval_batch(self, tokens: Mapping[int, list[int]], taps: Mapping[int, Tap]) -> None:
+        for together in passes_for({seq: self._sequence(seq) for seq in tokens}, tokens):
+            self._forward_batch({seq: tokens[seq] for seq in together}, taps, None)
+
+    @_own_failures()
+    def eval_padded(self, tokens: Mapping[int, list[int]], taps: Mapping[int, Tap], padding: Padding) -> None:
+        self._forward_batch(tokens, taps, padding)
+
+    @_own_failures()
     def states(self, seq: int, tap: Tap) -> None:
-        for state in states_of(self._sequence(seq).cache, self.model) if self._has_states else ():
-            tap(state.name, state.view(state.tensor))
+        sequence = self._sequence(seq)
+        for state in states_of(sequence.cache, self.model) if self._has_states else ():
+            value = state.view(state.tensor)
+            tap(state.name, sequence.without_pads(value) if state.kind == "cache" else value)
 
     def reset(self, seq: int) -> None:
         self._sequences.pop(seq, None)
@@ -295,8 +333,7 @@ class TransformersEngine:
     @_own_failures()
     def rollback(self, seq: int, count: int) -> None:
         sequence = self._sequence(seq)
-        call_engine(sequence.cache.crop, -count)
-        del sequence.tokens[len(sequence.tokens) - count :]
+        call_engine(sequence.cache.crop, -sequence.truncate(count))
 
     @_own_failures()
     def generate(self, request: Generation) -> list[int]:
@@ -316,7 +353,7 @@ class TransformersEngine:
                 self._sequence(request.seq).cache = next(
                     x for x in output.values() if isinstance(x, transformers.Cache)
                 )
-            self._sequence(request.seq).tokens += kwargs["input_ids"][0].tolist()
+            self._sequence(request.seq).append(kwargs["input_ids"][0].tolist())
             request.did("eval", tokens=kwargs["input_ids"][0])
 
         reset()
@@ -343,12 +380,12 @@ class TransformersEngine:
     def _batch(self, tokens: list[int]) -> torch.Tensor:
         return torch.tensor([tokens], device=self.model.device)
 
-    def _new_sequence(self) -> _Sequence:
-        return _Sequence(
+    def _new_sequence(self) -> Sequence:
+        return Sequence(
             [], transformers.DynamicCache(config=self.model.config) if self._caching == "given" else None
         )
 
-    def _sequence(self, seq: int) -> _Sequence:
+    def _sequence(self, seq: int) -> Sequence:
         if seq not in self._sequences:
             self._sequences[seq] = self._new_sequence()
         return self._sequences[seq]

@@ -42,6 +42,7 @@ class Release:
     dependencies: bool = False  # whether its own are installed too
     # It is called in every run, with a folder that lasts between runs and at first does not exist.
     install: Callable[["Release", Path], Installed] = install_beside
+    hidden: tuple[str, ...] = ()  # modules of this environment that it must not find
 
     @property
     def name(self) -> str:

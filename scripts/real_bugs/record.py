@@ -7,6 +7,7 @@ import json
 import sys
 import traceback
 from pathlib import Path
+from typing import Any
 
 from case import Bug, load_bugs
 
@@ -54,6 +55,8 @@ def record(bug: Bug, folder: Path, engine: str) -> None:
 def main(cases: str, work: str, engine: str, *runs: str) -> None:
     bugs = {bug.name: bug for listed in load_bugs(Path(cases)).values() for bug in listed}
     for name, side in (run.split(":") for run in runs):
+        modules: dict[str, Any] = sys.modules  # None there makes an import fail.
+        modules.update(dict.fromkeys(getattr(bugs[name], side).hidden))
         record(bugs[name], folder_of(Path(work), bugs[name], side), engine)
 
 

@@ -5,8 +5,10 @@ import functools
 from case import Bug, Release
 
 GITHUB = "https://github.com/huggingface/transformers"
-# Each release pins tokenizers and huggingface_hub, and none requires torch.
-release = functools.partial(Release, "transformers", dependencies=True)
+# Each release pins tokenizers and huggingface_hub, and none requires torch. The newest installs `kernels`,
+# which older ones would use to download GPU code.
+release = functools.partial(Release, "transformers", dependencies=True, hidden=("kernels",))
+newest = Release("transformers", "5.27.1", dependencies=True)
 bug = functools.partial(Bug, engine="transformers")
 
 BUGS = [
@@ -51,7 +53,7 @@ BUGS = [
         name="granite-right-pads",
         summary="Right pads enter Granite's states",
         report=f"{GITHUB}/issues/48256",
-        broken=release("5.27.1"),
+        broken=newest,
         mended=None,
         model="tiny:granitemoehybrid",
         scenario="pad-right",
@@ -117,7 +119,7 @@ BUGS = [
         summary="Nemotron-H takes an initialiser's setting as the floor of its time step",
         report=f"{GITHUB}/pull/48989",
         broken=release("5.17.0"),
-        mended=release("5.27.1"),
+        mended=newest,
         model="tiny:nemotron_h:dense",
         config={"time_step_min": 0.05},  # The preset's time steps stay above the default.
         step=0,
@@ -143,7 +145,7 @@ BUGS = [
         summary="MiniMax-M2 ignores `rotary_dim`, and rotates the whole head",
         report=f"{GITHUB}/issues/48241",
         broken=release("5.17.0"),
-        mended=release("5.27.1"),
+        mended=newest,
         model="tiny:minimax_m2",
         step=0,
         layer=0,
@@ -155,7 +157,7 @@ BUGS = [
         summary="Gemma 2's default attention ignores the scores' softcap",
         report=f"{GITHUB}/pull/32865",
         broken=release("5.17.0"),
-        mended=release("5.27.1"),
+        mended=newest,
         model="tiny:gemma2",
         step=0,
         layer=0,
@@ -168,7 +170,7 @@ BUGS = [
         summary="Mamba-2 normalises all its groups together",
         report=f"{GITHUB}/pull/40861",
         broken=release("5.17.0"),
-        mended=release("5.27.1"),
+        mended=newest,
         model="tiny:mamba2",
         step=0,
         layer=0,

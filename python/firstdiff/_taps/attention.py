@@ -130,7 +130,7 @@ def tap_latent_attention(watch: Watch, module: Any) -> None:
         send_rotated("rope_key", result[1])
 
     def expanded(result: Any, *_: Any) -> None:
-        heads = result.view(-1, module.num_heads, own + module.v_head_dim)[-watch.tokens :]
+        heads = result.view(len(result), -1, module.num_heads, own + module.v_head_dim)[:, -watch.tokens :]
         watch.send("k_proj", heads[..., :own])
         watch.send("v_proj", heads[..., own:])
 

@@ -8,25 +8,57 @@ import transformers
 from .parts import child
 from .watch import ANY, Followed, Observe, Watch
 
-_UPDATE, _PREFILL = "causal_conv1d_update", "causal_conv1d_fn"  # Both take and give [1, channel, column].
+_UPDATE, _PREFILL = "causal_conv1d_update", "causal_conv1d_fn"  # Both take and give [row, channel, column].
+
+
+def _convolves_inline(watch: Watch, module: Any) -> bool:
+    """Older releases have those functions only as optional kernels, beside code of their own."""
+    has_own_code = any(hasattr(module, name) for name in ("torch_forward", "slow_forward", _UPDATE))
+    return has_own_code or not callable(getattr(watch.source, _UPDATE, None))
+
+
+def _to_each_token(watch: Watch, stage: str) -> Observe:
+    """Sends [row, token, channel]. Code that takes several tokens for one decode step makes one result, which
+    torch then broadcasts to them all.
+    """
+    return lambda x, *_: watch.send(stage, x.reshape(len(x), -1, x.shape[-1]).expand(-1, watch.tokens, -1))
+
+
+class _OfWidth:
+    """An operand that is any tensor with so many channels."""
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+
+    def __contains__(self, x: object) -> bool:
+        return isinstance(x, torch.Tensor) and x.shape[-1:] == (self._width,)
 
 
 def _tap_convolution(watch: Watch, module: Any) -> None:
     """In prefill, the cached columns come before the tokens' own."""
-    for name in (_UPDATE, _PREFILL):
-        watch.call(
-            module, watch.source, name, after=lambda y, *_: watch.send("conv", y[0, :, -watch.tokens :].T)
+    if not _convolves_inline(watch, module):
+        for name in (_UPDATE, _PREFILL):
+            watch.call(
+                module, watch.source, name, after=lambda y, *_: watch.send("conv", y[..., -watch.tokens :].mT)
+            )
+    elif hasattr(module, "x_proj"):
+        watch.before(module.x_proj, _to_each_token(watch, "conv"))
+    elif hasattr(module, "conv1d"):  # Its result is split into the scan's three inputs.
+        watch.operation(
+            module, "split", _OfWidth(module.conv1d.in_channels), before=_to_each_token(watch, "conv")
         )
 
 
 def _tap_convolved(watch: Watch, module: Any, stage: str) -> None:
     """For a convolution whose input is no module's result."""
+    if _convolves_inline(watch, module):
+        return
     for owner, name in (
         (watch.source, _UPDATE),
         (transformers.Cache, "update_conv_state"),
         (watch.source, _PREFILL),
     ):
-        watch.call(module, owner, name, lambda x, *_: watch.send_once(stage, x[0].T))
+        watch.call(module, owner, name, lambda x, *_: watch.send_once(stage, x.mT))
 
 
 class _AfterConvolution:
@@ -46,10 +78,26 @@ def _before_gate(watch: Watch, module: Any, observe: Observe) -> None:
     watch.operation(module, "mul", ANY, gate, before=observe)
 
 
+def _tap_between_gates(watch: Watch, module: Any) -> None:
+    """Finds an inline convolution by the products round it, in C · conv(B · x)."""
+    gates = Followed(), Followed()
+
+    def split(parts: Any) -> None:
+        for gate, part in zip(gates, parts, strict=False):
+            gate.tensors.append(part)
+
+    watch.operation(module, "chunk", ANY, after=split)
+    watch.operation(module, "mul", gates[0], ANY, after=lambda x: watch.send("conv_in", x.mT))
+    watch.operation(module, "mul", gates[1], ANY, before=lambda _, y: _to_each_token(watch, "conv")(y.mT))
+
+
 def tap_short_conv(watch: Watch, module: Any) -> None:
     watch.output(module.in_proj, "in_proj")
-    _tap_convolved(watch, module, "conv_in")
-    _tap_convolution(watch, module)
+    if _convolves_inline(watch, module):
+        _tap_between_gates(watch, module)
+    else:
+        _tap_convolved(watch, module, "conv_in")
+        _tap_convolution(watch, module)
     watch.input(module.out_proj, "conv_gated")
 
 
@@ -86,15 +134,16 @@ def tap_mamba2(watch: Watch, module: Any) -> None:
     else:
         watch.after(module.in_proj, split)
     _tap_convolution(watch, module)
+    scanned = _to_each_token(watch, "scan") if _convolves_inline(watch, module) else watch.sender("scan")
     if getattr(module, "mamba_rms_norm", True):
-        watch.input(module.norm, "scan")
+        watch.before(module.norm, scanned)
     else:
-        _before_gate(watch, module, watch.sender("scan"))
+        _before_gate(watch, module, scanned)
     watch.input(module.out_proj, "scan_gated")
 
 
 def tap_mamba1(watch: Watch, module: Any) -> None:
-    """Its scan has [1, channel, token] in prefill, and [1, channel] in decode."""
+    """Its scan has [row, channel, token] in prefill, and [row, channel] in decode."""
 
     def split(projected: Any, *_: Any) -> None:
         for stage, part in zip(("conv_in", "z_proj"), projected.chunk(2, -1), strict=True):

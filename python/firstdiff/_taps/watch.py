@@ -134,7 +134,7 @@ class Watch:
         self._sent.clear()
 
     def send(self, stage: str, *tensors: Any, arrange: Arrange | None = None) -> None:
-        """The tokens must be the first axis, or follow one of length 1."""
+        """The tokens must be the first axis, or follow the batch's or be joined with it."""
         self._sent.add(stage)
         self._send(stage, *tensors, arrange=arrange)
 

@@ -78,7 +78,9 @@ def declaration(engine: Any, caches: Caches) -> EngineInfo:
     # vLLM picks LongRoPE's factors once, by max_model_len.
     is_long = {module.use_long_rope for module in modules if hasattr(module, "use_long_rope")}
     if caches.unread:
-        print(f"firstdiff: {WHO} cannot read the states of {', '.join(sorted(caches.unread))}", file=sys.stderr)
+        print(
+            f"firstdiff: {WHO} cannot read the states of {', '.join(sorted(caches.unread))}", file=sys.stderr
+        )
     device = next(model_of(engine).parameters()).device
     return EngineInfo(
         name=", ".join([f"vLLM {release()}", *sorted(caches.back_ends)]),

@@ -116,7 +116,9 @@ def _settings(folder: Path) -> dict[str, Any]:
         settings = {**settings, **(settings.get("text_config") or {})}
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"{folder / 'config.json'}: {describe(error)}") from error
-    is_quantised = any(settings.get(key) for key in ("quantization_config", "compression_config", "quantization"))
+    is_quantised = any(
+        settings.get(key) for key in ("quantization_config", "compression_config", "quantization")
+    )
     if is_quantised or (folder / "hf_quant_config.json").exists():
         raise InputError(f"{folder}: {WHO} does not support quantised weights")
     return dict(settings)
@@ -129,7 +131,9 @@ def _import_vllm() -> None:
     try:
         importlib.import_module("vllm")
     except Exception as error:
-        raise InputError(f"{WHO} cannot run here: {describe(error)}; install vLLM beside firstdiff") from error
+        raise InputError(
+            f"{WHO} cannot run here: {describe(error)}; install vLLM beside firstdiff"
+        ) from error
     numbers = re.match(r"(\d+)\.(\d+)", release())
     # A build from a checkout without tags calls itself 0.1.dev.
     if numbers and (0, 1) < (int(numbers[1]), int(numbers[2])) < _OLDEST:

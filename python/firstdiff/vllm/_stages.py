@@ -149,7 +149,10 @@ def _tap_mlp(watch: _Watch) -> None:
     """Experts run in one fused kernel, and nothing inside their block is shown."""
     layer = watch.layer
     mlp = child(layer, "block_sparse_moe", "mlp", "feed_forward", "shared_mlp")
-    joined, down = child(mlp, "gate_up_proj", "w13", "input_linear"), child(mlp, "down_proj", "w2", "output_linear")
+    joined, down = (
+        child(mlp, "gate_up_proj", "w13", "input_linear"),
+        child(mlp, "down_proj", "w2", "output_linear"),
+    )
     if joined is not None:
         gate, up = joined.output_sizes
         watch.parts(joined, mlp_gate=gate, mlp_up=up)
