@@ -215,7 +215,7 @@ void read_dump_input(Input input, const fs::path& folder) {
   write_file(folder / "manifest.json", input.files[0]);
   write_file(folder / "mapping.json", input.files[1]);
   write_file(folder / "0.safetensors", safetensors_of(input.files[2]));
-  const auto trace = open_dump_folder(folder, input.kind == 'd' ? &table : nullptr);
+  const auto trace = open_dump_folder(folder, {input.kind == 'd' ? &table : nullptr});
   for (const auto& [key, shape] : trace->shapes()) {
     const Tensor tensor = trace->read(key);
     if (tensor.shape != shape) throw std::logic_error("a tensor does not have the shape that was listed");

@@ -19,7 +19,8 @@ constexpr int kMostWords = 1 << 20;
 
 // Some options are kept as text until CLI11 is done, so that its own complaints come first.
 struct Typed : Arguments {
-  std::string precision, which_scenario = "basic", waivers;
+  std::string precision, which_scenario = "basic", waivers, mapping;
+  std::vector<std::string> trace_paths;
   std::vector<std::string> engine_options;
   std::optional<std::string> token_list, stop_list, tokenizer, layers, stages;
 };
@@ -91,7 +92,12 @@ void add_seed(CLI::App& command, Typed& a, const char* what) {
 
 void add_json(CLI::App& command, Typed& a) { command.add_flag("--json", a.json, "Print one JSON object"); }
 
+void add_mapping(CLI::App& command, Typed& a) {
+  command.add_option("--mapping", a.mapping, "The engine's own names and layouts")->type_name("FILE");
+}
+
 void add_allowances(CLI::App& command, Typed& a) {
+  add_mapping(command, a);
   command
       .add_option("--convention", a.allowances.conventions,
                   "A formula that the engine changes on purpose; see `list conventions`")
@@ -165,17 +171,25 @@ void add_commands(CLI::App& app, Typed& a) {
 
   CLI::App& record = add_scenario_command(app, a, "record", "Run one engine and write its trace");
   record.add_option("--out", a.out, "The trace")->required()->type_name("FILE.h5");
+  add_mapping(record, a);
   add_capture(record, a);
 
   CLI::App& check = *app.add_subcommand("check", "Judge a trace or a dump folder");
   add_model(check, a);
-  check.add_option("trace", a.subject, "A trace file or a dump folder")->required()->type_name("PATH");
+  check
+      .add_option("trace", a.trace_paths,
+                  "A trace file or a dump folder; for a parallel engine, one for each rank")
+      ->required()
+      ->type_name("PATH");
   check.add_option("--out", a.out, "Keep the reports here")->type_name("DIR");
   add_allowances(check, a);
   add_max_kl(check, a);
   add_json(check, a);
 
   add_comparisons(app, a);
+  app.add_subcommand("import", "Turn another tool's tensor dump into a dump folder (needs Python)")
+      ->prefix_command()
+      ->set_help_flag();
 
   CLI::App& shrink =
       add_scenario_command(app, a, "shrink", "Reduce a failing run to a minimal scenario file");
@@ -215,7 +229,7 @@ void add_commands(CLI::App& app, Typed& a) {
 
 // An unset variable in a script must not look like an option that was left out.
 void refuse_empty_values(const CLI::App& command) {
-  for (const char* name : {"--out", "--model", "--reference", "--precision", "--like"}) {
+  for (const char* name : {"--out", "--model", "--reference", "--precision", "--like", "--mapping"}) {
     const CLI::Option* option = command.get_option_no_throw(name);
     if (option && std::ranges::count(option->results(), "") > 0)
       throw InputError(std::string(name) + " is empty");
@@ -262,6 +276,8 @@ void read_texts(Typed& a) {
   if (a.token_list) a.scenario.prompt.tokens = parse_tokens("--tokens", *a.token_list);
   if (a.stop_list) a.stop = parse_tokens("--stop", *a.stop_list);
   if (!a.waivers.empty()) a.allowances.waivers = std::filesystem::path(a.waivers);
+  if (!a.mapping.empty()) a.allowances.mapping = std::filesystem::path(a.mapping);
+  a.traces.assign(a.trace_paths.begin(), a.trace_paths.end());
 }
 
 [[noreturn]] void refuse_usage(const CLI::App& app, const CLI::ParseError& error, const char* first_word) {

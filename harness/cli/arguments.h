@@ -22,8 +22,9 @@ struct Arguments {
   bool require_all = false;
   bool json = false;
   std::string out;
-  std::string subject;  // check: the trace; make-model: the preset; list: what; diff and weights: A
-  std::string other;    // diff and weights: B
+  std::vector<std::filesystem::path> traces;  // of check
+  std::string subject;                        // make-model: the preset; list: what; diff and weights: A
+  std::string other;                          // diff and weights: B
 
   // A reference of the user's own may need no file.
   bool has_model() const {

@@ -72,19 +72,26 @@ int run_command(const Arguments& a) {
 }
 
 int record_command(const Arguments& a) {
-  const Recorded recorded = record_job({a.model, a.engine, a.scenario, a.capture, a.out}, *a.host);
+  const Recorded recorded =
+      record_job({a.model, a.engine, a.scenario, a.capture, a.out, a.allowances.mapping}, *a.host);
   const std::string file = recorded.file;
   return finish_unjudged(a, recorded, {{"schema", "firstdiff-record/1"}, {"trace", file}},
                          one_line("wrote " + file) + "\n");
 }
 
 int check_command(const Arguments& a) {
-  return print_report(a, check_job({a.model, a.subject, a.allowances, a.max_kl, a.out}, *a.host));
+  return print_report(a, check_job({a.model, a.traces, a.allowances, a.max_kl, a.out}, *a.host));
 }
 
 int diff_command(const Arguments& a) {
   const auto model = a.has_model() ? std::optional(a.model) : std::nullopt;
   return print_report(a, diff_job({a.subject, a.other, a.atol, a.rtol, model, a.out}, *a.host));
+}
+
+// The Python package's command takes this one before it comes here.
+int import_command(const Arguments& a) {
+  throw InputError("import needs Python: install firstdiff with pip, and run: python -m firstdiff " +
+                   a.host->pytorch.arguments);
 }
 
 int weights_command(const Arguments& a) {

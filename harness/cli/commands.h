@@ -9,6 +9,7 @@ int run_command(const Arguments& a);
 int record_command(const Arguments& a);
 int check_command(const Arguments& a);
 int diff_command(const Arguments& a);
+int import_command(const Arguments& a);
 int weights_command(const Arguments& a);
 int shrink_command(const Arguments& a);
 int generate_command(const Arguments& a);

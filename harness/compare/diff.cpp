@@ -11,6 +11,7 @@
 #include "harness/compare/name_diff.h"
 #include "harness/report/wording.h"
 #include "harness/result/moment.h"
+#include "harness/trace/dump_folder.h"
 #include "reference/linalg/parallel.h"
 
 namespace firstdiff {
@@ -329,9 +330,11 @@ class Differ {
 }  // namespace
 
 std::array<std::unique_ptr<Trace>, 2> open_both(const std::filesystem::path& a,
-                                                const std::filesystem::path& b, const Schema* table) {
-  const std::array openings{start_opening(a, table), start_opening(b, table)};
+                                                const std::filesystem::path& b, const MappedModel& model) {
+  const std::array openings{start_opening(a, model), start_opening(b, model)};
   std::array<std::unique_ptr<Trace>, 2> traces;
+  // A PyTorch source is traced on the thread that runs the job.
+  if (model.rotary) return {openings[0](), openings[1]()};
   reference::parallel_for(2, [&](int64_t i) { traces[i] = openings[i](); });
   return traces;
 }

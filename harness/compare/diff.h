@@ -5,6 +5,7 @@
 
 #include "harness/compare/tally.h"
 #include "harness/result/report.h"
+#include "harness/trace/dump_mapping.h"
 
 namespace firstdiff {
 
@@ -14,9 +15,9 @@ struct DiffOptions {
   const Schema* schema = nullptr;  // of the model, if it is given
 };
 
-// Opens two traces side by side. The table may be null, as for start_opening.
+// Opens two traces side by side. The model may be empty, as for start_opening.
 std::array<std::unique_ptr<Trace>, 2> open_both(const std::filesystem::path& a,
-                                                const std::filesystem::path& b, const Schema* table);
+                                                const std::filesystem::path& b, const MappedModel& model);
 
 // Steps and sequences are B's. It fills all of the report but what names the
 // traces and their engines.

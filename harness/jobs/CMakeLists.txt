@@ -1,3 +1,3 @@
-harness_library(jobs SOURCES check command_text model_source model_watch reach record repeat requests result_folder
-  run selftest shrink waiving
+harness_library(jobs SOURCES check check_ranks command_text focus layouts model_source model_watch rank_blame reach
+  record repeat replicas requests result_folder rotary run selftest shrink waiving
   PUBLIC compare reference report runner PRIVATE diagnose models)

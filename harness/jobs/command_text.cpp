@@ -106,7 +106,7 @@ void write_model(CommandWriter& line, const ModelChoice& model) {
   line.flag("--trust-remote-code", model.trust_remote_code);
 }
 
-// A command line cannot hold a scenario or waivers that were given as values, so it names a file for them.
+// A command line cannot hold a scenario, waivers or a mapping that is given as a value, so it names a file.
 void write_scenario(CommandWriter& line, const ScenarioChoice& scenario) {
   const auto* given = std::get_if<Scenario>(&scenario.which);
   line.path("--scenario", given ? given->name + ".json" : std::get<std::string>(scenario.which), "basic");
@@ -126,6 +126,9 @@ void write_allowances(CommandWriter& line, const Allowances& allowances) {
   } else if (!std::get<std::vector<Waiver>>(allowances.waivers).empty()) {
     line.path("--waivers", "waivers.json");
   }
+  if (const auto* file = std::get_if<std::filesystem::path>(&allowances.mapping))
+    line.path("--mapping", *file);
+  if (std::holds_alternative<std::string>(allowances.mapping)) line.path("--mapping", "mapping.json");
 }
 
 void write_capture(CommandWriter& line, const Capture& capture) {
@@ -177,7 +180,7 @@ Reproduction reproduction(const CheckRequest& request, const Host& host) {
   write_model(line, request.model);
   write_allowances(line, request.allowances);
   line.option("--max-kl", request.max_kl);
-  line.operand(request.trace);
+  for (const std::filesystem::path& trace : request.traces) line.operand(trace);
   return std::move(line).finish(request.out);
 }
 

@@ -3,16 +3,20 @@
 #include <fmt/format.h>
 
 #include <cmath>
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "core/error.h"
 #include "core/fingerprint.h"
+#include "core/json.h"
 #include "core/platform/signals.h"
 #include "harness/compare/diff.h"
+#include "harness/jobs/check_ranks.h"
 #include "harness/jobs/command_text.h"
 #include "harness/jobs/model_source.h"
 #include "harness/jobs/model_watch.h"
 #include "harness/jobs/repeat.h"
+#include "harness/jobs/rotary.h"
 #include "harness/jobs/run.h"
 #include "harness/jobs/shrink.h"
 #include "harness/scenario/builtin.h"
@@ -24,6 +28,8 @@ namespace fs = std::filesystem;
 
 constexpr int kMaxDecode = 1 << 20;
 constexpr int kDefaultGenerated = 16;
+constexpr auto kPythonEngines =
+    std::to_array<std::string_view>({"transformers", "mlx", "vllm", "llama-cpp-python"});
 
 // From the parts of a request to what the harness takes.
 
@@ -36,6 +42,22 @@ CheckOptions check_options(const Allowances& allowances, std::optional<double> m
           .conventions = allowances.conventions,
           .waivers = file ? read_waivers(*file) : std::get<std::vector<Waiver>>(allowances.waivers),
           .progress = std::move(progress)};
+}
+
+GivenMapping given_mapping(const MappingChoice& choice) {
+  if (std::holds_alternative<std::monostate>(choice)) return {};
+  const auto* file = std::get_if<fs::path>(&choice);
+  const std::string origin = file ? file->string() : "mapping";
+  return [origin, keys = file ? read_json_file(*file) : parse_json(std::get<std::string>(choice), origin)](
+             Mapping& mapping) { mapping.lay_over(keys, origin); };
+}
+
+// The launcher's engines are then recorded under the mapping's names.
+Mapping declare_mapping(const MappingChoice& choice, const MappedModel& model, Launcher& launcher) {
+  Mapping mapping(model);
+  if (const GivenMapping given = given_mapping(choice)) given(mapping);
+  if (!mapping.is_empty()) launcher.rename_with(std::bind_front(as_recorded, mapping));
+  return mapping.without_names();
 }
 
 // The paths of modules are names only in a model's PyTorch source.
@@ -160,11 +182,13 @@ Report judge_trace(const CheckRequest& request, const Host& host) {
   const CheckOptions options = check_options(request.allowances, request.max_kl, host.progress);
   const auto reference = open_reference(request.model, host.pytorch);
   const Reference& model = *reference;
-  const auto trace = open_trace(request.trace, model.schema);
+  const Ranks ranks(request.traces, as_mapped(model), given_mapping(request.allowances.mapping));
+  const auto trace = ranks.view();
   Report report = start_report(request.model.name, model, options);
   report.engine = engine_facts(model, trace->header(), trace->file(), options);
-  weigh_second_run(model, trace->header(),
-                   report.scenarios.emplace_back(check_trace(model, *trace, options)));
+  report.engine.tensor_ranks = ranks.tp_size();
+  report.engine.pipeline_stages = ranks.size() / ranks.tp_size();
+  weigh_second_run(model, trace->header(), report.scenarios.emplace_back(check_ranks(model, ranks, options)));
   return report;
 }
 
@@ -180,9 +204,9 @@ Report compare_traces(const DiffRequest& request, const Host& host) {
   const auto& [a, b, atol, rtol, choice, out] = request;
   if (!(atol >= 0 && rtol >= 0 && std::isfinite(atol + rtol)))
     throw InputError("--atol and --rtol must be finite, and 0 or more");
-  const auto model = choice ? open_any_model(*choice, host.pytorch).facts : nullptr;
+  const auto [model, reference] = choice ? open_any_model(*choice, host.pytorch) : AnyModel();
   const Schema* schema = model && model->is_known() ? &model->schema : nullptr;
-  const auto [first, second] = open_both(a, b, schema);
+  const auto [first, second] = open_both(a, b, reference ? as_mapped(*reference) : MappedModel());
   if (model) {
     require_trace_of(*model, choice->name, *first);
     require_trace_of(*model, choice->name, *second);
@@ -205,14 +229,15 @@ Shrunk find_and_shrink(const ShrinkRequest& request, const Host& host) {
   Launcher launcher = launcher_for(request, host);
   const auto reference = open_reference(model_for(request.model, launcher), host.pytorch);
   const Reference& model = *reference;
+  const Mapping mapping = declare_mapping(request.allowances.mapping, as_mapped(model), launcher);
   const auto attempt = [&](const Scenario& scenario) {
     if (host.progress)
       host.progress(fmt::format("trying {} steps, {} tokens", scenario.steps.size(), token_count(scenario)));
-    return try_scenario(launcher, model, scenario, options).scenarios[0].first;
+    return try_scenario(launcher, model, scenario, options, mapping).scenarios[0].first;
   };
   Report all = start_report(name, model, options);
   for (const Scenario& scenario : scenarios_of(request.scenario, name, model, &model, host)) {
-    const Report report = try_scenario(launcher, model, scenario, options);
+    const Report report = try_scenario(launcher, model, scenario, options, mapping);
     all.engine = report.engine;
     all.scenarios.push_back(report.scenarios[0]);
     if (!report.first_diverged()) continue;
@@ -222,7 +247,8 @@ Shrunk find_and_shrink(const ShrinkRequest& request, const Host& host) {
     EngineChoice settled = request.engine;
     settled.name = launcher.name();
     settled.precision = launcher.options().precision;
-    return {run_scenarios(launcher, name, model, {small}, {options}), small, scenario, settled};
+    return {run_scenarios(launcher, name, model, {small}, {.check = options, .mapping = mapping}), small,
+            scenario, settled};
   }
   return {all};
 }
@@ -279,6 +305,13 @@ EngineOptions engine_options(const EngineChoice& engine, const Host& host) {
   options.timeout = engine.timeout.value_or(options.timeout);
   if (host.find_engine) options.make = host.find_engine(engine.name);
   if (host.find_worker) options.worker = host.find_worker(engine.name);
+  std::error_code ignored;
+  if (!host.find_engine && !host.find_worker && std::ranges::count(kPythonEngines, engine.name) > 0 &&
+      !fs::is_regular_file(engine.name, ignored)) {
+    throw InputError(fmt::format(
+        "--engine {0} needs Python: install firstdiff and {1} with pip, and run: python -m firstdiff {2}",
+        engine.name, engine.name == "mlx" ? "mlx-lm" : engine.name, host.pytorch.arguments));
+  }
   return options;
 }
 
@@ -287,24 +320,25 @@ Report run_job(const RunRequest& request, const Host& host) {
   return reporting(request.model.name, request.out, [&](std::function<void()> confirm) {
     require_sound(request.scenario.prompt, host);
     const Reproduction again = reproduction(request, host);
-    const RunOptions options{.check = check_options(request.allowances, request.max_kl, host.progress),
-                             .out = request.out,
-                             .require_all = request.require_all,
-                             .progress = host.progress,
-                             .command = again.command,
-                             .prompt = request.scenario.prompt.text.value_or(""),
-                             .note = host.note,
-                             .keeping = {again.private_texts, {}, std::move(confirm)}};
+    RunOptions options{.check = check_options(request.allowances, request.max_kl, host.progress),
+                       .out = request.out,
+                       .require_all = request.require_all,
+                       .progress = host.progress,
+                       .command = again.command,
+                       .prompt = request.scenario.prompt.text.value_or(""),
+                       .note = host.note,
+                       .keeping = {again.private_texts, {}, std::move(confirm)}};
     Launcher launcher = launcher_for(request, host, request.capture);
     const auto reference = open_reference(model_for(request.model, launcher), host.pytorch);
     const Reference& model = *reference;
+    options.mapping = declare_mapping(request.allowances.mapping, as_mapped(model), launcher);
     return run_scenarios(launcher, name, model, scenarios_of(request.scenario, name, model, &model, host),
                          options);
   });
 }
 
 Report check_job(const CheckRequest& request, const Host& host) {
-  return comparing(request, host, request.model.name, {request.trace}, judge_trace);
+  return comparing(request, host, request.model.name, request.traces, judge_trace);
 }
 
 Report diff_job(const DiffRequest& request, const Host& host) {
@@ -327,6 +361,7 @@ Recorded record_job(const RecordRequest& request, const Host& host) {
     Launcher launcher = launcher_for(request, host, request.capture);
     const auto [model, reference] = open_any_model(model_for(request.model, launcher), host.pytorch);
     const Scenario scenario = scenarios_of(request.scenario, name, *model, reference, host).at(0);
+    declare_mapping(request.mapping, reference ? as_mapped(*reference) : MappedModel(), launcher);
     return record_to_file(launcher, *model, scenario, request.out, host.note, confirm);
   });
 }

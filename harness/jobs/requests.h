@@ -64,11 +64,15 @@ struct ScenarioChoice {
   uint64_t seed = 0;
 };
 
+// The engine's own names and layouts, as a file or as JSON. Its keys replace those of a dump's mapping.json.
+using MappingChoice = std::variant<std::monostate, std::filesystem::path, std::string>;
+
 // What the engine may do differently from the reference.
 struct Allowances {
   std::vector<std::string> conventions;
   bool no_conventions = false;  // ignore those that the engine declares
   std::variant<std::vector<Waiver>, std::filesystem::path> waivers;
+  MappingChoice mapping;
 };
 
 // From any usual spelling of bf16, f16 or f32.
@@ -94,7 +98,7 @@ Report run_job(const RunRequest& request, const Host& host);
 
 struct CheckRequest {
   ModelChoice model;
-  std::filesystem::path trace;  // a trace file or a dump folder
+  std::vector<std::filesystem::path> traces;  // a trace file or a dump folder, or one for each rank
   Allowances allowances;
   std::optional<double> max_kl;
   std::filesystem::path out;
@@ -121,6 +125,7 @@ struct RecordRequest {
   ScenarioChoice scenario;
   Capture capture;
   std::filesystem::path out;  // the trace's file
+  MappingChoice mapping;
 };
 Recorded record_job(const RecordRequest& request, const Host& host);
 

@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "harness/jobs/check_ranks.h"
 #include "harness/jobs/repeat.h"
+#include "harness/jobs/rotary.h"
 #include "harness/runner/trace_size.h"
 #include "harness/trace/hdf5_trace.h"
 
@@ -45,7 +47,12 @@ class Runs {
  public:
   Runs(Launcher& launcher, const Reference& model, const std::vector<Scenario>& scenarios,
        const RunOptions& options)
-      : launcher_(launcher), model_(model), table_(model.schema), scenarios_(scenarios), options_(options) {}
+      : launcher_(launcher),
+        model_(model),
+        table_(model.schema),
+        scenarios_(scenarios),
+        options_(options),
+        mapping_(options.mapping.value_or(Mapping(as_mapped(model)))) {}
 
   fs::path part_of(const Scenario& scenario) const { return scenarios_.size() > 1 ? scenario.name : ""; }
 
@@ -99,11 +106,11 @@ class Runs {
       return skipped;
     }
 
-    const auto trace = open_hdf5_trace(folder / kCandidate, true);
+    const Ranks trace(open_hdf5_trace(folder / kCandidate, true), mapping_);
     std::optional<CapturedSink> reference;
     if (!options_.out.empty())
       reference.emplace(folder / kReference, table_, capture_for(launcher_, scenario), recording.header);
-    ScenarioResult result = check_trace(model_, *trace, options_.check, reference ? &*reference : nullptr);
+    ScenarioResult result = check_ranks(model_, trace, options_.check, reference ? &*reference : nullptr);
     weigh_second_run(model_, recording.header, result);
     return result;
   }
@@ -140,6 +147,7 @@ class Runs {
   const Schema& table_;
   const std::vector<Scenario>& scenarios_;
   const RunOptions& options_;
+  const Mapping mapping_;
   bool planned_ = false, diverged_ = false;
 };
 
@@ -164,9 +172,10 @@ Report run_scenarios(Launcher& launcher, const std::string& name, const Referenc
 }
 
 Report try_scenario(Launcher& launcher, const Reference& model, const Scenario& scenario,
-                    CheckOptions options) {
+                    CheckOptions options, std::optional<Mapping> mapping) {
   options.impact = false;
-  return run_scenarios(launcher, model.path, model, {scenario}, {std::move(options)});
+  return run_scenarios(launcher, model.path, model, {scenario},
+                       {.check = std::move(options), .mapping = std::move(mapping)});
 }
 
 }  // namespace firstdiff

@@ -4,6 +4,7 @@
 #include "harness/jobs/check.h"
 #include "harness/jobs/record.h"
 #include "harness/jobs/result_folder.h"
+#include "harness/trace/dump_mapping.h"
 
 namespace firstdiff {
 
@@ -15,6 +16,7 @@ struct RunOptions {
   std::string command, prompt;  // for the report
   Progress note;                // is told how large the traces will be
   Keeping keeping;
+  std::optional<Mapping> mapping;  // under which the recorded traces are read
 };
 
 // `name` is the model as the user gave it. An earlier result in `out` stays whole until this one replaces it.
@@ -23,6 +25,6 @@ Report run_scenarios(Launcher& launcher, const std::string& name, const Referenc
 
 // One scenario, keeping no files and measuring no impact.
 Report try_scenario(Launcher& launcher, const Reference& model, const Scenario& scenario,
-                    CheckOptions options = {});
+                    CheckOptions options = {}, std::optional<Mapping> mapping = {});
 
 }  // namespace firstdiff

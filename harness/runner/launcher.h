@@ -9,6 +9,10 @@
 
 namespace firstdiff {
 
+// What one of an engine's tensors is to be recorded as. Throws InputError, naming only the cause.
+using Rename =
+    std::function<std::vector<std::pair<std::string, Tensor>>(const std::string&, const TensorView&)>;
+
 struct EngineOptions {
   std::filesystem::path home;  // holds the worker and our own plugins
   std::string engine = "auto";
@@ -21,6 +25,7 @@ struct EngineOptions {
   // If set, the command of a worker that holds the engine, and `engine` is only its name. Such a worker is
   // slow to start, so one serves each scenario in turn.
   std::vector<std::string> worker;
+  Rename rename;  // empty if the engine has firstdiff's names
 };
 
 struct FaultInfo {
@@ -64,6 +69,7 @@ class Launcher {
   std::vector<FaultInfo> faults() const;
   // Later engines get this one of those faults, in its default layer.
   void plant(const std::string& fault);
+  void rename_with(Rename rename) { options_.rename = std::move(rename); }
 
  private:
   bool is_given() const { return options_.make || !options_.worker.empty(); }  // rather than found by name

@@ -25,7 +25,7 @@ int event_limit(const Op& generate) {
 class Recorder : public Driver::Listener {
  public:
   Recorder(const ModelFacts& model, Schema& table, const Capture& capture, TraceSink& sink,
-           std::vector<Event>& events, bool adapter, ObservedTypes* types)
+           std::vector<Event>& events, bool adapter, ObservedTypes* types, const Rename& rename)
       : known_(model.is_known()),
         table_(table),
         capture_(capture),
@@ -33,7 +33,8 @@ class Recorder : public Driver::Listener {
         sink_(sink),
         events_(events),
         adapter_(adapter),
-        types_(types) {}
+        types_(types),
+        rename_(rename) {}
 
   void run(Driver& driver, int step, const Op& op) {
     outer_ = {step, op};
@@ -43,6 +44,12 @@ class Recorder : public Driver::Listener {
   }
 
   void tensor(int seq, const std::string& name, const TensorView& value) override {
+    if (!rename_) return keep(seq, name, value);
+    for (const auto& [own, part] : blame_taps([&] { return rename_(name, value); }))
+      keep(seq, own, part.view());
+  }
+
+  void keep(int seq, const std::string& name, const TensorView& value) {
     const TensorKey key{static_cast<int>(events_.size()), seq, blame_taps([&] {
                           const StageInfo& stage =
                               known_ ? known_stage(name, value.shape) : any_stage(name, value.shape);
@@ -154,6 +161,7 @@ class Recorder : public Driver::Listener {
   std::vector<Event>& events_;
   bool adapter_;
   ObservedTypes* types_;  // null if the engine declares its precision
+  const Rename& rename_;
   Event outer_;
   int inner_events_ = 0;
   std::optional<int> recomputed_;
@@ -222,7 +230,8 @@ Recording record(Launcher& launcher, const ModelFacts& model, const Scenario& sc
     }
     if (loaded) loaded(info, header.precision);
     Recorder recorder(model, header.schema, capture, *sink, header.events,
-                      (info.capabilities & FD_IS_ADAPTER) != 0, types ? &*types : nullptr);
+                      (info.capabilities & FD_IS_ADAPTER) != 0, types ? &*types : nullptr,
+                      launcher.options().rename);
     for (int next = 0; next < header.steps; ++next) {
       step = next;
       during = name_of(scenario.steps[step].kind);

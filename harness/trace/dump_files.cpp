@@ -112,4 +112,17 @@ std::vector<fs::path> find_arrays(const fs::path& folder, const Mapping& mapping
   return files;
 }
 
+std::vector<fs::path> find_ranks(const fs::path& folder) {
+  const auto is_dump = [](const fs::path& path) {
+    std::error_code ignored;
+    return fs::exists(fs::symlink_status(path / "manifest.json", ignored));
+  };
+  if (!is_folder(folder) || is_dump(folder)) return {};
+  std::vector<fs::path> dumps = entries(folder);
+  std::erase_if(dumps, std::not_fn(is_dump));
+  // rank9 comes before rank10.
+  std::ranges::stable_sort(dumps, {}, [](const fs::path& path) { return path.native().size(); });
+  return dumps;
+}
+
 }  // namespace firstdiff

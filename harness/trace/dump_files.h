@@ -1,5 +1,5 @@
-// Which files of a dump folder hold which step. Both functions throw InputError for a file that looks as if
-// it holds tensors but would not be read.
+// Which files of a dump folder hold which step. The first two functions throw InputError for a file that
+// looks as if it holds tensors but would not be read.
 #pragma once
 
 #include <filesystem>
@@ -15,5 +15,8 @@ std::map<int, std::filesystem::path> find_steps(const std::filesystem::path& fol
 
 // The .npy and .bin files of a step's folder that the mapping does not ignore, in order of name.
 std::vector<std::filesystem::path> find_arrays(const std::filesystem::path& folder, const Mapping& mapping);
+
+// Of a folder that is no dump itself: the dumps in it, in the order of the numbers in their names.
+std::vector<std::filesystem::path> find_ranks(const std::filesystem::path& folder);
 
 }  // namespace firstdiff

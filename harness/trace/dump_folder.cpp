@@ -13,7 +13,6 @@
 #include "harness/scenario/op_json.h"
 #include "harness/trace/conventions.h"
 #include "harness/trace/dump_files.h"
-#include "harness/trace/dump_layout.h"
 
 namespace firstdiff {
 namespace {
@@ -31,11 +30,6 @@ std::pair<std::optional<int>, std::string> split_sequence(const std::string& nam
     if (error == std::errc() && dot != end && *dot == '.') return {seq, {dot + 1, end}};
   }
   return {std::nullopt, name};
-}
-
-int tokens_of(const Op& op, int seq) {
-  const auto piece = std::ranges::find(op.pieces, seq, &Piece::seq);
-  return op.kind == OpKind::eval && piece != op.pieces.end() ? static_cast<int>(piece->tokens.size()) : 0;
 }
 
 bool flag_at(const nlohmann::json& object, const char* key, const std::string& origin) {
@@ -72,36 +66,41 @@ std::vector<StoredArray> list_arrays(const fs::path& file) {
   return {file.extension() == ".npy" ? list_npy(file) : list_raw_f32(file)};
 }
 
-class DumpFolder : public Trace {
+class DumpFolder : public SentTrace {
  public:
-  DumpFolder(fs::path folder, const Schema* table) : folder_(std::move(folder)) {
+  DumpFolder(fs::path folder, const Mapping& mapping) : folder_(std::move(folder)) {
     read_manifest();
-    const Mapping mapping(folder_, table);
-    steps_ = find_steps(folder_, static_cast<int>(header_.events.size()));
+    steps_ = find_steps(folder_, static_cast<int>(header.events.size()));
     for (const auto& [step, path] : steps_) {
+      taken_.clear();
       for (const fs::path& file : path.has_extension() ? std::vector{path} : find_arrays(path, mapping)) {
-        add_file(step, file, mapping, table);
+        add_file(step, file, mapping);
       }
     }
   }
 
-  Tensor read(const TensorKey& key) const override {
-    const Entry& entry = entries_.at(key);
-    Tensor stored = read_array(files_[entry.file], entry.array);
-    if (!entry.layout) return stored;
-    return entry.layout->arrange(std::move(stored));
+  Read reader() const override {
+    return [this](size_t i) { return read_array(files_[entries_[i].file], entries_[i].array); };
   }
 
   fs::path file(std::optional<int> event) const override {
     return event && steps_.contains(*event) ? steps_.at(*event) : manifest_path();
   }
 
+  InputError refusal(size_t i, const std::string& cause) const override {
+    return refusal_in(files_[entries_[i].file], tensors[i].event, cause);
+  }
+
  private:
   struct Entry {
     size_t file;  // index into files_
     StoredArray array;
-    std::optional<Layout> layout;
   };
+
+  static InputError refusal_in(const fs::path& file, int step, const std::string& cause) {
+    const char* assumed = file.extension() == ".bin" ? ", read as float32" : "";
+    return {file, fmt::format("step {}{}: {}", step, assumed, cause)};
+  }
 
   fs::path manifest_path() const { return folder_ / "manifest.json"; }
 
@@ -116,42 +115,41 @@ class DumpFolder : public Trace {
                  {"format", "engine", "device", "precision", "conventions", "rank", "unfinished", "steps"},
                  path);
     if (!manifest.contains("precision")) throw InputError(path, "\"precision\" is missing");
-    header_.engine = manifest.contains("engine") ? text_at(manifest, "engine", path) : "unnamed engine";
-    if (manifest.contains("device")) header_.device = text_at(manifest, "device", path);
-    header_.kernels = "unknown";
-    header_.precision = Precision::parse(manifest["precision"], path + ": precision");
-    header_.conventions = conventions_at(manifest, path);
-    header_.scenario = fs::canonical(folder_).filename();
+    header.engine = manifest.contains("engine") ? text_at(manifest, "engine", path) : "unnamed engine";
+    if (manifest.contains("device")) header.device = text_at(manifest, "device", path);
+    header.kernels = "unknown";
+    header.precision = Precision::parse(manifest["precision"], path + ": precision");
+    header.conventions = conventions_at(manifest, path);
+    header.scenario = fs::canonical(folder_).filename();
 
-    if (manifest.contains("rank")) header_.rank = rank_from_json(manifest["rank"], path + ": rank");
+    if (manifest.contains("rank")) header.rank = rank_from_json(manifest["rank"], path + ": rank");
 
     for (nlohmann::json entry : steps_at(manifest, path)) {
-      const std::string origin = fmt::format("{}: step {}", path, header_.events.size());
+      const std::string origin = fmt::format("{}: step {}", path, header.events.size());
       const bool inner = entry.is_object() && flag_at(entry, "inner", origin);
       if (entry.is_object()) entry.erase("inner");
-      Event& event = header_.events.emplace_back(event_from_json(entry, origin));
-      event.step = header_.steps;
+      Event& event = header.events.emplace_back(event_from_json(entry, origin));
+      event.step = header.steps;
       event.inner = inner;
-      if (!inner) ++header_.steps;
+      if (!inner) ++header.steps;
     }
     // A planned step that never came makes the trace partial.
-    if (flag_at(manifest, "unfinished", path) || (!header_.events.empty() && header_.events.back().inner))
-      ++header_.steps;
+    if (flag_at(manifest, "unfinished", path) || (!header.events.empty() && header.events.back().inner))
+      ++header.steps;
   }
 
-  void add_file(int step, const fs::path& file, const Mapping& mapping, const Schema* table) {
+  void add_file(int step, const fs::path& file, const Mapping& mapping) {
     files_.push_back(file);
     for (const StoredArray& array : list_arrays(file)) {
       try {
-        add_array(step, array, mapping, table);
+        add_array(step, array, mapping);
       } catch (const InputError& error) {
-        const char* assumed = file.extension() == ".bin" ? ", read as float32" : "";
-        throw InputError(file, fmt::format("step {}{}: {}", step, assumed, error.what()));
+        throw refusal_in(file, step, error.what());
       }
     }
   }
 
-  void add_array(int step, const StoredArray& array, const Mapping& mapping, const Schema* table) {
+  void add_array(int step, const StoredArray& array, const Mapping& mapping) {
     if (array.name.size() > limits::kNameBytes) {
       throw InputError(
           fmt::format("{} is over the limit of {} bytes", quote(array.name), limits::kNameBytes));
@@ -164,33 +162,42 @@ class DumpFolder : public Trace {
                       "convert it to float32, or list it under \"ignore\" in {}",
                       printable(name), array.unreadable_type, Mapping::kFile));
     }
-    const Op& op = header_.events[step].op;
+    const Op& op = header.events[step].op;
     if (!prefix && op.pieces.size() > 1) {
       throw InputError(quote(name) + " needs a prefix such as 'seq.0.', since the step is a batch");
     }
-    const TensorKey key{step, prefix.value_or(op.seq), mapping.tensor(name)};
-    if (const auto other = entries_.find(key); other != entries_.end()) {
-      throw InputError(fmt::format("{} is there twice: as {}, and as {} in {}", name_of(key.id),
-                                   quote(array.name), quote(other->second.array.name),
-                                   printable(fs::path(files_[other->second.file]).filename().string())));
+    const SentTensor tensor{step, prefix.value_or(op.seq), mapping.tensors(name), array.shape};
+    for (const TensorId id : tensor.joint.parts) {
+      const auto [taken, fresh] = taken_.try_emplace({tensor.seq, id}, entries_.size());
+      if (fresh) continue;
+      const Entry& other = entries_[taken->second];
+      throw InputError(fmt::format("{} is there twice: as {}, and as {} in {}", name_of(id),
+                                   quote(array.name), quote(other.array.name),
+                                   printable(fs::path(files_[other.file]).filename().string())));
     }
-    std::optional<Layout> layout;
-    if (table)
-      layout.emplace(table->at(key.id), array.shape, tokens_of(op, key.seq), mapping.axes(key.id.stage));
-    shapes_[key] = layout ? layout->shape() : array.shape;
-    entries_.emplace(key, Entry{files_.size() - 1, array, layout});
+    tensors.push_back(tensor);
+    entries_.push_back({files_.size() - 1, array});
   }
 
   fs::path folder_;
   std::map<int, fs::path> steps_;
   std::vector<std::string> files_;
-  std::map<TensorKey, Entry> entries_;
+  std::vector<Entry> entries_;  // one for each of `tensors`
+  std::map<std::pair<int, TensorId>, size_t>
+      taken_;  // in the step that is being listed, by sequence and name
 };
 
 }  // namespace
 
-std::unique_ptr<Trace> open_dump_folder(const fs::path& folder, const Schema* table) {
-  return std::make_unique<DumpFolder>(folder, table);
+std::shared_ptr<const SentTrace> read_dump_folder(const fs::path& folder, const Mapping& mapping) {
+  return std::make_shared<DumpFolder>(folder, mapping);
+}
+
+std::unique_ptr<Trace> open_dump_folder(const fs::path& folder, const MappedModel& model) {
+  Mapping mapping(model);
+  mapping.lay_over_file_in(folder);
+  const auto sent = read_dump_folder(folder, mapping);
+  return std::make_unique<ArrangedTrace>(sent, mapping, whole_shares(*sent, model.table));
 }
 
 }  // namespace firstdiff

@@ -1,7 +1,6 @@
 #include "harness/trace/dump_mapping.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <charconv>
@@ -74,31 +73,17 @@ int check_pattern(std::string_view pattern, const std::string& origin) {
   return count;
 }
 
-AxisOrder axis_order(const json& list, const StageInfo& stage, const std::string& origin) {
-  std::vector<std::string> known(stage.axes.begin(), stage.axes.end());
-  const std::string rule =
-      fmt::format("{} needs each of [{}] once", name_of(stage.id.stage), fmt::join(known, ", "));
-  known.emplace_back("batch");
-  AxisOrder order;
-  for (const json& axis : list) {
-    if (!axis.is_string()) throw InputError(origin, rule + ", by name");
-    const std::string name = axis;
-    const auto found = std::ranges::find(known, name);
-    if (found == known.end()) {
-      throw InputError(origin,
-                       fmt::format("{}, and has no axis {}{}", rule, quote(name), suggest(name, known)));
-    }
-    if (name == "batch") continue;  // its size is 1, so its place changes nothing
-    const int index = static_cast<int>(found - known.begin());
-    if (std::ranges::count(order, index) > 0) throw InputError(origin, rule);
-    order.push_back(index);
-  }
-  if (order.size() != stage.axes.size()) throw InputError(origin, rule);
-  return order;
+int groups_from_json(const json& by, const std::string& origin) {
+  if (by == "head") return Joint::kByHead;
+  if (by == "channel") return Joint::kByChannel;
+  if (by.is_number_integer() && by >= 1 && by <= limits::kSize) return by;
+  throw InputError(origin, R"("by" must be "head", "channel" or a number of groups)");
 }
 
-json part_of(const json& mapping, const char* key, const json& empty, const std::string& origin) {
-  json part = mapping.value(key, empty);
+}  // namespace
+
+json mapping_part(const json& keys, const char* key, const json& empty, const std::string& origin) {
+  json part = keys.value(key, empty);
   if (part.type() != empty.type()) {
     throw InputError(origin,
                      fmt::format("\"{}\" must be {}", key, empty.is_array() ? "a list" : "an object"));
@@ -109,46 +94,103 @@ json part_of(const json& mapping, const char* key, const json& empty, const std:
   return part;
 }
 
-}  // namespace
-
-Mapping::Mapping(const std::filesystem::path& folder, const Schema* table) : table_(table) {
+void Mapping::lay_over_file_in(const std::filesystem::path& folder) {
   const std::string path = folder / kFile;
   std::error_code ignored;
-  if (!exists(std::filesystem::symlink_status(path, ignored))) return;
-  const json mapping = read_json_file(path);
-  require_keys(mapping, {"names", "axes", "ignore"}, path);
+  if (exists(std::filesystem::symlink_status(path, ignored))) lay_over(read_json_file(path), path);
+}
 
-  const json names = part_of(mapping, "names", json::object(), path);
+void Mapping::lay_over(const json& keys, const std::string& origin) {
+  require_keys(keys, {"names", "joined", "ignore", "axes", "rotary_pairs", "last_row", "ranks", "replicas"},
+               origin);
+  if (keys.contains("names")) read_names(keys, origin);
+  if (keys.contains("joined")) read_joined(keys, origin);
+  read_layout(keys, model_, origin, layout);
+  if (keys.contains("last_row")) read_last_row(keys["last_row"], origin + ": last_row");
+  if (keys.contains("replicas")) {
+    exact_replicas = keys["replicas"] == "exact";
+    if (!exact_replicas && keys["replicas"] != "close")
+      throw InputError(origin, R"("replicas" must be "exact" or "close")");
+  }
+  if (keys.contains("ignore")) ignored_.clear();
+  for (const json& pattern : mapping_part(keys, "ignore", json::array(), origin)) {
+    if (!pattern.is_string()) throw InputError(origin, "\"ignore\" must be a list of strings");
+    check_pattern(ignored_.emplace_back(pattern.get<std::string>()), origin + ": ignore");
+  }
+}
+
+void Mapping::read_names(const json& keys, const std::string& origin) {
+  exact_.clear();
+  patterns_.clear();
+  const json names = mapping_part(keys, "names", json::object(), origin);
   for (const auto& item : names.items()) {
     if (!item.value().is_string())
-      throw InputError(path, "names: " + quote(item.key()) + " must map to a string");
-    add_name(item.key(), item.value(), path + ": names");
+      throw InputError(origin, "names: " + quote(item.key()) + " must map to a string");
+    add_name(item.key(), item.value(), origin + ": names");
   }
+}
 
-  // One mapping may serve several families, so a stage that this model lacks is no mistake.
-  const json axes = part_of(mapping, "axes", json::object(), path);
-  const std::string origin = path + ": axes";
-  for (const auto& item : axes.items()) {
-    const Stage stage = stage_called(item.key(), table, origin);
-    const json& list = list_at(axes, item.key(), origin);
-    if (!table) throw InputError(origin, "an order of axes can be undone only with the model; give --model");
-    const auto found = std::ranges::find(table->all(), stage, [](const StageInfo& s) { return s.id.stage; });
-    if (found != table->all().end()) axes_[stage] = axis_order(list, *found, origin);
+void Mapping::read_joined(const json& keys, const std::string& file) {
+  joined_.clear();
+  const json joined = mapping_part(keys, "joined", json::object(), file);
+  for (const auto& item : joined.items()) {
+    const std::string origin = fmt::format("{}: joined: {}", file, quote(item.key()));
+    if (!model_.table) throw InputError(origin, "it can be taken apart only with the model; give --model");
+    if (check_pattern(item.key(), file + ": joined") != 1)
+      throw InputError(origin, fmt::format("the name needs {} once", kPlaceholder));
+    const json entry = item.value().is_array() ? json{{"parts", item.value()}} : item.value();
+    require_keys(entry, {"parts", "by"}, origin);
+    JoinedStages& stages = joined_[item.key()];
+    if (entry.contains("by")) stages.groups = groups_from_json(entry["by"], origin);
+    for (const json& part : list_at(entry, "parts", origin)) {
+      if (!part.is_string()) throw InputError(origin, "each part must be the name of a stage");
+      const Stage stage = stage_called(part, model_.table, origin);
+      if (std::ranges::count(stages.parts, stage) > 0)
+        throw InputError(origin, fmt::format("{} is there twice", name_of(stage)));
+      stages.parts.push_back(stage);
+    }
+    if (stages.parts.size() < 2)
+      throw InputError(origin, R"(it needs two parts or more; one goes under "names")");
   }
+}
 
-  for (const json& pattern : part_of(mapping, "ignore", json::array(), path)) {
-    if (!pattern.is_string()) throw InputError(path, "\"ignore\" must be a list of strings");
-    check_pattern(ignored_.emplace_back(pattern.get<std::string>()), path + ": ignore");
+void Mapping::read_last_row(const json& value, const std::string& origin) {
+  const char* rule = "expected true, false or a list of stages";
+  if (!value.is_boolean() && !value.is_array()) throw InputError(origin, rule);
+  all_last_rows_ = value == true;
+  last_rows_.clear();
+  for (const json& name : value.is_array() ? value : json::array()) {
+    if (!name.is_string()) throw InputError(origin, rule);
+    const Stage stage = last_rows_.emplace_back(stage_called(name, model_.table, origin));
+    if (is_common(stage) && common_kind(stage) != StageKind::activation)
+      throw InputError(origin, fmt::format("{} is a state, which needs all its rows", name_of(stage)));
   }
+  if (!model_.table && (all_last_rows_ || !last_rows_.empty()))
+    throw InputError(origin, "rows can be told apart only with the model; give --model");
+}
+
+bool Mapping::takes_last_row(const StageInfo& stage) const {
+  return !stage.is_state() && (all_last_rows_ || std::ranges::count(last_rows_, stage.id.stage) > 0);
+}
+
+bool Mapping::is_empty() const {
+  return exact_.empty() && patterns_.empty() && joined_.empty() && ignored_.empty() &&
+         layout == OwnLayout() && !all_last_rows_ && last_rows_.empty();
+}
+
+Mapping Mapping::without_names() const {
+  Mapping rest = *this;
+  rest.lay_over({{"names", json::object()}, {"joined", json::object()}, {"ignore", json::array()}}, kFile);
+  return rest;
 }
 
 void Mapping::add_name(const std::string& name, const std::string& target, const std::string& origin) {
   const int placeholders = check_pattern(name, origin);
-  const StageInfo* known = table_ ? table_->find(target) : nullptr;
+  const StageInfo* known = model_.table ? model_.table->find(target) : nullptr;
   std::optional<TensorId> id = known ? known->id : parse_tensor_name(target);
   // A name that is not a common one could be a stage of a layer as well as a whole tensor name.
   if (id && !is_common(id->stage) &&
-      (table_ ? !table_->find(*id) : id->layer == kNoLayer && placeholders > 0))
+      (model_.table ? !model_.table->find(*id) : id->layer == kNoLayer && placeholders > 0))
     id.reset();
   if (id && placeholders == 0) {
     exact_[name] = *id;
@@ -158,7 +200,7 @@ void Mapping::add_name(const std::string& name, const std::string& target, const
     throw InputError(origin, fmt::format("{} has {}, so it must map to a stage of a layer, not to {}",
                                          quote(name), kPlaceholder, target));
   }
-  patterns_[name] = stage_called(target, table_, origin);
+  patterns_[name] = stage_called(target, model_.table, origin);
   if (placeholders != 1) {
     throw InputError(origin, fmt::format("{} needs {} once, or a whole tensor name such as layers.0.{}",
                                          quote(name), kPlaceholder, target));
@@ -167,6 +209,41 @@ void Mapping::add_name(const std::string& name, const std::string& target, const
 
 bool Mapping::ignores(std::string_view name) const {
   return std::ranges::any_of(ignored_, [&](const std::string& pattern) { return matches(pattern, name); });
+}
+
+// In a hybrid model, a joined tensor's name may be a plain one in the layers that lack its parts.
+Joint Mapping::tensors(const std::string& name) const {
+  std::optional<Joint> found;
+  std::optional<TensorId> lacking;
+  for (const auto& [pattern, stages] : joined_) {
+    const std::optional<int> layer = layer_in(pattern, name);
+    if (!layer) continue;
+    Joint joint{{}, stages.groups};
+    for (const Stage stage : stages.parts) joint.parts.push_back({*layer, stage});
+    const auto absent =
+        std::ranges::find_if(joint.parts, [&](TensorId id) { return !model_.table->find(id); });
+    if (absent != joint.parts.end()) {
+      lacking = *absent;
+      continue;
+    }
+    for (const TensorId id : std::span(joint.parts).subspan(1)) {
+      const StageInfo &part = model_.table->at(id), &first = model_.table->at(joint.parts[0]);
+      if (part.kind != first.kind || part.rows != first.rows || part.kind == StageKind::accumulated) {
+        throw InputError(fmt::format("{} cannot join {} and {}, whose rows are not for the same tokens",
+                                     quote(name), name_of(first.id.stage), name_of(id.stage)));
+      }
+    }
+    if (found) throw InputError(fmt::format("{} fits two of the joined names in {}", quote(name), kFile));
+    found = std::move(joint);
+  }
+  if (found) return *found;
+  try {
+    return {{tensor(name)}};
+  } catch (const InputError&) {
+    if (!lacking) throw;
+    throw InputError(
+        fmt::format("{} joins {}, which this model does not have", quote(name), name_of(*lacking)));
+  }
 }
 
 TensorId Mapping::tensor(const std::string& name) const {
@@ -181,12 +258,12 @@ TensorId Mapping::tensor(const std::string& name) const {
     }
   }
   if (!id) {
-    if (const StageInfo* stage = table_ ? table_->find(name) : nullptr) return stage->id;
+    if (const StageInfo* stage = model_.table ? model_.table->find(name) : nullptr) return stage->id;
     const std::optional<TensorId> own = parse_tensor_name(name);
-    if (!own || (table_ && !is_common(own->stage) && !table_->find(*own))) refuse_unknown(name);
-    return table_ ? stage_named(name, *table_).id : *own;
+    if (!own || (model_.table && !is_common(own->stage) && !model_.table->find(*own))) refuse_unknown(name);
+    return model_.table ? stage_named(name, *model_.table).id : *own;
   }
-  if (!table_ || table_->find(*id)) return *id;
+  if (!model_.table || model_.table->find(*id)) return *id;
   throw InputError(fmt::format("{} maps to {}, which this model does not have", quote(name), name_of(*id)));
 }
 
@@ -194,7 +271,7 @@ void Mapping::refuse_unknown(const std::string& name) const {
   std::vector<std::string> known;
   known.reserve(exact_.size());
   for (const auto& [own, id] : exact_) known.push_back(own);
-  for (const StageInfo& info : table_ ? std::span(table_->all()) : std::span<const StageInfo>()) {
+  for (const StageInfo& info : model_.table ? std::span(model_.table->all()) : std::span<const StageInfo>()) {
     known.push_back(name_of(info.id));
     for (const auto& [pattern, stage] : patterns_) {
       if (stage != info.id.stage) continue;
@@ -205,12 +282,7 @@ void Mapping::refuse_unknown(const std::string& name) const {
   std::string hint = suggest(name, known);
   if (hint.empty()) hint = fmt::format("; list it under \"names\" or \"ignore\" in {}", kFile);
   throw InputError("unknown tensor name " + quote(name) + hint +
-                   (table_ ? hint_for_module(name, *table_) : ""));
-}
-
-AxisOrder Mapping::axes(Stage stage) const {
-  const auto found = axes_.find(stage);
-  return found == axes_.end() ? AxisOrder() : found->second;
+                   (model_.table ? hint_for_module(name, *model_.table) : ""));
 }
 
 }  // namespace firstdiff

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/suggest.h"
 #include "core/text.h"
+#include "harness/trace/arranged.h"
 
 namespace firstdiff {
 
@@ -15,21 +16,7 @@ Shape without_ones(Shape shape) {
 }
 
 std::unique_ptr<Trace::Reader> Trace::reader() const {
-  class Plain : public Reader {
-   public:
-    explicit Plain(const Trace& trace) : trace_(trace) {}
-
-    Tensor read(const TensorKey& key) override { return trace_.read(key); }
-    std::vector<StoredRows> read_changes(const TensorKey& key) override {
-      last_ = read(key);
-      return {{0, last_.view()}};
-    }
-
-   private:
-    const Trace& trace_;
-    Tensor last_;
-  };
-  return std::make_unique<Plain>(*this);
+  return reader_of([this](const TensorKey& key) { return read(key); });
 }
 
 Stage stage_called(const std::string& name, const Schema* schema, const std::string& origin) {
@@ -99,8 +86,11 @@ int64_t checked_rows(const StageInfo& stage, const Shape& shape, int tokens) {
   const Shape expected_axes = without_ones(expected);
   const bool reordered = stage.is_state() && axes.size() == expected_axes.size() && axes != expected_axes;
   if (reordered || element_count(shape) != element_count(expected)) {
-    throw InputError(fmt::format("{} has shape {}, where [{}] = {} is expected", name_of(stage.id),
-                                 to_string(shape), fmt::join(stage.axes, ", "), to_string(expected)));
+    throw InputError(fmt::format("{} has shape {}, where [{}] = {} is expected{}", name_of(stage.id),
+                                 to_string(shape), fmt::join(stage.axes, ", "), to_string(expected),
+                                 reordered && std::ranges::is_permutation(axes, expected_axes)
+                                     ? "; a mapping can declare another order of axes"
+                                     : ""));
   }
   return rows;
 }

@@ -39,6 +39,12 @@ class Call:
     def path(self, name: str) -> bytes:
         return _encoded(os.fspath(self._given[name]))
 
+    def paths(self, name: str) -> list[bytes]:
+        """One path, or several."""
+        given = self._given[name]
+        several = [given] if isinstance(given, str | bytes | os.PathLike) else given
+        return [_encoded(os.fspath(each)) for each in several]
+
     def text(self, name: str) -> bytes:
         text = self.optional_text(name)
         if text is None:
@@ -131,7 +137,17 @@ class Call:
             waivers_json=json.dumps(
                 {"waivers": [{k: v for k, v in item.items() if v is not None} for item in items]}
             ),
+            mapping=self.mapping(),
         )
+
+    def mapping(self) -> _native.MappingChoice:
+        mapping = self._given["mapping"]
+        if mapping is None or isinstance(mapping, str | os.PathLike):
+            return _native.MappingChoice(file=self.optional_text("mapping"), json=None)
+        try:
+            return _native.MappingChoice(file=None, json=json.dumps(mapping, default=dict))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"mapping: expected a path, or a dict of JSON's types: {error}") from None
 
     def capture(self) -> _native.Capture:
         every = self._whole("states_every")

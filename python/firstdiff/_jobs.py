@@ -35,6 +35,7 @@ def run(
     conventions: Iterable[str] = (),
     no_conventions: bool = False,
     waivers: StrPath | Iterable[Waiver] = (),
+    mapping: StrPath | Mapping[str, Any] | None = None,
     max_kl: float | None = None,
     require_all: bool = False,
     layers: str | Iterable[int] | None = None,
@@ -47,6 +48,7 @@ def run(
     `model` is a Hugging Face folder, a GGUF file or a preset. `engine` is anything that `--engine` takes, or
     a class or function that makes an Engine from an EngineConfig. `out` keeps the traces and the reports.
     `reference` is anything that `--reference` takes, or a torch.nn.Module, which may also stand as `model`.
+    `mapping` declares the engine's own names and layouts: a file, or a dict such as a finding's `mapping`.
     """
     with calling(run, dict(locals()), out) as call:
         texts = _native.run(
@@ -81,6 +83,7 @@ def record(
     layers: str | Iterable[int] | None = None,
     stages: str | Iterable[str] | None = None,
     states_every: int = 1,
+    mapping: StrPath | Mapping[str, Any] | None = None,
 ) -> Trace:
     """Runs one engine and writes its trace to the file `out`.
 
@@ -89,7 +92,13 @@ def record(
     """
     with calling(record, dict(locals())) as call:
         failure = _native.record(
-            call.host, call.model(), call.engine(), call.scenario(), call.capture(), call.text("out")
+            call.host,
+            call.model(),
+            call.engine(),
+            call.scenario(),
+            call.capture(),
+            call.text("out"),
+            call.mapping(),
         )
     if failure:
         raise EngineError(failure) from call.host.exception
@@ -98,22 +107,23 @@ def record(
 
 def check(
     model: StrPath | Module,
-    trace: StrPath,
+    trace: StrPath | Iterable[StrPath],
     *,
     reference: str | Module = "auto",
     trust_remote_code: bool = False,
     conventions: Iterable[str] = (),
     no_conventions: bool = False,
     waivers: StrPath | Iterable[Waiver] = (),
+    mapping: StrPath | Mapping[str, Any] | None = None,
     max_kl: float | None = None,
     out: StrPath | None = None,
 ) -> Report:
-    """Judges a trace file or a dump folder."""
+    """Judges a trace file or a dump folder; for a parallel engine, a list with one for each rank."""
     with calling(check, dict(locals()), out) as call:
         texts = _native.check(
             call.host,
             call.model(),
-            call.path("trace"),
+            call.paths("trace"),
             call.allowances(),
             call.real("max_kl"),
             call.optional_text("out"),
@@ -170,6 +180,7 @@ def shrink(
     conventions: Iterable[str] = (),
     no_conventions: bool = False,
     waivers: StrPath | Iterable[Waiver] = (),
+    mapping: StrPath | Mapping[str, Any] | None = None,
 ) -> Scenario | None:
     """A minimal scenario that diverges at the same tensor and with the same cause. None if the run passes."""
     with calling(shrink, dict(locals())) as call:

@@ -65,9 +65,18 @@ class ScenarioChoice:
         self, *, name: bytes, json: str | None, tokens: list[int] | None, decode: int | None, seed: int
     ) -> None: ...
 
+class MappingChoice:
+    def __init__(self, *, file: bytes | None, json: str | None) -> None: ...
+
 class Allowances:
     def __init__(
-        self, *, conventions: list[bytes], no_conventions: bool, waivers_file: bytes | None, waivers_json: str
+        self,
+        *,
+        conventions: list[bytes],
+        no_conventions: bool,
+        waivers_file: bytes | None,
+        waivers_json: str,
+        mapping: MappingChoice,
     ) -> None: ...
 
 class Capture:
@@ -182,7 +191,7 @@ def run(
 def check(
     host: Host,
     model: ModelChoice,
-    trace: bytes,
+    traces: list[bytes],
     allowances: Allowances,
     max_kl: float | None,
     out: bytes | None,
@@ -199,6 +208,7 @@ def record(
     scenario: ScenarioChoice,
     capture: Capture,
     out: bytes,
+    mapping: MappingChoice,
     /,
 ) -> str: ...
 def shrink(

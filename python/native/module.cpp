@@ -52,10 +52,22 @@ ScenarioChoice scenario_choice(const std::string& name, const MaybeText& json,
   return choice;
 }
 
+MappingChoice mapping_choice(const MaybeText& file, const MaybeText& json) {
+  if (file) return std::filesystem::path(*file);
+  return json ? MappingChoice(std::in_place_type<std::string>, *json) : MappingChoice();
+}
+
+// A variant would be converted to one of its alternatives, so Python holds it in this.
+struct HeldMapping {
+  MappingChoice choice;
+};
+
 Allowances allowances_of(const Words& conventions, bool no_conventions, const MaybeText& waivers_file,
-                         const std::string& waivers_json) {
-  if (waivers_file) return {conventions, no_conventions, std::filesystem::path(*waivers_file)};
-  return {conventions, no_conventions, parse_waivers(parse_json(waivers_json, "waivers"), "waivers")};
+                         const std::string& waivers_json, const HeldMapping& mapping) {
+  if (waivers_file)
+    return {conventions, no_conventions, std::filesystem::path(*waivers_file), mapping.choice};
+  return {conventions, no_conventions, parse_waivers(parse_json(waivers_json, "waivers"), "waivers"),
+          mapping.choice};
 }
 
 void bind_request_parts(py::module_& module) {
@@ -67,9 +79,14 @@ void bind_request_parts(py::module_& module) {
            "timeout"_a);
   py::class_<ScenarioChoice>(module, "ScenarioChoice")
       .def(py::init(&scenario_choice), py::kw_only(), "name"_a, "json"_a, "tokens"_a, "decode"_a, "seed"_a);
+  py::class_<HeldMapping>(module, "MappingChoice")
+      .def(py::init([](const MaybeText& file, const MaybeText& json) {
+             return HeldMapping{mapping_choice(file, json)};
+           }),
+           py::kw_only(), "file"_a, "json"_a);
   py::class_<Allowances>(module, "Allowances")
       .def(py::init(&allowances_of), py::kw_only(), "conventions"_a, "no_conventions"_a, "waivers_file"_a,
-           "waivers_json"_a);
+           "waivers_json"_a, "mapping"_a);
   py::class_<Capture>(module, "Capture")
       .def(py::init(&parse_capture), py::kw_only(), "layers"_a, "stages"_a, "states_every"_a);
 }
@@ -94,9 +111,10 @@ py::tuple run_request(py::handle host, const ModelChoice& model, const EngineCho
       run_job, {model, engine, scenario, allowances, capture, max_kl, require_all, out.value_or("")}, host));
 }
 
-py::tuple check_request(py::handle host, const ModelChoice& model, const std::string& trace,
+py::tuple check_request(py::handle host, const ModelChoice& model, const Words& traces,
                         const Allowances& allowances, std::optional<double> max_kl, const MaybeText& out) {
-  return texts_of(perform(check_job, {model, trace, allowances, max_kl, out.value_or("")}, host));
+  return texts_of(perform(
+      check_job, {model, {traces.begin(), traces.end()}, allowances, max_kl, out.value_or("")}, host));
 }
 
 py::tuple diff_request(py::handle host, const std::string& a, const std::string& b, double atol, double rtol,
@@ -110,8 +128,10 @@ py::tuple weights_request(py::handle host, const std::string& a, const std::stri
 
 // Why the trace is not whole; empty if it is.
 py::str record_request(py::handle host, const ModelChoice& model, const EngineChoice& engine,
-                       const ScenarioChoice& scenario, const Capture& capture, const std::string& out) {
-  const Recorded recorded = perform(record_job, {model, engine, scenario, capture, out}, host);
+                       const ScenarioChoice& scenario, const Capture& capture, const std::string& out,
+                       const HeldMapping& mapping) {
+  const Recorded recorded =
+      perform(record_job, {model, engine, scenario, capture, out, mapping.choice}, host);
   if (!recorded.recording.skipped.empty()) throw InputError(recorded.recording.skipped);
   return text(recorded.describe_failure());
 }

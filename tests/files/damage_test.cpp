@@ -185,7 +185,7 @@ TEST_F(Damage, ATraceRepackedByHdf5DiffsEqualToItsOriginal) {
   const fs::path original = dir.path() / "original.h5";
   write_file(original, good);
   remake([](hid_t) {}, true);
-  const auto [a, b] = open_both(original, path, nullptr);
+  const auto [a, b] = open_both(original, path, {});
   const ScenarioResult result = diff_traces(*a, *b, {}).scenarios.at(0);
   EXPECT_EQ(result.compared, std::ssize(a->shapes()));
   EXPECT_EQ(result.diverged, 0);

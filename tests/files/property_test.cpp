@@ -189,7 +189,7 @@ TEST_F(Property, ADiffIsTheSameForAnyNumberOfThreads) {
   for (const int threads : {1, 2, 5}) {
     Report report;
     const auto diff = [&] {
-      const auto [a, b] = open_both(file, other, nullptr);
+      const auto [a, b] = open_both(file, other, {});
       report = diff_traces(*a, *b, {.details = true});
       report.engine = engine_facts(b->header());
     };
