@@ -256,6 +256,15 @@ TEST_F(Commands, BadUsageIsRefusedInOneLine) {
   }
 }
 
+TEST_F(Commands, ImportAndPythonEnginesGiveThePythonCommandToRun) {
+  expect_refusal({"import", "sglang", "my dumps", "dump", "--precision", "bf16"},
+                 {"python -m firstdiff import sglang 'my dumps' dump --precision bf16"});
+  for (const std::string engine : {"transformers", "mlx", "vllm", "llama-cpp-python"}) {
+    expect_refusal({"run", "--model", "tiny:llama", "--engine", engine},
+                   {"python -m firstdiff run --model tiny:llama --engine " + engine});
+  }
+}
+
 TEST_F(Commands, MakeModelLikeGivesThePythonCommandToRun) {
   expect_refusal({"make-model", "--like", "my model", at("tiny")},
                  {"python -m firstdiff make-model --like 'my model' " + at("tiny")});
