@@ -217,7 +217,11 @@ def cached_by(model: Any) -> Callable[[int], tuple[Cached, Cached]]:
         if module := parts_of(layer).get(Part.LATENT_ATTENTION):
             is_moved = getattr(module.config, "rope_interleave", False)
             order = pairs_together(module.qk_rope_head_dim) if is_moved else None
-            latent[index] = Cached("latent_cache", "keys"), Cached("rope_cache", "values", order)
+            if hasattr(module, "expand_kv"):
+                latent[index] = Cached("latent_cache", "keys"), Cached("rope_cache", "values", order)
+            elif order is not None:  # Older releases keep the expanded keys, whose last channels are rotary.
+                own = torch.arange(module.qk_nope_head_dim)
+                latent[index] = Cached("k_cache", "keys", torch.cat([own, len(own) + order])), _EXPANDED[1]
     return lambda index: latent.get(index, _EXPANDED)
 
 

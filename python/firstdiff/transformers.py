@@ -43,6 +43,7 @@ _CHOICES = {
     "attention": ["sdpa", "eager"],
     "experts": ["grouped_mm", "batched_mm", "eager"],
     "names": ["common", "modules"],
+    "padding": ["yes", "no"],
     "trust-remote-code": ["yes", "no"],
 }
 _OPTIONS = ["device", *_CHOICES]
@@ -144,6 +145,17 @@ def _require_common_cache() -> None:
         )
 
 
+def _refuse_own_cache(model: Any) -> None:
+    """In older releases, OLMo Hybrid has a class of its own, and would fail on a DynamicCache."""
+    source = sys.modules[type(model).__module__]
+    for name, kind in vars(source).items() if source.__name__.startswith("transformers.") else ():
+        if name.endswith("DynamicCache") and getattr(kind, "__module__", "") == source.__name__:
+            raise InputError(
+                f"{_WHO} cannot read {name}, which {model.config.model_type} has in transformers "
+                f"{transformers.__version__}; run `pip install --upgrade transformers`"
+            )
+
+
 def _type_of_recurrent_state(dtype: torch.dtype) -> str:
     """Older releases' cache rounds it to the type of the conv state."""
     layer = transformers.cache_utils.LinearAttentionLayer()
@@ -216,6 +228,8 @@ class TransformersEngine:
             raise InputError(
                 f"engine option names=common: {self.model.config.model_type} is not a built-in family"
             )
+        if is_common:
+            _refuse_own_cache(self.model)
         if not is_common or config.options.get("names") == "modules":
             from ._native import common_stages
 
@@ -224,6 +238,8 @@ class TransformersEngine:
             vars(self)["generate"] = None  # Its loop would not use the sequence's cache.
         if self._anatomy or not is_common:  # Where a module's tensor has the batch's axis is not known.
             vars(self).update(eval_batch=None, eval_padded=None)
+        if config.options.get("padding") == "no":
+            vars(self)["eval_padded"] = None
         self.info = _describe(self.model, _can_roll_back(self._new_sequence().cache, config.context))
 
     def _probe(self, taken: Container[str]) -> None:

@@ -44,6 +44,8 @@ MATRIX = [
     for name in [*ORACLES, *PRESETS]
     for scenario in firstdiff.scenarios()
     for precision in PRECISIONS
+    # In these, transformers has faults, which test_transformers_batches.py shows.
+    if scenario not in ("pad-right", "pad-left-second", "pad-right-second")
 ]
 
 
@@ -120,10 +122,11 @@ def test_tf32_is_declared_for_a_scan_that_triton_would_run(tmp_path, monkeypatch
     assert "prefill" not in adapter._describe(model, 1).precision
 
 
-@pytest.mark.parametrize("version", ["4.57.6", "5.6.2", "5.16.1"])
-def test_an_old_release_is_refused(monkeypatch, version):
-    monkeypatch.setattr(adapter.transformers, "__version__", version)
-    with pytest.raises(firstdiff.InputError, match=f"5.17 or later, and {version} is installed"):
+def test_a_release_is_refused_for_what_it_lacks_and_not_for_its_number(monkeypatch):
+    monkeypatch.setattr(adapter.transformers, "__version__", "4.57.6")
+    firstdiff.run("tiny:llama", "transformers", decode=1).assert_passed()
+    monkeypatch.delattr(transformers.cache_utils, "LinearAttentionLayer")
+    with pytest.raises(firstdiff.InputError, match=r"holds recurrent states.* and 4\.57\.6 is installed"):
         firstdiff.run("tiny:llama", "transformers")
 
 

@@ -38,8 +38,10 @@ def _tap_router(watch: Watch, block: Any) -> None:
 
 def tap_routed_experts(watch: Watch, block: Any) -> None:
     """From the router up to the weighted sum."""
-    router, experts = router_of(block), block.experts
-    late_factor = getattr(block, "routed_scaling_factor", None)  # Laguna scales the sum, and not the weights.
+    router, experts = router_of(block), child(block, "experts")
+    # Laguna scales the sum, and not the weights. In older releases, other blocks have a method that routes.
+    is_late = not hasattr(block, "route_tokens_to_experts")
+    late_factor = getattr(block, "routed_scaling_factor", None) if is_late else None
 
     def routed(_x: Any, chosen: Any, weights: Any) -> None:
         """From what the experts are given, [token, chosen] each, and not from what the router returned."""
@@ -48,6 +50,9 @@ def tap_routed_experts(watch: Watch, block: Any) -> None:
         watch.send("expert_weights", dense.scatter_add(1, chosen, weights))
 
     _tap_router(watch, block)
+    if experts is None:  # In older releases, Granite's block runs them itself.
+        watch.output(block, "experts_out")
+        return
     if isinstance(router, torch.nn.Linear) and hasattr(router, "top_k"):
         # Llama 4 runs every expert on every token, and sums them just before it adds the shared one.
         watch.output(router, "expert_weights")

@@ -16,7 +16,7 @@ class Part(enum.Enum):
     MAMBA2 = ("n_groups",)
     SHORT_CONV = ("conv",)
     ATTENTION = ("q_proj", "qkv_proj")
-    EXPERTS = ("experts",)
+    EXPERTS = ("experts", "router")
     MLP = ("down_proj", "w2", "output_linear")
 
 
