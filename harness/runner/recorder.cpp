@@ -38,8 +38,9 @@ class Recorder : public Driver::Listener {
 
   void run(Driver& driver, int step, const Op& op) {
     outer_ = {step, op};
+    if (op.kind == OpKind::generate && op.source != 0) follow_last_output(outer_.op);
     inner_events_ = 0;
-    driver.apply(op, *this);
+    driver.apply(outer_.op, *this);
     commit(outer_);
   }
 
@@ -86,6 +87,20 @@ class Recorder : public Driver::Listener {
   }
 
  private:
+  // A generate op with a `source` "follows" the sequence's last one: that one's prompt and output overwrite
+  // the start of its prompt. The engine and the trace get the result, as an ordinary op.
+  void follow_last_output(Op& op) const {
+    op.source = 0;
+    const auto last = std::find_if(events_.rbegin(), events_.rend(), [&](const Event& event) {
+      return event.op.kind == OpKind::generate && event.op.seq == op.seq;
+    });
+    if (last == events_.rend()) return;
+    Tokens text = last->op.pieces[0].tokens;
+    text.insert(text.end(), last->generated.begin(), last->generated.end());
+    Tokens& prompt = op.pieces[0].tokens;
+    std::copy_n(text.begin(), std::min(text.size(), prompt.size()), prompt.begin());
+  }
+
   const StageInfo& known_stage(const std::string& name, const Shape& shape) const {
     const StageInfo& stage = stage_named(name, table_);
     // Until the event is known, any number of rows will do.

@@ -91,12 +91,12 @@ void generate_same_prompt(Script& s, const Context&) {
 
 // An engine may have cached all of an output, or all but its last token. The second prompt equals the one,
 // and the third the other. The fourth goes on as a chat does.
-void generate_own_output(Script& s, const Context& c) {
-  Tokens text = s.tokens(7);
-  const Tokens output = c.options.greedy ? c.options.greedy(text, 5) : s.tokens(5), turn = s.tokens(3);
-  text.insert(text.end(), output.begin(), output.end());
-  text.insert(text.end(), turn.begin(), turn.end());
-  for (const int length : {7, 9, 10, 15}) s.generate(0, first(text, length), 2);
+void generate_own_output(Script& s, const Context&) {
+  s.generate(0, s.tokens(7), 2);
+  for (const int length : {9, 10, 15}) {
+    s.generate(0, s.tokens(length), 2);
+    s.scenario.steps.back().source = 1;  // "follows"
+  }
 }
 
 void generate_stop_token(Script& s, const Context& c) {

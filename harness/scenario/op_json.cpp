@@ -133,6 +133,7 @@ json op_to_json(const Op& op) {
       out["prompt"] = op.pieces.at(0).tokens;
       out["max_tokens"] = op.count;
       if (!op.stop.empty()) out["stop"] = op.stop;
+      if (op.source != 0) out["follows"] = true;
       break;
   }
   return out;
@@ -176,10 +177,14 @@ Op op_from_json(const json& step, const std::string& origin) {
       op.count = count_at(step, "count", origin);
       break;
     case OpKind::generate:
-      require_keys(step, {"op", "seq", "prompt", "max_tokens", "stop"}, origin);
+      require_keys(step, {"op", "seq", "prompt", "max_tokens", "stop", "follows"}, origin);
       op.pieces = {{op.seq, tokens_at(step, "prompt", origin)}};
       op.count = count_at(step, "max_tokens", origin);
       if (step.contains("stop")) op.stop = tokens_at(step, "stop", origin);
+      if (step.contains("follows")) {
+        if (!step["follows"].is_boolean()) throw InputError(origin, R"("follows" must be true or false)");
+        op.source = step["follows"].get<bool>() ? 1 : 0;
+      }
       break;
   }
   return op;

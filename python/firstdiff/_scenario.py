@@ -70,10 +70,17 @@ class Scenario:
         return self._add("rollback", seq, {"count": operator.index(count)})
 
     def generate(
-        self, prompt: Iterable[int], max_tokens: int, *, stop: Iterable[int] = (), seq: int = 0
+        self,
+        prompt: Iterable[int],
+        max_tokens: int,
+        *,
+        stop: Iterable[int] = (),
+        seq: int = 0,
+        follows: bool = False,
     ) -> "Scenario":
+        """If it `follows`, the sequence's last prompt and its output overwrite this one's start."""
         fields = {"prompt": _tokens(prompt), "max_tokens": operator.index(max_tokens), "stop": _tokens(stop)}
-        return self._add("generate", seq, fields)
+        return self._add("generate", seq, fields | ({"follows": True} if follows else {}))
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Writes a file that `--scenario` takes."""

@@ -75,7 +75,13 @@ def test_requiring_all_scenarios_does_not_require_padding():
 
 
 def test_a_prompt_is_an_earlier_prompt_plus_its_output(tmp_path):
-    trace = firstdiff.record(MODEL, Generating, scenario="generate-own-output", out=tmp_path / "t.h5")
+    class Contrary(Generating):
+        """Its output is not the reference's."""
+
+        def generate(self, request):
+            return [len(request.prompt), 99]
+
+    trace = firstdiff.record(MODEL, Contrary, scenario="generate-own-output", out=tmp_path / "t.h5")
     first, second, third, fourth = (event for event in trace.events if event["op"] == "generate")
     assert second["prompt"] == first["prompt"] + first["generated"]
     assert third["prompt"] == second["prompt"] + second["generated"][:-1]
