@@ -50,7 +50,9 @@ class _Options:
 def _read_options(given: Mapping[str, str]) -> _Options:
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
     cores = int(asked) if asked.isdecimal() and int(asked) > 0 else len(os.sched_getaffinity(0))
-    options = _Options(threads=min(cores, _MOST_DEFAULT_THREADS))
+    options = _Options(
+        threads=min(cores, _MOST_DEFAULT_THREADS), plugin=os.environ.get("FIRSTDIFF_LLAMA_PLUGIN", "")
+    )
     types = {field.name.replace("_", "-"): field.type for field in fields(options)}
     for key, text in given.items():
         if key not in types:

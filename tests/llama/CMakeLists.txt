@@ -1,6 +1,6 @@
 firstdiff_test(llama_test
-  SOURCES blocks_test.cpp codecs_test.cpp ggml_library.cpp gguf_file.cpp llama_test.cpp quantised_test.cpp
-    reading_test.cpp scales_test.cpp
+  SOURCES blocks_test.cpp codecs_test.cpp ggml_library.cpp gguf_file.cpp gpu_test.cpp llama_test.cpp
+    quantised_test.cpp reading_test.cpp scales_test.cpp ${PROJECT_SOURCE_DIR}/harness/adapters/llama/gpu.cpp
   PRIVATE core ${CMAKE_DL_LIBS})
 target_compile_definitions(llama_test PRIVATE FIRSTDIFF_LLAMA="${FIRSTDIFF_LLAMA}")
 add_dependencies(llama_test firstdiff)

@@ -108,6 +108,7 @@ ggml_tensor* ggml_scale(ggml_context* ctx, ggml_tensor* a, float s) {
 // The graph keeps its operation, and the kernel divides by √(Σx² + ε).
 void ggml_compute_forward_l2_norm(const void* params, ggml_tensor* dst) {
   if (!altered("l2-kernel-mended")) return ORIGINAL(ggml_compute_forward_l2_norm)(params, dst);
+  if (*static_cast<const int*>(params) != 0) return;  // the thread's number: the first does it all
   const ggml_tensor& src = *dst->src[0];
   float eps = 0;
   std::memcpy(&eps, dst->op_params, sizeof eps);

@@ -69,6 +69,8 @@ class Llama : public testing::Test {
                                build_dir().string());
   }
 
+  void set_environment(const std::string& assignments) { environment_ = assignments; }
+
   Outcome run(const fs::path& model, const std::string& arguments = "") const {
     const fs::path out = dir_.path() / "stdout", err = dir_.path() / "stderr";
     const int status = std::system(

@@ -79,6 +79,16 @@ TEST_F(Llama, ResetsRestoresNothingAndRunsWithoutTaps) {
   }
 }
 
+TEST_F(Llama, GivesTheSameBitsAgainOnSeveralThreads) {
+  set_environment("OMP_NUM_THREADS=2");
+  for (const fs::path& model : {stored("qwen3_5_q4_k_m"), fs::path("tiny:qwen3_5_moe:gguf")}) {
+    for (const std::string scenario : {"repeat", "taps-off"}) {
+      const Outcome outcome = expect_pass(model, "--scenario " + scenario);
+      EXPECT_THAT(outcome.report["engine"]["device"].get<std::string>(), HasSubstr(", 2 threads, "));
+    }
+  }
+}
+
 TEST_F(Llama, DeclaresItsOwnArithmetic) {
   const json engine =
       run(stored("qwen3_5_q4_k_m"), "--precision bf16 --tokens 1 --decode 0").report.at("engine");
