@@ -49,7 +49,7 @@ def test_it_reports_what_the_class_did(model, options, expected, tmp_path):
     trace = firstdiff.record(
         model, ENGINE, scenario=conversation(), engine_options=options, out=tmp_path / "t.h5"
     )
-    done = " ".join(event["did"]["op"] for event in trace.events)
+    done = " ".join(event["op"] for event in trace.events)
     assert done.removesuffix(" generate").replace("generate", "/") == expected
     firstdiff.check(model, tmp_path / "t.h5").assert_passed()
 
@@ -62,11 +62,16 @@ def test_it_reports_what_the_class_did(model, options, expected, tmp_path):
         (DENSE, "taps-off", {"threads": "2", "flash_attn": "on"}),
         ("tiny:qwen3_5_moe:gguf", "basic", {"logits_all": "off", "batch_size": "2"}),
         (HYBRID, "generate-same-prompt", {"plugin": "off"}),
-        (ORACLES / "qwen3_5_q4_k_m", "basic", {"plugin": "off"}),
     ],
 )
 def test_its_options_raise_no_alarm(model, scenario, options):
     run(model, scenario, **options).assert_passed()
+
+
+def test_a_quantised_file_raises_no_alarm_without_the_plugin():
+    report = run(ORACLES / "qwen3_5_q4_k_m", "basic", plugin="off")
+    assert report.first is None
+    assert report.data["engine"]["precision"]["matmul_input"] == "int8:256"
 
 
 def test_the_models_own_end_of_text_is_no_stop_token(monkeypatch):
