@@ -1,5 +1,6 @@
 """The engine llama-cpp-python, with the plugin. .ci/llama-cpp-python runs these."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ import llama_cpp
 import pytest
 
 import firstdiff
+from firstdiff._llama_cpp_reader import BUILT_IN
 
 ENGINE = "llama-cpp-python"
 ORACLES = Path(__file__).parents[2] / "fixtures/oracles"
@@ -129,7 +131,7 @@ def test_bad_input_is_refused(model, options, reason):
 def test_a_plugin_for_another_llama_cpp_is_refused(monkeypatch, tmp_path):
     monkeypatch.setattr(llama_cpp.llama_cpp._lib, "_name", str(tmp_path / "lib/libllama.so"))
     with pytest.raises(firstdiff.InputError, match=f"not llama-cpp-python's; .*FIRSTDIFF_LLAMA={tmp_path}"):
-        run(DENSE)
+        run(DENSE, plugin=os.environ.get("FIRSTDIFF_LLAMA_PLUGIN", str(BUILT_IN)))
 
 
 def test_the_command_knows_it():
