@@ -73,10 +73,11 @@ class Llama : public testing::Test {
 
   Outcome run(const fs::path& model, const std::string& arguments = "") const {
     const fs::path out = dir_.path() / "stdout", err = dir_.path() / "stderr";
-    const int status = std::system(
-        fmt::format("{} '{}/bin/firstdiff' run --json --engine llama.cpp --model '{}' {} >'{}' 2>'{}'",
-                    environment_, build_dir().string(), model.string(), arguments, out.string(), err.string())
-            .c_str());
+    const int status = std::system(fmt::format("OMP_NUM_THREADS=1 {} '{}/bin/firstdiff' run --json --engine "
+                                               "llama.cpp --model '{}' {} >'{}' 2>'{}'",
+                                               environment_, build_dir().string(), model.string(), arguments,
+                                               out.string(), err.string())
+                                       .c_str());
     return {WEXITSTATUS(status), json::parse(read_file(out), nullptr, false), read_file(err)};
   }
 

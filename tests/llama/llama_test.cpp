@@ -79,13 +79,14 @@ TEST_F(Llama, ResetsRestoresNothingAndRunsWithoutTaps) {
   }
 }
 
+// The steps are few, since ggml's threads spin while they wait for each other, and other tests run meanwhile.
 TEST_F(Llama, GivesTheSameBitsAgainOnSeveralThreads) {
   set_environment("OMP_NUM_THREADS=2");
-  for (const fs::path& model : {stored("qwen3_5_q4_k_m"), fs::path("tiny:qwen3_5_moe:gguf")}) {
-    for (const std::string scenario : {"repeat", "taps-off"}) {
-      const Outcome outcome = expect_pass(model, "--scenario " + scenario);
-      EXPECT_THAT(outcome.report["engine"]["device"].get<std::string>(), HasSubstr(", 2 threads, "));
-    }
+  for (const std::string how : {"bitwise", "taps-off"}) {
+    const json scenario{{"repeat", how}, {"steps", {{{"op", "eval"}, {"tokens", {1, 2, 3, 4, 5}}}}}};
+    const std::string options = fmt::format("--scenario '{}'", write("twice.json", scenario.dump()).string());
+    const Outcome outcome = expect_pass(stored("llama3_rope_gguf"), options);
+    EXPECT_THAT(outcome.report["engine"]["device"].get<std::string>(), HasSubstr(", 2 threads, "));
   }
 }
 

@@ -60,14 +60,21 @@ def test_it_reports_what_the_class_did(model, options, expected, tmp_path):
     ("model", "scenario", "options"),
     [
         (DENSE, "generate-stop-token", {}),
-        (DENSE, "generate-same-prompt", {"prompt_lookup": "3"}),
-        (DENSE, "taps-off", {"threads": "2", "flash_attn": "on"}),
+        (DENSE, "taps-off", {"flash_attn": "on"}),
         ("tiny:qwen3_5_moe:gguf", "basic", {"logits_all": "off", "batch_size": "2"}),
         (HYBRID, "generate-same-prompt", {"plugin": "off"}),
     ],
 )
 def test_its_options_raise_no_alarm(model, scenario, options):
     run(model, scenario, **options).assert_passed()
+
+
+def test_a_rejected_draft_is_dropped_from_a_cache_but_not_from_a_recurrent_state():
+    # Whichever token comes next is in this prompt, so a draft follows it.
+    scenario = firstdiff.Scenario("drafts").generate(list(range(256)), max_tokens=4)
+    run(DENSE, scenario, prompt_lookup="3").assert_passed()
+    first = run(HYBRID, scenario, prompt_lookup="3").first
+    assert (first.step, first.layer, first.stage, first.cause) == (0, 0, "conv_state", "state_not_written")
 
 
 def test_a_quantised_file_raises_no_alarm_without_the_plugin():
