@@ -248,7 +248,7 @@ class LlamaCppPythonEngine:
         self.llm = self._watched.llm
 
         reader = self._watched.reader
-        declared = (
+        declared: dict[str, Any] = (
             reader.declared if reader else {"precision": _widest_on_cpu(self.llm._model.desc(), options)}
         )
         self.info = EngineInfo(

@@ -194,9 +194,9 @@ Probed probe(llama_model& weights, const Model& model, const Schema& table, cons
   if (largest > 2) {
     session.truncate(0, 0);
     running = largest;
-    std::vector<Piece> pieces;
+    std::vector<Piece> pieces(sequences);
     for (int seq = 0; seq < sequences; ++seq)
-      pieces.push_back({seq, Tokens((largest + seq) / sequences, model.vocab / 2)});
+      pieces[seq] = {seq, Tokens((largest + seq) / sequences, model.vocab / 2)};
     std::erase_if(pieces, [](const Piece& piece) { return piece.tokens.empty(); });
     taps.captures = false;
     session.evaluate(pieces);
