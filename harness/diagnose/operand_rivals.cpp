@@ -99,7 +99,7 @@ void propose_other_sources(Rivals& rivals, Site site) {
   // A window is written before the operation that reads it has its result, so only a tap has that.
   for (const auto& [stage, value] : rivals.of.tapped) {
     const StageInfo& later = rivals.stage(stage);
-    if (later.width() != rivals.stage(site).width() ||
+    if (!rivals.of.has_every_row(stage) || later.width() != rivals.stage(site).width() ||
         std::ranges::count(later.inputs, rivals.stage(site).id) == 0)
       continue;
     rivals.add<StateWritten>(Cause::update_order, site,

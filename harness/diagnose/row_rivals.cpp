@@ -127,7 +127,9 @@ void propose_other_windows(Rivals& rivals, Site site, const StageInfo& stage) {
   if (history[node].kind != Node::eval && !rollback) return;
   int from = rollback ? history[node].before : node;
   while (from != kEmpty && history[from].kind != Node::eval) from = history[from].parent;
-  if (!stage.source || !evidence.has(from, *stage.source)) return;
+  if (!stage.source || !evidence.has(from, *stage.source) ||
+      evidence.rows(from, *stage.source) < history[from].rows())
+    return;
   const Matrix source =
       reference::to_matrix(evidence.trace.read(evidence.key(from, *stage.source)).view(), stage.width());
   const int parent = history[from].parent;
@@ -157,7 +159,8 @@ void propose_foreign_rows(Rivals& rivals, Site site, const StageInfo& stage) {
   const History& history = evidence.history();
   const int node = rivals.target.node;
   for (int other = 0; other < history.size() && stage.source; ++other) {
-    if (other == node || history[other].event != history[node].event || !evidence.has(other, *stage.source))
+    if (other == node || history[other].event != history[node].event || !evidence.has(other, *stage.source) ||
+        evidence.rows(other, *stage.source) < history[other].rows())
       continue;
     Matrix rows =
         reference::to_matrix(evidence.trace.read(evidence.key(other, *stage.source)).view(), stage.width());

@@ -255,8 +255,10 @@ std::vector<Explanation> Search::in_another_piece() const {
     Case later = whole;
     later.window.spans = {whole.window.spans[i]};
     later.inputs = {whole.inputs[i]};
-    for (auto& [stage, value] : later.tapped)
-      value = value.middleRows(segments[i].first, segments[i].rows).eval();
+    for (auto* values : {&later.tapped, &later.size_of_terms}) {
+      for (auto& [stage, value] : *values)
+        value = value.middleRows(segments[i].first, segments[i].rows).eval();
+    }
     const Trial trial(later, trial_.target().check.stage->id);
     Search search(trial, Effort::brief);
     std::vector<Explanation> found = search.close_fits();
@@ -312,7 +314,9 @@ std::vector<Explanation> Search::with_fewer_taps() const {
   if (trial_.target().check.stage->id == output || !coarse.tapped.contains(Stage::output)) return {};
   const auto is_inner = [](Stage stage) { return stage != Stage::output && stage != Stage::input; };
   if (std::erase_if(coarse.tapped, [&](const auto& tap) { return is_inner(tap.first); }) == 0) return {};
+  std::erase_if(coarse.size_of_terms, [&](const auto& tap) { return is_inner(tap.first); });
   std::erase_if(coarse.window.tapped, is_inner);
+  std::erase_if(coarse.window.last_only, is_inner);
   const Trial trial(coarse, output);
   if (!compare_noise(coarse, trial.target()).diverged()) return {};
   return Search(trial, Effort::brief).close_fits();

@@ -71,8 +71,11 @@ bool is_pooled(const Case& c, const Check& check) {
     // A narrow running state stops short where its steps are under its last place.
     if (own.cache || (input.kind == StageKind::accumulated && !holds(own.type, DType::f32))) return false;
     return std::ranges::all_of(c.window.spans, [&](const Span& span) {
-      return span.rows == 0 || evidence.has(span.node, id) ||
-             (input.source && evidence.has(span.node, *input.source));
+      const auto is_whole = [&](TensorId each) {
+        return evidence.has(span.node, each) &&
+               (evidence.schema.at(each).is_state() || evidence.rows(span.node, each) >= span.rows);
+      };
+      return span.rows == 0 || is_whole(id) || (input.source && is_whole(*input.source));
     });
   });
 }

@@ -74,7 +74,7 @@ int64_t checked_rows(const StageInfo& stage, const Shape& shape, int tokens) {
       stage.in_head || stage.id.stage == Stage::final_norm || stage.id.stage == Stage::logits;
   const bool last_row_only =
       !stage.is_state() && rows == 1 &&
-      (in_head || axes.size() <= 1 || axes[0] != tokens || axes == without_ones(stage.row));
+      (in_head || shape.size() <= 1 || shape[0] != tokens || axes == without_ones(stage.row));
   Shape expected = stage.row;
   expected.insert(expected.begin(), stage.is_state() ? stage.rows : tokens);
   if (stage.kind == StageKind::cache || last_row_only) expected[0] = rows;
