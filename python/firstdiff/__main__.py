@@ -6,9 +6,14 @@ import signal
 import sys
 import traceback
 
-from . import _native
 from ._errors import InputError
-from ._worker import CommandHost
+
+try:
+    from . import _native
+    from ._worker import CommandHost
+except ImportError as missing:
+    print(f"firstdiff: this command needs native code, which builds on Linux: {missing}", file=sys.stderr)
+    sys.exit(2)
 
 
 class _Terminated(BaseException):

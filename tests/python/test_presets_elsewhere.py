@@ -14,7 +14,7 @@ import firstdiff
 TEXT = "Hi  there,\n\té 🚀"
 TOKENS = list(TEXT.encode().replace(b"  ", b"\xc0"))
 
-# docs/families.md gives the reason for each entry of the next four.
+# docs/mlx.md gives the reason for each entry of the next four.
 NOT_IN_MLX = re.compile(
     r".*:(gguf|i?q\d_\w+|mxfp4|fp8.*)"
     r"|tiny:(rwkv.*|bamba|cohere2_moe|granite_swa|hy_v3|ministral|gemma4_unified|gpt_oss|llama4"

@@ -1,7 +1,9 @@
 """mlx-lm's caches: making them, and reading them as states. A sequence has one for each layer."""
 
 import importlib
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -77,6 +79,27 @@ def states_of(layers: list[Any], caches: list[Any]) -> dict[str, Any]:
         for leaf in leaves([cache])
         for stage, state in _states_in(leaf, any("embed_q" in mixer for mixer in mixers)).items()
     }
+
+
+def can_save() -> bool:
+    return offered("save_prompt_cache") is not None
+
+
+def as_file(caches: list[Any]) -> bytes:
+    """What mlx-lm writes to keep a prompt's caches."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "cache.safetensors")
+        call_engine(offered("save_prompt_cache"), str(file), caches)
+        return file.read_bytes()
+
+
+def from_file(content: bytes) -> list[Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "cache.safetensors")
+        file.write_bytes(content)
+        caches = list(call_engine(offered("load_prompt_cache"), str(file)))
+        call_engine(mx.eval, [vars(cache) for cache in leaves(caches)])  # MLX reads a file only when it must.
+        return caches
 
 
 def can_trim(caches: list[Any], context: int) -> bool:

@@ -2,11 +2,10 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import itertools
-import tempfile
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -17,7 +16,7 @@ from .._engine import EngineConfig, EngineInfo, Generation, Padding, Tap
 from .._errors import InputError, describe
 from . import _model
 from ._batch import Batch, can_batch
-from ._caches import can_trim, leaves, make_caches, mixers_with_caches, offered, states_of
+from ._caches import as_file, can_save, from_file, can_trim, leaves, make_caches, mixers_with_caches, offered, states_of
 from ._calls import Call, Recorder, call_engine, own_failures
 from ._stages import Names, tensors_of
 
@@ -74,8 +73,7 @@ class MlxEngine:
         self._sequences: dict[int, list[Any]] = {}
         self._batch = Batch()
         self._snapshots: dict[int, Callable[[], list[Any]]] = {}  # each makes the caches anew
-        self._numbers = itertools.count()  # of files, and of entries in the prompt cache
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._numbers = itertools.count()  # of the entries in the prompt cache
         self._prompt_cache: Any = None
         self._is_between_events = False
         self.info = self._describe(settings, config.context)
@@ -172,16 +170,11 @@ class MlxEngine:
 
     @own_failures()
     def save(self, seq: int, snapshot: int) -> None:
-        """Through mlx-lm's own file for a prompt's cache, if it has one. It is not meant for empty caches."""
-        caches, save = self._peek(seq), offered("save_prompt_cache")
-        if save is None or self._is_empty(seq):
-            kept = copy.deepcopy(caches)
-            self._snapshots[snapshot] = lambda: copy.deepcopy(kept)
-            return
-        self._folder = self._folder or tempfile.TemporaryDirectory(prefix="firstdiff-mlx-")
-        file = str(Path(self._folder.name, f"{next(self._numbers)}.safetensors"))
-        call_engine(save, file, caches)
-        self._snapshots[snapshot] = lambda: call_engine(offered("load_prompt_cache"), file)
+        caches = self._peek(seq)
+        if can_save() and not self._is_empty(seq):  # mlx-lm's file is not meant for empty caches.
+            self._snapshots[snapshot] = functools.partial(from_file, as_file(caches))
+        else:
+            self._snapshots[snapshot] = functools.partial(copy.deepcopy, copy.deepcopy(caches))
 
     @own_failures()
     def restore(self, seq: int, snapshot: int) -> None:
