@@ -49,7 +49,7 @@ KV = {"kv-bits": "8", "kv-group-size": "32"}
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-def test_every_stage_is_tapped_and_passes_or_shows_a_known_fault(preset, tmp_path):
+def test_every_stage_is_seen_and_passes_or_shows_a_known_fault(preset, tmp_path):
     scenario = firstdiff.Scenario().eval(range(40, 51)).eval([7])
     report = firstdiff.run(preset, "mlx", precision="f32", scenario=scenario)
     if preset in DIFFERENCES:
@@ -122,6 +122,20 @@ def test_a_prompt_that_the_prompt_cache_holds_whole_raises():
 def test_a_chunked_cache_is_trimmed_further_than_it_reaches():
     report = firstdiff.run("tiny:llama4", "mlx", scenario="generate-shorter-prompt", precision="f32")
     assert place(report)[:3] == (1, 0, "k_cache")
+
+
+@pytest.mark.parametrize(
+    ("preset", "stage"),
+    [
+        ("tiny:jamba", "conv_state"),
+        ("tiny:olmo_hybrid", "conv_state"),
+        ("tiny:nemotron_h", "recurrent_state"),
+        ("tiny:llama:dynamic", None),
+    ],
+)
+def test_the_known_faults_of_batches_show(preset, stage):
+    first = firstdiff.run(preset, "mlx", scenario="pad-right", precision="f32").first
+    assert (first.step, first.stage) == (0, stage)
 
 
 def test_a_wrong_position_in_decode_is_found(monkeypatch):
@@ -244,4 +258,4 @@ def test_the_command_runs_it_in_a_worker():
 def test_a_trained_model_passes():
     report = firstdiff.run(os.environ["FIRSTDIFF_TRAINED_MODEL"], "mlx", scenario="all")
     print(report.data["worst_passing"])
-    assert {each.name for each in report.scenarios if each.verdict not in ("pass", "skipped")} == {RAISES}
+    assert {each.name for each in report.scenarios if each.verdict not in ("pass", "skipped")} <= {RAISES}

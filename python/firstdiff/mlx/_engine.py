@@ -16,7 +16,17 @@ from .._engine import EngineConfig, EngineInfo, Generation, Padding, Tap
 from .._errors import InputError, describe
 from . import _model
 from ._batch import Batch, can_batch
-from ._caches import as_file, can_save, from_file, can_trim, leaves, make_caches, mixers_with_caches, offered, states_of
+from ._caches import (
+    as_file,
+    can_save,
+    from_file,
+    can_trim,
+    leaves,
+    make_caches,
+    mixers_with_caches,
+    offered,
+    states_of,
+)
 from ._calls import Call, Recorder, call_engine, own_failures
 from ._stages import Names, tensors_of
 
