@@ -18,7 +18,7 @@ _OPS = {
     "save": (("snapshot",), ("seq",), "snapshot"),
     "restore": (("snapshot",), ("seq",), "snapshot"),
     "rollback": (("count",), ("seq",), "rollback"),
-    "generate": (("prompt", "max_tokens"), ("seq", "stop"), "generate"),
+    "generate": (("prompt", "max_tokens"), ("seq", "stop", "follows"), "generate"),
 }
 
 
@@ -109,6 +109,8 @@ class Plan:
             case "rollback":
                 return length - _number(step["count"], "count", 1, length)
             case "generate":
+                if not isinstance(step.get("follows", False), bool):
+                    raise InputError('"follows" must be true or false')
                 self._count(step.get("stop", []), "stop", 0)
                 return self._count(step["prompt"], "prompt") + _number(step["max_tokens"], "max_tokens", 1)
         return 0
@@ -151,10 +153,17 @@ class DumpSink:
         self._waiting: list[tuple[int, str, str, tuple[int, ...], bytes]] = []
         self._outcome: dict[str, Any] = {}
         self._in_use: set[int] = set()
+        self._texts: dict[int, list[int]] = {}  # the prompt and the output of each sequence's last generate
 
     def run(self, step: dict[str, Any]) -> None:
         self._outcome = {"generated": []} if step["op"] == "generate" else {}
+        step = dict(step)
+        if step.pop("follows", False):
+            text = self._texts.get(step["seq"], [])[: len(step["prompt"])]
+            step["prompt"] = text + step["prompt"][len(text) :]
         self._bridge.apply(json.dumps(step), self)
+        if step["op"] == "generate":
+            self._texts[step["seq"]] = step["prompt"] + self._outcome["generated"]
         self._write(step | self._outcome)
 
     def tensor(self, seq: int, name: str, dtype: str, shape: tuple[int, ...], data: Any) -> None:

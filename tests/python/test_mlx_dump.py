@@ -56,6 +56,17 @@ def test_a_dump_holds_what_generate_did(model, tmp_path, monkeypatch):
     assert place(firstdiff.check(model, tmp_path / "dump"))[:3] == (1, 0, "k_cache")
 
 
+def test_a_prompt_may_follow_the_last_output(model, tmp_path):
+    first = {"op": "generate", "prompt": [5, 9], "max_tokens": 2}
+    steps = [first, first | {"prompt": [0, 0, 0, 0, 3], "follows": True}]
+    (tmp_path / "steps.json").write_text(json.dumps({"steps": steps}))
+    assert record(model, tmp_path, "--scenario", tmp_path / "steps.json") == 0
+    steps = json.loads((tmp_path / "dump/manifest.json").read_text())["steps"]
+    first, second = (step for step in steps if step["op"] == "generate")
+    assert second["prompt"] == [5, 9, *first["generated"], 3]
+    firstdiff.check(model, tmp_path / "dump").assert_passed()
+
+
 def test_tokens_become_a_prompt_and_decode_steps(model, tmp_path):
     options = ["--engine-option", "kv-bits=4", "--engine-option", "kv-group-size=32", "--precision", "f16"]
     assert record(model, tmp_path, "--tokens", "5,9, 2 7", "--decode-last", 2, *options) == 0

@@ -19,8 +19,8 @@ from ._batch import Batch, can_batch
 from ._caches import (
     as_file,
     can_save,
-    from_file,
     can_trim,
+    from_file,
     leaves,
     make_caches,
     mixers_with_caches,
