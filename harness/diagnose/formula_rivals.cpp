@@ -22,7 +22,7 @@ using Scores = Eigen::Map<Eigen::ArrayXd>;
 void propose_bounds(Rivals& rivals, const Call& op) {
   const std::string name = describe(op.site);
   const double least = op.least, range = op.most - op.least, largest = std::max(op.most, -op.least);
-  if (!(range > 0 && std::isfinite(range))) return;
+  if (!(range > 0 && std::isfinite(range)) || op.value.hasNaN()) return;
   rivals.add_fit<Result>(
       Cause::activation, op.site, {0.3, 1, 3, 10},
       [=](double share) { return fmt::format("{} has a softcap of about {:.3g}", name, share * largest); },
@@ -31,10 +31,17 @@ void propose_bounds(Rivals& rivals, const Call& op) {
         r.value = cap * reference::evaluate(Activation::tanh, r.value / cap);
       });
 
+  // Most values may lie near one end of the range, as a time step's do.
+  std::vector<double> starts{0.1, 0.3, 0.5, 0.7, 0.9},
+      sorted(op.value.data(), op.value.data() + op.value.size());
+  std::ranges::sort(sorted);
+  for (const size_t tenths : {1, 3, 9})
+    starts.push_back((sorted[sorted.size() * tenths / 10] - least) / range);
+
   // A bound that reaches only one value would fit any error that makes that value smaller.
   const auto add = [&](const char* how, auto bound, auto clamp) {
     rivals.add_fit<Result>(
-        Cause::activation, op.site, {0.1, 0.3, 0.5, 0.7, 0.9},
+        Cause::activation, op.site, starts,
         [=, value = op.value, is_one_of_many = op.softmax > 0](double share) {
           const bool reaches_several =
               is_one_of_many || (clamp(value, bound(share)).array() != value.array()).count() > 1;
@@ -137,12 +144,10 @@ void propose_any_function(Rivals& rivals, const Call& op) {
       !op.input.allFinite())
     return;
   constexpr double kNudge = 1e-6;
-  const Matrix slope = (rivals.exactly([&](Rival::Subject subject, const LaneView& lane) {
-                         auto* result = reference::as<Result>(subject);
-                         if (result && lane.site == op.site) result->value.array() += kNudge;
-                       }) -
-                        target.exact()) /
-                       kNudge;
+  const Rival nudged{.site = op.site, .apply = [](Rival::Subject subject, const LaneView&, double) {
+                       if (auto* result = reference::as<Result>(subject)) result->value.array() += kNudge;
+                     }};
+  const Matrix slope = (rivals.exactly(nudged) - target.exact()) / kNudge;
   const Curve change(op.input, (target.engine() - target.exact()).cwiseQuotient(slope),
                      slope.cwiseAbs2().cwiseQuotient(target.variance()));
   rivals

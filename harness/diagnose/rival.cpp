@@ -15,11 +15,12 @@ void Rival::edit(Subject subject, const LaneView& lane, double factor) const {
   if (const auto* read = as<StateRead>(subject)) lane.notes[seen] = read->value;
 }
 
-Matrix Rivals::exactly(const std::function<void(Rival::Subject, const LaneView&)>& edit) const {
-  const Replay replayed =
-      replay(of, {.lanes = 0,
-                  .edit = [&](Site, Rival::Subject subject, const LaneView& lane) { edit(subject, lane); },
-                  .only = target.check.stage->id.stage});
+Matrix Rivals::exactly(const Rival& rival) const {
+  const Replay replayed = replay(
+      of, {.lanes = 0,
+           .edit = [&](Site, Rival::Subject subject, const LaneView& lane) { rival.edit(subject, lane, 1); },
+           .only = target.check.stage->id.stage,
+           .piece = rival.piece});
   const auto check = std::ranges::find(replayed.checks, target.check.node, &Check::node);
   return check->exact.middleRows(target.first, target.rows);
 }

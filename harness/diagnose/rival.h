@@ -70,10 +70,11 @@ class Rivals {
 
   // Whether the site is the diverging tensor, or a step of the operation that makes it.
   bool is_in_target(Site site) const {
-    return TensorId{of.window.index, site.stage} == target.check.stage->id && site.part != kAsRead;
+    return TensorId{of.window.index, site.stage} == target.check.stage->id && site.part != kAsRead &&
+           !of.window.has_last_only(site.stage);
   }
-  // The diverging tensor in an exact replay with this edit, for a rival that is read off the tensor.
-  Matrix exactly(const std::function<void(Rival::Subject, const LaneView&)>& edit) const;
+  // The diverging tensor in an exact replay with an edit, for a rival that is read off the tensor.
+  Matrix exactly(const Rival& rival) const;
 
   // Whether the site is its layer's first stage with this role, and is not tapped. With such coarse taps, a
   // mistake in one function shows at all its uses together.

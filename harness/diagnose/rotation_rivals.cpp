@@ -137,16 +137,28 @@ void propose_any_frequencies(Rivals& rivals, const Call& op, const Turns& turns)
     }
     found[m] += weight > 0 ? sum / weight : 0;
   }
+  // A scaling of the frequencies often brings a factor with it.
+  const Matrix zeros = Matrix::Zero(turns.rows(), turns.cols());
+  const double amplitude =
+      turns.cwiseAbs().sum() / (op.input - op.rotation->apply(op.input, zeros, zeros)).squaredNorm();
   const Parameters& right = op.rotation->frequencies;
   const size_t middle = right.size() / 2;
+  // Where the factor alone accounts for the error, the frequencies are not at fault.
+  const Matrix error = rivals.target.engine() - op.value;
+  const Matrix scaled =
+      (op.value - op.rotation->apply(op.value, zeros, zeros)) * (amplitude / op.rotation->amplitude - 1);
+  if ((error - scaled).squaredNorm() < error.squaredNorm() / 20) return;
   rivals
       .add<Rotation>(
           Cause::rope_layout, op.site,
           fmt::format(
               "{} turns at other frequencies: pairs 0 and {} at {:.4g} and {:.4g}, not {:.4g} and {:.4g}",
               describe(op.site), middle, found[0], found[middle], right[0], right[middle]),
-          [found](Rotation& r) {
-            if (r.frequencies.size() == found.size()) r.frequencies = found;
+          [found, amplitude](Rotation& r) {
+            if (r.frequencies.size() != found.size()) return;
+            r.frequencies = found;
+            r.amplitude = amplitude;
+            r.context = 0;
           })
       .loose = true;
 }

@@ -20,8 +20,12 @@ constexpr double kBeyondDoubt = 0.02;  // of the squared error, left by a usual 
 constexpr double kCloseFit =
     0.05;  // the same, where the search had the freedom of an extent, a pair or a depth
 constexpr double kBetterFit = 0.75, kWorseFit = 1.5;  // ratios of what two rivals leave
-constexpr size_t kPaired = 16;                        // of the rivals that each remove most
-constexpr Index kLeastExtent = 8;                     // elements
+// Rivals that are tried together: the best of all and of each cause lead, and a third follows only a good
+// pair.
+constexpr size_t kLeaders = 16;
+constexpr int kLeadersEach = 3, kMostMistakes = 3;
+constexpr double kCloseEnoughToGoOn = 0.5;
+constexpr Index kLeastExtent = 8;  // elements
 
 // Of one exact replay of a block, for one of its stages or for all.
 double work_of(const Case& c, std::optional<Stage> only) {
@@ -40,7 +44,7 @@ double work_of(const Case& c, std::optional<Stage> only) {
     } else if (stage.is_state()) {
       work += kDecodingRows * rows * width * stage.rows;
     } else {
-      const bool is_computed = stage.id.stage == only || !c.tapped.contains(stage.id.stage);
+      const bool is_computed = stage.id.stage == only || !c.has_every_row(stage.id.stage);
       work += kOtherSteps * rows * width + (is_computed ? (rows + kDecodingRows) * width * hidden : 0);
     }
   }
@@ -208,39 +212,52 @@ std::vector<Explanation> Search::confined() const {
   return found;
 }
 
-std::vector<Explanation> Search::in_pairs() const {
-  const auto is_plain = [](const Rival& r) { return !r.fitted && !r.loose && !r.declare && r.piece == 0; };
-  std::vector<Trial::Screened> best = screened_;
-  std::erase_if(best, [&](const Trial::Screened& s) { return !is_plain(*s.rival); });
-  std::ranges::stable_sort(best, {}, &Trial::Screened::misfit);
-  // The best few of each cause lead, and any other may follow one of the very best: alone, it may have hidden
-  // behind the larger mistake.
-  std::map<Cause, int> taken;
-  std::erase_if(best, [&](const Trial::Screened& s) { return ++taken[s.rival->cause] > 3; });
-  best.resize(std::min(best.size(), kPaired));
-  std::vector<Rival> pairs;
-  const auto add = [&](const Rival& first, const Rival& second) {
-    Rival& both = pairs.emplace_back(first);
-    both.second = std::make_shared<Rival>(second);
-    both.message += "; and also " + second.message;
-  };
-  for (size_t i = 0; i < best.size(); ++i) {
-    for (size_t j = i + 1; j < best.size(); ++j) add(*best[i].rival, *best[j].rival);
-  }
-  for (size_t i = 0; i < std::min<size_t>(best.size(), 2); ++i) {
-    for (const Rival& other : usual_) {
-      if (is_plain(other) && &other != best[i].rival) add(*best[i].rival, other);
+// Each round keeps what has removed most of the error, and tries the others beside it.
+std::vector<Explanation> Search::together() const {
+  const auto is_plain = [](const Rival& r) { return !r.loose && !r.declare && r.piece == 0; };
+  const auto joined = [](const Rival& leader, Rival other) {
+    other.second = std::make_shared<Rival>(leader);
+    other.cause = leader.cause;
+    if (!other.fitted) {
+      other.message = leader.message + "; and also " + other.message;
+      return other;
     }
+    other.starts = {1};
+    other.tell = [first = leader.message, what = other.message](double factor) {
+      return fmt::format("{}; and also {} is off by a factor of {:.4g}", first, what, factor);
+    };
+    return other;
+  };
+  std::vector<Trial::Screened> best = screened_;
+  std::ranges::stable_sort(best, {}, &Trial::Screened::misfit);
+  std::vector<Rival> tried;
+  for (int mistakes = 2; mistakes <= kMostMistakes; ++mistakes) {
+    std::map<Cause, int> taken;
+    std::erase_if(best, [&](const Trial::Screened& s) {
+      return s.rival->fitted || !is_plain(*s.rival) || ++taken[s.rival->cause] > kLeadersEach;
+    });
+    best.resize(std::min(best.size(), kLeaders));
+    if (best.empty() || (mistakes > 2 && best[0].misfit > kCloseEnoughToGoOn)) break;
+    std::vector<Rival> next;
+    for (size_t i = 0; i < best.size(); ++i) {
+      for (size_t j = i + 1; j < best.size() && mistakes == 2; ++j)
+        next.push_back(joined(*best[i].rival, *best[j].rival));
+      // Alone, a mistake may have hidden behind a larger one.
+      for (const Rival& other : std::span(usual_).first(i < 2 ? usual_.size() : 0)) {
+        if (is_plain(other) && !other.tell && &other != best[i].rival)
+          next.push_back(joined(*best[i].rival, other));
+      }
+    }
+    keep_affordable(next, kFullWork / work_of(trial_.first_span(), trial_.target().check.stage->id.stage));
+    // The last must do its part: a poor fit is not mended by adding any other.
+    const double most = std::min(kBeyondDoubt, best[0].misfit / 10);
+    tried = std::move(next);
+    best = trial_.screen(tried);
+    const auto poor = std::ranges::find_if(best, [&](const Trial::Screened& s) { return s.misfit > most; });
+    std::vector<Explanation> found = best_of(trial_.confirm({best.begin(), poor}), most);
+    if (!found.empty()) return {std::move(found[0])};
   }
-  keep_affordable(pairs, kFullWork / work_of(trial_.first_span(), trial_.target().check.stage->id.stage));
-  std::vector<Trial::Screened> screened = trial_.screen(pairs);
-  // The second must do its part: a poor fit is not mended by adding any other.
-  std::erase_if(screened, [&](const Trial::Screened& s) {
-    return s.misfit > std::min(kBeyondDoubt, best[0].misfit / 10);
-  });
-  std::vector<Explanation> found = best_of(trial_.confirm(screened), kBeyondDoubt);
-  found.resize(std::min<size_t>(found.size(), 1));
-  return found;
+  return {};
 }
 
 // A batch's pieces go through one kernel. Its mistake may give one of them values that the trace does not
@@ -325,7 +342,7 @@ std::vector<Explanation> Search::with_fewer_taps() const {
 std::vector<Explanation> Search::last_resorts() {
   if (effort_ != Effort::full) return {};
   for (const auto resort :
-       {&Search::in_pairs, &Search::in_another_piece, &Search::in_every_layer, &Search::with_fewer_taps}) {
+       {&Search::together, &Search::in_another_piece, &Search::in_every_layer, &Search::with_fewer_taps}) {
     if (std::vector<Explanation> found = (this->*resort)(); !found.empty()) return found;
   }
   return {};

@@ -16,15 +16,15 @@ class Search {
   std::vector<Explanation> better_than(const std::vector<Explanation>& found);
   // The further rivals; or else any rival, in those rows, heads or channels alone that are wrong.
   std::vector<Explanation> further();
-  // Two rivals at once; one for another sequence of the batch; one in all the untraced layers before; or one
-  // that shows without the layer's inner taps.
+  // Several rivals at once; one for another sequence of the batch; one in all the untraced layers before; or
+  // one that shows without the layer's inner taps.
   std::vector<Explanation> last_resorts();
 
  private:
   bool survey_further();
   std::vector<Explanation> close_fits();
   std::vector<Explanation> confined() const;
-  std::vector<Explanation> in_pairs() const;
+  std::vector<Explanation> together() const;
   std::vector<Explanation> in_another_piece() const;
   std::vector<Explanation> in_every_layer() const;
   std::vector<Explanation> with_fewer_taps() const;

@@ -242,6 +242,64 @@ void propose_reads_at_edges(Rivals& rivals, Site state, Index piece) {
       [](Matrix& value, const LaneView&) { round_to(DType::bf16, elements(value)); });
 }
 
+// Where the results are right up to a chunk's edge, each head's carry is fitted: as a multiple of the right
+// one, plus one of what the chunk before began with. Each edge is fitted to the chunk that follows it.
+void propose_any_carry(Rivals& rivals, Site state, Index piece) {
+  constexpr Index kMostEdges = 8;
+  constexpr double kNudge = 1e-3;
+  const NodeRows& target = rivals.target;
+  const StageInfo& stage = *target.check.stage;
+  const Index heads = rivals.stage(state).rows, size = stage.head_width(), edges = (target.rows - 1) / piece;
+  const auto is_wrong = [&](Index first) {
+    return (target.z().middleRows(first, std::min(piece, target.rows - first)).array().abs() > 4 * kAlarm)
+        .any();
+  };
+  if (stage.role != Role::scan || stage.width() != heads * size || edges > kMostEdges || is_wrong(0)) return;
+  if (!is_wrong(piece) && (edges < 2 || !is_wrong(2 * piece))) return;
+  const auto rival_with = [&, start = rivals.history()[target.node].position,
+                           id = target.node](const std::vector<Matrix>& factors) {
+    Rival rival{
+        Cause::scale, state,
+        fmt::format("the state that a chunk of {} tokens hands on is off by a factor for each head", piece),
+        [=](Rival::Subject subject, const LaneView& lane, double) {
+          auto* read = reference::as<StateRead>(subject);
+          if (!read || read->segment.id != id || read->segment.position == start) return;
+          const Matrix& own = factors[(read->segment.position - start) / piece - 1];
+          read->value +=
+              own.col(0).asDiagonal() * read->value + own.col(1).asDiagonal() * lane.notes.at(lane.site);
+        }};
+    rival.watches = {state};
+    rival.piece = piece;
+    rival.loose = true;
+    return rival;
+  };
+  std::vector<Matrix> factors(edges, Matrix::Zero(heads, 2));
+  for (Index edge = 0; edge < edges; ++edge) {
+    const Matrix now = rivals.exactly(rival_with(factors));
+    std::array<Matrix, 2> slopes;
+    for (Index k = 0; k < 2; ++k) {
+      std::vector<Matrix> nudged = factors;
+      nudged[edge].col(k).setConstant(kNudge);
+      slopes[k] = (rivals.exactly(rival_with(nudged)) - now) / kNudge;
+    }
+    const Index first = (edge + 1) * piece, rows = std::min(piece, target.rows - first);
+    for (Index head = 0; head < heads; ++head) {
+      const auto own = [&](const reference::Block& x) -> Eigen::ArrayXXd {
+        return x.block(first, head * size, rows, size);
+      };
+      const Eigen::ArrayXXd a = own(slopes[0]), b = own(slopes[1]), left = own(target.engine()) - own(now);
+      // b less its part along a. The first chunk may have begun with nothing.
+      const double along = (a * b).sum() / a.square().sum();
+      const Eigen::ArrayXXd rest = b - along * a;
+      const double second =
+          rest.square().sum() > 1e-12 * a.square().sum() ? (rest * left).sum() / rest.square().sum() : 0;
+      const Eigen::RowVector2d found((a * left).sum() / a.square().sum() - along * second, second);
+      if (found.allFinite()) factors[edge].row(head) = found;
+    }
+  }
+  rivals.all.push_back(rival_with(factors));
+}
+
 // The state is stored as it was before the step's last `lost` tokens.
 void propose_early_store(Rivals& rivals, Site state, Index lost) {
   const Node& node = rivals.history()[rivals.target.node];
@@ -290,6 +348,7 @@ void propose_carries(Rivals& rivals, std::span<const Call> operations) {
     const bool decays = decay != operations.end() && rivals.stage(op.site).kind == StageKind::accumulated;
     for (const Index piece : pieces) {
       if (piece > 0) propose_reads_at_edges(rivals, op.site, piece);
+      if (decays && piece > 2 && rivals.is_in_target(decay->site)) propose_any_carry(rivals, op.site, piece);
       if (decays) propose_decays_of_carry(rivals, op.site, decay->site, piece);
       if (decays) propose_decays_at_edges(rivals, decay->site, piece);
       const Index lost = piece > 0 ? rows % piece : 1;

@@ -18,7 +18,7 @@ struct Lineage {
       for (const TensorId input : stage.inputs) {
         if (input.layer != id.layer) continue;
         const bool is_state = schema.at(input).is_state();
-        if (is_state ? c.evidence->has(node, input) : c.tapped.contains(input.stage)) {
+        if (is_state ? c.evidence->has(node, input) : c.has_every_row(input.stage)) {
           read.insert(input.stage);
         } else {
           open.push_back(input);
@@ -97,7 +97,17 @@ std::vector<Rival> further_rivals(const Case& whole, const NodeRows& target,
   Rivals rivals(whole, target);
   for (const Call& op : operations) {
     // What may be wrong with a value that is not traced may as well be wrong with how a traced one is read.
-    if (Matrix value = op.value; op.site.part == kAsRead) propose(rivals, op.site, Result{value, op.input});
+    if (Matrix value = op.value; op.site.part == kAsRead) {
+      const size_t first = rivals.all.size();
+      propose(rivals, op.site, Result{value, op.input});
+      // To a norm, a factor on its input is the same as another ε.
+      const bool is_normalised = std::ranges::any_of(operations, [&](const Call& later) {
+        return later.norm && std::ranges::equal(elements(later.input), elements(op.value));
+      });
+      if (is_normalised)
+        rivals.all.erase(
+            std::find_if(rivals.all.begin() + first, rivals.all.end(), std::mem_fn(&Rival::fitted)));
+    }
     if (op.norm) propose_other_norms(rivals, op);
     if (op.rotation && !op.rotation->frequencies.empty()) propose_other_rotations(rivals, op);
     propose_operands(rivals, op);
@@ -130,7 +140,7 @@ Survey survey(const Case& first_span, const Case& whole, const NodeRows& target,
     if (is_lazy && !site.part.empty()) return true;
     if (schema.order({id.layer, site.stage}) > schema.order(id)) return false;
     // The engine's value replaces a traced result, but a head map also steers the state.
-    return !site.part.empty() || !whole.tapped.contains(site.stage) ||
+    return !site.part.empty() || !whole.has_every_row(site.stage) ||
            std::holds_alternative<HeadMap*>(subject);
   };
   const auto visit = [&](Site site, Edits::Subject subject, const LaneView&) {

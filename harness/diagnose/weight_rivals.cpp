@@ -22,6 +22,7 @@ struct Holder {
   std::optional<Linear> linear;
   Parameters norm;
   Matrix parameters;
+  std::optional<reference::Rotation> rotation;
 };
 
 // Runs blocks without their products, to see which weights they use.
@@ -60,6 +61,8 @@ class Inventory : Untapped, reference::Edits, reference::Rounding {
     if (const auto* lookup = reference::as<reference::Lookup>(subject))
       add({layer_, site, Linear{lookup->table}});
     if (const auto* norm = reference::as<Normalisation>(subject)) add({layer_, site, {}, norm->weight});
+    if (const auto* rotation = reference::as<reference::Rotation>(subject))
+      add({layer_, site, {}, {}, {}, *rotation});
     if (const auto* result = reference::as<Result>(subject)) last_result_ = result->value;
   }
   // A small weight is offered to the edits as a result, and then rounded as a weight.
@@ -134,6 +137,21 @@ void propose_neighbours(Rivals& rivals, const Holder& own) {
   }
 }
 
+// Sliding and global layers often have a RoPE each.
+void propose_rope(Rivals& rivals, const Call& op, const Holder& other) {
+  const reference::Rotation &own = *op.rotation, &theirs = *other.rotation;
+  if (own.frequencies.size() != theirs.frequencies.size() || own.frequencies == theirs.frequencies) return;
+  const auto edit = [theirs](reference::Rotation& r) {
+    if (r.frequencies.size() != theirs.frequencies.size()) return;
+    r.frequencies = theirs.frequencies;
+    r.amplitude = theirs.amplitude;
+  };
+  const std::string what = fmt::format(" has the frequencies of layer {}", other.layer);
+  rivals.add<reference::Rotation>(Cause::rope_layout, op.site, describe(op.site) + what, edit);
+  if (rivals.is_first_untapped(op.site, Role::rotation))
+    rivals.add<reference::Rotation>(Cause::rope_layout, std::nullopt, "RoPE" + what, edit);
+}
+
 // Where neither result is traced, two weights that have changed places show together.
 void propose_swaps(Rivals& rivals, std::span<const Call> operations) {
   for (const Call& a : operations) {
@@ -173,6 +191,7 @@ void propose_other_weights(Rivals& rivals, std::span<const Call> operations) {
       const std::string message = fmt::format(
           "{} has the weight of {}{}", describe(op.site), describe(other.site),
           other.layer == layer || other.layer == kNoLayer ? "" : fmt::format(" of layer {}", other.layer));
+      if (op.rotation && other.rotation) propose_rope(rivals, op, other);
       if (op.linear && other.linear) propose_matrix(rivals, op, *other.linear, message);
       if (op.norm && !other.norm.empty() && other.norm.size() == op.norm->weight.size())
         propose_norm_weight(rivals, op.site, message, other.norm);

@@ -96,7 +96,7 @@ std::vector<Finding> divergences(const Evidence& evidence, const Judgement& judg
     });
     for (const int layer : layers) listed_as[{layer, c.id.stage}] = same - found.begin();
     if (same != found.end()) {
-      same->message += "; likewise, " + finding.message;
+      same->message += fmt::format("; {} too", name_of(c.id.stage));
       continue;
     }
     if (!layers.empty()) finding.layers = layers;

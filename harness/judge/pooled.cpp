@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numbers>
 #include <set>
 
 #include "harness/judge/lane.h"
@@ -64,7 +65,7 @@ bool is_pooled(const Case& c, const Check& check) {
   const Arithmetic& arithmetic = c.arithmetics.of(stage.id.stage);
   // A traced model does not say which of its numbers are constants, and those may be rounded.
   if (!check.engine || stage.is_state() || stage.source || evidence.model.is_lazy()) return false;
-  if (arithmetic.type != DType::bf16 || !is_plain(arithmetic)) return false;
+  if (arithmetic.type != DType::bf16 || !is_plain(arithmetic) || !c.window.last_only.empty()) return false;
   return std::ranges::all_of(stage.inputs, [&](TensorId id) {
     const StageInfo& input = evidence.schema.at(id);
     const Arithmetic& own = c.arithmetics.of(id.stage);
@@ -114,6 +115,12 @@ class Probe : public Rounding {
       decay->value = decay->value.array().pow(1 + kProbeStep);
     } else if (auto* norm = as<Normalisation>(subject); norm && first != is_scan) {
       norm->eps += kProbeStep * kProbeStep;
+    } else if (const auto* function = as<Activation>(subject)) {
+      function_ = {site, *function};
+      return false;
+    } else if (auto* result = as<Result>(subject); result && function_.first == site && !first && !is_scan) {
+      // How sharply the function bends.
+      result->value = evaluate(function_.second, (1 + kProbeStep) * result->input) / (1 + kProbeStep);
     } else {
       return false;
     }
@@ -123,6 +130,7 @@ class Probe : public Rounding {
   const Case& case_;
   int which_;
   std::set<Stage> lacking_;
+  std::pair<std::optional<Site>, Activation> function_;  // the latest
 };
 
 // An engine that really rounds, wherever one may. A value that hardly changes is rounded the same way in
@@ -180,12 +188,28 @@ Regression regress(const Matrix& values, const Check& check, const Matrix& direc
   }
   const double coefficient = pulls.sum() / weights.sum();
   if (!std::isfinite(coefficient)) return {};
+  // The experts are few, and their weights come from no weights of the model.
+  const double by_channel = check.stage->chosen > 0 ? HUGE_VAL : grouped_z(pulls, weights);
   return {coefficient, std::abs(coefficient) * std::sqrt(weights.sum() / static_cast<double>(touched)),
-          std::min(grouped_z(row_pulls, row_weights), grouped_z(pulls, weights))};
+          std::min(grouped_z(row_pulls, row_weights), by_channel)};
 }
 
-// The largest coefficient that an honest engine may have: twice what real rounding gives, or every constant
-// off by one rounding, or a truncating accumulator. It is infinite with quantised weights.
+// How far off a constant is if it is held in bf16, in any of the forms that kernels give it. Attention's
+// scale may be joined with log₂e, or be split between the queries and the keys.
+double error_as_held(double constant, Role role) {
+  const auto error = [](double x) {
+    double held = x;
+    round_to(DType::bf16, {&held, 1});
+    return std::abs(held / x - 1);
+  };
+  const double plain = std::max(error(constant), error(1 / constant));
+  if (role != Role::attention) return plain;
+  return std::max({plain, error(constant * std::numbers::log2e), 2 * error(std::sqrt(std::abs(constant)))});
+}
+
+// The largest coefficient that an honest engine may have. It is twice what real rounding gives, or what
+// rounded constants, a rounded rate of decay and a truncating accumulator do. It is infinite with quantised
+// weights.
 double honest_coefficient(const Case& c, const Check& check, const Matrix& direction, const Pool& pool) {
   const Stage stage = check.stage->id.stage;
   const double u = roundoff(DType::bf16).u;
@@ -200,9 +224,10 @@ double honest_coefficient(const Case& c, const Check& check, const Matrix& direc
                           .edit =
                               [&](Site site, Edits::Subject subject, const LaneView&) {
                                 if (site.stage != stage) return;
-                                if (auto* constant = as<Constant>(subject)) constant->value *= 1 + u;
+                                if (auto* constant = as<Constant>(subject))
+                                  constant->value *= 1 + error_as_held(constant->value, check.stage->role);
                                 if (auto* decay = as<Decay>(subject))
-                                  decay->value = decay->value.array().pow(1 + 2 * u);
+                                  decay->value = decay->value.array().pow(1 + u);
                                 if (auto* lookup = as<Lookup>(subject))
                                   is_quantised |= lookup->table.quantisation() != nullptr;
                                 auto* product = as<Product>(subject);
@@ -239,6 +264,10 @@ class PooledTest {
   std::optional<Leaning> along(const Check& check, const Matrix& direction, const char* what) const {
     for (const Pool& pool : pools_) {
       const Regression fit = regress(*check.engine, check, direction, pool);
+      if (fit.z > 4.5 && getenv("FDP"))
+        fprintf(stderr, "POOL %s %s z %.1f effect %.3f coef %.3g honest %.3g\n",
+                name_of(check.stage->id).c_str(), what, fit.z, fit.effect, fit.coefficient,
+                honest_coefficient(case_, check, direction, pool));  // DEBUG
       if (!(fit.z > kPooledAlarm && fit.effect >= kLeastEffect) ||
           !(std::abs(fit.coefficient) > honest_coefficient(case_, check, direction, pool)))
         continue;
