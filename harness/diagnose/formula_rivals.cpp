@@ -143,7 +143,7 @@ void propose_any_function(Rivals& rivals, const Call& op) {
       op.value.cols() != target.exact().cols() || op.value.size() < Curve::kRanges / 2 * Curve::kLeastEach ||
       !op.input.allFinite())
     return;
-  constexpr double kNudge = 1e-6;
+  static constexpr double kNudge = 1e-6;
   const Rival nudged{.site = op.site, .apply = [](Rival::Subject subject, const LaneView&, double) {
                        if (auto* result = reference::as<Result>(subject)) result->value.array() += kNudge;
                      }};
