@@ -123,6 +123,8 @@ class Bridge:
 
         def did(op: str, /, **fields: Any) -> None:
             self._unseen.discard(seq)
+            if "recomputed_from" in fields:
+                sink.recomputed(operator.index(fields.pop("recomputed_from")))
             sink.did(json.dumps({"op": op, "seq": seq, **fields}, default=as_json))
 
         self._unseen.add(seq)
