@@ -17,7 +17,10 @@ WIDE_ATTENTION = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim"
 WIDE_DELTA_NET = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 # By the end of a weight's name: the axis that grows with the heads.
 ATTENTION_AXES = {r"[qk]_(layer)?norm\.weight": 0}
-DELTA_NET_AXES = {r"linear_attn\.(in_proj_qkv|in_proj_z|conv1d|norm)\.weight": 0, r"attn\.out_proj\.weight": 1}
+DELTA_NET_AXES = {
+    r"linear_attn\.(in_proj_qkv|in_proj_z|conv1d|norm)\.weight": 0,
+    r"attn\.out_proj\.weight": 1,
+}
 
 
 def _widen(tensors, axes, factor):

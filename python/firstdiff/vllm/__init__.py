@@ -94,7 +94,7 @@ class VllmEngine:
         self._sessions.end(request.seq)
         request.did("reset")
         self._sessions.append(
-            request.seq, request.prompt, max_tokens=request.max_tokens, stop=request.stop, may_hit=True
+            request.seq, request.prompt, max_tokens=request.max_tokens, stop=request.stop, shares=True
         )
         output: list[int] = []
         for piece in self._sessions.run(most_tokens=_PROMPT_CHUNK):

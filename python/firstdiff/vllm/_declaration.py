@@ -1,5 +1,6 @@
 """What a loaded vLLM must be for the engine to read it, and the arithmetic that it then declares."""
 
+import platform
 import sys
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 
 from .._engine import EngineConfig, EngineInfo
 from .._errors import InputError
+from .._families import BUILTIN_TYPES
 from ._caches import Caches
 from ._loading import WHO, release
 from ._sessions import model_of
@@ -68,6 +70,21 @@ def require_supported(engine: Any, config: EngineConfig) -> None:
         raise InputError(f"the scenario has {config.sequences} sequences, and vLLM has room for {most}")
 
 
+def _truncated_stages(modules: list[Any]) -> list[str]:
+    """Without AVX512-BF16, vLLM's x86 kernels make bf16 by dropping the low bits (csrc/cpu/cpu_types_x86.hpp).
+
+    Mamba-2's state suffers the same. That is not declared, since its error grows with every token.
+    """
+    from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+
+    if platform.machine() != "x86_64" or torch.cpu._is_avx512_bf16_supported():
+        return []
+    attention = [module for module in modules if kind_of(module) == Mixer.ATTENTION]
+    methods = [getattr(getattr(x, "rotary_emb", None), "_forward_method", None) for x in attention]
+    has_kernel = any(getattr(x, "__func__", None) is RotaryEmbedding.forward_cpu for x in methods)
+    return ["attn"] * bool(attention) + ["q_rope", "k_rope"] * has_kernel
+
+
 def declaration(engine: Any, caches: Caches) -> EngineInfo:
     settings, modules = engine.model_config, list(decoder_of(model_of(engine)).modules())
     dtype = _NAMES[settings.dtype]
@@ -75,13 +92,15 @@ def declaration(engine: Any, caches: Caches) -> EngineInfo:
     precision |= {key: _NAMES[each] for key, each in caches.types.items()}
     if any(kind_of(module) == Mixer.MAMBA2 for module in modules):
         precision["chunk"] = settings.get_mamba_chunk_size()
+    device = next(model_of(engine).parameters()).device
+    if device.type == "cpu" and dtype == "bf16" and settings.hf_text_config.model_type in BUILTIN_TYPES:
+        precision["stages"] = {stage: {"rounding": "truncating"} for stage in _truncated_stages(modules)}
     # vLLM picks LongRoPE's factors once, by max_model_len.
     is_long = {module.use_long_rope for module in modules if hasattr(module, "use_long_rope")}
     if caches.unread:
         print(
             f"firstdiff: {WHO} cannot read the states of {', '.join(sorted(caches.unread))}", file=sys.stderr
         )
-    device = next(model_of(engine).parameters()).device
     return EngineInfo(
         name=", ".join([f"vLLM {release()}", *sorted(caches.back_ends)]),
         gpu=None if device.type == "cpu" else torch.get_device_module(device).get_device_name(device),

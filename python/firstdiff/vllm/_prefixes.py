@@ -34,13 +34,17 @@ class Prefixes:
         """What takes an empty sequence to the states that a hit on `prefix` must give.
 
         If each of its tokens has been run exactly once, those are the very states of that run. Otherwise
-        vLLM may rightly take blocks from runs that rounded differently, and all that can be asked is that
-        they are the states of these tokens.
+        vLLM may rightly take blocks from runs that rounded differently. They are then judged as those of
+        a rollback that runs every token again.
         """
         ends = [_shared(each.tokens, prefix) for each in self._passes]
-        sources = [n for n, each in enumerate(self._passes) if ends[n] > each.start]
-        covered = sum(ends[n] - self._passes[n].start for n in sources)
-        if covered == len(prefix) and ends[last := sources[-1]] == covered and self._passes[last].is_saved:
-            surplus = len(self._passes[last].tokens) - len(prefix)
-            return [("restore", {"snapshot": last})] + [("rollback", {"count": surplus})] * (surplus > 0)
+        is_unique = sum(
+            max(0, end - each.start) for end, each in zip(ends, self._passes, strict=True)
+        ) == len(prefix)
+        for number, each in enumerate(self._passes):
+            surplus = len(each.tokens) - len(prefix)
+            if each.is_saved and ends[number] == len(prefix) and (is_unique or surplus):
+                rollback = {"count": surplus} | ({} if is_unique else {"recomputed_from": 0})
+                return [("restore", {"snapshot": number})] + [("rollback", rollback)] * (surplus > 0)
+        # No generate has run these tokens and gone on. Wrong states still diverge in a pass without taps.
         return [("eval", {"tokens": prefix})]

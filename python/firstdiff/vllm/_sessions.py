@@ -74,9 +74,9 @@ class Sessions:
         *,
         max_tokens: int = 1,
         stop: Sequence[int] = (),
-        may_hit: bool = False,
+        shares: bool = False,
     ) -> None:
-        """Queues tokens for `run`. Unless `may_hit`, none is taken from the prefix cache."""
+        """Queues tokens for `run`. A new sequence `shares` the prefix cache with others, or does not."""
         from vllm import SamplingParams
 
         name = self._ids.setdefault(seq, f"firstdiff-{seq}-{uuid.uuid4().hex}")
@@ -87,9 +87,10 @@ class Sessions:
             stop_token_ids=list(stop),
             ignore_eos=True,
             detokenize=False,
-            skip_reading_prefix_cache=not may_hit,
         )
         prompt = {"type": "token", "prompt_token_ids": list(tokens)}
+        if not shares:
+            prompt["cache_salt"] = name
         request = self._engine.input_processor.process_inputs(
             name, prompt, sampling, ("generate",), resumable=True
         )
