@@ -16,6 +16,7 @@ from ._report import (
     WrongWeight,
 )
 from ._scenario import Scenario
+from .importers import import_dump
 
 if TYPE_CHECKING or importlib.util.find_spec("._native", __name__):
     from ._jobs import (
@@ -63,6 +64,7 @@ __all__ = [
     "WrongWeight",
     "check",
     "diff",
+    "import_dump",
     "make_model",
     "make_model_like",
     "models",

@@ -6,6 +6,7 @@ import signal
 import sys
 import traceback
 
+from . import importers
 from ._errors import InputError
 
 try:
@@ -33,6 +34,8 @@ def _refuse(message: str) -> int:
 def main() -> int:
     signal.signal(signal.SIGTERM, _terminate)
     try:
+        if sys.argv[1:2] == ["import"]:
+            return importers.main(sys.argv[2:])
         # C++ prints the report. What a reference model prints must not end up in it.
         with contextlib.redirect_stdout(sys.stderr):
             return _native.main([os.fsencode(word) for word in ["firstdiff", *sys.argv[1:]]], CommandHost())
