@@ -124,7 +124,7 @@ def _settings(folder: Path) -> dict[str, Any]:
     return dict(settings)
 
 
-def _import_vllm() -> None:
+def import_vllm() -> None:
     """vLLM reads some of its variables when it is imported, and others at any time, so they stay set."""
     os.environ.update(_DEFAULTS | {key: os.environ[key] for key in _DEFAULTS if key in os.environ})
     os.environ.update(_ENVIRONMENT)
@@ -194,7 +194,7 @@ def loaded(config: EngineConfig) -> Any:
     """A vllm.LLMEngine. The last one is used again if it has the same files and settings, and enough room."""
     global _loaded
     arguments, settings = _arguments(config.options), _settings(config.model)
-    _import_vllm()
+    import_vllm()
     stats = {path: path.stat() for path in config.model.resolve().iterdir() if path.is_file()}
     files = {path: (stat.st_ino, stat.st_size, stat.st_ctime_ns) for path, stat in stats.items()}
     room = max(_LEAST_CONTEXT, config.context + 2), max(_LEAST_SEQUENCES, config.sequences)
