@@ -3,7 +3,9 @@
 import functools
 import importlib.util
 import os
+import shutil
 import socket
+from types import SimpleNamespace
 
 import pytest
 from support import FULL, place
@@ -19,15 +21,21 @@ import torch
 import vllm_models
 
 from firstdiff.vllm import VllmEngine, unload
+from firstdiff.vllm._caches import _keys_and_values
 from firstdiff.vllm._loading import import_vllm
 
 # vLLM picks its kernels by these. Every x86 machine then tests the same ones, those for AVX2.
 for feature in ("avx512", "avx512_bf16", "amx_tile"):
     setattr(torch.cpu, f"_is_{feature}_supported", lambda: False)
 
+# Runs the second model runner, which GPUs use, with its Triton kernels in Triton's interpreter.
+TRITON = "FIRSTDIFF_VLLM_TRITON" in os.environ
 SMALL = {"kv_cache_memory_bytes": str(1 << 25)}
 # Each avoids a fault of vLLM that docs/vllm.md describes, and that a test below shows.
-AVOIDING = {"granitemoehybrid": {"mamba_ssm_cache_dtype": "float32"}, "lfm2": {"custom_ops": "-rotary_embedding"}}
+AVOIDING = {
+    "granitemoehybrid": {"mamba_ssm_cache_dtype": "float32"},
+    "lfm2": {"custom_ops": "-rotary_embedding"},
+}
 SAMPLE = ["basic", "split-prefill", "slot-reuse", "ragged-batch", "generate-stop-token", "taps-off"]
 PROMPT = [(7 * i * i + 3 * i) % 251 for i in range(140)]
 
@@ -47,7 +55,13 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module", autouse=True)
 def started():
-    import_vllm()
+    with pytest.MonkeyPatch.context() as patch:
+        if TRITON:  # vLLM's CPU build leaves Triton alone unless that has a back end by this name.
+            os.environ.update(TRITON_INTERPRET="1", VLLM_USE_V2_MODEL_RUNNER="1")
+            idle = SimpleNamespace(driver=SimpleNamespace(is_active=lambda: False))
+            patch.setitem(importlib.import_module("triton.backends").backends, "cpu", idle)
+        import_vllm()
+        assert importlib.import_module("vllm.triton_utils").HAS_TRITON == TRITON
     with pytest.MonkeyPatch.context() as patch:
         # vLLM would import itself again in another process, to inspect each architecture.
         patch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda function: function())
@@ -56,26 +70,30 @@ def started():
 
 
 def run(folder, scenario="basic", precision="bf16", **options):
-    return firstdiff.run(folder, "vllm", scenario=scenario, precision=precision, engine_options=SMALL | options)
+    return firstdiff.run(
+        folder, "vllm", scenario=scenario, precision=precision, engine_options=SMALL | options
+    )
 
+
+def stages(report):
+    return {(tensor.layer, tensor.stage) for tensor in report.tensors}
 
 
 @pytest.mark.parametrize("name", ["gemma3", "granitemoehybrid", "lfm2", "qwen3_5", "llama"])
 def test_a_clean_vllm_passes_with_every_stage(model, name):
     options = AVOIDING.get(name, {})
-    for scenario in ["all" if FULL else SAMPLE[0], *SAMPLE[1:], shared_prefixes()]:
+    for scenario in [*(["all"] if FULL else SAMPLE), shared_prefixes()]:
         run(model(name), scenario, **options).assert_passed()
-    seen = {(tensor.layer, tensor.stage) for tensor in run(model(name), **options).tensors}
-    every = firstdiff.run(model(name), "reference").tensors
-    assert seen == {(tensor.layer, tensor.stage) for tensor in every}
+    assert stages(run(model(name), **options)) == stages(firstdiff.run(model(name), "reference"))
 
 
 def test_prompts_are_chunked_and_hit_the_prefix_cache(model, tmp_path):
     scenario = firstdiff.Scenario().generate(PROMPT, 1).generate(PROMPT[:133], 1)
-    trace = firstdiff.record(model("llama"), "vllm", scenario=scenario, engine_options=SMALL, out=tmp_path / "t.h5")
-    done = [event["did"] for event in trace.events]
-    assert [len(op["tokens"]) for op in done if op["op"] == "eval"] == [90, 50, 5]
-    assert [op["count"] for op in done if op["op"] == "rollback"] == [12]
+    trace = firstdiff.record(
+        model("llama"), "vllm", scenario=scenario, engine_options=SMALL, out=tmp_path / "t.h5"
+    )
+    assert [len(op["tokens"]) for op in trace.events if op["op"] == "eval"] == [90, 50, 5]
+    assert [op["count"] for op in trace.events if op["op"] == "rollback"] == [12]
 
 
 def test_a_cache_write_to_the_wrong_slot_is_found(model, monkeypatch):
@@ -125,6 +143,27 @@ def test_a_cache_of_unknown_layout_is_left_out(model, monkeypatch, capsys):
     assert "cannot read the states of CPU_ATTN/vec" in capsys.readouterr().err
 
 
+@pytest.mark.skipif(not TRITON, reason="FIRSTDIFF_VLLM_TRITON is not set")
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 2, 1, 3)])
+def test_the_layout_of_a_gpu_is_read_as_its_kernel_writes_it(monkeypatch, axes):
+    """Each of the scheduler's blocks of 32 is two of the kernel's."""
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    cache = torch.zeros([(8, 2, 16, 64)[axis] for axis in axes], dtype=torch.float16).permute(axes)
+    blocks, (keys, values), one = [3, 1], torch.randn(2, 40, 2, 32).half(), torch.ones(1)
+    slots = torch.tensor([blocks[position // 32] * 32 + position % 32 for position in range(40)])
+    settings = {"attn_type": "decoder", "head_size": 32, "kv_cache_dtype": "auto"}
+    writer = SimpleNamespace(_is_per_token_head_quant=False, **settings)
+    layer = SimpleNamespace(
+        _k_scale=one, _v_scale=one, kv_cache=cache, get_attn_backend=TritonAttentionBackend
+    )
+    TritonAttentionImpl.do_kv_cache_update(writer, layer, keys, values, cache, slots)
+    read = _keys_and_values(layer, blocks, 32, 40)
+    assert torch.equal(read["k_cache"], keys)
+    assert torch.equal(read["v_cache"], values)
+
+
 def test_vllm_is_kept_off_the_network():
     from vllm.usage.usage_lib import is_usage_stats_enabled
     from vllm.utils.network_utils import get_ip
@@ -147,13 +186,30 @@ def test_a_chunk_that_starts_from_no_state_is_found(model, monkeypatch):
 
 def test_a_cached_state_that_is_not_copied_is_found(model, monkeypatch):
     monkeypatch.setattr("vllm.v1.worker.mamba_utils.do_mamba_copy_block", lambda *_: None)
-    first = run(model("qwen3_5"), shared_prefixes()).first
-    assert (first.step, first.layer, first.stage) == (0, 0, "conv")
+    report = run(model("granitemoehybrid"), "generate-long-prefix", **AVOIDING["granitemoehybrid"])
+    assert place(report) == (0, 0, "conv", "state_not_read")
+
+
+def test_a_hit_within_a_block_is_judged(model, monkeypatch):
+    """This model's blocks are longer than the prompts, so only finer hits reach its cached states."""
+    scenario = firstdiff.Scenario().generate(PROMPT[:70], 2).generate([*PROMPT[:66], 1, 2], 2)
+    run(model("qwen3_5"), scenario, prefix_match_unit="32").assert_passed()
+    monkeypatch.setattr("vllm.v1.worker.gpu_model_runner.copy_kv_cache_blocks_inplace", lambda *_: None)
+    assert place(run(model("qwen3_5"), scenario, prefix_match_unit="32"))[:3] == (1, 0, "conv_state")
 
 
 def test_the_faults_of_vllm_are_found(model):
     assert place(run(model("lfm2")))[:3] == (0, 2, "q_rope")
     assert place(run(model("granitemoehybrid")))[1:3] == (0, "recurrent_state")
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3", "llama"] if FULL else ["gemma3"])
+def test_a_model_that_vllm_takes_from_transformers_has_every_stage(model, name):
+    """Later releases run Llama so by default."""
+    run(model(name), "ragged-batch", model_impl="transformers").assert_passed()
+    report = run(model(name), model_impl="transformers")
+    report.assert_passed()
+    assert stages(report) == stages(firstdiff.run(model(name), "reference"))
 
 
 def test_a_cache_that_is_too_small_is_no_verdict(model):
@@ -164,6 +220,7 @@ def test_a_cache_that_is_too_small_is_no_verdict(model):
 
 def test_a_model_that_has_changed_is_loaded_again(tmp_path):
     for seed in (0, 1):
+        shutil.rmtree(tmp_path)
         run(firstdiff.make_model("tiny:llama", tmp_path, seed=seed), precision="f32").assert_passed()
 
 
@@ -171,7 +228,9 @@ def test_an_llm_of_ones_own(model):
     import vllm
 
     unload()
-    llm = vllm.LLM(str(model("llama")), dtype="half", enforce_eager=True, max_model_len=64, kv_cache_memory_bytes=1 << 25)
+    llm = vllm.LLM(
+        str(model("llama")), dtype="half", enforce_eager=True, max_model_len=64, kv_cache_memory_bytes=1 << 25
+    )
     try:
         firstdiff.run(model("llama"), lambda config: VllmEngine(config, llm), precision="f16").assert_passed()
         with pytest.raises(firstdiff.InputError, match="needs a max_model_len of"):

@@ -12,13 +12,11 @@ from safetensors.numpy import load_file, save_file
 
 import firstdiff
 
-# Half as many attention heads, twice as wide, leave the matrices as they are.
-WIDE_ATTENTION = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
 WIDE_DELTA_NET = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 # By the end of a weight's name: the axis that grows with the heads.
 ATTENTION_AXES = {r"[qk]_(layer)?norm\.weight": 0}
 DELTA_NET_AXES = {
-    r"linear_attn\.(in_proj_qkv|in_proj_z|conv1d|norm)\.weight": 0,
+    r"linear_attn\.(in_proj_qkvz?|in_proj_z|conv1d|norm)\.weight": 0,
     r"attn\.out_proj\.weight": 1,
 }
 
@@ -37,12 +35,14 @@ def make(preset, folder):
     whole = json.loads((folder / "config.json").read_text())
     config = whole.get("text_config", whole)
     tensors = load_file(folder / "model.safetensors")
-    if config.get("head_dim", 16) == 16 and config.get("num_key_value_heads") == 2:
-        config |= WIDE_ATTENTION
+    if config.get("head_dim", 16) == 16 and config["num_key_value_heads"] % 2 == 0:
+        # Half as many heads, twice as wide, leave the matrices as they are.
+        config |= {key: config[key] // 2 for key in ("num_attention_heads", "num_key_value_heads")}
+        config["head_dim"] = 32
         _widen(tensors, ATTENTION_AXES, 2)
-    if config.get("linear_key_head_dim") == 16:
+    if "linear_key_head_dim" in config:
+        _widen(tensors, DELTA_NET_AXES, 64 // config["linear_key_head_dim"])
         config |= WIDE_DELTA_NET
-        _widen(tensors, DELTA_NET_AXES, 4)
     if "conv_L_cache" in config:  # Released configs have this key, and only vLLM reads it.
         config["conv_dim"] = config["hidden_size"]
     tensors = {name: x.copy() for name, x in tensors.items()}

@@ -134,9 +134,7 @@ class _Tree:
                 ):
                     raise InputError(f"{self.file}: its positions do not count up, as in packed sequences")
                 return [rows[row % len(rows)][0] for row in range(len(self.tokens))]
-        has_cache = any(
-            self._keywords.get(key, "None") != "None" for key in _CACHES
-        )
+        has_cache = any(self._keywords.get(key, "None") != "None" for key in _CACHES)
         return None if has_cache else [0] * len(self.tokens)
 
     def _named(self) -> Iterator[tuple[str, Any]]:

@@ -64,6 +64,7 @@ _OPTIONS: dict[str, Callable[[str], Any]] = {
     "mamba_ssm_cache_dtype": str,
     "max_model_len": _count,
     "max_num_batched_tokens": _count,
+    "model_impl": str,
     "prefix_match_unit": _count,
     "trust_remote_code": _switch,
 }
@@ -109,8 +110,8 @@ def _arguments(options: Mapping[str, str]) -> dict[str, Any]:
 
 def _settings(folder: Path) -> dict[str, Any]:
     """Those of the text model."""
-    if not folder.is_dir():
-        raise InputError(f"{folder}: {WHO} takes a Hugging Face folder, not a file")
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{folder}: {WHO} takes a Hugging Face folder, with a config.json")
     try:
         settings = json.loads((folder / "config.json").read_bytes())
         settings = {**settings, **(settings.get("text_config") or {})}

@@ -15,7 +15,8 @@ from .._taps.watch import Arrange, Watch, call_engine, observed, replaced
 # vLLM's code for these types has been run beside the reference, so its modules are known to mean what their
 # names say. Any other type shows only its residual stream and its logits.
 _CHECKED = """
-    gemma2 gemma3_text granite granitemoehybrid lfm2 llama mistral qwen2 qwen3 qwen3_5_text
+    gemma2 gemma3_text glm4 granite granitemoe granitemoehybrid lfm2 llama mistral mixtral qwen2 qwen3
+    qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next
 """
 _BEFORE_MIXER = ("input_layernorm", "operator_norm")
 _BEFORE_MLP = ("pre_feedforward_layernorm", "ffn_norm", "post_attention_layernorm")
@@ -46,7 +47,14 @@ def decoder_of(model: Any) -> Any:
     return next((x for x in text.modules() if isinstance(child(x, "layers"), torch.nn.ModuleList)), None)
 
 
+def _is_of_transformers(decoder: Any) -> bool:
+    """vLLM runs some types by transformers' code, with its own attention, projections and norms put in."""
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(decoder).__mro__)
+
+
 class _Watch(Watch):
+    """Its `source` is the decoder."""
+
     def _begin(self, *_: Any) -> None:
         """It serves a single pass, so there is nothing to forget."""
 
@@ -104,12 +112,17 @@ def _tap_attention(watch: _Watch, mixer: Any, on_cpu: bool) -> None:
         watch.send("q_rope", q)
         watch.send("k_rope", k)
 
+    def normed(stage: str, result: Any, x: Any, *_: Any) -> None:
+        has_heads_first = x.dim() == 4 and x.stride(1) < x.stride(2)
+        watch.send(stage, result.transpose(1, 2) if has_heads_first else result)
+
     q, k, v = mixer.qkv_proj.output_sizes
     watch.parts(mixer.qkv_proj, q_proj=q, k_proj=k, v_proj=v)
-    watch.outputs(mixer, q_norm="q_norm", k_norm="k_norm", q_layernorm="q_norm", k_layernorm="k_norm")
-    if child(mixer, "rotary_emb") is not None:
-        watch.before(mixer.attn, rotated)
-    watch.output(mixer.attn, "attn")
+    watch.after(child(mixer, "q_norm", "q_layernorm"), functools.partial(normed, "q_norm"))
+    watch.after(child(mixer, "k_norm", "k_layernorm"), functools.partial(normed, "k_norm"))
+    rotates = child(watch.source if _is_of_transformers(watch.source) else mixer, "rotary_emb") is not None
+    # transformers' models call this method directly, which hooks would miss.
+    watch.call(mixer, mixer.attn, "forward", rotated if rotates else None, watch.sender("attn"))
     if getattr(mixer, "attn_output_gate", False):
         watch.input(mixer.o_proj, "attn_gated")
 
@@ -182,7 +195,8 @@ def tapping(model: Any, model_type: str, found: dict[str, Any], *, activations: 
     """Within the block, one pass puts copies of its tensors in `found`. The model is left as it was."""
 
     def keep(name: str, x: torch.Tensor, arrange: Arrange | None = None) -> None:
-        found[name] = x.to("cpu", copy=True)  # vLLM overwrites many of them in place.
+        rows = x[0] if has_batch_axis and x.dim() > 2 else x
+        found[name] = rows.to("cpu", copy=True)  # vLLM overwrites many of them in place.
 
     def keep_in_layer(number: int, stage: str, x: torch.Tensor, arrange: Arrange | None = None) -> None:
         keep(f"layers.{number}.{stage}", x)
@@ -192,17 +206,18 @@ def tapping(model: Any, model_type: str, found: dict[str, Any], *, activations: 
         keep(f"layers.{number - 1}.output" if number else "embed", x)
 
     decoder = decoder_of(model)
+    has_batch_axis = _is_of_transformers(decoder)
     on_cpu = next(decoder.parameters()).device.type == "cpu"
     with contextlib.ExitStack() as undo:
         watch_logits = functools.partial(observed, before=None, after=lambda x, *_: keep("logits", x))
         undo.enter_context(replaced(model, "compute_logits", watch_logits))
         for number, layer in enumerate(decoder.layers if activations else ()):
-            watch = _Watch(layer, None, functools.partial(keep_in_layer, number), undo)  # type: ignore[arg-type]
+            watch = _Watch(layer, decoder, functools.partial(keep_in_layer, number), undo)  # type: ignore[arg-type]
             watch.stream(child(layer, *_BEFORE_MIXER), functools.partial(keep_stream, number))
             if shows_stages(model_type):
                 _tap_inside(watch, on_cpu)
         if activations:
-            watch = _Watch(decoder, None, keep, undo)  # type: ignore[arg-type]
+            watch = _Watch(decoder, decoder, keep, undo)  # type: ignore[arg-type]
             watch.stream(child(decoder, *_FINAL), functools.partial(keep_stream, len(decoder.layers)))
             watch.output(child(decoder, *_FINAL), "final_norm")
         yield
