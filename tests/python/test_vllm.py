@@ -164,11 +164,19 @@ def test_the_layout_of_a_gpu_is_read_as_its_kernel_writes_it(monkeypatch, axes):
     assert torch.equal(read["v_cache"], values)
 
 
-def test_vllm_is_kept_off_the_network():
-    from vllm.usage.usage_lib import is_usage_stats_enabled
+def test_vllm_is_kept_off_the_network(model, monkeypatch):
+    from vllm.usage import usage_lib
     from vllm.utils.network_utils import get_ip
 
-    assert (is_usage_stats_enabled(), get_ip()) == (False, "127.0.0.1")
+    unload()
+    for name in ("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "VLLM_HOST_IP"):
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(usage_lib, "_USAGE_STATS_ENABLED", True)  # as after a vLLM of the user's own
+    # Should the engine fail in this, nothing is sent even so.
+    monkeypatch.setattr(usage_lib.UsageMessage, "report_usage", lambda *_, **__: pytest.fail("it reports"))
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it connects"))
+    run(model("llama")).assert_passed()
+    assert (usage_lib.is_usage_stats_enabled(), get_ip()) == (False, "127.0.0.1")
 
 
 def test_a_chunk_that_starts_from_no_state_is_found(model, monkeypatch):

@@ -1,4 +1,4 @@
-"""What every format is read into: forward passes of unnamed sequences. This names them, and writes the dump."""
+"""Every format is read as forward passes of unnamed sequences. This names those, and writes the dump."""
 
 import re
 from collections.abc import Callable

@@ -196,7 +196,7 @@ def _files(folder: Path) -> list[Path]:
 
 
 def _partial_sums(first_files: list[Path], tokens: int) -> dict[str, str]:
-    """A projection's result is taken before the all-reduce in some releases and models, and after in others."""
+    """A projection returns before the all-reduce in some releases and models, and after it in others."""
     first, *others = (_stages(file, tokens) for file in first_files)
     return {
         name: "sum"

@@ -152,7 +152,7 @@ class _Tree:
             if norm := self._nodes.get(f"{decoder}.{name}"):  # Pruning keeps the last layer.
                 yield f"layers.{layers[-1][2]}.output", _argument(norm, "hidden_states")
                 yield "final_norm", norm.get("outputs")
-        # The model's own result is saved, and then pruned from the tree. Its head's may lack a scale or a cap.
+        # The model's result is saved, and then pruned from the tree. Its head's may lack a scale or a cap.
         logits = f"{self._root['module_path']}_outputs_logits.safetensors"
         if (self.file.parent / logits).exists():
             yield "logits", {"shape": None, "value": logits}

@@ -31,7 +31,7 @@ def keys_by_channel(blocks: torch.Tensor) -> Sequence[torch.Tensor]:
 
 
 def amx_tiles(blocks: torch.Tensor) -> Sequence[torch.Tensor]:
-    """Keys are in tiles of 16 slots, by pairs of channels; values in tiles of 16 channels, by pairs of slots."""
+    """A tile has the keys of 16 slots by pairs of channels, or 16 channels of values by pairs of slots."""
     (keys, values), slots = _halves(blocks), blocks.shape[2]
     keys = keys.unflatten(2, (slots // 16, -1, 16, 2)).transpose(3, 4)
     values = values.unflatten(2, (-1, slots // 2, 16, 2)).permute(0, 1, 3, 5, 2, 4)

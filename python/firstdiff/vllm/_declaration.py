@@ -19,10 +19,10 @@ _NAMES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
 
 def _unsupported_setting(engine: Any) -> str | None:
     config = engine.vllm_config
+    is_f32, on_cpu = config.model_config.dtype == torch.float32, config.device_config.device_type == "cpu"
+    is_here = hasattr(engine.engine_core, "engine_core")
     found = {
-        "a vLLM in another process; set VLLM_ENABLE_V1_MULTIPROCESSING=0": not hasattr(
-            engine.engine_core, "engine_core"
-        ),
+        "a vLLM in another process; set VLLM_ENABLE_V1_MULTIPROCESSING=0": not is_here,
         "tensor, pipeline or data parallelism": config.parallel_config.world_size_across_dp > 1,
         "compiled or captured graphs; pass enforce_eager=True": not config.model_config.enforce_eager,
         "async scheduling; pass async_scheduling=False": config.scheduler_config.async_scheduling,
@@ -30,9 +30,7 @@ def _unsupported_setting(engine: Any) -> str | None:
         "LoRA": config.lora_config,
         "quantised weights": config.quant_config,
         "a quantised cache": config.cache_config.cache_dtype not in ("auto", "bfloat16", "float16"),
-        "f32 on a GPU, where vLLM's Triton kernels multiply in TF32": config.model_config.dtype
-        == torch.float32
-        and config.device_config.device_type != "cpu",
+        "f32 on a GPU, where Triton's kernels may multiply in TF32": is_f32 and not on_cpu,
     }
     return next((what for what, is_so in found.items() if is_so), None)
 
@@ -64,14 +62,14 @@ def require_supported(engine: Any, config: EngineConfig) -> None:
                 raise InputError(f"{config.model}: on a CPU, vLLM takes {limit}")
     if config.context >= settings.max_model_len:
         raise InputError(
-            f"the scenario needs a max_model_len of {config.context + 1}, and vLLM has {settings.max_model_len}"
+            f"the scenario needs a max_model_len of {config.context + 1}, not {settings.max_model_len}"
         )
     if config.sequences > (most := engine.vllm_config.scheduler_config.max_num_seqs):
         raise InputError(f"the scenario has {config.sequences} sequences, and vLLM has room for {most}")
 
 
 def _truncated_stages(modules: list[Any]) -> list[str]:
-    """Without AVX512-BF16, vLLM's x86 kernels make bf16 by dropping the low bits (csrc/cpu/cpu_types_x86.hpp).
+    """Without AVX512-BF16, vLLM's x86 kernels make bf16 by dropping the low bits (cpu_types_x86.hpp).
 
     Mamba-2's state suffers the same. That is not declared, since its error grows with every token.
     """

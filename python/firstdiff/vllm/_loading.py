@@ -153,9 +153,16 @@ def _keeping_preload() -> Iterator[None]:
 
 
 def _start(config: EngineConfig, longest: int, arguments: dict[str, Any]) -> Any:
-    from vllm import EngineArgs, LLMEngine
+    from vllm import EngineArgs, LLMEngine, envs
     from vllm.distributed import cleanup_dist_env_and_memory
     from vllm.platforms import current_platform
+    from vllm.usage import usage_lib
+
+    # A vLLM that ran earlier in this process has left its own settings in these two caches.
+    envs.disable_envs_cache()
+    usage_lib._USAGE_STATS_ENABLED = None
+    if usage_lib.is_usage_stats_enabled():
+        raise InputError(f"{WHO} cannot switch off the usage reports of vLLM {release()}")
 
     usual: dict[str, Any] = {
         # A request needs room for the token that it samples.

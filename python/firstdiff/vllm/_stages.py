@@ -1,4 +1,4 @@
-"""Catches the stages of a forward pass in vLLM's modules. Each tensor has the rows of the whole packed batch."""
+"""Catches the stages of a forward pass in vLLM's modules. Each has the rows of the whole packed batch."""
 
 import contextlib
 import enum
@@ -212,7 +212,7 @@ def tapping(model: Any, model_type: str, found: dict[str, Any], *, activations: 
         watch_logits = functools.partial(observed, before=None, after=lambda x, *_: keep("logits", x))
         undo.enter_context(replaced(model, "compute_logits", watch_logits))
         for number, layer in enumerate(decoder.layers if activations else ()):
-            watch = _Watch(layer, decoder, functools.partial(keep_in_layer, number), undo)  # type: ignore[arg-type]
+            watch = _Watch(layer, decoder, functools.partial(keep_in_layer, number), undo)
             watch.stream(child(layer, *_BEFORE_MIXER), functools.partial(keep_stream, number))
             if shows_stages(model_type):
                 _tap_inside(watch, on_cpu)
