@@ -94,7 +94,7 @@ def _tensors_of(module: Any) -> Sequence[torch.Tensor]:
 
 
 class Caches:
-    def __init__(self, vllm_config: Any, kv_cache_config: Any, model: Any) -> None:
+    def __init__(self, vllm_config: Any, scheduler: Any, model: Any) -> None:
         self.back_ends: set[str] = set()
         self.unread: set[str] = set()  # the back ends and kinds of layer whose states are left out
         self.types: dict[str, torch.dtype] = {}  # by the key that declares each
@@ -102,20 +102,21 @@ class Caches:
         self._modules: list[Any] = []
         is_shown = shows_stages(vllm_config.model_config.hf_text_config.model_type)
         numbers = {id(x): n for n, layer in enumerate(decoder_of(model).layers) for x in layer.modules()}
-        for index, group in enumerate(kv_cache_config.kv_cache_groups):
+        managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+        for index, group in enumerate(scheduler.kv_cache_config.kv_cache_groups):
             for name in group.layer_names:
                 module = vllm_config.compilation_config.static_forward_context[name]
                 self._modules.append(module)
                 read = self._reader(module)
                 if read and is_shown:
-                    size = group.kv_cache_spec.block_size
+                    size = managers[index].block_size
                     self._layers.append(_Layer(numbers[id(module)], module, index, size, read))
 
     def _reader(self, module: Any) -> Callable[..., dict[str, Any]] | None:
         cache = module.kv_cache
         if not isinstance(cache, torch.Tensor):
             self.types |= zip(("conv_state", "recurrent_state"), (x.dtype for x in cache), strict=False)
-            if kind_of(module) in (Mixer.DELTA_NET, Mixer.MAMBA2, Mixer.SHORT_CONV):
+            if kind_of(module) in (Mixer.DELTA_NET, Mixer.MAMBA2, Mixer.SHORT_CONV) and len(cache) <= 2:
                 return _recurrent_states
             self.unread.add(type(module).__name__)
             return None
@@ -140,7 +141,7 @@ class Caches:
 
     @torch.inference_mode()  # type: ignore[untyped-decorator]
     def clear(self) -> None:
-        """Leaves every block as it was when vLLM started."""
+        """Zeroes every block. Layers of different groups are views of the same memory."""
         tensors = [x for module in self._modules for x in _tensors_of(module)]
-        for storage in {x.untyped_storage().data_ptr(): x.untyped_storage() for x in tensors}.values():
-            storage.fill_(0)
+        for x in {(x.data_ptr(), x.dtype, x.shape): x for x in tensors}.values():
+            x.zero_()

@@ -21,6 +21,8 @@ def _unsupported_setting(engine: Any) -> str | None:
     config = engine.vllm_config
     is_f32, on_cpu = config.model_config.dtype == torch.float32, config.device_config.device_type == "cpu"
     is_here = hasattr(engine.engine_core, "engine_core")
+    cache = config.cache_config
+    types = {cache.cache_dtype, cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype}
     found = {
         "a vLLM in another process; set VLLM_ENABLE_V1_MULTIPROCESSING=0": not is_here,
         "tensor, pipeline or data parallelism": config.parallel_config.world_size_across_dp > 1,
@@ -29,7 +31,8 @@ def _unsupported_setting(engine: Any) -> str | None:
         "speculative decoding": config.speculative_config,
         "LoRA": config.lora_config,
         "quantised weights": config.quant_config,
-        "a quantised cache": config.cache_config.cache_dtype not in ("auto", "bfloat16", "float16"),
+        "a quantised cache": not types <= {"auto", "bfloat16", "float16", "float32"},
+        "recurrent states that are replayed": getattr(cache, "use_replayssm", False),
         "f32 on a GPU, where Triton's kernels may multiply in TF32": is_f32 and not on_cpu,
     }
     return next((what for what, is_so in found.items() if is_so), None)

@@ -64,7 +64,7 @@ class Sessions:
         # So that no scenario depends on those before it.
         engine.engine_core.abort_requests(list(self._scheduler.requests))
         engine.reset_prefix_cache()
-        self.caches = Caches(engine.vllm_config, self._scheduler.kv_cache_config, self._model)
+        self.caches = Caches(engine.vllm_config, self._scheduler, self._model)
         self.caches.clear()
 
     def append(
