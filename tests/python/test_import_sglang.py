@@ -78,7 +78,8 @@ def test_some_layers_alone(model, source):
     serve(Server(model, source, layers=[2]))
     report = firstdiff.check(model, imported(source))
     report.assert_passed()
-    assert (stages(report, 0), stages(report, 1)) == (set(), {"output"})
+    assert (stages(report, 1), stages(report, 3)) == (set(), set())
+    assert {"input", "mlp_out"} <= stages(report, 2)
 
 
 @pytest.mark.parametrize(("tp", "pp"), [(2, 1), (2, 2)])

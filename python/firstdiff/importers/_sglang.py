@@ -109,7 +109,9 @@ def _names(key: str, results: dict[str, Any], decoder: str) -> list[str]:
         has_own = key.replace(path, "pre_feedforward_layernorm") in results
         stage = "mixer_post_norm" if has_own else "mlp_norm" if count == 2 else None
     if stage == "mixer_norm" and count == 2:
-        return [layer + stage, f"layers.{number - 1}.output" if number else "embed"]
+        # The layer before may be of another pipeline rank.
+        has_previous = f"{key[: found.start(1)]}{number - 1}.{path}" in results
+        return [layer + stage, f"layers.{number - 1}.output" if has_previous else layer + "input"]
     if stage == "mlp_norm" and count == 2:
         return [layer + stage, layer + "mixer_residual"]
     return [layer + stage] if stage and count == 1 else []

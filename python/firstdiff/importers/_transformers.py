@@ -49,8 +49,8 @@ _STAGES: dict[str, tuple[str | None, str | None]] = {
 }
 # With one of these in a layer, post_attention_layernorm follows the mixer, and does not lead the MLP.
 _OTHER_NORMS = ("pre_feedforward_layernorm", "post_feedforward_layernorm", "pre_mlp_layernorm")
-# Their modules have the usual names, but multipliers or further branches come between them and the stages.
-_STREAM_ONLY = ("falcon_h1", "gemma4", "mimo_v2_flash")
+# Their modules have the usual names, but are not those stages: a multiplier is missing, say.
+_STREAM_ONLY = ("falcon_h1", "gemma4", "kimi_linear", "mimo_v2_flash")
 
 
 def _has_common_stages(class_name: str) -> bool:
