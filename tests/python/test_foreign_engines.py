@@ -10,7 +10,6 @@ import pytest
 from support import FULL, HERE
 
 import firstdiff
-import firstdiff.mlx
 
 pytest.importorskip("transformers", reason="transformers is not installed")
 sys.path.append(str(HERE.parent / "second_engine"))
@@ -77,14 +76,8 @@ def test_mlx_is_told_that_it_ignores_the_window_of_gemma2(mlx, tmp_path):
     model = model_for_mlx("gemma2", tmp_path)
     first = firstdiff.run(model, mlx, reference="transformers", engine_options=MODULES).first
     assert (first.layer, first.stage, first.cause) == (0, "self_attn.o_proj", "mask")
-
-    def as_ones_own(config):
-        engine = firstdiff.mlx.MlxEngine(config)
-        engine.info = replace(engine.info, adapter=False)
-        return engine
-
-    first = firstdiff.run(model, as_ones_own, engine_options=MODULES).first
-    assert "--reference transformers" in first.message  # for its module paths
+    with pytest.raises(firstdiff.EngineError, match="--reference transformers"):  # for its module paths
+        firstdiff.run(model, mlx, engine_options=MODULES)
 
 
 @pytest.mark.skipif(

@@ -165,9 +165,11 @@ def tensors_of(forward: Call, layers: list[Any], names: Names) -> dict[str, Any]
         if names == "common" and all(each is not None for each in embeddings):
             found["layer_embeddings"] = mx.stack(embeddings, 2)
         for index, run in enumerate(runs):
-            inside = _common(run) if names == "common" else _modules(run) if names == "modules" else {}
+            inside = _common(run) if names == "common" else {}
             stages = {"input": run.input, **inside, "output": run.output}
             found |= {f"layers.{index}.{stage}": x for stage, x in stages.items()}
+            if names == "modules":
+                found |= {f"model.layers.{index}.{path}": x for path, x in _modules(run).items()}
         later = calls[calls.index(runs[-1]) + len(list(_within(runs[-1]))) :]
         norms = [call for call in later if call.module is not None and "Norm" in type(call.module).__name__]
         found["final_norm"] = norms[-1].output if norms else None
