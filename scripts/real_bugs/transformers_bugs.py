@@ -176,5 +176,6 @@ BUGS = [
         layer=0,
         stages=("scan_gated",),
         causes=("norm_axis",),
+        note="The adapter declares it as the convention `mamba-norm-whole`, which the pass reports",
     ),
 ]

@@ -202,7 +202,7 @@ ROLLBACK = firstdiff.Scenario().eval(PROMPT).rollback(10).eval([7])
 FAULTS_OF_TRANSFORMERS = [
     ("jamba", "basic", (1, 0, "scan", "state_not_read")),
     ("nemotron_h:latent", "basic", (2, 0, "scan", "activation")),
-    ("llama:dynamic", ROLLBACK, (2, 0, "q_rope", "unexplained")),
+    ("llama:dynamic", ROLLBACK, (2, 0, "q_rope", "rope_layout")),
 ]
 
 
