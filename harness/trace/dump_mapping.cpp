@@ -130,27 +130,28 @@ void Mapping::read_names(const json& keys, const std::string& origin) {
   }
 }
 
-void Mapping::read_joined(const json& keys, const std::string& file) {
+void Mapping::read_joined(const json& keys, const std::string& origin) {
   joined_.clear();
-  const json joined = mapping_part(keys, "joined", json::object(), file);
+  const json joined = mapping_part(keys, "joined", json::object(), origin);
   for (const auto& item : joined.items()) {
-    const std::string origin = fmt::format("{}: joined: {}", file, quote(item.key()));
-    if (!model_.table) throw InputError(origin, "it can be taken apart only with the model; give --model");
-    if (check_pattern(item.key(), file + ": joined") != 1)
-      throw InputError(origin, fmt::format("the name needs {} once", kPlaceholder));
+    const std::string entry_origin = fmt::format("{}: joined: {}", origin, quote(item.key()));
+    if (!model_.table)
+      throw InputError(entry_origin, "it can be taken apart only with the model; give --model");
+    if (check_pattern(item.key(), origin + ": joined") != 1)
+      throw InputError(entry_origin, fmt::format("the name needs {} once", kPlaceholder));
     const json entry = item.value().is_array() ? json{{"parts", item.value()}} : item.value();
-    require_keys(entry, {"parts", "by"}, origin);
+    require_keys(entry, {"parts", "by"}, entry_origin);
     JoinedStages& stages = joined_[item.key()];
-    if (entry.contains("by")) stages.groups = groups_from_json(entry["by"], origin);
-    for (const json& part : list_at(entry, "parts", origin)) {
-      if (!part.is_string()) throw InputError(origin, "each part must be the name of a stage");
-      const Stage stage = stage_called(part, model_.table, origin);
+    if (entry.contains("by")) stages.groups = groups_from_json(entry["by"], entry_origin);
+    for (const json& part : list_at(entry, "parts", entry_origin)) {
+      if (!part.is_string()) throw InputError(entry_origin, "each part must be the name of a stage");
+      const Stage stage = stage_called(part, model_.table, entry_origin);
       if (std::ranges::count(stages.parts, stage) > 0)
-        throw InputError(origin, fmt::format("{} is there twice", name_of(stage)));
+        throw InputError(entry_origin, fmt::format("{} is there twice", name_of(stage)));
       stages.parts.push_back(stage);
     }
     if (stages.parts.size() < 2)
-      throw InputError(origin, R"(it needs two parts or more; one goes under "names")");
+      throw InputError(entry_origin, R"(it needs two parts or more; one goes under "names")");
   }
 }
 
