@@ -33,10 +33,18 @@ TRITON = "FIRSTDIFF_VLLM_TRITON" in os.environ
 SMALL = {"kv_cache_memory_bytes": str(1 << 25)}
 # Each avoids a fault of vLLM that docs/vllm.md describes, and that a test below shows.
 AVOIDING = {
-    "granitemoehybrid": {"mamba_ssm_cache_dtype": "float32"},
+    "granitemoehybrid": {"mamba_ssm_cache_dtype": "float32", "max_num_batched_tokens": "64"},
     "lfm2": {"custom_ops": "-rotary_embedding"},
 }
-SAMPLE = ["basic", "split-prefill", "slot-reuse", "ragged-batch", "generate-stop-token", "taps-off"]
+SAMPLE = [
+    "basic",
+    "split-prefill",
+    "slot-reuse",
+    "ragged-batch",
+    "generate-stop-token",
+    "generate-long-prefix",
+    "taps-off",
+]
 PROMPT = [(7 * i * i + 3 * i) % 251 for i in range(140)]
 
 
@@ -209,6 +217,8 @@ def test_a_hit_within_a_block_is_judged(model, monkeypatch):
 def test_the_faults_of_vllm_are_found(model):
     assert place(run(model("lfm2")))[:3] == (0, 2, "q_rope")
     assert place(run(model("granitemoehybrid")))[1:3] == (0, "recurrent_state")
+    crash = run(model("granitemoehybrid"), "prompt-129").first
+    assert (crash.cause, "IndexError" in crash.message) == ("engine_error", True)
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3", "llama"] if FULL else ["gemma3"])

@@ -21,7 +21,7 @@ DELTA_NET_AXES = {
 }
 
 
-def _widen(tensors, axes, factor):
+def _resample(tensors, axes, factor):
     """A wider weight is drawn from the values of the narrow one."""
     random = np.random.default_rng(0)
     for name, x in sorted(tensors.items()):
@@ -30,8 +30,7 @@ def _widen(tensors, axes, factor):
             tensors[name] = random.choice(x.ravel(), shape) / np.float32(factor**0.5 if axis else 1)
 
 
-def make(preset, folder):
-    folder = firstdiff.make_model(preset, folder)
+def widen(folder):
     whole = json.loads((folder / "config.json").read_text())
     config = whole.get("text_config", whole)
     tensors = load_file(folder / "model.safetensors")
@@ -39,9 +38,9 @@ def make(preset, folder):
         # Half as many heads, twice as wide, leave the matrices as they are.
         config |= {key: config[key] // 2 for key in ("num_attention_heads", "num_key_value_heads")}
         config["head_dim"] = 32
-        _widen(tensors, ATTENTION_AXES, 2)
+        _resample(tensors, ATTENTION_AXES, 2)
     if "linear_key_head_dim" in config:
-        _widen(tensors, DELTA_NET_AXES, 64 // config["linear_key_head_dim"])
+        _resample(tensors, DELTA_NET_AXES, 64 // config["linear_key_head_dim"])
         config |= WIDE_DELTA_NET
     if "conv_L_cache" in config:  # Released configs have this key, and only vLLM reads it.
         config["conv_dim"] = config["hidden_size"]
@@ -50,6 +49,10 @@ def make(preset, folder):
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(whole))
     return folder
+
+
+def make(preset, folder):
+    return widen(firstdiff.make_model(preset, folder))
 
 
 if __name__ == "__main__":
