@@ -201,7 +201,7 @@ void propose_other_norms(Rivals& rivals, const Call& op) {
   // The fitted number is ε in units of the norm's own, or where that is 0, of a usual one.
   const double unit = norm.eps > 0 ? norm.eps : kEpsilons[0];
   rivals.add_fit<Normalisation>(
-      Cause::norm_eps, op.site, {0.1, 0.5, 2, 10, 100, 1e4},
+      Cause::norm_eps, op.site, {0.1, 1, 10, 100, 1e4},
       [=](double factor) {
         return factor > 0
                    ? fmt::format("{} has an ε of about {:.3g}, not {:g}", name, unit * factor, norm.eps)

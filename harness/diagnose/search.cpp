@@ -86,6 +86,9 @@ std::vector<Explanation> best_of(std::vector<Explanation> found, double share) {
   const double least = std::ranges::min(found, {}, &Explanation::misfit).misfit;
   std::erase_if(found,
                 [&](const Explanation& e) { return e.misfit > kWorseFit * least && e.mean_square > 0.01; });
+  // A number that can be fitted fits the special cases too.
+  if (!std::ranges::all_of(found, &Explanation::is_fitted))
+    std::erase_if(found, std::mem_fn(&Explanation::is_fitted));
   return found;
 }
 

@@ -232,6 +232,15 @@ void propose_other_states(Rivals& rivals, std::span<const Call> operations) {
     if (stage.kind == StageKind::cache) propose_pages(rivals, op.site, describe(op.site));
   }
   if (caches.size() > 1) propose_pages(rivals, std::nullopt, "the layer's caches");
+  for (const DType type : {DType::f8_e4m3, DType::f8_e5m2}) {
+    if (caches.empty() || rivals.of.evidence->has(rivals.target.node, caches[0]->id)) break;
+    rivals.add<StateWritten>(
+        Cause::precision, std::nullopt,
+        fmt::format(R"(the caches are kept in {}; if that is meant, declare "kv_cache")", info(type).name),
+        [type](StateWritten& w, const LaneView& lane) {
+          if (common_kind(lane.site.stage) == StageKind::cache) round_to(type, elements(w.value));
+        });
+  }
   if (!caches.empty()) propose_foreign_states(rivals, caches);
   if (!others.empty()) propose_foreign_states(rivals, others);
   if (others.size() < 2) return;

@@ -76,6 +76,8 @@ Residual Stretch::output(const Rival& rival, double factor, int lanes) const {
   std::optional<Residual> stream;
   for (Case block : blocks_) {
     if (stream) block.inputs[0] = *std::move(stream);
+    Residual& input = block.inputs[0];
+    if (!input.before_last) input.before_last = input.h;  // no layer came before, so none can lack a term
     ReplayOptions options{.lanes = std::min(lanes, kLanes), .outputs = true};
     if (applies(rival, block.window)) {
       options.edit = [&](Site, Rival::Subject subject, const LaneView& lane) {

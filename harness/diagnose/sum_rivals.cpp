@@ -124,6 +124,13 @@ void propose_parts_of_product(Rivals& rivals, const Call& op) {
     propose_inputs(rivals, op.site, fmt::format("lacks the last {}", count), factors);
     if (count == 1) propose_inputs(rivals, op.site, "lacks the first", factors.reverse());
   }
+  const bool ends_sublayer = rivals.stage(op.site).role == Role::term && !rivals.is_in_target(op.site);
+  // One kernel makes all the products, and with coarse taps they show together.
+  for (Index tile = 8; tile <= kLargestTile && ends_sublayer; tile *= 2) {
+    rivals.add<Product>(Cause::term_dropped, std::nullopt,
+                        fmt::format("every product sums whole tiles of {} inputs alone", tile),
+                        [tile](Product& p) { p.input.rightCols(p.input.cols() % tile).setZero(); });
+  }
   if (!op.linear->bias.empty()) {
     rivals.add_fit<Product>(
         Cause::scale, op.site, {2},

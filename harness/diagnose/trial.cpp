@@ -26,7 +26,7 @@ constexpr int kFitSteps = 8;
 constexpr double kUsualFactor = 0.02;
 constexpr double kLeastFactor = 1e-3;
 
-constexpr double kHopelessShare = 0.9;  // a fit whose best start leaves more is given up
+constexpr double kHopelessShare = 0.9;  // a searched fit that leaves more after a step is given up
 constexpr double kLooseShare = 1e-3;    // a loose rival is a rough copy, and need only come this near
 
 std::map<StateKey, Matrix> exact_values(const Case&, const Replay& replayed) {
@@ -159,9 +159,7 @@ std::pair<double, Matrix> Trial::fit(const Rival& rival, const NearTies& near_ti
     factor = start;
     prediction = std::move(next);
   }
-  if (std::isnan(factor) ||
-      (rival.starts.size() > 1 && !is_pooled_ && !(misfit(prediction) < kHopelessShare)))
-    return {NAN, {}};
+  if (std::isnan(factor)) return {NAN, {}};
   for (int step = 0; step < kFitSteps; ++step) {
     const double nudge = nudge_for(factor);
     const Matrix slope = (predicted(factor + nudge) - prediction) / nudge;
@@ -175,7 +173,7 @@ std::pair<double, Matrix> Trial::fit(const Rival& rival, const NearTies& near_ti
     const bool settled = !(cost(next) < (is_pooled_ ? 0.999 : 0.95) * cost(prediction));
     factor += change;
     prediction = std::move(next);
-    if (settled) break;
+    if (settled || (!is_pooled_ && !rival.starts.empty() && misfit(prediction) > kHopelessShare)) break;
   }
   return {factor, std::move(prediction)};
 }
@@ -355,6 +353,10 @@ std::vector<Trial::Screened> Trial::screen(std::span<const Rival> rivals) const 
     }
   }
   std::ranges::stable_sort(passed, {}, &Screened::misfit);
+  for (size_t i = 0; i < std::min<size_t>(4, passed.size()) && getenv("FDP"); ++i)
+    fprintf(stderr, "SCR %zu %.3g %s [%g] %s\n", rivals.size(), passed[i].misfit,
+            passed[i].rival->message.c_str(), passed[i].factor,
+            passed[i].rival->tell ? passed[i].rival->tell(passed[i].factor).c_str() : "");  // DEBUG
   return passed;
 }
 

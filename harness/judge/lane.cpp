@@ -141,7 +141,7 @@ class Lane : public reference::Taps, public reference::Edits {
                    [this] {
                      const Schema& schema = case_.evidence->schema;
                      const Stage source =
-                         stage_before_last(schema, case_.window.layer_before(schema)).value();
+                         stage_before_last(schema, case_.window.layer_before(schema)).value_or(Stage::embed);
                      return gather(&Residual::before_last, source, schema.hidden());
                    },
                    rounding_, notes_});
