@@ -152,8 +152,9 @@ Matrix Builtin::layer(Pass& pass, int index, const Matrix& input) const {
     if (names.sum == Stage::output && layer.scale != 1) {
       h = pass.add({names.sum, "the unscaled sum"}, std::move(h), std::move(term),
                    {"the residual", names.label});
-      return pass.value(names.sum,
-                        pass.parameters({names.sum, "the layer's scale"}, {layer.scale})(0, 0) * h);
+      return pass.value(names.sum, pass.constant(names.sum, pass.parameters({names.sum, "the layer's scale"},
+                                                                            {layer.scale})(0, 0)) *
+                                       h);
     }
     h = pass.add(names.sum, std::move(h), std::move(term));
   }

@@ -173,7 +173,11 @@ Diagnosis find_cause(const Trial& trial, const Case& c, const Comparison& first,
 
   const auto conclude = [&](std::vector<Explanation> found) {
     narrow_down(found, first.id.stage);
-    return diagnosis_of(found);
+    Diagnosis diagnosis = diagnosis_of(found);
+    if (diagnosis.cause == Cause::padding || !lies_in_the_pads(trial, found[0].cause)) return diagnosis;
+    return Diagnosis{Cause::padding,
+                     fmt::format("only the batch's padded pieces are wrong, and there it looks as if {}",
+                                 message_of(found[0]))};
   };
   Search search(trial, effort);
   std::vector<Explanation> found = search.usual();

@@ -38,13 +38,16 @@ void propose_bounds(Rivals& rivals, const Call& op) {
   for (const size_t tenths : {1, 3, 9})
     starts.push_back((sorted[sorted.size() * tenths / 10] - least) / range);
 
-  // A bound that reaches only one value would fit any error that makes that value smaller.
+  // A bound that reaches only one value would fit any error that makes that value smaller. But no other
+  // error singles out the smallest time step.
   const auto add = [&](const char* how, auto bound, auto clamp) {
     rivals.add_fit<Result>(
         Cause::activation, op.site, starts,
-        [=, value = op.value, is_one_of_many = op.softmax > 0](double share) {
+        [=, value = op.value, is_one_of_many = op.softmax > 0,
+         is_floor =
+             op.function == Activation::softplus && how == std::string_view("to at least")](double share) {
           const bool reaches_several =
-              is_one_of_many || (clamp(value, bound(share)).array() != value.array()).count() > 1;
+              is_one_of_many || is_floor || (clamp(value, bound(share)).array() != value.array()).count() > 1;
           return reaches_several ? fmt::format("{} is clamped {} {:.3g}", name, how, bound(share)) : "";
         },
         [=](Result& r, double share) { r.value = clamp(r.value, bound(share)); });

@@ -242,6 +242,14 @@ void propose_pads(Rivals& rivals, Site state) {
   }
 }
 
+bool lies_in_the_pads(const Trial& trial, Cause seeming) {
+  const Op& op = op_of(*trial.whole().evidence, trial.target().node);
+  if (op.pieces.size() < 2 || !mark_in_batch(trial)) return false;
+  // Two windows that are full of pads are equal, and the state of an unpadded piece was written.
+  return op.padding.side != Padding::none || seeming == Cause::state_not_written ||
+         (seeming == Cause::state_leaked && mark_in_window(trial));
+}
+
 std::optional<Diagnosis> padding_by_its_marks(const Trial& trial) {
   const Evidence& evidence = *trial.whole().evidence;
   const int node = trial.target().node;

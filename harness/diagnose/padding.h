@@ -10,4 +10,7 @@ namespace firstdiff {
 
 std::optional<Diagnosis> padding_by_its_marks(const Trial& trial);
 
+// Whether what seems to have another cause is only how the pads show: it spares the batch's unpadded pieces.
+bool lies_in_the_pads(const Trial& trial, Cause seeming);
+
 }  // namespace firstdiff

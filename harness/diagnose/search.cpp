@@ -187,8 +187,9 @@ std::vector<Explanation> Search::further() {
 std::vector<Explanation> Search::confined() const {
   const NodeRows& target = trial_.target();
   const auto extent = extent_of(target);
+  if (!extent || target.check.reach.size() > 0) return {};
   // What was never written is zero, as are the results of many formulas.
-  if (!extent || extent->select(target.engine(), 0).isZero(0) || target.check.reach.size() > 0) return {};
+  const bool is_blank = extent->select(target.engine(), 0).isZero(0);
   const Case& c = trial_.first_span();
   const std::string where =
       ", but only in " +
@@ -196,7 +197,9 @@ std::vector<Explanation> Search::confined() const {
   const auto shared = std::make_shared<const Flags>(*extent);
   std::vector<Rival> rivals;
   for (const auto* some : {&usual_, &further_}) {
-    std::ranges::copy_if(*some, std::back_inserter(rivals), [](const Rival& r) { return !r.loose; });
+    std::ranges::copy_if(*some, std::back_inserter(rivals), [&](const Rival& r) {
+      return !r.loose && (!is_blank || r.cause == Cause::state_not_written);
+    });
   }
   keep_affordable(
       rivals, (effort_ == Effort::full ? kFullWork : kBriefWork) / work_of(c, target.check.stage->id.stage));
@@ -331,7 +334,9 @@ std::vector<Explanation> Search::in_every_layer() const {
 std::vector<Explanation> Search::with_fewer_taps() const {
   Case coarse = trial_.first_span();
   const TensorId output{coarse.window.index, Stage::output};
-  if (trial_.target().check.stage->id == output || !coarse.tapped.contains(Stage::output)) return {};
+  if (trial_.target().check.stage->id == output || !coarse.tapped.contains(Stage::output) ||
+      coarse.window.rows() == 0)
+    return {};
   const auto is_inner = [](Stage stage) { return stage != Stage::output && stage != Stage::input; };
   if (std::erase_if(coarse.tapped, [&](const auto& tap) { return is_inner(tap.first); }) == 0) return {};
   std::erase_if(coarse.size_of_terms, [&](const auto& tap) { return is_inner(tap.first); });

@@ -33,6 +33,7 @@ class Inventory : Untapped, reference::Edits, reference::Rounding {
     const auto& nodes = evidence.history().nodes();
     const auto node =
         std::ranges::find_if(nodes, [](const Node& n) { return n.position == 0 && n.rows() > 0; });
+    if (node == nodes.end()) return;
     // A traced model has a graph for the whole step only.
     segment_ = {static_cast<int>(node - nodes.begin()), 0, model.is_lazy() ? node->rows() : 1};
     const Matrix h = Matrix::Ones(segment_.rows, evidence.schema.hidden());

@@ -62,7 +62,8 @@ Waiving::Waiving(const Evidence& evidence, const std::vector<Waiver>& waivers)
 }
 
 bool Waiving::excuses(const Comparison& comparison, const std::function<Case()>& make_case) {
-  // A waiver may cover thousands of tensors, so the long search is made only if the short one does not match.
+  // The further rivals have fitted numbers, so their cause does not settle the error's size. It takes a
+  // waiver with a bound to cover one, and until then it counts as unexplained.
   std::map<Effort, Cause> causes;
   const auto cause_with = [&](Effort effort) {
     if (!causes.contains(effort)) causes[effort] = cause_to_waive(diagnose(make_case(), comparison, effort));
@@ -71,7 +72,8 @@ bool Waiving::excuses(const Comparison& comparison, const std::function<Case()>&
   for (size_t i = 0; i < waivers_.size(); ++i) {
     const Waiver& waiver = waivers_[i];
     if (!waiver.covers(comparison.id)) continue;
-    if (waiver.cause && waiver.cause != cause_with(Effort::usual) && waiver.cause != cause_with(Effort::full))
+    if (waiver.cause && waiver.cause != cause_with(Effort::usual) &&
+        !(waiver.max_error && waiver.cause == cause_with(Effort::full)))
       continue;
 
     std::string refusal = excess(waiver, comparison);

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <numbers>
 #include <set>
 
 #include "harness/judge/lane.h"
@@ -134,16 +133,18 @@ class Probe : public Rounding {
 };
 
 // An engine that really rounds, wherever one may. A value that hardly changes is rounded the same way in
-// every row, and this shows how far that leads. Ties go away from zero, as they do in the simplest
-// conversion.
+// every row, and this shows how far that leads. The simplest conversion sends ties away from zero, and sums
+// have many.
 class Twin : public Exact {
  public:
-  Twin(const Case& c, const ReplayOptions& options) : Exact(c, options), arithmetics_(c.arithmetics) {}
+  Twin(const Case& c, const ReplayOptions& options, bool ties_away)
+      : Exact(c, options), arithmetics_(c.arithmetics), ties_away_(ties_away) {}
 
   void stored(Site site, Values values) override {
     const Arithmetic& arithmetic = arithmetics_.of(site.stage);
     if (arithmetic.type != DType::bf16) return;
     if (arithmetic.cuts_results) return cut_to_bf16(values);
+    if (!ties_away_) return round_to(DType::bf16, values);
     for (double& x : values) x += std::copysign(last_place_in_bf16(x) / 2, x);
     cut_to_bf16(values);
   }
@@ -151,12 +152,14 @@ class Twin : public Exact {
 
  private:
   const Arithmetics& arithmetics_;
+  bool ties_away_;
 };
 
 struct Regression {
   double coefficient = 0;
   double effect = 0;  // the RMS of the fitted change, in units of σ
   double z = 0;
+  double error = 0;  // of the coefficient, by the scatter among rows
 };
 
 // Student's t as a normal variable, where the errors within a group may be alike. `pulls` are each group's
@@ -191,26 +194,24 @@ Regression regress(const Matrix& values, const Check& check, const Matrix& direc
   // The experts are few, and their weights come from no weights of the model.
   const double by_channel = check.stage->chosen > 0 ? HUGE_VAL : grouped_z(pulls, weights);
   return {coefficient, std::abs(coefficient) * std::sqrt(weights.sum() / static_cast<double>(touched)),
-          std::min(grouped_z(row_pulls, row_weights), by_channel)};
+          std::min(grouped_z(row_pulls, row_weights), by_channel),
+          (row_pulls - coefficient * row_weights).matrix().norm() / weights.sum()};
 }
 
-// How far off a constant is if it is held in bf16, in any of the forms that kernels give it. Attention's
-// scale may be joined with log₂e, or be split between the queries and the keys.
+// How far off a constant may act, if it is held in bf16 or multiplies a value that is. A power of two is
+// exact, unless it is attention's scale, which kernels join with log₂e.
 double error_as_held(double constant, Role role) {
-  const auto error = [](double x) {
-    double held = x;
-    round_to(DType::bf16, {&held, 1});
-    return std::abs(held / x - 1);
-  };
-  const double plain = std::max(error(constant), error(1 / constant));
-  if (role != Role::attention) return plain;
-  return std::max({plain, error(constant * std::numbers::log2e), 2 * error(std::sqrt(std::abs(constant)))});
+  int exponent = 0;
+  const bool is_exact = std::abs(std::frexp(constant, &exponent)) == 0.5;
+  const double u = roundoff(DType::bf16).u;
+  return !is_exact ? u : role == Role::attention ? u / 2 : 0;
 }
 
-// The largest coefficient that an honest engine may have. It is twice what real rounding gives, or what
-// rounded constants, a rounded rate of decay and a truncating accumulator do. It is infinite with quantised
-// weights.
-double honest_coefficient(const Case& c, const Check& check, const Matrix& direction, const Pool& pool) {
+// The largest coefficient that an honest engine may show: twice what real rounding gives; or what rounded
+// constants, a rounded rate of decay and a truncating accumulator do at the worst, with four standard errors.
+// It is infinite with quantised weights.
+double honest_coefficient(const Case& c, const Check& check, const Matrix& direction, const Pool& pool,
+                          double error) {
   const Stage stage = check.stage->id.stage;
   const double u = roundoff(DType::bf16).u;
   bool is_quantised = false;
@@ -233,12 +234,13 @@ double honest_coefficient(const Case& c, const Check& check, const Matrix& direc
                                 auto* product = as<Product>(subject);
                                 if (!product) return;
                                 is_quantised |= product->linear.weight.quantisation() != nullptr;
-                                product->input *= 1 + roundoff(DType::f32).u * product->linear.inputs() / 4;
+                                product->input *= 1 + roundoff(DType::f32).u * product->linear.inputs() / 2;
                               },
                           .only = stage};
-  Twin twin(c, plain);
+  Twin even(c, plain, false), away(c, plain, true);
   Exact exact(c, off);
-  const double most = 2 * std::max(coefficient(plain, twin), coefficient(off, exact));
+  const double most = std::max(
+      {2 * coefficient(plain, even), 2 * coefficient(plain, away), coefficient(off, exact) + kAlarm * error});
   return is_quantised ? HUGE_VAL : most;
 }
 
@@ -267,9 +269,9 @@ class PooledTest {
       if (fit.z > 4.5 && getenv("FDP"))
         fprintf(stderr, "POOL %s %s z %.1f effect %.3f coef %.3g honest %.3g\n",
                 name_of(check.stage->id).c_str(), what, fit.z, fit.effect, fit.coefficient,
-                honest_coefficient(case_, check, direction, pool));  // DEBUG
+                honest_coefficient(case_, check, direction, pool, fit.error));  // DEBUG
       if (!(fit.z > kPooledAlarm && fit.effect >= kLeastEffect) ||
-          !(std::abs(fit.coefficient) > honest_coefficient(case_, check, direction, pool)))
+          !(std::abs(fit.coefficient) > honest_coefficient(case_, check, direction, pool, fit.error)))
         continue;
       Leaning found{Matrix::Zero(direction.rows(), direction.cols()), pool.node,
                     kAlarm * fit.z / kPooledAlarm};

@@ -22,7 +22,16 @@ SAMPLE = (
     "router-softmax-twice",
     "rank-missing-from-all-reduce",
     "product-truncated",
+    "key-norm-with-query-weight",
+    "values-from-first-page",
+    "last-head-not-rotated",
+    "rope-late-and-interleaved",
 )
+# With every stage tapped, all others are placed and named.
+UNNAMED = {"left-pads-decay-state", "left-pads-attended"}
+APPROXIMATIONS = {"fast-inverse-square-root", "softmax-with-quadratic-exp", "shares-divided-with-epsilon"}
+UNNAMED_IN_F32 = APPROXIMATIONS | {"sigmoid-from-table", "sigmoid-from-pade"}
+MISSED_IN_BF16 = APPROXIMATIONS | {"accumulator-in-bf16", "log2e-to-three-digits"}
 BY_NAME = {bug.name: bug for bug in SETS["bugs"]}
 BUGS = [BY_NAME[name] for name in (BY_NAME if FULL else SAMPLE)]
 
@@ -38,13 +47,17 @@ class PlantedBugs(unittest.TestCase):
         report = check_dump(PROGRAM, self.writer.folder / entry.model, self.writer.folder / entry.dump)
         return entry.outcomes(report), f"{entry.about} {summary(report)}"
 
-    def test_each_is_placed_and_gets_no_wrong_cause(self):
+    def test_each_is_placed_and_named(self):
         for bug in BUGS:
-            for dtype in ("bf16", "f32") if FULL else ["f32" if bug.group == "subtle" else "bf16"]:
+            for dtype in ("bf16", "f32") if FULL else ["bf16"]:
                 with self.subTest(bug.name, dtype=dtype):
                     outcomes, said = self.judge(self.writer.bug(bug, dtype)[0])
-                    if (bug.group, dtype, outcomes) != ("subtle", "bf16", {"missed"}):
-                        assert outcomes in ({"placed", "named"}, {"placed", "unexplained"}), said
+                    allowed = [{"placed", "named"}]
+                    if bug.name in UNNAMED or (dtype == "f32" and bug.name in UNNAMED_IN_F32):
+                        allowed.append({"placed", "unexplained"})
+                    if dtype == "bf16" and bug.name in MISSED_IN_BF16:
+                        allowed += [{"missed"}, {"placed", "unexplained"}]
+                    assert outcomes in allowed, said
 
     def test_each_first_changes_the_tensor_of_its_label(self):
         for bug in itertools.chain(*SETS.values()) if FULL else BUGS:

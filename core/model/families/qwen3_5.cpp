@@ -45,7 +45,7 @@ void load_qwen3_5_with(Loader& m, const FeedForward& feed_forward, bool is_next 
   // llama.cpp's converter adds the offset in, and so does mlx-lm's when it moves the convolutions' taps.
   const Frame frame{.norm_offset = m.is_gguf() || m.weights.had_moved_taps() ? 0.0 : 1.0,
                     .skipped = {"visual.", "model.visual.", "model.language_model.visual.", "mtp.",
-                                "model.mtp.", "model.language_model.mtp."}};
+                                "language_model.mtp.", "model.mtp.", "model.language_model.mtp."}};
   m.bind(frame, [&](LayerBuilder& layer) {
     const auto bind_mixer = [&]() -> Operation {
       if (attends[layer.index()]) return bind_attention(layer, attention);
