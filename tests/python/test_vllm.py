@@ -210,12 +210,15 @@ def test_a_hit_within_a_block_is_judged(model, monkeypatch):
     """This model's blocks are longer than the prompts, so only finer hits reach its cached states."""
     scenario = firstdiff.Scenario().generate(PROMPT[:70], 2).generate([*PROMPT[:66], 1, 2], 2)
     run(model("qwen3_5"), scenario, prefix_match_unit="32").assert_passed()
+    # A longer hit reaches the end of a block's memory, which vLLM does not copy.
+    report = run(model("qwen3_5"), "generate-long-prefix", prefix_match_unit="32")
+    assert place(report) == (1, 1, "v_cache", "state_not_written")
     monkeypatch.setattr("vllm.v1.worker.gpu_model_runner.copy_kv_cache_blocks_inplace", lambda *_: None)
     assert place(run(model("qwen3_5"), scenario, prefix_match_unit="32"))[:3] == (1, 0, "conv_state")
 
 
 def test_the_faults_of_vllm_are_found(model):
-    assert place(run(model("lfm2")))[:3] == (0, 2, "q_rope")
+    assert place(run(model("lfm2"))) == (0, 2, "q_rope", "rope_position")
     assert place(run(model("granitemoehybrid")))[1:3] == (0, "recurrent_state")
     crash = run(model("granitemoehybrid"), "prompt-129").first
     assert (crash.cause, "IndexError" in crash.message) == ("engine_error", True)
