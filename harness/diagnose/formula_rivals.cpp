@@ -350,7 +350,7 @@ void propose_formulas(Rivals& rivals, const Call& op) {
           c.value *= c.kind == reference::Constant::cap ? factor : 1;
         });
   }
-  propose_bounds(rivals, op);
+  if (!op.is_decay) propose_bounds(rivals, op);  // on values so near to 1, any bound is a factor
   propose_narrow_types(rivals, op);
 }
 

@@ -193,7 +193,10 @@ void propose_found_rows(Rivals& rivals, Site site) {
   constexpr double kNearer = 0.05;  // a row that is found is this much nearer than its own, in squared error
   const NodeRows& target = rivals.target;
   const StageInfo& stage = *target.check.stage;
-  if (stage.kind == StageKind::accumulated || target.rows * target.exact().size() > kMostCompared) return;
+  // A window has too few rows for a match to prove anything.
+  if (stage.kind == StageKind::accumulated || stage.kind == StageKind::window ||
+      target.rows * target.exact().size() > kMostCompared)
+    return;
   auto pools = stage.is_state() ? std::vector<std::pair<int, Matrix>>() : rows_elsewhere(rivals, stage);
   pools.emplace(pools.begin(), target.node, target.exact());
   std::map<Index, Index> own;  // by the row of the whole tensor: the one that it has

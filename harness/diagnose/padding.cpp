@@ -28,10 +28,28 @@ Index pads_in_batch(const Evidence& evidence, int node) {
   return width - evidence.history()[node].rows();
 }
 
+// Whether the piece can have had this many pads, or if `or_more`, at least as many: in its batch, or up to a
+// size that kernels like.
+bool may_have(const Trial& trial, Index pads, bool or_more) {
+  const Evidence& evidence = *trial.whole().evidence;
+  const Index rows = evidence.history()[trial.target().node].rows();
+  const auto fits = [&](Index count) { return count == pads || (or_more && count > pads); };
+  if (fits(pads_in_batch(evidence, trial.target().node))) return true;
+  for (Index tile = 8; tile <= kLargestTile && rows > 1 && rows % 8 != 0; tile *= 2) {
+    if (fits(tile - rows % tile)) return true;
+  }
+  return false;
+}
+
 void shift_in_zeros(Matrix& window, Index pads) {
   const Index kept = std::max<Index>(0, window.rows() - pads);
   window.topRows(kept) = window.bottomRows(kept).eval();
   window.bottomRows(window.rows() - kept).setZero();
+}
+
+// As memory is that was never written, and no token's row.
+bool is_uniform(const Eigen::ArrayXXd& row) {
+  return 2 * ((row - row.mean()).abs() <= 0.05 * std::abs(row.mean())).count() > row.size();
 }
 
 bool is_left_with_noise(const NodeRows& part, const Matrix& left) {
@@ -72,8 +90,8 @@ std::optional<std::string> mark_in_batch(const Trial& trial) {
       continue;
     const bool has_pads = pads_in_batch(evidence, other) > 0;
     const std::optional<bool> wrong = other < node ? false : trial.diverges_in(other);
-    if (wrong == !has_pads) return {};
-    unpadded += wrong && !has_pads ? 1 : 0;
+    if (wrong != has_pads) return {};
+    unpadded += has_pads ? 0 : 1;
     earlier += other < node ? 1 : 0;
   }
   // An engine that packs its batch has no pads, but may run on from one piece into the next. That spares the
@@ -95,7 +113,8 @@ std::optional<std::string> mark_in_window(const Trial& trial) {
     Matrix expected = engine.bottomRows(1).replicate(target.rows, 1);
     expected.topRows(target.rows - pads) = target.exact().bottomRows(target.rows - pads);
     if (pads < target.rows) expected.bottomRows(pads) = engine.bottomRows(pads);
-    if (!engine.bottomRows(1).isZero(0) && is_left_with_noise(target, engine - expected)) {
+    if (may_have(trial, pads, pads == target.rows) && !is_uniform(engine.bottomRows(1)) &&
+        is_left_with_noise(target, engine - expected)) {
       return fmt::format("{} has taken in {}{} rows after the step's last token: pads on the right",
                          name_of(target.check.stage->id.stage), pads, pads == target.rows ? " or more" : "");
     }
@@ -119,6 +138,7 @@ std::optional<std::string> mark_before_convolution(const Trial& trial) {
   using Row = Eigen::Array<double, 1, Eigen::Dynamic>;
   const double size = std::sqrt(target.engine().cwiseAbs2().mean());
   for (Index pads = 1; pads <= window.rows; ++pads) {
+    if (!may_have(trial, pads, pads == window.rows)) continue;
     const auto left_by = [&](const Row& pad) -> Eigen::ArrayXXd {
       return target.engine() - trial.predict([&](Site site, Rival::Subject subject) {
         auto* read = reference::as<StateRead>(subject);
@@ -128,20 +148,22 @@ std::optional<std::string> mark_before_convolution(const Trial& trial) {
       });
     };
     Eigen::ArrayXXd best = target.engine() - target.exact();
+    Row best_pad = Row::Zero(window.width());
     // An activation may be flat, or go back on itself, so the fit has several starts.
     for (const double start : {0.0, -3.0, 3.0, -10.0, 10.0}) {
       Row pad = Row::Constant(window.width(), start * size);
       for (int step = 0; step < kSteps; ++step) {
         const Eigen::ArrayXXd left = left_by(pad),
                               slope = (left - left_by(pad + 1e-6 * size)) / (1e-6 * size);
-        best = (left.square().colwise().sum() < best.square().colwise().sum())
-                   .replicate(target.rows, 1)
-                   .select(left, best);
+        const Eigen::Array<bool, 1, Eigen::Dynamic> is_better =
+            left.square().colwise().sum() < best.square().colwise().sum();
+        best = is_better.replicate(target.rows, 1).select(left, best);
+        best_pad = is_better.select(pad, best_pad);
         const Row change = (slope * left).colwise().sum() / slope.square().colwise().sum();
         pad += change.isFinite().select(change.max(-4 * size).min(4 * size), 0);
       }
     }
-    if (is_left_with_noise(target, best)) {
+    if (is_left_with_noise(target, best) && !is_uniform(best_pad)) {
       return fmt::format(
           "{} starts as if {}{} equal rows had come before the step's first token: pads on the left",
           name_of(target.check.stage->id.stage), pads, pads == window.rows ? " or more" : "");
@@ -168,6 +190,18 @@ std::optional<std::string> mark_in_scan(const Trial& trial) {
     return std::ranges::count(c.evidence->schema.at({stage.id.layer, tap.first}).inputs, stage.id) > 0;
   });
   if (stage.kind != StageKind::accumulated || stage.row.size() != 2 || !has_right_results) return {};
+  if (!may_have(trial, 1, true)) return {};
+  Matrix own;  // the step's decays
+  trial.predict([&](Site, Rival::Subject subject) {
+    if (const auto* decay = reference::as<reference::Decay>(subject)) own = decay->value;
+  });
+  // A kernel that applies the last token's decay, or the whole step's, once more has no need of pads.
+  const auto repeats_own = [&](const Eigen::ArrayXd& decays) {
+    const auto is_near = [&](const Eigen::ArrayXd& other) {
+      return 4 * ((decays - other).abs() > kSlack).count() < decays.size();
+    };
+    return own.cols() == decays.size() && (is_near(own.row(own.rows() - 1)) || is_near(own.colwise().prod()));
+  };
   const Index keys = stage.row[0], values = stage.row[1];
   for (const Index rank : {0, 1, 2, 4, 8}) {
     if (2 * rank > std::min(keys, values) || rank >= c.evidence->history().length(target.node)) break;
@@ -192,6 +226,7 @@ std::optional<std::string> mark_in_scan(const Trial& trial) {
         }
       }
     }
+    if (is_left_with_noise(target, left) && repeats_own(decays)) return {};
     // A state that lacks its last tokens has the same form, with decays over 1.
     if (is_left_with_noise(target, left) && 2 * (decays < 1 - kSlack).count() >= target.rows &&
         8 * (decays > 1 + kSlack).count() <= target.rows) {
@@ -254,9 +289,7 @@ std::optional<Diagnosis> padding_by_its_marks(const Trial& trial) {
   const Evidence& evidence = *trial.whole().evidence;
   const int node = trial.target().node;
   if (evidence.history()[node].kind != Node::eval) return {};
-  const bool may_have_pads = pads_in_batch(evidence, node) > 0 || evidence.history()[node].rows() > 1;
   for (const auto mark : {mark_in_window, mark_before_convolution, mark_in_scan}) {
-    if (!may_have_pads) break;
     if (auto message = mark(trial); message && spares_decode(trial))
       return Diagnosis{Cause::padding, *std::move(message)};
   }

@@ -45,10 +45,13 @@ void propose_misread_weights(Rivals& rivals, Site site, const Quantisation& form
     const auto edit = [view = wrong.view, name = form.name](Product& p) {
       if (has_form(p.linear.weight, name)) p.linear.weight = view(p.linear.weight);
     };
-    rivals.add<Product>(wrong.cause, site,
-                        fmt::format("the {} weights of {} are read {}", form.name, describe(site), wrong.how),
-                        edit);
-    if (together && is_first) rivals.add<Product>(wrong.cause, std::nullopt, all + wrong.how, edit);
+    rivals
+        .add<Product>(wrong.cause, site,
+                      fmt::format("the {} weights of {} are read {}", form.name, describe(site), wrong.how),
+                      edit)
+        .alone = true;
+    if (together && is_first)
+      rivals.add<Product>(wrong.cause, std::nullopt, all + wrong.how, edit).alone = true;
   }
 }
 
@@ -209,9 +212,11 @@ void propose(Rivals& rivals, Site site, const Lookup& lookup) {
   const Quantisation* form = lookup.table.quantisation();
   if (!form) return;
   for (const Misreading& wrong : misreadings_of(*form)) {
-    rivals.add<Lookup>(wrong.cause, site,
-                       fmt::format("the {} weights of {} are read {}", form->name, describe(site), wrong.how),
-                       [view = wrong.view](Lookup& l) { l.table = view(l.table); });
+    rivals
+        .add<Lookup>(wrong.cause, site,
+                     fmt::format("the {} weights of {} are read {}", form->name, describe(site), wrong.how),
+                     [view = wrong.view](Lookup& l) { l.table = view(l.table); })
+        .alone = true;
   }
 }
 

@@ -31,6 +31,8 @@ struct Rival {
   Index piece = 0;             // see ReplayOptions
   // It has many numbers that were read off the tensor, so it counts only where no other rival fits.
   bool loose = false;
+  bool alone = false;                              // it cannot be joined with a second
+  int layer = kNoLayer;                            // that it was made for, if it is tried in several
   std::shared_ptr<const Rival> second;             // a mistake that was made as well
   std::shared_ptr<const reference::Flags> extent;  // if set, only these elements of the tensor have it
 

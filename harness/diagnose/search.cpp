@@ -15,17 +15,17 @@ using reference::Flags;
 
 // What a search may cost, in multiplications: some ten seconds of one core, or one for a divergence that is
 // not the first. It is counted and not timed, so that every machine gives the same answer.
-constexpr double kFullWork = 2e11, kBriefWork = 1e10;
-constexpr double kBeyondDoubt = 0.02;  // of the squared error, left by a usual rival
+constexpr double kFullWork = 2e11, kBriefWork = 3e10;
+constexpr double kLeastWork =
+    4e7;  // of one replay, however small the model: it bounds the rivals to some thousands
+constexpr double kRoutingReplays = 10;  // that it takes to find an untraced choice of experts
+constexpr double kBeyondDoubt = 0.02;   // of the squared error, left by a usual rival
 constexpr double kCloseFit =
     0.05;  // the same, where the search had the freedom of an extent, a pair or a depth
 constexpr double kBetterFit = 0.75, kWorseFit = 1.5;  // ratios of what two rivals leave
-// Rivals that are tried together: the best of all and of each cause lead, and a third follows only a good
-// pair.
-constexpr size_t kLeaders = 16;
-constexpr int kLeadersEach = 3, kMostMistakes = 3;
-constexpr double kCloseEnoughToGoOn = 0.5;
-constexpr Index kLeastExtent = 8;  // elements
+constexpr size_t kLeaders = 16;                       // of a pair: the rivals that each remove most,
+constexpr int kLeadersEach = 3;                       // but no more than this of one cause
+constexpr Index kLeastExtent = 8;                     // elements
 
 // Of one exact replay of a block, for one of its stages or for all.
 double work_of(const Case& c, std::optional<Stage> only) {
@@ -48,7 +48,9 @@ double work_of(const Case& c, std::optional<Stage> only) {
       work += kOtherSteps * rows * width + (is_computed ? (rows + kDecodingRows) * width * hidden : 0);
     }
   }
-  return work;
+  const bool routes = std::ranges::any_of(
+      stages, [&](const StageInfo& s) { return s.chosen > 0 && !c.has_every_row(s.id.stage); });
+  return std::max(work, kLeastWork) * (routes ? kRoutingReplays : 1);
 }
 
 // Where not all can be tried, the first of each site and cause go before the second of any: those that
@@ -218,9 +220,9 @@ std::vector<Explanation> Search::confined() const {
   return found;
 }
 
-// Each round keeps what has removed most of the error, and tries the others beside it.
+// Two at most. Three can be made to mimic one mistake that no rival has.
 std::vector<Explanation> Search::together() const {
-  const auto is_plain = [](const Rival& r) { return !r.loose && !r.declare && r.piece == 0; };
+  const auto is_plain = [](const Rival& r) { return !r.loose && !r.alone && !r.declare && r.piece == 0; };
   const auto joined = [](const Rival& leader, Rival other) {
     other.second = std::make_shared<Rival>(leader);
     other.cause = leader.cause;
@@ -236,34 +238,29 @@ std::vector<Explanation> Search::together() const {
   };
   std::vector<Trial::Screened> best = screened_;
   std::ranges::stable_sort(best, {}, &Trial::Screened::misfit);
-  std::vector<Rival> tried;
-  for (int mistakes = 2; mistakes <= kMostMistakes; ++mistakes) {
-    std::map<Cause, int> taken;
-    std::erase_if(best, [&](const Trial::Screened& s) {
-      return s.rival->fitted || !is_plain(*s.rival) || ++taken[s.rival->cause] > kLeadersEach;
-    });
-    best.resize(std::min(best.size(), kLeaders));
-    if (best.empty() || (mistakes > 2 && best[0].misfit > kCloseEnoughToGoOn)) break;
-    std::vector<Rival> next;
-    for (size_t i = 0; i < best.size(); ++i) {
-      for (size_t j = i + 1; j < best.size() && mistakes == 2; ++j)
-        next.push_back(joined(*best[i].rival, *best[j].rival));
-      // Alone, a mistake may have hidden behind a larger one.
-      for (const Rival& other : std::span(usual_).first(i < 2 ? usual_.size() : 0)) {
-        if (is_plain(other) && !other.tell && &other != best[i].rival)
-          next.push_back(joined(*best[i].rival, other));
-      }
+  std::map<Cause, int> taken;
+  std::erase_if(best, [&](const Trial::Screened& s) {
+    return s.rival->fitted || !is_plain(*s.rival) || ++taken[s.rival->cause] > kLeadersEach;
+  });
+  best.resize(std::min(best.size(), kLeaders));
+  if (best.empty()) return {};
+  std::vector<Rival> pairs;
+  for (size_t i = 0; i < best.size(); ++i) {
+    for (size_t j = i + 1; j < best.size(); ++j) pairs.push_back(joined(*best[i].rival, *best[j].rival));
+    // Alone, a mistake may have hidden behind a larger one.
+    for (const Rival& other : std::span(usual_).first(i < 2 ? usual_.size() : 0)) {
+      if (is_plain(other) && !other.tell && &other != best[i].rival)
+        pairs.push_back(joined(*best[i].rival, other));
     }
-    keep_affordable(next, kFullWork / work_of(trial_.first_span(), trial_.target().check.stage->id.stage));
-    // The last must do its part: a poor fit is not mended by adding any other.
-    const double most = std::min(kBeyondDoubt, best[0].misfit / 10);
-    tried = std::move(next);
-    best = trial_.screen(tried);
-    const auto poor = std::ranges::find_if(best, [&](const Trial::Screened& s) { return s.misfit > most; });
-    std::vector<Explanation> found = best_of(trial_.confirm({best.begin(), poor}), most);
-    if (!found.empty()) return {std::move(found[0])};
   }
-  return {};
+  keep_affordable(pairs, kFullWork / 4 / work_of(trial_.first_span(), trial_.target().check.stage->id.stage));
+  // The second must do its part: a poor fit is not mended by adding any other.
+  const double most = std::min(kBeyondDoubt, best[0].misfit / 10);
+  std::vector<Trial::Screened> screened = trial_.screen(pairs);
+  std::erase_if(screened, [&](const Trial::Screened& s) { return s.misfit > most; });
+  std::vector<Explanation> found = best_of(trial_.confirm(screened), most);
+  found.resize(std::min<size_t>(found.size(), 1));
+  return found;
 }
 
 // A batch's pieces go through one kernel. Its mistake may give one of them values that the trace does not
@@ -305,7 +302,7 @@ std::vector<Explanation> Search::close_fits() {
 std::vector<Explanation> Search::in_every_layer() const {
   const Case& c = trial_.first_span();
   const TensorId id = trial_.target().check.stage->id;
-  Stretch stretch(c, id);
+  const Stretch stretch(c, id);
   if (stretch.empty()) return {};
   const Trial trial(c, id, &stretch);
   std::vector<Rival> rivals = stretch.rivals(trial.target());
@@ -313,11 +310,11 @@ std::vector<Explanation> Search::in_every_layer() const {
   for (const Case& block : stretch.blocks()) work += work_of(block, {});
   // One kernel serves many operations, so those that change all of a kind come first.
   std::ranges::stable_partition(rivals, [](const Rival& r) { return !r.site; });
-  keep_affordable(rivals, 4 * kFullWork / work);
+  keep_affordable(rivals, 2 * kFullWork / work);
   const std::vector<Trial::Screened> screened = trial.screen(rivals);
   std::vector<Explanation> found = best_of(trial.confirm(screened), kCloseFit);
   for (Explanation& e : found) {
-    const Rival& rival = *std::ranges::find_if(rivals, [&](const Rival& r) { return r.site == e.site; });
+    const Rival& rival = *e.rival;
     for (const Case& block : stretch.blocks()) {
       if (block.window.part == Window::layer && stretch.applies(rival, block.window) &&
           (!e.site || c.evidence->schema.find(TensorId{block.window.index, e.site->stage})))
@@ -344,7 +341,14 @@ std::vector<Explanation> Search::with_fewer_taps() const {
   std::erase_if(coarse.window.last_only, is_inner);
   const Trial trial(coarse, output);
   if (!compare_noise(coarse, trial.target()).diverged()) return {};
-  return Search(trial, Effort::brief).close_fits();
+  std::vector<Explanation> found = Search(trial, Effort::brief).close_fits();
+  // The taps have shown that the mistake is made no later than the diverging tensor.
+  const Schema& schema = coarse.evidence->schema;
+  std::erase_if(found, [&](const Explanation& e) {
+    return e.site && e.cause != Cause::update_order &&
+           schema.order({output.layer, e.site->stage}) > schema.order(trial_.target().check.stage->id);
+  });
+  return found;
 }
 
 std::vector<Explanation> Search::last_resorts() {

@@ -16,7 +16,7 @@ class Search {
   std::vector<Explanation> better_than(const std::vector<Explanation>& found);
   // The further rivals; or else any rival, in those rows, heads or channels alone that are wrong.
   std::vector<Explanation> further();
-  // Several rivals at once; one for another sequence of the batch; one in all the untraced layers before; or
+  // Two rivals at once; one for another sequence of the batch; one in all the untraced layers before; or
   // one that shows without the layer's inner taps.
   std::vector<Explanation> last_resorts();
 

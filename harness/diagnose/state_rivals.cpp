@@ -212,7 +212,9 @@ void propose_foreign_states(Rivals& rivals, const std::vector<const StageInfo*>&
       SomeStates values;
       for (const StageInfo* stage : states) {
         const StageInfo* same = evidence.schema.find({layer, stage->id.stage});
-        if (same && evidence.has(when, same->id)) values[same->id.stage] = read_state(evidence, when, *same);
+        // A layer that borrows a cache has the same rows as its lender.
+        if (same && evidence.has(when, same->id) && !(same->source && same->source->layer != layer))
+          values[same->id.stage] = read_state(evidence, when, *same);
       }
       if (values.empty()) continue;
       propose_read(rivals, Cause::state_leaked, fmt::format("the step reads the state of layer {}", layer),

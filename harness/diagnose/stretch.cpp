@@ -35,24 +35,27 @@ Stretch::Stretch(const Case& target, TensorId id) : evidence_(*target.evidence) 
   }
 }
 
-std::vector<Rival> Stretch::rivals(const NodeRows& target) {
+std::vector<Rival> Stretch::rivals(const NodeRows& target) const {
   std::vector<Rival> usual, further;
   std::set<std::string> kinds;
-  std::set<std::pair<std::optional<Site>, std::string>> earlier;
+  std::map<std::pair<std::optional<Site>, std::string>, std::vector<int>> made_for;  // layers
   for (const Case& block : blocks_) {
     const int layer = block.window.index;
     if (layer != kNoLayer && !kinds.insert(evidence_.schema.layer_names()[layer]).second) continue;
     Survey found = survey(block, block, target, layer == kNoLayer ? Stage::embed : Stage::output, true);
-    const auto before = earlier;
     for (auto [from, to] : {std::pair(&found.usual, &usual), std::pair(&found.further, &further)}) {
       for (Rival& rival : *from) {
         // These hold something of one layer alone.
         if (rival.piece > 0 || rival.declare || rival.loose ||
             (rival.site && rival.cause == Cause::wrong_weight))
           continue;
-        if (!rival.message.empty() && before.contains({rival.site, rival.message})) continue;
-        earlier.emplace(rival.site, rival.message);
-        if (rival.site) surveyed_in_.try_emplace(*rival.site, layer);
+        std::vector<int>& layers = made_for[{rival.site, rival.message}];
+        const auto has_it = [&](int other) {
+          rival.layer = other;
+          return other != layer && applies(rival, block.window);
+        };
+        if (std::ranges::any_of(layers, has_it)) continue;
+        layers.push_back(rival.layer = layer);
         to->push_back(std::move(rival));
       }
     }
@@ -64,12 +67,21 @@ std::vector<Rival> Stretch::rivals(const NodeRows& target) {
 bool Stretch::applies(const Rival& rival, const Window& block) const {
   if (!rival.site) return block.part != Window::embed;
   const Schema& schema = evidence_.schema;
-  const int layer = surveyed_in_.at(*rival.site);
   const StageInfo* here = schema.find(TensorId{block.index, rival.site->stage});
-  if (!here || here->row != schema.at({layer, rival.site->stage}).row) return false;
+  if (!here) return false;
+  const StageInfo& there = schema.at({rival.layer, rival.site->stage});
+  const auto are_alike = [&](TensorId a, TensorId b) {
+    const StageInfo &x = schema.at(a), &y = schema.at(b);
+    return std::tie(x.row, x.rows, x.reach, x.chunked, x.chosen) ==
+           std::tie(y.row, y.rows, y.reach, y.chunked, y.chosen);
+  };
   // What a rival watches may be lacking in a layer of another kind.
-  return rival.watches.empty() || layer == kNoLayer ||
-         schema.layer_names()[layer] == schema.layer_names()[block.index];
+  const auto is_there = [&](Site site) {
+    const StageInfo* watched = schema.find(TensorId{block.index, site.stage});
+    return watched && are_alike(watched->id, {rival.layer, site.stage});
+  };
+  return are_alike(here->id, there.id) && std::ranges::equal(here->inputs, there.inputs, are_alike) &&
+         std::ranges::all_of(rival.watches, is_there);
 }
 
 Residual Stretch::output(const Rival& rival, double factor, int lanes) const {

@@ -15,15 +15,15 @@ class Stretch {
 
   bool empty() const { return blocks_.empty(); }
   const std::vector<Case>& blocks() const { return blocks_; }
-  // Those of each kind of block. They change every block that has their site, with the same shape.
-  std::vector<Rival> rivals(const NodeRows& target);
+  // Those of each kind of block. They change every block whose stage at their site is made from tensors of
+  // the same shapes.
+  std::vector<Rival> rivals(const NodeRows& target) const;
   bool applies(const Rival& rival, const Window& block) const;
   Residual output(const Rival& rival, double factor, int lanes) const;  // what the last block hands on
 
  private:
   const Evidence& evidence_;
   std::vector<Case> blocks_;
-  std::map<Site, int> surveyed_in_;  // the layer
 };
 
 }  // namespace firstdiff

@@ -280,7 +280,8 @@ std::optional<Explanation> Trial::confirm(const Screened& screened) const {
                     .site = rival.site,
                     .misfit = screened.misfit,
                     .is_fitted = rival.fitted,
-                    .is_loose = rival.loose};
+                    .is_loose = rival.loose,
+                    .rival = &rival};
   if (rival.tell) found.message = rival.tell(screened.factor);
   if (rival.tell && found.message.empty()) return std::nullopt;
   double left_share = 1;
@@ -353,10 +354,6 @@ std::vector<Trial::Screened> Trial::screen(std::span<const Rival> rivals) const 
     }
   }
   std::ranges::stable_sort(passed, {}, &Screened::misfit);
-  for (size_t i = 0; i < std::min<size_t>(4, passed.size()) && getenv("FDP"); ++i)
-    fprintf(stderr, "SCR %zu %.3g %s [%g] %s\n", rivals.size(), passed[i].misfit,
-            passed[i].rival->message.c_str(), passed[i].factor,
-            passed[i].rival->tell ? passed[i].rival->tell(passed[i].factor).c_str() : "");  // DEBUG
   return passed;
 }
 

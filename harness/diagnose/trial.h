@@ -28,8 +28,9 @@ struct Explanation {
   std::optional<Factor> factor;  // of a fitted rival, whose message is only what that multiplies
   double misfit = 0;             // the share of the squared error that it leaves
   bool is_fitted = false, is_loose = false;
-  std::string suffix;       // of the message, which says where the mistake is
-  std::vector<int> layers;  // that have the mistake, if it lies before the tensor's own
+  const Rival* rival = nullptr;  // for as long as the list that it is in
+  std::string suffix;            // of the message, which says where the mistake is
+  std::vector<int> layers;       // that have the mistake, if it lies before the tensor's own
 
   bool varies() const { return factor && factor->kind == Factor::varies; }
 };

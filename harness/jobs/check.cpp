@@ -22,6 +22,16 @@ Finding finding_of(const Failure& failure) {
   return {.step = failure.step, .seq = failure.seq, .cause = failure.cause, .message = failure.message};
 }
 
+// The verdict stands without a cause, so a rival that does not fit an unusual model must not cost it.
+Diagnosis diagnose_or_say_why_not(const Case& c, const Comparison& first, Effort effort) {
+  try {
+    return diagnose(c, first, effort);
+  } catch (const std::logic_error& error) {
+    return {Cause::undiagnosed,
+            fmt::format("the search for a cause failed, by a fault of firstdiff's: {}", error.what())};
+  }
+}
+
 Finding finding_of(const Evidence& evidence, const Judgement& judgement, const Comparison& first,
                    Effort effort) {
   const Node& node = evidence.history()[first.node];
@@ -30,7 +40,7 @@ Finding finding_of(const Evidence& evidence, const Judgement& judgement, const C
   finding.score = first.score;
   if (const auto scene = judgement.scenes.find(first.id); scene != judgement.scenes.end()) {
     const Case c(evidence, scene->second);
-    Diagnosis diagnosis = diagnose(c, first, effort);
+    Diagnosis diagnosis = diagnose_or_say_why_not(c, first, effort);
     if (&first == judgement.first() && diagnosis.cause == Cause::unexplained && diagnosis.candidates.empty())
       suspect_other_weights(c, judgement, diagnosis);
     finding.cause = diagnosis.cause;

@@ -198,50 +198,109 @@ Regression regress(const Matrix& values, const Check& check, const Matrix& direc
           (row_pulls - coefficient * row_weights).matrix().norm() / weights.sum()};
 }
 
-// How far off a constant may act, if it is held in bf16 or multiplies a value that is. A power of two is
-// exact, unless it is attention's scale, which kernels join with log₂e.
-double error_as_held(double constant, Role role) {
-  int exponent = 0;
-  const bool is_exact = std::abs(std::frexp(constant, &exponent)) == 0.5;
-  const double u = roundoff(DType::bf16).u;
-  return !is_exact ? u : role == Role::attention ? u / 2 : 0;
+double error_in_bf16(double x) {
+  double held = x;
+  round_to(DType::bf16, {&held, 1});
+  return std::abs(held / x - 1);
 }
 
-// The largest coefficient that an honest engine may show: twice what real rounding gives; or what rounded
-// constants, a rounded rate of decay and a truncating accumulator do at the worst, with four standard errors.
-// It is infinite with quantised weights.
+// What an honest engine may get wrong in every row alike, at the worst, within one stage.
+class SteadyErrors {
+ public:
+  explicit SteadyErrors(const StageInfo& stage) : stage_(stage) {}
+
+  void edit(Site site, Edits::Subject subject) {
+    if (site.stage == stage_.id.stage) std::visit([&](auto* each) { change(site, *each); }, subject);
+  }
+
+  bool are_unbounded = false;
+
+ private:
+  // It may be held in bf16, or multiply a value that is. A power of two is exact, but attention's scale may
+  // be joined with log₂e, or be split between the queries and the keys.
+  void change(Site, Constant& constant) const {
+    int exponent = 0;
+    const bool is_exact = std::abs(std::frexp(constant.value, &exponent)) == 0.5;
+    constant.value *= 1 + u_ * ((is_exact ? 0 : 1) + (stage_.role == Role::attention ? 1 : 0));
+  }
+  void change(Site, Decay& decay) const { decay.value = decay.value.array().pow(1 + 2 * u_); }
+  void change(Site, Lookup& lookup) { are_unbounded |= lookup.table.quantisation() != nullptr; }
+  // A truncating accumulator need not be declared beside bf16.
+  void change(Site, Product& product) {
+    are_unbounded |= product.linear.weight.quantisation() != nullptr;
+    product.input *= 1 + roundoff(DType::f32).u * product.linear.inputs() / 2;
+  }
+  void change(Site site, Normalisation& norm) { norms_[site] = norm; }
+  void change(Site site, Activation&) { functions_.insert(site); }
+  void change(Site site, Result& result) {
+    if (const auto norm = norms_.find(site); norm != norms_.end())
+      result.value *= 1 + error_of(norm->second, result.input);
+    if (!functions_.contains(site) || result.input.size() == 0) return;
+    // On the way to a sigmoid, 1 + exp(-x) may be rounded. That is noise only if it varies by many last
+    // places.
+    const auto sizes = result.input.array().abs();
+    are_unbounded |=
+        2 * (sizes < kSteadyPlaces * u_ || sizes > -std::log(kSteadyPlaces * u_)).count() > sizes.size();
+  }
+  template <class Other>
+  void change(Site, Other&) {}
+
+  // Its width is a constant too. And if all rows have one size, so is the divisor, with its two roundings.
+  double error_of(const Normalisation& norm, const Matrix& x) const {
+    const auto n = static_cast<double>(norm.group);
+    const Eigen::ArrayXd divisors = Matrix::Map(x.data(), x.size() / norm.group, norm.group)
+                                        .rowwise()
+                                        .squaredNorm()
+                                        .unaryExpr([&](double sum) { return std::log(norm.divisor(sum)); });
+    const bool is_steady = 2 * ((divisors - divisors.mean()).abs() < 2 * u_).count() > divisors.size();
+    return std::max(
+               {error_in_bf16(1 / n) / 2, error_in_bf16(std::sqrt(n)), error_in_bf16(1 / std::sqrt(n))}) +
+           (is_steady ? 2 * u_ : 0);
+  }
+
+  static constexpr double kSteadyPlaces = 8;
+
+  const StageInfo& stage_;
+  const double u_ = roundoff(DType::bf16).u;
+  std::map<Site, Normalisation> norms_;
+  std::set<Site> functions_;
+};
+
+// The largest coefficient that an honest engine may show: twice what real rounding gives, or what its steady
+// errors do, with four standard errors.
 double honest_coefficient(const Case& c, const Check& check, const Matrix& direction, const Pool& pool,
                           double error) {
   const Stage stage = check.stage->id.stage;
-  const double u = roundoff(DType::bf16).u;
-  bool is_quantised = false;
   const auto coefficient = [&](const ReplayOptions& options, Exact& rounding) {
     const Router router(c, options);
     const Matrix values = run_lane(c, options, 0, rounding, router.chooser()).computed.at({kEmpty, stage});
     return std::abs(regress(values, check, direction, pool).coefficient);
   };
+  SteadyErrors steady(*check.stage);
+  const ReplayOptions off{
+      .lanes = 0,
+      .edit = [&](Site site, Edits::Subject subject, const LaneView&) { steady.edit(site, subject); },
+      .only = stage};
+  // A norm's 1 + w may be held as one weight.
+  const ReplayOptions joined{.lanes = 0,
+                             .edit =
+                                 [](Site, Edits::Subject subject, const LaneView&) {
+                                   auto* norm = as<Normalisation>(subject);
+                                   if (!norm) return;
+                                   for (double& w : norm->weight) w += norm->offset;
+                                   norm->offset = 0;
+                                 },
+                             .only = stage};
   const ReplayOptions plain{.lanes = 0, .only = stage};
-  const ReplayOptions off{.lanes = 0,
-                          .edit =
-                              [&](Site site, Edits::Subject subject, const LaneView&) {
-                                if (site.stage != stage) return;
-                                if (auto* constant = as<Constant>(subject))
-                                  constant->value *= 1 + error_as_held(constant->value, check.stage->role);
-                                if (auto* decay = as<Decay>(subject))
-                                  decay->value = decay->value.array().pow(1 + u);
-                                if (auto* lookup = as<Lookup>(subject))
-                                  is_quantised |= lookup->table.quantisation() != nullptr;
-                                auto* product = as<Product>(subject);
-                                if (!product) return;
-                                is_quantised |= product->linear.weight.quantisation() != nullptr;
-                                product->input *= 1 + roundoff(DType::f32).u * product->linear.inputs() / 2;
-                              },
-                          .only = stage};
-  Twin even(c, plain, false), away(c, plain, true);
   Exact exact(c, off);
-  const double most = std::max(
-      {2 * coefficient(plain, even), 2 * coefficient(plain, away), coefficient(off, exact) + kAlarm * error});
-  return is_quantised ? HUGE_VAL : most;
+  double most = coefficient(off, exact) + kAlarm * error;
+  for (const ReplayOptions* options : {&plain, &joined}) {
+    for (const bool ties_away : {false, true}) {
+      Twin twin(c, *options, ties_away);
+      most = std::max(most, 2 * coefficient(*options, twin));
+    }
+  }
+  return steady.are_unbounded ? HUGE_VAL : most;
 }
 
 class PooledTest {
@@ -266,10 +325,6 @@ class PooledTest {
   std::optional<Leaning> along(const Check& check, const Matrix& direction, const char* what) const {
     for (const Pool& pool : pools_) {
       const Regression fit = regress(*check.engine, check, direction, pool);
-      if (fit.z > 4.5 && getenv("FDP"))
-        fprintf(stderr, "POOL %s %s z %.1f effect %.3f coef %.3g honest %.3g\n",
-                name_of(check.stage->id).c_str(), what, fit.z, fit.effect, fit.coefficient,
-                honest_coefficient(case_, check, direction, pool, fit.error));  // DEBUG
       if (!(fit.z > kPooledAlarm && fit.effect >= kLeastEffect) ||
           !(std::abs(fit.coefficient) > honest_coefficient(case_, check, direction, pool, fit.error)))
         continue;

@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <nlohmann/json.hpp>
 
 #include "core/error.h"
 #include "core/formats/limits.h"
+#include "core/json.h"
 #include "core/suggest.h"
 #include "core/text.h"
 
@@ -54,6 +56,15 @@ bool looks_like_tensors(const fs::path& path) {
   const auto holds = [&](const char* name) { return std::ranges::count(inside, path / name) > 0; };
   const bool stands_alone = holds("config.json") || holds("manifest.json");  // a model, or another dump
   return !stands_alone && std::ranges::any_of(inside, has_tensor_suffix);
+}
+
+// Another dump's manifest is not ours to complain of.
+bool declares_rank(const fs::path& manifest) {
+  try {
+    return read_json_file(manifest).contains("rank");
+  } catch (const InputError&) {
+    return false;
+  }
 }
 
 std::optional<int> step_of(const fs::path& path) {
@@ -117,9 +128,26 @@ std::vector<fs::path> find_ranks(const fs::path& folder) {
     std::error_code ignored;
     return fs::exists(fs::symlink_status(path / "manifest.json", ignored));
   };
-  if (!is_folder(folder) || is_dump(folder)) return {};
-  std::vector<fs::path> dumps = entries(folder);
+  if (!is_folder(folder)) return {};
+  const std::vector<fs::path> all = entries(folder);
+  std::vector<fs::path> dumps = all;
   std::erase_if(dumps, std::not_fn(is_dump));
+  if (is_dump(folder)) {
+    // Judging the older of the two would say nothing of the engine as it is now.
+    for (const fs::path& dump : dumps) {
+      if (declares_rank(dump / "manifest.json")) {
+        throw InputError(folder,
+                         fmt::format("it is a dump itself, and also holds the dump of a rank, {}; remove the "
+                                     "older, or give the ranks' folders",
+                                     printable(dump.filename().string())));
+      }
+    }
+    return {};
+  }
+  for (const fs::path& path : all) {
+    if (!dumps.empty() && is_folder(path) && looks_like_tensors(path))
+      throw InputError(path, "it has tensors and no manifest.json, so its rank would not be judged");
+  }
   // rank9 comes before rank10.
   std::ranges::stable_sort(dumps, {}, [](const fs::path& path) { return path.native().size(); });
   return dumps;

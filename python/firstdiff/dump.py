@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import re
 import shutil
@@ -52,6 +53,10 @@ class DumpWriter:
         **fields: Any,
     ) -> None:
         self.folder = Path(folder)
+        if isinstance(precision, str):
+            raise InputError(
+                f'{self.folder}: precision is an object, such as {{"activations": "{precision}"}}'
+            )
         self._fields = _as_plain({"format": "firstdiff-dump/1", **fields, "precision": dict(precision)})
         self._steps: list[dict[str, Any]] = []
         self._header: dict[str, Any] = {}  # of the current step's file
@@ -102,6 +107,10 @@ class DumpWriter:
         self._require_step(name)
         if dtype not in _TYPES:
             raise InputError(f"{self.folder}: {name} is of {dtype}; expected one of {', '.join(_TYPES)}")
+        sizes = [int(size) for size in shape]
+        given, due = memoryview(data).nbytes, math.prod(sizes) * int(dtype[-2:]) // 8
+        if given != due:
+            raise InputError(f"{self.folder}: {name} has {given} bytes, where {sizes} of {dtype} takes {due}")
         step = self._steps[-1]
         is_own = seq is None or ("batch" not in step and seq == step.get("seq", 0))
         key = name if is_own else f"seq.{seq}.{name}"
@@ -113,7 +122,7 @@ class DumpWriter:
             start = self._values.tell()
             self._values.write(data)
         offsets = [start, self._values.tell()]
-        self._header[key] = {"dtype": _TYPES[dtype], "shape": list(shape), "data_offsets": offsets}
+        self._header[key] = {"dtype": _TYPES[dtype], "shape": sizes, "data_offsets": offsets}
 
     def close(self, *, finished: bool = True) -> None:
         """Writes the last step. Unless `finished`, the dump says that more steps were to come."""

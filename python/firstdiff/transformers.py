@@ -2,20 +2,20 @@
 
 import contextlib
 import copy
+import functools
 import sys
-import traceback
 from collections.abc import Container, Iterator, Mapping
 from typing import Any, Literal
 
 import torch
 import transformers
 
+from ._adapter import adapting, call_engine
 from ._engine import EngineConfig, EngineInfo, Generation, Padding, Tap
-from ._errors import AdapterError, InputError, describe
+from ._errors import InputError, describe
 from ._pytorch.anatomy import Anatomy, Calls, Layout, probe_lengths, probe_tokens, watching
 from ._taps.layers import sending_to, tap_activations, tap_logits
 from ._taps.parts import Part, Parts, all_parts, rope_frequencies, router_of
-from ._taps.watch import call_engine
 from ._transformers_batch import Batch, Sequence, passes_for
 from ._transformers_model import (
     cache_argument,
@@ -49,21 +49,7 @@ _CHOICES = {
 _OPTIONS = ["device", *_CHOICES]
 
 
-@contextlib.contextmanager
-def _own_failures() -> Iterator[None]:
-    """Turns each exception into an AdapterError, except those from inside `call_engine`."""
-    try:
-        yield
-    except Exception as error:
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        ours = [
-            frame for frame in frames if frame.f_globals.get("__name__", "").startswith(f"{__package__}.")
-        ]
-        if ours[-1].f_code is call_engine.__code__:
-            raise
-        raise AdapterError(
-            f"{describe(error)}; it may not know transformers {transformers.__version__}, or a patch to it"
-        ) from error
+_own_failures = functools.partial(adapting, f"transformers {transformers.__version__}")
 
 
 def _device(name: str) -> torch.device:

@@ -328,8 +328,7 @@ TEST_F(Judge, ASoftcapIsNotCalledUndeclaredArithmetic) {
     trace.change({0, 0, {1, Stage::mlp_act}}, [&](Values& v) {
       for (size_t i = 0; i < v.size(); ++i) v[i] *= wrong(gate[i]) / silu(gate[i]);
     });
-    EXPECT_EQ(first(), "0 layers.1.mlp_act unexplained");
-    EXPECT_THAT(check().first->candidates, testing::IsEmpty());
+    EXPECT_EQ(first(), "0 layers.1.mlp_act activation");
   }
 }
 
@@ -366,7 +365,7 @@ TEST_F(Judge, OneMatchingRowIsNotAnOffset) {
     return first();
   };
   const auto reversed = [](size_t row, size_t rows) { return rows - 1 - row; };
-  EXPECT_EQ(with_rows(0, {1, Stage::k_cache}, reversed), "0 layers.1.k_cache unexplained");
+  EXPECT_EQ(with_rows(0, {1, Stage::k_cache}, reversed), "0 layers.1.k_cache wrong_row");
   EXPECT_EQ(with_rows(2, {0, Stage::conv_state}, reversed), "2 layers.0.conv_state layout");
   EXPECT_EQ(with_rows(2, {0, Stage::conv_state}, [](size_t, size_t rows) { return rows - 1; }),
             "2 layers.0.conv_state unexplained");

@@ -123,3 +123,14 @@ def test_an_mlx_array_keeps_its_type_and_its_values(tmp_path, dtype):
     stored = mx.load(str(tmp_path / "0.safetensors"))["embed"]
     assert stored.dtype == value.dtype
     assert mx.array_equal(stored, value)
+
+
+def test_bits_must_fill_their_shape(tmp_path):
+    with pytest.raises(firstdiff.InputError, match="precision is an object"):
+        DumpWriter(tmp_path, precision="bf16")
+    with DumpWriter(tmp_path, precision={"activations": "bf16"}) as dump:
+        dump.eval([1])
+        with pytest.raises(firstdiff.InputError, match=r"has 6 bytes, where \[1, 4\] of bfloat16 takes 8"):
+            dump.bits("embed", "bfloat16", np.array([1, 4]), bytes(6))
+        dump.bits("embed", "bfloat16", np.array([1, 4]), bytes(8))
+    assert b'"shape": [1, 4]' in (tmp_path / "0.safetensors").read_bytes()

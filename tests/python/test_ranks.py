@@ -268,3 +268,16 @@ def test_missing_and_repeated_ranks_are_refused(tmp_path):
     assert "is a rank missing" in refusal(paths[:2])
     write(paths[3], [{}, {}, {}])
     assert "this rank has no tensors" in refusal(paths)
+
+
+def test_no_rank_in_a_folder_is_passed_over(tmp_path):
+    steps = recorded("tiny:llama")
+    write_ranks(tmp_path / "both", shares(steps, 2))
+    write(tmp_path / "both", steps)
+    with pytest.raises(firstdiff.InputError, match="a dump itself, and also holds the dump of a rank, rank0"):
+        firstdiff.check("tiny:llama", tmp_path / "both")
+
+    paths = write_ranks(tmp_path / "dead", [steps, steps], declared=False)
+    (paths[1] / "manifest.json").unlink()
+    with pytest.raises(firstdiff.InputError, match="rank1: it has tensors and no manifest"):
+        firstdiff.check("tiny:llama", tmp_path / "dead")

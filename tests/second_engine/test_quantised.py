@@ -351,4 +351,4 @@ class QuantisedWeights(Quantised):
             }
             write_safetensors(file, kept, "f32")
             first = check_dump(PROGRAM, model, file.parent)["first"]
-        assert (first["stage"], first["cause"]) == ("embed", "unexplained"), first["message"]
+        assert (first["stage"], first["cause"]) == ("embed", "wrong_row"), first["message"]

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 import torch
 
+from .._adapter import call_engine
+
 Observe = Callable[..., None]
 Arrange = Callable[..., torch.Tensor]
 
@@ -14,11 +16,6 @@ Arrange = Callable[..., torch.Tensor]
 class Send(Protocol):
     def __call__(self, name: str, *tensors: torch.Tensor, arrange: Arrange | None = None) -> None:
         """Without `arrange`, there is one tensor. That function only moves the values that it takes."""
-
-
-def call_engine(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Makes a call whose failure is transformers' own. Its frame in a traceback says so."""
-    return function(*args, **kwargs)
 
 
 def tensors_in(args: Any, kwargs: dict[str, Any]) -> list[Any]:

@@ -5,8 +5,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from .._adapter import call_engine
 from ._caches import leaves, offered
-from ._calls import call_engine
 
 
 class _QuantisedBatch:

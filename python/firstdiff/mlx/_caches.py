@@ -8,7 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ._calls import call_engine
+from .._adapter import call_engine
 from ._mixers import mixer_reader
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,34 +9,13 @@ from unittest import mock
 
 import mlx.core as mx
 import mlx.nn as nn
-import mlx_lm
 
-from .._errors import AdapterError, describe
+from .._adapter import call_engine
 
 _METHODS = ("__add__", "__mul__", "__matmul__", "astype", "reshape", "sum", "swapaxes", "transpose")
 _FUNCTIONS = ((nn, "silu"), (mx, "sigmoid"), (mx.fast, "rms_norm"), (mx.fast, "scaled_dot_product_attention"))
 # A model's source file imports these by name.
 _IMPORTED = ("gated_delta_update", "scaled_dot_product_attention", "ssm_update", "swiglu")
-
-
-def call_engine(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls mlx-lm. What it raises in here is its own fault, and not the adapter's."""
-    return function(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def own_failures() -> Iterator[None]:
-    """Turns each exception into an AdapterError, except those from inside `call_engine`."""
-    try:
-        yield
-    except Exception as error:
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        ours = [frame for frame in frames if frame.f_globals.get("__name__", "").startswith("firstdiff.")]
-        if ours[-1].f_code is call_engine.__code__:
-            raise
-        raise AdapterError(
-            f"{describe(error)}; it may not know mlx-lm {mlx_lm.__version__}, or a patch to it"
-        ) from error
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,7 @@ import mlx.core as mx
 import mlx_lm
 from mlx.utils import tree_flatten
 
+from .._adapter import adapting, call_engine
 from .._engine import EngineConfig, EngineInfo, Generation, Padding, Tap
 from .._errors import InputError, describe
 from . import _model
@@ -27,7 +28,7 @@ from ._caches import (
     offered,
     states_of,
 )
-from ._calls import Call, Recorder, call_engine, own_failures
+from ._calls import Call, Recorder
 from ._stages import Names, tensors_of
 
 _CHOICES = {
@@ -37,6 +38,8 @@ _CHOICES = {
     "trust-remote-code": ["yes", "no"],
 }
 _OPTIONS = sorted([*_CHOICES, "prefill-step-size"])
+
+_RELEASE = f"mlx-lm {mlx_lm.__version__}"
 
 
 def _require_options(options: Mapping[str, str]) -> None:
@@ -139,7 +142,7 @@ class MlxEngine:
         }
         return declared | {"layers": layers}
 
-    @own_failures()
+    @adapting(_RELEASE)
     def eval(self, seq: int, tokens: list[int], tap: Tap) -> None:
         with self._recorder.recording(lambda forward: self._send(forward, [(tap, len(tokens))])):
             call_engine(self.model, mx.array([tokens]), cache=self._caches(seq))
@@ -147,7 +150,7 @@ class MlxEngine:
     def eval_batch(self, tokens: dict[int, list[int]], taps: dict[int, Tap]) -> None:
         self.eval_padded(tokens, taps, Padding("right", max(map(len, tokens.values()))))
 
-    @own_failures()
+    @adapting(_RELEASE)
     def eval_padded(self, tokens: dict[int, list[int]], taps: dict[int, Tap], padding: Padding) -> None:
         def run(inputs: Any, caches: list[Any]) -> None:
             rows = [(taps[seq], len(tokens[seq])) for seq in batch.members]
@@ -162,7 +165,7 @@ class MlxEngine:
             self._sequences.pop(seq, None)
         batch.run(tokens, padding.width, run)
 
-    @own_failures()
+    @adapting(_RELEASE)
     def states(self, seq: int, tap: Tap) -> None:
         if self._names == "common" and not self._is_between_events:
             states = states_of(self._layers, self._peek(seq))
@@ -170,15 +173,15 @@ class MlxEngine:
             for name, state in states.items():
                 tap(name, state)
 
-    @own_failures()
+    @adapting(_RELEASE)
     def reset(self, seq: int) -> None:
         self._replace(seq, self._new_caches())
 
-    @own_failures()
+    @adapting(_RELEASE)
     def fork(self, seq: int, source: int) -> None:
         self._replace(seq, call_engine(copy.deepcopy, self._peek(source)))
 
-    @own_failures()
+    @adapting(_RELEASE)
     def save(self, seq: int, snapshot: int) -> None:
         caches = self._peek(seq)
         if can_save() and not self._is_empty(seq):  # mlx-lm's file is not meant for empty caches.
@@ -186,15 +189,15 @@ class MlxEngine:
         else:
             self._snapshots[snapshot] = functools.partial(copy.deepcopy, copy.deepcopy(caches))
 
-    @own_failures()
+    @adapting(_RELEASE)
     def restore(self, seq: int, snapshot: int) -> None:
         self._replace(seq, self._snapshots[snapshot]())
 
-    @own_failures()
+    @adapting(_RELEASE)
     def rollback(self, seq: int, count: int) -> None:
         call_engine(offered("trim_prompt_cache"), self._caches(seq), count)
 
-    @own_failures()
+    @adapting(_RELEASE)
     def generate(self, request: Generation) -> list[int]:
         """Runs mlx-lm's loop between a look-up in its prompt cache and an insertion, as its server does."""
 

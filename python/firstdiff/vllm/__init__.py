@@ -1,15 +1,14 @@
 """vLLM as an engine, driven through its own scheduler and model runner."""
 
 import contextlib
-import traceback
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from .._adapter import adapting
 from .._engine import EngineConfig, Generation, Tap
-from .._errors import AdapterError, describe
-from .._taps.watch import call_engine
+from .._errors import AdapterError
 from ._declaration import declaration, require_supported
 from ._loading import loaded, release, unload
 from ._prefixes import Prefixes
@@ -24,19 +23,12 @@ _PROMPT_CHUNK = 90
 
 @contextlib.contextmanager
 def _own_failures() -> Iterator[None]:
-    """Turns each exception into an AdapterError, except those from inside `call_engine`."""
     try:
-        yield
-    except BaseException as error:
+        with adapting(f"vLLM {release()}"):
+            yield
+    except BaseException:
         unload()  # vLLM may be in the middle of a pass, so the next scenario must not get it.
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        ours = [frame for frame in frames if frame.f_globals.get("__name__", "").startswith("firstdiff.")]
-        is_explained = isinstance(error, AdapterError | MemoryError) or not isinstance(error, Exception)
-        if is_explained or ours[-1].f_code is call_engine.__code__:
-            raise
-        raise AdapterError(
-            f"{describe(error)}; it may not know vLLM {release()}, or a patch to it"
-        ) from error
+        raise
 
 
 def _send(tensors: dict[str, Any], tap: Tap) -> None:

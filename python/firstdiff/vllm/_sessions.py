@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from .._adapter import call_engine
 from .._errors import AdapterError
-from .._taps.watch import call_engine, replaced
+from .._taps.watch import replaced
 from ._caches import Caches
 from ._stages import decoder_of, tapping
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from .._adapter import call_engine
 from .._taps.parts import child
-from .._taps.watch import Arrange, Watch, call_engine, observed, replaced
+from .._taps.watch import Arrange, Watch, observed, replaced
 
 # vLLM's code for these types has been run beside the reference, so its modules are known to mean what their
 # names say. Any other type shows only its residual stream and its logits.
