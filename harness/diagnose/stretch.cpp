@@ -16,6 +16,10 @@ Stretch::Stretch(const Case& target, TensorId id) : evidence_(*target.evidence) 
     if (source.stage == Stage::embed || (source.stage == Stage::output && source.layer < end))
       open.insert(source.layer);
   }
+  // A layer may borrow a tensor from further back, but the stream has been traced since.
+  int first = end;
+  while (open.contains(first - 1)) --first;
+  open.erase(open.begin(), open.lower_bound(first));
   std::vector<Residual> residuals(evidence_.history().size());
   for (int layer = kNoLayer; layer < end && !open.empty(); ++layer) {
     States states;

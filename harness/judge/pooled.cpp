@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numbers>
 #include <set>
 
 #include "harness/judge/lane.h"
@@ -218,12 +219,12 @@ class SteadyErrors {
  private:
   // It may be held in bf16, or multiply a value that is. A power of two is exact, but attention's scale may
   // be joined with log₂e, or be split between the queries and the keys.
-  void change(Site, Constant& constant) const {
+  void change(Site, Constant& constant) {
     int exponent = 0;
     const bool is_exact = std::abs(std::frexp(constant.value, &exponent)) == 0.5;
     constant.value *= 1 + u_ * ((is_exact ? 0 : 1) + (stage_.role == Role::attention ? 1 : 0));
   }
-  void change(Site, Decay& decay) const { decay.value = decay.value.array().pow(1 + 2 * u_); }
+  void change(Site, Decay& decay) { decay.value = decay.value.array().pow(1 + 2 * u_); }
   void change(Site, Lookup& lookup) { are_unbounded |= lookup.table.quantisation() != nullptr; }
   // A truncating accumulator need not be declared beside bf16.
   void change(Site, Product& product) {
@@ -231,11 +232,17 @@ class SteadyErrors {
     product.input *= 1 + roundoff(DType::f32).u * product.linear.inputs() / 2;
   }
   void change(Site site, Normalisation& norm) { norms_[site] = norm; }
-  void change(Site site, Activation&) { functions_.insert(site); }
+  void change(Site site, Activation& function) { functions_[site] = function; }
   void change(Site site, Result& result) {
     if (const auto norm = norms_.find(site); norm != norms_.end())
       result.value *= 1 + error_of(norm->second, result.input);
     if (!functions_.contains(site) || result.input.size() == 0) return;
+    // An exponential in base 2 has log₂e for a constant.
+    const Activation function = functions_.at(site);
+    const bool is_gated =
+        function == Activation::silu || function == Activation::gelu || function == Activation::gelu_tanh;
+    const double factor = 1 + error_in_bf16(std::numbers::log2e);
+    result.value = evaluate(function, factor * result.input) / (is_gated ? factor : 1);
     // On the way to a sigmoid, 1 + exp(-x) may be rounded. That is noise only if it varies by many last
     // places.
     const auto sizes = result.input.array().abs();
@@ -263,7 +270,7 @@ class SteadyErrors {
   const StageInfo& stage_;
   const double u_ = roundoff(DType::bf16).u;
   std::map<Site, Normalisation> norms_;
-  std::set<Site> functions_;
+  std::map<Site, Activation> functions_;
 };
 
 // The largest coefficient that an honest engine may show: twice what real rounding gives, or what its steady

@@ -55,6 +55,26 @@ TEST_F(Causes, RandomErrorsGetNone) {
   }
 }
 
+// Layers of several kinds, borrowed tensors and quantised weights each limit where a rival may be tried.
+TEST_F(Causes, RandomErrorsBehindUntracedLayersGetNone) {
+  std::vector<std::pair<const char*, std::set<Stage>>> cases{{"tiny:mimo_v2_flash", {Stage::logits}}};
+  if (test::full()) {
+    cases.insert(cases.end(), {{"tiny:gemma3", {Stage::logits}},
+                               {"tiny:gemma4", {Stage::output, Stage::logits}},
+                               {"tiny:rwkv7", {Stage::output, Stage::logits}},
+                               {"tiny:qwen3_5:q4_0", {Stage::output, Stage::logits}}});
+  }
+  for (const auto& [name, stages] : cases) {
+    model = open_model(name);
+    trace = test::simulate(model, {.precision = DType::f32, .scenario = "prompt-3"});
+    keep_stages(stages);
+    const TensorId id =
+        stages.size() > 1 ? TensorId{static_cast<int>(model.layers.size()) - 1, Stage::output} : kLogits;
+    spoil({0, 0, id});
+    EXPECT_EQ(first(), "0 " + name_of(id) + " unexplained") << name;
+  }
+}
+
 TEST_F(Causes, AStateThatIsWrongAfterACopyGetsAVerdict) {
   record_on("tiny:llama", DType::bf16, "", "save-restore");
   const auto& events = trace.header().events;
