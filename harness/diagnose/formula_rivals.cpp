@@ -328,7 +328,7 @@ void propose_formulas(Rivals& rivals, const Call& op) {
   if (op.scores) propose_late_masks(rivals, op);
   if (op.is_stage() && rivals.stage(op.site).chosen > 0) propose_expert_weights(rivals, op);
   if (op.function) propose_functions(rivals, op);
-  if (op.function || op.is_decay) {
+  if (op.function || op.is_decay || (op.is_stage() && !rivals.is_in_target(op.site))) {
     rivals.add<Result>(Cause::term_dropped, op.site, name + " is left out: it is 1",
                        [](Result& r) { r.value.setOnes(); });
   }

@@ -210,6 +210,28 @@ void propose_decays_of_carry(Rivals& rivals, Site state, Site decay, Index piece
                 [](const Array& whole, const Array&) -> Array { return whole.square(); });
 }
 
+// The state that is stored has had its last token's decay, or the whole step's, once more.
+void propose_late_decays(Rivals& rivals, Site state, Site decay) {
+  for (const bool whole : {false, true}) {
+    rivals
+        .add<StateWritten>(
+            Cause::update_order, state,
+            fmt::format("{} decays once more before it is stored, as {} made it", describe(state),
+                        whole ? "the whole step" : "its last token"),
+            [=](StateWritten& w, const LaneView& lane) {
+              const Index rows = whole ? w.segment.rows : std::min<Index>(w.segment.rows, 1);
+              const Eigen::VectorXd again = lane.notes.at(decay)
+                                                .middleRows(w.segment.first + w.segment.rows - rows, rows)
+                                                .colwise()
+                                                .prod();
+              if (w.value.size() % again.size() != 0) return;
+              Matrix::Map(w.value.data(), again.size(), w.value.size() / again.size()).array().colwise() *=
+                  again.array();
+            })
+        .watches = {decay};
+  }
+}
+
 // What one token at the start of each chunk, or of the step, does to the state.
 void propose_decays_at_edges(Rivals& rivals, Site decay, Index piece) {
   const auto segments = rivals.of.window.segments(rivals.history());
@@ -353,6 +375,7 @@ void propose_carries(Rivals& rivals, std::span<const Call> operations) {
   for (const Call& op : operations) {
     if (!op.is_read || rivals.stage(op.site).kind == StageKind::cache) continue;
     const bool decays = decay != operations.end() && rivals.stage(op.site).kind == StageKind::accumulated;
+    if (decays && rivals.is_in_target(op.site)) propose_late_decays(rivals, op.site, decay->site);
     for (const Index piece : pieces) {
       if (piece > 0) propose_reads_at_edges(rivals, op.site, piece);
       if (decays && piece > 2 && rivals.is_in_target(decay->site)) propose_any_carry(rivals, op.site, piece);
