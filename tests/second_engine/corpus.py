@@ -1,7 +1,8 @@
 """Writes a set of runs as dump folders, once, and judges such a folder with any build of firstdiff.
 
-    corpus.py write bugs FOLDER     the planted bugs, in bf16 and f32, with several sets of taps
-    corpus.py write clean FOLDER    right engines; also on SmolLM2 if $FIRSTDIFF_TRAINED_MODEL is set
+    corpus.py write bugs FOLDER       the planted bugs, in bf16 and f32, with several sets of taps
+    corpus.py write held-back FOLDER  a second set of bugs, on which the diagnosis was not developed
+    corpus.py write clean FOLDER      right engines; also on SmolLM2 if $FIRSTDIFF_TRAINED_MODEL is set
     corpus.py judge FOLDER --dtype bf16 --taps all [--only NAME or GROUP ...]
 
 `judge` prints each dump that falls short, and the totals. Its exit status is 1 if a cause is wrong, a right
