@@ -205,11 +205,12 @@ void without_rescale(Scores p, Index tile, bool in_weights, bool in_sum) {
   p = (in_weights ? p : right) / total;
 }
 
-// Each split has a softmax of its own, and they are merged without their weights.
-void in_splits(Scores p, Index tile, bool averaged) {
-  for (Index first = 0; first < p.size(); first += tile)
-    soften({p.data() + first, std::min(tile, p.size() - first)});
-  const Index splits = (p.size() + tile - 1) / tile;
+// Each split has a softmax of its own, and they are merged without their weights. The last takes what is
+// left.
+void in_splits(Scores p, Index size, bool averaged, Index most = INT32_MAX) {
+  const Index splits = std::min(most, (p.size() + size - 1) / size);
+  for (Index n = 0; n < splits; ++n)
+    soften({p.data() + n * size, n + 1 < splits ? size : p.size() - n * size});
   if (averaged) p /= static_cast<double>(splits);
 }
 
@@ -243,6 +244,16 @@ void propose_softmaxes(Rivals& rivals, const Call& op) {
   });
   if (rivals.stage(op.site).chosen > 0) return;
 
+  for (const Index splits : {2, 4, 8}) {
+    for (const auto& [spare, averaged] :
+         {std::pair<Index, bool>(0, false), {0, true}, {splits - 1, false}, {splits - 1, true}}) {
+      add(Cause::update_order,
+          fmt::format("is taken in {} splits, which are merged without their weights", splits),
+          [splits, spare = spare, averaged = averaged](Scores p) {
+            in_splits(p, std::max<Index>((p.size() + spare) / splits, 1), averaged, splits);
+          });
+    }
+  }
   constexpr Index kMostSkipped = 64;  // runs of one size
   for (Index tile = 1; tile < op.softmax && tile <= kLargestTile; tile *= 2) {
     const auto skips = [&](const char* what, bool in_weights, bool in_sum) {
@@ -339,6 +350,12 @@ void propose_formulas(Rivals& rivals, const Call& op) {
           return fmt::format("the logarithm of {} is off by a factor of {:.4g}", name, factor);
         },
         [](reference::Decay& d, double factor) { d.value = d.value.array().pow(factor); });
+  }
+  if (op.has_factor) {
+    rivals.add<reference::Constant>(Cause::scale, op.site, name + " lacks its constant factor",
+                                    [](reference::Constant& c) {
+                                      if (c.kind == reference::Constant::factor) c.value = 1;
+                                    });
   }
   if (op.cap) {
     rivals.add_fit<reference::Constant>(

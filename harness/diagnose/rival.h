@@ -31,6 +31,7 @@ struct Rival {
   Index piece = 0;             // see ReplayOptions
   // It has many numbers that were read off the tensor, so it counts only where no other rival fits.
   bool loose = false;
+  bool is_argument = false;                        // a fitted rival multiplies what goes into an activation
   bool alone = false;                              // it cannot be joined with a second
   int layer = kNoLayer;                            // that it was made for, if it is tried in several
   std::shared_ptr<const Rival> second;             // a mistake that was made as well
@@ -53,7 +54,7 @@ struct Call {
   std::optional<double> cap;
   std::optional<Site> scores;  // if the value is the softmax of another site's
   Index softmax = 0;           // the longest row of scores that it took
-  bool is_sum = false, is_decay = false, is_read = false, is_written = false;
+  bool has_factor = false, is_sum = false, is_decay = false, is_read = false, is_written = false;
 
   bool is_stage() const { return site.part.empty() || site.part == kAsRead; }
 };

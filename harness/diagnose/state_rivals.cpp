@@ -156,6 +156,14 @@ void propose_pages(Rivals& rivals, std::optional<Site> site, const std::string& 
     for (Index page = 0; page < pages && pages <= kMostPages; ++page) {
       for (Index other = -1; other < pages; ++other) {
         if (other == page) continue;
+        if (other == page + 1) {
+          add(fmt::format("with pages of {} rows, pages {} and {} of {} have changed places", size, page,
+                          other, name),
+              [=](Matrix& cache, const Matrix& right) {
+                read_from(cache, right, page * size, size, other * size);
+                read_from(cache, right, other * size, size, page * size);
+              });
+        }
         add(fmt::format("with pages of {} rows, page {} of {} is read from {}", size, page, name,
                         other < 0 ? "an empty one" : fmt::format("page {}", other)),
             [=](Matrix& cache, const Matrix& right) {

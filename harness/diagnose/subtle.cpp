@@ -11,13 +11,17 @@ constexpr double kLeftLeaning = 0.25;  // an explanation leaves no more of it th
 constexpr double kToldApart = 16;      // in χ²: four standard errors
 constexpr double kLooseTerms =
     100;  // what a loose rival's numbers take from χ² by themselves, and as much again
-constexpr double kMostScatter = 2.5;  // of a fitted number over the rows, against what their noise allows
+constexpr double kMostScatter = 2.5;   // of a fitted number over the rows, against what their noise allows
+constexpr double kSteadyShare = 0.25;  // or against the number itself, since the noise of a row may be shared
 constexpr size_t kMostCompared = 64;
 
 // Whether each row asks for the same amount of the change.
 bool is_steady(const NodeRows& part, const Matrix& change, const Matrix& left) {
   const Matrix pulls = change.cwiseProduct(left).cwiseQuotient(part.variance());
-  return pulls.rowwise().sum().squaredNorm() <= kMostScatter * pulls.squaredNorm();
+  const double scatter = pulls.rowwise().sum().squaredNorm();
+  return scatter <= kMostScatter * pulls.squaredNorm() ||
+         scatter <= kSteadyShare * kSteadyShare *
+                        change.cwiseAbs2().cwiseQuotient(part.variance()).rowwise().sum().squaredNorm();
 }
 
 }  // namespace

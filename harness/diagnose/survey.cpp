@@ -77,6 +77,7 @@ class CallLog {
   }
   void note(Call& op, const Constant& constant) {
     if (constant.kind == Constant::cap) op.cap = constant.value;
+    op.has_factor |= constant.kind == Constant::factor;
   }
   void note(Call& op, const Lookup& lookup) { op.table = lookup.table; }
   void note(Call& op, const Normalisation& norm) { op.norm = norm; }
@@ -92,14 +93,21 @@ class CallLog {
   std::optional<Site> last_softmax_;
 };
 
-std::vector<Rival> further_rivals(const Case& whole, const NodeRows& target,
-                                  std::span<const Call> operations) {
+std::vector<Rival> further_rivals(const Case& whole, const NodeRows& target, std::span<const Call> operations,
+                                  const std::optional<Rotation>& rotation) {
   Rivals rivals(whole, target);
   for (const Call& op : operations) {
     // What may be wrong with a value that is not traced may as well be wrong with how a traced one is read.
     if (Matrix value = op.value; op.site.part == kAsRead) {
       const size_t first = rivals.all.size();
       propose(rivals, op.site, Result{value, op.input});
+      if (rotation && !rotation->frequencies.empty() && rivals.stage(op.site).role != Role::rotation)
+        propose_stray_rotation(rivals, op.site, *rotation);
+      for (Rival& rival : std::span(rivals.all).subspan(first)) {
+        rival.is_argument = rival.fitted && std::ranges::any_of(operations, [](const Call& each) {
+                              return each.function.has_value();
+                            });
+      }
       // To a norm, a factor on its input is the same as another ε.
       const bool is_normalised = std::ranges::any_of(operations, [&](const Call& later) {
         return later.norm && std::ranges::equal(elements(later.input), elements(op.value));
@@ -133,6 +141,7 @@ Survey survey(const Case& first_span, const Case& whole, const NodeRows& target,
   std::map<Site, Normalisation> norms;
   std::optional<Rotation> rotation;
   std::vector<Site> results;
+  std::set<Site> arguments;  // of activations, which follow them at once
 
   const auto reaches_target = [&](Site site, const Edits::Subject& subject) {
     if (site.part == kAsRead) return false;
@@ -153,6 +162,8 @@ Survey survey(const Case& first_span, const Case& whole, const NodeRows& target,
           if constexpr (requires { propose(rivals, site, *operation); }) propose(rivals, site, *operation);
         },
         subject);
+    if (as<Activation>(subject) && !results.empty() && !results.back().part.empty())
+      arguments.insert(results.back());
     if (auto* const* norm = std::get_if<Normalisation*>(&subject)) norms[site] = **norm;
     if (auto* const* result = std::get_if<Result*>(&subject)) {
       results.push_back(site);
@@ -162,13 +173,15 @@ Survey survey(const Case& first_span, const Case& whole, const NodeRows& target,
   replay(first_span, {.lanes = 0, .edit = visit, .only = id.stage});
   for (Rival& rival : rivals.all) {
     if (rival.fitted && norms.contains(*rival.site)) rival.norm_group = norms[*rival.site].group;
+    rival.is_argument = rival.fitted && arguments.contains(*rival.site);
   }
   if (rotation && !rotation->frequencies.empty()) {
     for (const Site site : results) {
       if (rivals.stage(site).role != Role::rotation) propose_stray_rotation(rivals, site, *rotation);
     }
   }
-  return {std::move(rivals.all), further ? further_rivals(whole, target, log.all) : std::vector<Rival>()};
+  return {std::move(rivals.all),
+          further ? further_rivals(whole, target, log.all, rotation) : std::vector<Rival>()};
 }
 
 }  // namespace firstdiff

@@ -298,6 +298,9 @@ std::optional<Explanation> Trial::confirm(const Screened& screened) const {
       });
   if (!explains && !(rival.loose && screened.misfit < kLooseShare)) return std::nullopt;
 
+  // Any small change to a function looks much like a factor on its argument.
+  if (rival.is_argument && left_share > kStrongShare) return std::nullopt;
+
   if (!rival.extent) {
     const Scores after = under(whole_, rival, screened.factor, {}, scores);
     // Pads differ from step to step, and must account for all that have the mistake.
