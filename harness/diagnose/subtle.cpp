@@ -46,6 +46,7 @@ std::vector<Explanation> explain_leaning(const Case& c, const Comparison& first)
   std::vector<Trial::Screened> screened = trial.screen(rivals.usual);
   screened.resize(std::min(screened.size(), kMostCompared));
   std::vector<Explanation> found;
+  std::vector<const Rival*> steady;
   for (const Trial::Screened& each : screened) {
     const Rival& rival = *each.rival;
     const Matrix prediction = trial.predict(each), left = target.engine() - prediction;
@@ -55,17 +56,20 @@ std::vector<Explanation> explain_leaning(const Case& c, const Comparison& first)
     Explanation e{.cause = rival.cause,
                   .message = rival.tell ? rival.tell(each.factor) : rival.message,
                   .mean_square = left.cwiseAbs2().cwiseQuotient(target.variance()).mean(),
-                  .site = rival.site};
+                  .site = rival.site,
+                  .rival = &rival};
     if (rival.loose) e.mean_square *= 1 + kLooseTerms / static_cast<double>(left.size());
     if (rival.fitted && !rival.tell) e.factor = Factor{Factor::constant, each.factor};
-    if (!e.message.empty() && is_steady(target, prediction - target.exact(), left))
-      found.push_back(std::move(e));
+    if (e.message.empty()) continue;
+    if (is_steady(target, prediction - target.exact(), left)) steady.push_back(&rival);
+    found.push_back(std::move(e));
   }
   std::ranges::stable_sort(found, {}, &Explanation::mean_square);
   if (found.empty()) return found;
   const auto count = static_cast<double>((target.exact().array() != 0).count());
   const double bound = found[0].mean_square * (1 + kToldApart / count);
   std::erase_if(found, [&](const Explanation& e) { return e.mean_square > bound; });
+  if (std::ranges::find_first_of(found, steady, {}, &Explanation::rival) == found.end()) found.clear();
   return found;
 }
 

@@ -162,8 +162,14 @@ Survey survey(const Case& first_span, const Case& whole, const NodeRows& target,
           if constexpr (requires { propose(rivals, site, *operation); }) propose(rivals, site, *operation);
         },
         subject);
-    if (as<Activation>(subject) && !results.empty() && !results.back().part.empty())
-      arguments.insert(results.back());
+    if (as<Activation>(subject) && !results.empty()) {
+      // A bias comes just before the sum that it is a term of.
+      const bool is_sum =
+          seen.contains({results.back(), Edits::Subject(static_cast<Terms*>(nullptr)).index()});
+      for (const Site argument : std::span(results).last(is_sum && results.size() > 1 ? 2 : 1)) {
+        if (!argument.part.empty()) arguments.insert(argument);
+      }
+    }
     if (auto* const* norm = std::get_if<Normalisation*>(&subject)) norms[site] = **norm;
     if (auto* const* result = std::get_if<Result*>(&subject)) {
       results.push_back(site);

@@ -115,18 +115,6 @@ class Probe : public Rounding {
       decay->value = decay->value.array().pow(1 + kProbeStep);
     } else if (auto* norm = as<Normalisation>(subject); norm && first != is_scan) {
       norm->eps += kProbeStep * kProbeStep;
-    } else if (const auto* norm = as<Normalisation>(subject)) {
-      norm_ = {site, norm->group};
-      return false;
-    } else if (auto* result = as<Result>(subject);
-               result && norm_.first == site && site.part.empty() && !first) {
-      // The last term of the sum, which a loop is likeliest to lose.
-      const auto groups = [&](auto& x) {
-        return Matrix::Map(x.data(), x.size() / norm_.second, norm_.second);
-      };
-      const auto x = groups(result->input);
-      groups(result->value).array().colwise() *=
-          1 + kProbeStep * x.col(x.cols() - 1).array().square() / x.rowwise().squaredNorm().array();
     } else if (const auto* function = as<Activation>(subject)) {
       function_ = {site, *function};
       return false;
@@ -143,7 +131,6 @@ class Probe : public Rounding {
   int which_;
   std::set<Stage> lacking_;
   std::pair<std::optional<Site>, Activation> function_;  // the latest
-  std::pair<std::optional<Site>, Index> norm_;           // the latest, with its group
 };
 
 // An engine that really rounds, wherever one may. A value that hardly changes is rounded the same way in
