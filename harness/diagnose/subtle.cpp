@@ -13,6 +13,7 @@ constexpr double kLooseTerms =
     100;  // what a loose rival's numbers take from χ² by themselves, and as much again
 constexpr double kMostScatter = 2.5;   // of a fitted number over the rows, against what their noise allows
 constexpr double kSteadyShare = 0.25;  // or against the number itself, since the noise of a row may be shared
+constexpr double kRowsAgree = 3;       // standard errors
 constexpr size_t kMostCompared = 64;
 
 // Whether each row asks for the same amount of the change.
@@ -47,6 +48,7 @@ std::vector<Explanation> explain_leaning(const Case& c, const Comparison& first)
   screened.resize(std::min(screened.size(), kMostCompared));
   std::vector<Explanation> found;
   std::vector<const Rival*> steady;
+  std::map<const Rival*, Eigen::ArrayXd> by_row;  // χ²
   for (const Trial::Screened& each : screened) {
     const Rival& rival = *each.rival;
     const Matrix prediction = trial.predict(each), left = target.engine() - prediction;
@@ -61,6 +63,7 @@ std::vector<Explanation> explain_leaning(const Case& c, const Comparison& first)
     if (rival.loose) e.mean_square *= 1 + kLooseTerms / static_cast<double>(left.size());
     if (rival.fitted && !rival.tell) e.factor = Factor{Factor::constant, each.factor};
     if (e.message.empty()) continue;
+    by_row[&rival] = left.cwiseAbs2().cwiseQuotient(target.variance()).rowwise().sum();
     if (is_steady(target, prediction - target.exact(), left)) steady.push_back(&rival);
     found.push_back(std::move(e));
   }
@@ -68,7 +71,13 @@ std::vector<Explanation> explain_leaning(const Case& c, const Comparison& first)
   if (found.empty()) return found;
   const auto count = static_cast<double>((target.exact().array() != 0).count());
   const double bound = found[0].mean_square * (1 + kToldApart / count);
-  std::erase_if(found, [&](const Explanation& e) { return e.mean_square > bound; });
+  const Rival* best = found[0].rival;
+  std::erase_if(found, [&](const Explanation& e) {
+    // The errors within a row may be alike, which χ² does not know. So the rows must agree too.
+    const Eigen::ArrayXd worse = by_row.at(e.rival) - by_row.at(best);
+    const double scatter = std::sqrt((worse - worse.mean()).square().sum());
+    return e.mean_square > bound && (e.rival->loose || worse.sum() > kRowsAgree * scatter);
+  });
   if (std::ranges::find_first_of(found, steady, {}, &Explanation::rival) == found.end()) found.clear();
   return found;
 }
