@@ -186,14 +186,15 @@ void propose_functions(Rivals& rivals, const Call& op) {
   propose_any_function(rivals, op);
 }
 
-void soften(Scores p) {
+void soften(std::span<double> scores) {
+  Scores p(scores.data(), std::ssize(scores));
   p = (p - p.maxCoeff()).exp();
   p /= p.sum();
 }
 
 // An online softmax weighs each tile against the largest score so far, and must then scale down what it has
 // summed whenever that grows.
-void without_rescale(Scores p, Index tile, bool in_weights, bool in_sum) {
+void without_rescale(Scores& p, Index tile, bool in_weights, bool in_sum) {
   const Eigen::ArrayXd right = (p - p.maxCoeff()).exp();
   double so_far = -HUGE_VAL;
   for (Index first = 0; first < p.size(); first += tile) {
@@ -207,10 +208,10 @@ void without_rescale(Scores p, Index tile, bool in_weights, bool in_sum) {
 
 // Each split has a softmax of its own, and they are merged without their weights. The last takes what is
 // left.
-void in_splits(Scores p, Index size, bool averaged, Index most = INT32_MAX) {
+void in_splits(Scores& p, Index size, bool averaged, Index most = INT32_MAX) {
   const Index splits = std::min(most, (p.size() + size - 1) / size);
   for (Index n = 0; n < splits; ++n)
-    soften({p.data() + n * size, n + 1 < splits ? size : p.size() - n * size});
+    soften(elements(p.segment(n * size, n + 1 < splits ? size : p.size() - n * size)));
   if (averaged) p /= static_cast<double>(splits);
 }
 
@@ -230,15 +231,15 @@ void propose_softmaxes(Rivals& rivals, const Call& op) {
                           s.done = true;
                         });
   };
-  add(Cause::activation, "is left out", [](Scores) {});
-  add(Cause::activation, "is applied twice", [](Scores p) {
-    soften(p);
-    soften(p);
+  add(Cause::activation, "is left out", [](Scores&) {});
+  add(Cause::activation, "is applied twice", [](Scores& p) {
+    soften(elements(p));
+    soften(elements(p));
   });
-  add(Cause::activation, "does not divide by its sum", [](Scores p) { p = (p - p.maxCoeff()).exp(); });
-  add(Cause::activation, "is exp alone", [](Scores p) { p = p.exp(); });
-  add(Cause::activation, "is a sigmoid", [](Scores p) { p = 1 / (1 + (-p).exp()); });
-  add(Cause::activation, "adds 1 to its sum", [](Scores p) {
+  add(Cause::activation, "does not divide by its sum", [](Scores& p) { p = (p - p.maxCoeff()).exp(); });
+  add(Cause::activation, "is exp alone", [](Scores& p) { p = p.exp(); });
+  add(Cause::activation, "is a sigmoid", [](Scores& p) { p = 1 / (1 + (-p).exp()); });
+  add(Cause::activation, "adds 1 to its sum", [](Scores& p) {
     p = (p - p.maxCoeff()).exp();
     p /= p.sum() + 1;
   });
@@ -249,7 +250,7 @@ void propose_softmaxes(Rivals& rivals, const Call& op) {
          {std::pair<Index, bool>(0, false), {0, true}, {splits - 1, false}, {splits - 1, true}}) {
       add(Cause::update_order,
           fmt::format("is taken in {} splits, which are merged without their weights", splits),
-          [splits, spare = spare, averaged = averaged](Scores p) {
+          [splits, spare = spare, averaged = averaged](Scores& p) {
             in_splits(p, std::max<Index>((p.size() + spare) / splits, 1), averaged, splits);
           });
     }
@@ -259,7 +260,7 @@ void propose_softmaxes(Rivals& rivals, const Call& op) {
     const auto skips = [&](const char* what, bool in_weights, bool in_sum) {
       add(Cause::update_order,
           fmt::format("goes in tiles of {}, and does not rescale {} when the maximum grows", tile, what),
-          [=](Scores p) { without_rescale(p, tile, in_weights, in_sum); });
+          [=](Scores& p) { without_rescale(p, tile, in_weights, in_sum); });
     };
     skips("what it has summed", true, true);
     skips("the weighted values", true, false);
@@ -267,12 +268,12 @@ void propose_softmaxes(Rivals& rivals, const Call& op) {
     for (const bool averaged : {false, true}) {
       add(Cause::update_order,
           fmt::format("is taken in splits of {}, which are merged without their weights", tile),
-          [=](Scores p) { in_splits(p, tile, averaged); });
+          [=](Scores& p) { in_splits(p, tile, averaged); });
     }
     for (Index first = tile; first < op.softmax && op.softmax <= kMostSkipped * tile; first += tile) {
       add(Cause::mask,
           fmt::format("skips {} of the positions that a token sees, from number {} on", tile, first),
-          [=](Scores p) {
+          [=](Scores& p) {
             const Index count = std::min(tile, p.size() - first);
             const double top = p.maxCoeff();
             p = (p - top).exp();
@@ -292,7 +293,7 @@ void propose_late_masks(Rivals& rivals, const Call& op) {
                        Matrix p = lane.notes[site];
                        if (p.size() != r.value.size()) return;
                        if (zeroes_scores) p = (r.value.array() != 0).select(p, 0);
-                       for (auto row : p.rowwise()) soften({row.data(), row.size()});
+                       for (auto row : p.rowwise()) soften(elements(row));
                        r.value = zeroes_scores ? p : (r.value.array() != 0).select(p, 0);
                      })
         .watches = {*op.scores};
@@ -323,9 +324,7 @@ void propose_expert_weights(Rivals& rivals, const Call& op) {
   add(Cause::activation, "their raw logits", [](Array& p, const Array& raw) { p = raw; });
   add(Cause::activation, "their raw logits over the sum of those",
       [](Array& p, const Array& raw) { p = raw / raw.sum(); });
-  add(Cause::activation, "a softmax of their weights", [](Array& p, const Array&) {
-    soften({p.data(), p.size()});
-  });
+  add(Cause::activation, "a softmax of their weights", [](Array& p, const Array&) { soften(elements(p)); });
   add(Cause::activation, "equal shares", [](Array& p, const Array&) { p.setConstant(p.mean()); });
   add(Cause::head_mapping, "each other's weights", [](Array& p, const Array&) { p.reverseInPlace(); });
 }

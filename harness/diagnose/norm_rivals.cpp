@@ -138,7 +138,7 @@ void propose_part(Rivals& rivals, const Call& op, Index first, Index end) {
 void propose_other_statistics(Rivals& rivals, const Call& op) {
   const Normalisation& norm = *op.norm;
   const Index n = norm.group;
-  const auto add = [&](Cause cause, const std::string& what, auto sum) {
+  const auto add = [&](Cause cause, const std::string& what, const auto& sum) {
     rivals.add<Result>(cause, op.site, describe(op.site) + what,
                        [=](Result& r) { regroup_whole(r, norm, sum); });
   };

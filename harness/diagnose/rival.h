@@ -117,8 +117,8 @@ class Rivals {
 
   // `edit` takes a T& and the fitted number.
   template <class T, class Edit>
-  void add_fit(Cause cause, std::optional<Site> site, std::vector<double> starts,
-               std::function<std::string(double)> tell, const Edit& edit) {
+  void add_fit(Cause cause, std::optional<Site> site, const std::vector<double>& starts,
+               const std::function<std::string(double)>& tell, const Edit& edit) {
     all.push_back({.cause = cause,
                    .site = site,
                    .apply =
@@ -126,8 +126,8 @@ class Rivals {
                          if (T* found = reference::as<T>(subject)) edit(*found, factor);
                        },
                    .fitted = true,
-                   .tell = std::move(tell),
-                   .starts = std::move(starts)});
+                   .tell = tell,
+                   .starts = starts});
   }
 
   // `values` picks out of a T what is multiplied by a fitted constant.

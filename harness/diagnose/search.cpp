@@ -16,16 +16,18 @@ using reference::Flags;
 // What a search may cost, in multiplications: some ten seconds of one core, or one for a divergence that is
 // not the first. It is counted and not timed, so that every machine gives the same answer.
 constexpr double kFullWork = 2e11, kBriefWork = 3e10;
-constexpr double kLeastWork =
-    4e7;  // of one replay, however small the model: it bounds the rivals to some thousands
+// A replay counts as this much however small the model, which bounds the rivals to some thousands.
+constexpr double kLeastWork = 4e7;
 constexpr double kRoutingReplays = 10;  // that it takes to find an untraced choice of experts
-constexpr double kBeyondDoubt = 0.02;   // of the squared error, left by a usual rival
-constexpr double kCloseFit =
-    0.05;  // the same, where the search had the freedom of an extent, a pair or a depth
+
+// Shares of the squared error. A rival that leaves less than the first is no accident. The second is asked
+// where the search was free to choose an extent, or to change many layers.
+constexpr double kBeyondDoubt = 0.02, kCloseFit = 0.05;
 constexpr double kBetterFit = 0.75, kWorseFit = 1.5;  // ratios of what two rivals leave
-constexpr size_t kLeaders = 16;                       // of a pair: the rivals that each remove most,
-constexpr int kLeadersEach = 3;                       // but no more than this of one cause
-constexpr Index kLeastExtent = 8;                     // elements
+
+constexpr size_t kLeaders = 16;    // of a pair: the rivals that each remove most,
+constexpr int kLeadersEach = 3;    // but no more than this of one cause
+constexpr Index kLeastExtent = 8;  // elements
 
 // Of one exact replay of a block, for one of its stages or for all.
 double work_of(const Case& c, std::optional<Stage> only) {
@@ -61,9 +63,9 @@ void keep_affordable(std::vector<Rival>& rivals, double replays) {
     return r.fitted ? kFitReplays + static_cast<double>(r.starts.size()) : 1;
   };
   std::map<std::pair<std::optional<Site>, Cause>, double> spent;
-  std::vector<std::pair<double, size_t>> turns;
+  std::vector<std::pair<double, size_t>> turns(rivals.size());
   for (size_t i = 0; i < rivals.size(); ++i)
-    turns.emplace_back(spent[{rivals[i].site, rivals[i].cause}] += cost(rivals[i]), i);
+    turns[i] = {spent[{rivals[i].site, rivals[i].cause}] += cost(rivals[i]), i};
   std::ranges::sort(turns);
   std::vector<size_t> kept;
   for (const auto& [turn, i] : turns) {
