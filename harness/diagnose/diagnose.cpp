@@ -202,9 +202,16 @@ Diagnosis find_cause(const Trial& trial, const Case& c, const Comparison& first,
                                        inputs_are_tapped(*c.evidence, first.node, first.id));
     if (other) undeclared = std::move(other);
   }
-  if (undeclared && undeclared->cause != Cause::unexplained) return *std::move(undeclared);
-  if (std::vector<Explanation> further = search.further(); !further.empty())
-    return conclude(std::move(further));
+  // Behind untapped products, many an error looks like a quantiser's. A formula that fits it is the better
+  // evidence.
+  const bool is_marked = undeclared && undeclared->cause != Cause::unexplained;
+  if (is_marked && inputs_are_tapped(*c.evidence, first.node, first.id)) return *std::move(undeclared);
+  std::vector<Explanation> further = search.further();
+  if (is_marked && std::ranges::all_of(further, [](const Explanation& e) {
+        return e.cause == Cause::precision || e.is_fitted || e.is_loose;
+      }))
+    return *std::move(undeclared);
+  if (!further.empty()) return conclude(std::move(further));
   if (auto pads = padding_by_its_marks(trial)) return *std::move(pads);
   if (std::vector<Explanation> last = search.last_resorts(); !last.empty()) return conclude(std::move(last));
   if (undeclared && found.empty()) return *std::move(undeclared);

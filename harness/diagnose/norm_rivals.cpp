@@ -118,6 +118,30 @@ void propose_stride(Rivals& rivals, Site site, const Normalisation& norm, Index 
   }
 }
 
+void propose_any_eps(Rivals& rivals, Site site, const Normalisation& norm) {
+  const std::string name = describe(site);
+  // The fitted number is ε in units of the norm's own, or where that is 0, of a usual one.
+  const double unit = norm.eps > 0 ? norm.eps : kEpsilons[0];
+  rivals.add_fit<Normalisation>(
+      Cause::norm_eps, site, {0.1, 1, 10, 100, 1e4},
+      [=](double factor) {
+        return factor > 0
+                   ? fmt::format("{} has an ε of about {:.3g}, not {:g}", name, unit * factor, norm.eps)
+                   : "";
+      },
+      [unit](Normalisation& n, double factor) { n.eps = unit * std::max(factor, 0.0); });
+}
+
+// A factor on such an input is the same as another ε, so the two must be tried together. The residual stream
+// is also read elsewhere, which tells them apart.
+bool has_untraced_input(const Rivals& rivals, Site site) {
+  const StageInfo& stage = rivals.stage(site);
+  return std::ranges::any_of(stage.inputs, [&](TensorId id) {
+    const StageInfo& input = rivals.of.evidence->schema.at(id);
+    return !input.is_state() && input.role != Role::residual && !rivals.of.has_every_row(id.stage);
+  });
+}
+
 // A statistic over the channels [first, end) of each group alone.
 void propose_part(Rivals& rivals, const Call& op, Index first, Index end) {
   const Normalisation& norm = *op.norm;
@@ -198,16 +222,7 @@ void propose_other_norms(Rivals& rivals, const Call& op) {
   for_site_or_all(op.site, name);
   if (rivals.is_first_untapped(op.site, Role::norm)) for_site_or_all(std::nullopt, "every norm");
 
-  // The fitted number is ε in units of the norm's own, or where that is 0, of a usual one.
-  const double unit = norm.eps > 0 ? norm.eps : kEpsilons[0];
-  rivals.add_fit<Normalisation>(
-      Cause::norm_eps, op.site, {0.1, 1, 10, 100, 1e4},
-      [=](double factor) {
-        return factor > 0
-                   ? fmt::format("{} has an ε of about {:.3g}, not {:g}", name, unit * factor, norm.eps)
-                   : "";
-      },
-      [unit](Normalisation& n, double factor) { n.eps = unit * std::max(factor, 0.0); });
+  if (!has_untraced_input(rivals, op.site)) propose_any_eps(rivals, op.site, norm);
   if (!norm.weight.empty()) {
     rivals.add<Result>(Cause::update_order, op.site,
                        name + " applies its weight before it takes the statistic",
@@ -227,6 +242,7 @@ void propose_other_norms(Rivals& rivals, const Call& op) {
 
 void propose(Rivals& rivals, Site site, const Normalisation& norm) {
   propose_settings(rivals, site, norm);
+  if (has_untraced_input(rivals, site)) propose_any_eps(rivals, site, norm);
   if (rivals.is_first_untapped(site, Role::norm)) propose_settings(rivals, std::nullopt, norm);
 }
 

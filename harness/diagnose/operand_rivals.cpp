@@ -66,7 +66,8 @@ void take(Matrix& place, const Matrix& value) {
 
 void propose_other_tensors(Rivals& rivals, const Call& op) {
   const Index width = op.value.cols();
-  if (op.is_stage()) {
+  // Only the chosen experts count, so their weights have rivals of their own.
+  if (op.is_stage() && rivals.stage(op.site).chosen == 0) {
     propose_other<Result>(rivals, op.site, width, "",
                           [](Result& r, const Matrix& x, const LaneView&) { take(r.value, x); });
   }

@@ -178,7 +178,8 @@ Survey survey(const Case& first_span, const Case& whole, const NodeRows& target,
   };
   replay(first_span, {.lanes = 0, .edit = visit, .only = id.stage});
   for (Rival& rival : rivals.all) {
-    if (rival.fitted && norms.contains(*rival.site)) rival.norm_group = norms[*rival.site].group;
+    if (rival.fitted && !rival.tell && norms.contains(*rival.site))
+      rival.norm_group = norms[*rival.site].group;
     rival.is_argument = rival.fitted && arguments.contains(*rival.site);
   }
   if (rotation && !rotation->frequencies.empty()) {
