@@ -96,6 +96,17 @@ std::vector<const StageInfo*> caches_in_question(const Case& c, const NodeRows& 
   return caches;
 }
 
+// Of a hundred quantisers, one may remove a part of one row's error by chance. The right one does so in most
+// rows.
+double misfit_in_most_rows(const Trial& trial, const std::function<void(Site, Rival::Subject)>& edit) {
+  const double left = trial.misfit_of(edit);
+  if (!(left < kMostLeft)) return left;
+  const NodeRows& target = trial.target();
+  const Eigen::ArrayXd before = (target.engine() - target.exact()).rowwise().squaredNorm();
+  const Eigen::ArrayXd after = (target.engine() - trial.predict(edit)).rowwise().squaredNorm();
+  return 2 * (after < before).count() > (before > 0).count() ? left : HUGE_VAL;
+}
+
 Guess guess_cache(const Trial& trial, const std::vector<const StageInfo*>& caches, const Quantiser& quantiser,
                   Diagnosis diagnosis) {
   const Case& c = trial.first_span();
@@ -105,7 +116,7 @@ Guess guess_cache(const Trial& trial, const std::vector<const StageInfo*>& cache
     const NodeRows& target = trial.target();
     if (target.check.stage->is_state())
       return misfit_to_cache(target, std::min(target.rows, rows), by_stage.begin()->second);
-    return trial.misfit_of([&](Site site, Rival::Subject subject) {
+    return misfit_in_most_rows(trial, [&](Site site, Rival::Subject subject) {
       auto* written = reference::as<reference::StateWritten>(subject);
       if (written && by_stage.contains(site.stage))
         written->value = quantised(by_stage.at(site.stage), written->value);
@@ -173,7 +184,7 @@ void guess_inputs(const Trial& trial, std::vector<Guess>& guesses) {
     const NumberFormat format = NumberFormat::parse(name).value();
     const auto misfit = [&trial, format, scaling] {
       const Case& c = trial.first_span();
-      return trial.misfit_of([&](Site site, Rival::Subject subject) {
+      return misfit_in_most_rows(trial, [&](Site site, Rival::Subject subject) {
         // Any other traced product has its own result in place of the replay's.
         const bool matters = site.stage == trial.target().check.stage->id.stage || !site.part.empty() ||
                              !c.tapped.contains(site.stage);
