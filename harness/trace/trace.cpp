@@ -19,6 +19,27 @@ std::unique_ptr<Trace::Reader> Trace::reader() const {
   return reader_of([this](const TensorKey& key) { return read(key); });
 }
 
+Tensor Trace::Reader::read_rows(const TensorKey& key, int64_t width, int64_t first, int64_t count) {
+  Tensor tensor = read(key);
+  const auto row_bytes = static_cast<int64_t>(byte_size(tensor.dtype, width));
+  tensor.bytes.resize((first + count) * row_bytes);
+  tensor.bytes.erase(tensor.bytes.begin(), tensor.bytes.begin() + first * row_bytes);
+  tensor.shape = {count, width};
+  return tensor;
+}
+
+void TraceSink::add_rows(const TensorKey& key, int64_t first, int64_t total, const TensorView& rows) {
+  if (rows.rows() == total) return add(key, rows);
+  Tensor& whole = unfinished_[key];
+  whole.dtype = rows.dtype;
+  whole.shape = rows.shape;
+  whole.shape[0] = total;
+  whole.bytes.insert(whole.bytes.end(), rows.bytes.begin(), rows.bytes.end());
+  if (first + rows.rows() < total) return;
+  add(key, whole.view());
+  unfinished_.erase(key);
+}
+
 Stage stage_called(const std::string& name, const Schema* schema, const std::string& origin) {
   const auto stage = parse_stage(name);
   if (stage && !name.starts_with("layers.") && (is_common(*stage) || !schema || schema->has_stage(*stage)))

@@ -76,6 +76,8 @@ class Trace {
    public:
     virtual ~Reader() = default;
     virtual Tensor read(const TensorKey& key) = 0;
+    // Some of its rows, each of `width` values, as [count, width]. A long step need not fit in memory.
+    virtual Tensor read_rows(const TensorKey& key, int64_t width, int64_t first, int64_t count);
     // The rows that may differ from those of the same name and sequence at its previous event, in order: all
     // rows of an activation. They are not copied, and are valid until the next call of either function.
     virtual std::vector<StoredRows> read_changes(const TensorKey& key) = 0;
@@ -109,8 +111,14 @@ class TraceSink {
  public:
   virtual ~TraceSink() = default;
   virtual void add(const TensorKey& key, const TensorView& value) = 0;
+  // An activation of `total` rows, a run of them at a time. The runs come in order, and those of other
+  // tensors may come between them.
+  virtual void add_rows(const TensorKey& key, int64_t first, int64_t total, const TensorView& rows);
   // Tensors of events that the header does not list are not part of the trace.
   virtual void finish(const TraceHeader& header) = 0;
+
+ private:
+  std::map<TensorKey, Tensor> unfinished_;
 };
 
 // A trace that is being opened in the background. It is called once, on any thread, waits for the
