@@ -1,1 +1,1 @@
-harness_library(scenario SOURCES builtin history op_json scenario PUBLIC core)
+harness_library(scenario SOURCES builtin history long op_json scenario PUBLIC core)

@@ -1,26 +1,21 @@
 #include "harness/scenario/builtin.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
-#include <functional>
+#include <algorithm>
+#include <array>
+#include <iterator>
 
 #include "core/error.h"
 #include "core/suggest.h"
 #include "harness/scenario/history.h"
-#include "harness/scenario/script.h"
+#include "harness/scenario/recipe.h"
 
 namespace firstdiff {
 namespace {
 
-struct Context {
-  int vocab;
-  const ScenarioOptions& options;
-};
-
-struct Recipe {
-  BuiltinScenario about;
-  std::function<void(Script&, const Context&)> write;
-};
+using Context = Recipe::Context;
 
 Tokens first(const Tokens& tokens, int count) { return {tokens.begin(), tokens.begin() + count}; }
 
@@ -201,15 +196,41 @@ std::vector<Recipe> recipes() {
       {{"random", "14 steps on 3 sequences, drawn from --seed"}, random_steps},
   };
   all.insert(all.end(), rest.begin(), rest.end());
+  std::ranges::move(long_recipes(), std::back_inserter(all));
   return all;
+}
+
+constexpr auto kSets = std::to_array<std::string_view>({"all", "long", "longest"});
+
+bool is_in(const Recipe& recipe, std::string_view set) {
+  return recipe.set == set || (recipe.set == "long" && set == "longest");
+}
+
+// Why a set leaves out a scenario that would run if it were named. Empty if it does not.
+std::string too_long(const Scenario& scenario, const std::string& set, const Context& c) {
+  constexpr int kMostInLong = 5000;  // tokens in a sequence; a window of 4,096 fits
+  if (set == "all") return {};
+  const int length = needs_of(scenario, c.vocab).context - 1, most = c.options.lengths.max_context;
+  if (most > 0 && length + kSparePositions > most) {
+    return fmt::format("its {} tokens do not fit the model's context of {}; name it to run it anyway", length,
+                       most);
+  }
+  if (set == "longest" || length <= kMostInLong) return {};
+  return fmt::format("it has {} tokens on this model; name it, or use the set longest", length);
 }
 
 }  // namespace
 
-std::vector<BuiltinScenario> builtin_scenarios() {
-  std::vector<BuiltinScenario> all;
-  for (const Recipe& recipe : recipes()) all.push_back(recipe.about);
-  return all;
+bool is_scenario_set(std::string_view name) { return std::ranges::count(kSets, name) > 0; }
+
+std::vector<BuiltinScenario> builtin_scenarios(const std::string& set) {
+  if (!is_scenario_set(set))
+    throw InputError(set, fmt::format("no such set of scenarios; there are {}", fmt::join(kSets, ", ")));
+  std::vector<BuiltinScenario> members;
+  for (const Recipe& recipe : recipes()) {
+    if (is_in(recipe, set)) members.push_back(recipe.about);
+  }
+  return members;
 }
 
 void require_options_apply(const std::string& choice, const ScenarioOptions& options) {
@@ -223,13 +244,16 @@ void require_options_apply(const std::string& choice, const ScenarioOptions& opt
 std::vector<Scenario> select_scenarios(const std::string& choice, int vocab, const ScenarioOptions& options) {
   require_options_apply(choice, options);
   std::vector<Scenario> chosen;
-  std::vector<std::string> names{"all"};
+  std::vector<std::string> names(kSets.begin(), kSets.end());
+  const Context context{vocab, options};
   for (const Recipe& recipe : recipes()) {
     names.push_back(recipe.about.name);
-    if (choice != "all" && choice != recipe.about.name) continue;
+    if (!is_in(recipe, choice) && choice != recipe.about.name) continue;
     Script script(vocab, options.seed);
     script.scenario.name = recipe.about.name;
-    recipe.write(script, {vocab, options});
+    recipe.write(script, context);
+    if (is_scenario_set(choice) && script.scenario.left_out.empty())
+      script.scenario.left_out = too_long(script.scenario, choice, context);
     chosen.push_back(std::move(script.scenario));
   }
   if (!chosen.empty()) return chosen;

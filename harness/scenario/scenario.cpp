@@ -81,6 +81,7 @@ void play(const Scenario& scenario, int vocab, bool longest, Needs& needs) {
 }  // namespace
 
 Needs needs_of(const Scenario& scenario, int vocab) {
+  if (!scenario.left_out.empty()) return {.left_out = scenario.left_out};
   if (scenario.steps.empty()) throw InputError("there are no steps");
   check_length(scenario);
   Needs needs;
@@ -103,6 +104,7 @@ std::string unmet(const Needs& needs, const EngineInfo& engine) {
                                                       {FD_CAN_GENERATE, "generate"},
                                                       {FD_CAN_PAD_LEFT, "padding on the left"},
                                                       {FD_CAN_PAD_RIGHT, "padding on the right"}};
+  if (!needs.left_out.empty()) return needs.left_out;
   std::vector<std::string> lacking;
   for (const auto& [flag, name] : kNames) {
     if ((needs.capabilities & ~engine.capabilities & flag) != 0) lacking.emplace_back(name);

@@ -17,6 +17,7 @@ struct Scenario {
   std::string name;
   std::vector<Op> steps;
   Repeat repeat = Repeat::none;
+  std::string left_out = {};  // why a built-in one is skipped on this model, whatever the engine
 };
 
 struct Needs {
@@ -24,6 +25,7 @@ struct Needs {
   int rollback = 0;  // the largest count
   int sequences = 1;
   int context = 1;
+  std::string left_out = {};  // the scenario's
 };
 
 // Throws InputError, naming only the step and the cause, if the scenario is impossible.
