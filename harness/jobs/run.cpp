@@ -27,7 +27,7 @@ class CapturedSink : public TraceSink {
 
   void add(const TensorKey& key, const TensorView& value) override {
     const bool due =
-        !table_.at(key.id).is_state() || capture_.states_due(key.event, key.event == last_event_);
+        !table_.at(key.id).is_state() || capture_.states_due(key.event, key.event == last_event_, 0, false);
     if (due && capture_.keeps(key.id)) file_->add(key, value);
   }
   void finish(const TraceHeader& header) override {

@@ -3,8 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <charconv>
-#include <sstream>
 
 #include "core/error.h"
 #include "core/formats/limits.h"
@@ -14,28 +12,75 @@
 namespace firstdiff {
 namespace {
 
-std::vector<std::string> items_of(std::string list, const std::string& option) {
-  std::ranges::replace_if(
-      list, [](char c) { return std::string_view(",[]()'\"").find(c) != std::string::npos; }, ' ');
-  std::istringstream words(list);
-  std::vector<std::string> items;
-  for (std::string word; words >> word;) items.push_back(word);
-  if (items.empty()) throw InputError(option, "the list is empty");
-  return items;
+// The history that a scenario makes if no generate step stops early.
+History expected_history(const Scenario& scenario) {
+  History history(INT_MAX, [](int, int) { return true; });
+  for (int step = 0; const Op& op : scenario.steps)
+    history.add({.step = step++, .op = op, .generated = Tokens(op.kind == OpKind::generate ? op.count : 0)});
+  return history;
 }
 
-void add_layers(const std::string& range, std::set<int>& layers) {
-  const char* end = range.data() + range.size();
-  int first = -1;
-  const char* next = std::from_chars(range.data(), end, first).ptr;
-  int last = next == end ? first : -1;
-  if (next != end && *next == '-') next = std::from_chars(next + 1, end, last).ptr;
-  if (next != end || first < 0 || last < first || last >= limits::kLayers)
-    throw InputError("--layers", quote(range) + " is not a layer or a range such as 3-5, counted from 0");
-  for (int layer = first; layer <= last; ++layer) layers.insert(layer);
+std::set<int> parse_layers(const std::string& list) {
+  std::set<int> layers;
+  for (const std::string& item : items_of(list, "--layers")) {
+    const Ranges range = Ranges::parse(item, "layer", "--layers");
+    if (range.end() > limits::kLayers)
+      throw InputError("--layers", quote(item) + " is not a layer or a range such as 3-5, counted from 0");
+    for (int layer = range.first(); layer < range.end(); ++layer) layers.insert(layer);
+  }
+  return layers;
 }
 
 }  // namespace
+
+std::vector<int> where_last_tokens_start(const History& history, int count) {
+  std::vector<int> starts(history.size(), Ranges::kNoEnd);
+  for (int seq = 0; seq < History::kMaxSequences; ++seq) {
+    const int first = std::max(0, history.length(history.head(seq)) - count);
+    for (int n = history.head(seq); history.length(n) > first; n = history[n].parent)
+      starts[n] = std::min(starts[n], first);
+  }
+  return starts;
+}
+
+void require_steps(const Ranges& chosen, int steps, const std::string& scenario) {
+  for (const auto& [first, end] : chosen.runs()) {
+    if (const int highest = end == Ranges::kNoEnd ? first : end - 1; highest >= steps) {
+      throw InputError("--steps", fmt::format("{} has no step {}; its {} steps count from 0", quote(scenario),
+                                              highest, steps));
+    }
+  }
+}
+
+int parse_last(std::optional<int> last) {
+  if (last && *last < 1) throw InputError("--last must be 1 or more");
+  return last.value_or(0);
+}
+
+Capture Capture::for_scenario(const Scenario& scenario) const {
+  if (steps.empty() && last == 0) return *this;
+  require_steps(steps, static_cast<int>(scenario.steps.size()), scenario.name);
+  const History history = expected_history(scenario);
+  const std::vector<int> first_positions = where_last_tokens_start(history, last);
+  Capture settled = *this;
+  settled.steps = {};
+  for (int n = 0; n < history.size(); ++n) {
+    const Node& node = history[n];
+    const bool has_last_tokens = node.kind != Node::copy && first_positions[n] != Ranges::kNoEnd;
+    if (keeps_step(node.step) && (last == 0 || has_last_tokens)) settled.steps.add(node.step);
+  }
+  if (settled.steps.empty()) {
+    throw InputError("--last", fmt::format("no {}step of {} has one of a sequence's last {} tokens",
+                                           steps.empty() ? "" : "chosen ", quote(scenario.name), last));
+  }
+  for (const Node& node : history.nodes()) {
+    if (settled.steps.contains(node.step) && node.parent != kEmpty)
+      settled.starts.add(history[node.parent].step);
+  }
+  // Among the kept steps, --states-every decides.
+  settled.starts = settled.starts.without(settled.steps);
+  return settled;
+}
 
 bool Capture::keeps(TensorId id) const {
   return (layers.empty() || id.layer == kNoLayer || layers.contains(id.layer)) &&
@@ -58,12 +103,11 @@ void Capture::check(const Schema& table) const {
 }
 
 Capture parse_capture(const std::optional<std::string>& layers, const std::optional<std::string>& stages,
-                      int states_every) {
+                      int states_every, const std::optional<std::string>& steps, std::optional<int> last) {
   if (states_every < 0) throw InputError("--states-every must be 0 or more");
-  Capture capture{.states_every = states_every};
-  if (layers) {
-    for (const std::string& range : items_of(*layers, "--layers")) add_layers(range, capture.layers);
-  }
+  Capture capture{.states_every = states_every, .last = parse_last(last)};
+  if (layers) capture.layers = parse_layers(*layers);
+  if (steps) capture.steps = Ranges::parse(*steps, "step", "--steps");
   if (stages) {
     for (const std::string& name : items_of(*stages, "--stages"))
       capture.stages.insert(stage_called(name, nullptr, "--stages"));

@@ -45,20 +45,25 @@ class Driver {
 class StateSchedule {
  public:
   StateSchedule() = default;  // never
-  StateSchedule(int every, int steps) : capture_{.states_every = every}, steps_left_(steps) {}
+  // `kept` and `starts` are as a Capture's `steps` and `starts`.
+  StateSchedule(int every, int steps, Ranges kept = {}, Ranges starts = {})
+      : capture_{.states_every = every, .steps = std::move(kept), .starts = std::move(starts)},
+        steps_left_(steps) {}
 
-  int every() const { return capture_.states_every; }
+  const Capture& capture() const { return capture_; }
   int steps_left() const { return steps_left_; }
 
   std::set<int> after(const Op& op, bool inner) {
     if (op.kind != OpKind::eval) in_use_.insert(op.seq);
     for (const Piece& piece : op.pieces) in_use_.insert(piece.seq);
-    return capture_.states_due(events_++, !inner && --steps_left_ == 0) ? in_use_ : std::set<int>();
+    const bool due = capture_.states_due(events_++, !inner && --steps_left_ == 0, step_, inner);
+    step_ += inner ? 0 : 1;
+    return due ? in_use_ : std::set<int>();
   }
 
  private:
   Capture capture_{.states_every = 0};
-  int steps_left_ = 0, events_ = 0;
+  int steps_left_ = 0, step_ = 0, events_ = 0;
   std::set<int> in_use_;
 };
 

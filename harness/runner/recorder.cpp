@@ -61,7 +61,7 @@ class Recorder : public Driver::Listener {
                           return stage.id;
                         })};
     if (types_) types_->add(table_.at(key.id), value);
-    if (capture_.keeps(key.id)) sink_.add(key, value);
+    if (capture_.keeps(table_.at(key.id), outer_.step)) sink_.add(key, value);
   }
 
   void recomputed(int position) override { recomputed_ = std::max(position, 0); }
@@ -202,7 +202,7 @@ void describe_engine(const ModelFacts& model, const EngineInfo& info, TraceHeade
 }  // namespace
 
 Capture capture_for(const Launcher& launcher, const Scenario& scenario) {
-  Capture capture = launcher.options().capture;
+  Capture capture = launcher.options().capture.for_scenario(scenario);
   if (scenario.repeat == Scenario::Repeat::taps_off && !capture.stages.empty())
     capture.stages.insert(Stage::logits);
   return capture;
@@ -222,15 +222,19 @@ Recording record(Launcher& launcher, const ModelFacts& model, const Scenario& sc
                        .fingerprint = model.fingerprint,
                        .scenario = scenario.name,
                        .steps = static_cast<int>(scenario.steps.size()),
-                       .schema = model.schema}};
+                       .schema = model.schema,
+                       .kept_steps = capture.steps == Ranges(0, static_cast<int>(scenario.steps.size()))
+                                         ? Ranges()
+                                         : capture.steps}};
   TraceHeader& header = recording.header;
   const std::shared_ptr<TraceSink> sink = make_sink(header.schema);
   std::optional<ObservedTypes> types;
   std::string during;  // empty until the engine has loaded
   int step = 0;
   try {
-    const Launcher::Running running = launcher.start(model.path, needs.sequences, needs.context, taps,
-                                                     {states ? capture.states_every : 0, header.steps});
+    const Launcher::Running running =
+        launcher.start(model.path, needs.sequences, needs.context, taps,
+                       {states ? capture.states_every : 0, header.steps, capture.steps, capture.starts});
     const EngineInfo& info = running.info;
     describe_engine(model, info, header);
     if (info.precision == kUndeclared) types.emplace();

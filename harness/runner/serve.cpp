@@ -64,7 +64,11 @@ class Server {
 
   json create(const json& request) {
     const std::string fault = request["fault"];
-    states_ = StateSchedule(request["states_every"], request["steps"]);
+    const auto steps_in = [&](const char* key) {
+      return Ranges(request[key].get<std::vector<Ranges::Run>>());
+    };
+    states_ = StateSchedule(request["states_every"], request["steps"], steps_in("kept_steps"),
+                            steps_in("start_steps"));
     const std::vector<std::string> options = request["options"];
     const std::vector<const char*> option_list = c_strings(options);
     const fd_config config{sizeof(fd_config),

@@ -14,16 +14,18 @@ namespace firstdiff {
 namespace {
 
 // A generate step becomes the passes that it would make with no checkpoint and no stop token.
-std::vector<Op> expected_events(const Scenario& scenario) {
-  std::vector<Op> events;
-  for (const Op& op : scenario.steps) {
+std::vector<Event> expected_events(const Scenario& scenario) {
+  std::vector<Event> events;
+  for (int step = 0; step < std::ssize(scenario.steps); ++step) {
+    const Op& op = scenario.steps[step];
     if (op.kind != OpKind::generate) {
-      events.push_back(op);
+      events.push_back({step, op});
       continue;
     }
-    events.push_back({OpKind::reset, op.seq});
-    events.push_back(Op::eval(op.seq, op.pieces.at(0).tokens));
-    events.insert(events.end(), op.count - 1, Op::eval(op.seq, {0}));
+    events.push_back({step, {OpKind::reset, op.seq}, true});
+    events.push_back({step, Op::eval(op.seq, op.pieces.at(0).tokens), true});
+    events.insert(events.end(), op.count - 1, {step, Op::eval(op.seq, {0}), true});
+    events.back().inner = false;
   }
   return events;
 }
@@ -37,26 +39,30 @@ int shared_length(const History& history, int a, int b) {
 }
 
 struct Tally {
-  int64_t events = 0, pieces = 0, tokens = 0;
-  int64_t saves = 0;       // of one sequence's states
-  int64_t changes = 0;     // those at which they differ from its last
-  int64_t cache_rows = 0;  // that are new at a save
+  int64_t events = 0, listed_tokens = 0;
+  int64_t pieces = 0, tokens = 0;  // of the steps that are kept
+  int64_t saves = 0;               // of one sequence's states
+  int64_t changes = 0;             // those at which they differ from its last
+  int64_t cache_rows = 0;          // that are new at a save
 };
 
 Tally count_rows(const Scenario& scenario, int vocab, const Capture& capture) {
-  const std::vector<Op> events = expected_events(scenario);
+  const std::vector<Event> events = expected_events(scenario);
   History history(vocab);
   std::map<int, int> saved;  // the node at which each sequence in use was last saved
   Tally tally;
-  for (const Op& op : events) {
+  for (const Event& event : events) {
+    const Op& op = event.op;
     history.add({0, op});
     saved.try_emplace(op.seq, kEmpty);
     for (const Piece& piece : op.pieces) {
       saved.try_emplace(piece.seq, kEmpty);
+      tally.listed_tokens += std::ssize(piece.tokens);
+      if (!capture.keeps_step(event.step)) continue;
       ++tally.pieces;
       tally.tokens += std::ssize(piece.tokens);
     }
-    if (!capture.states_due(tally.events++, &op == &events.back())) continue;
+    if (!capture.states_due(tally.events++, &event == &events.back(), event.step, event.inner)) continue;
     for (auto& [seq, node] : saved) {
       const int head = history.head(seq);
       ++tally.saves;
@@ -73,7 +79,8 @@ int64_t trace_bytes(const ModelFacts& model, const Scenario& scenario, const Cap
                     const Precision& precision) {
   const Tally tally = count_rows(scenario, model.vocab, capture);
   const Arithmetics arithmetics = precision.in(Phase::prefill, model.schema);
-  int64_t bytes = hdf5_header_bytes(tally.events, tally.tokens) + std::ssize(to_json_text(model.schema));
+  int64_t bytes =
+      hdf5_header_bytes(tally.events, tally.listed_tokens) + std::ssize(to_json_text(model.schema));
   for (const StageInfo& stage : model.schema.all()) {
     if (!capture.keeps(stage.id)) continue;
     const bool head = stage.in_head;
@@ -101,10 +108,10 @@ void require_room(const std::filesystem::path& folder, int64_t bytes) {
   const std::filesystem::space_info disk = std::filesystem::space(folder, error);
   if (error || disk.capacity == 0 || static_cast<uintmax_t>(bytes) <= disk.available)
     return;  // some do not say
-  throw InputError(folder,
-                   fmt::format("the traces need about {}, but the disk has {} free; use another disk, or "
-                               "trace less with --layers, --stages or --states-every",
-                               size_text(bytes), size_text(static_cast<int64_t>(disk.available))));
+  throw InputError(
+      folder, fmt::format("the traces need about {}, but the disk has {} free; use another disk, or "
+                          "trace less with --layers, --stages or --states-every, or with --steps or --last",
+                          size_text(bytes), size_text(static_cast<int64_t>(disk.available))));
 }
 
 }  // namespace firstdiff

@@ -5,7 +5,7 @@ set(hdf5 $<IF:$<BOOL:$<TARGET_PROPERTY:HDF5_TARGET>>,$<TARGET_PROPERTY:HDF5_TARG
 harness_library(trace
   SOURCES arranged cause conventions dump_files dump_folder dump_layout dump_mapping
     guard hdf5 hdf5_header hdf5_reader hdf5_rows hdf5_survey hdf5_writer
-    joined_trace open_trace own_layout precision ranks run_json shares staged_file trace
+    joined_trace open_trace own_layout precision ranges ranks run_json shares staged_file trace
   PUBLIC scenario PRIVATE ${hdf5} ZLIB::ZLIB)
 
 # The shared HDF5 takes four times as long to start, as it loads curl and some thirty other libraries.

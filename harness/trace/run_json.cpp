@@ -64,6 +64,7 @@ std::string run_to_json_text(const TraceHeader& header) {
     run["events"].push_back({{"step", event.step}, {"inner", event.inner}, {"did", event_to_json(event)}});
   if (header.failure) run["failure"] = failure_json(*header.failure);
   run["second_run"] = second_run_json(header.second_run);
+  if (!header.kept_steps.empty()) run["kept_steps"] = header.kept_steps.text();
   return run.dump(-1, ' ', false, json::error_handler_t::replace);
 }
 
@@ -85,6 +86,8 @@ void parse_run(std::string_view text, const std::string& origin, TraceHeader& he
     if (!event.inner) ++next;
     header.events.push_back(std::move(event));
   }
+  if (run.contains("kept_steps"))
+    header.kept_steps = Ranges::parse(text_at(run, "kept_steps", origin), "step", origin + ": kept_steps");
   header.failure = failure_in(run, origin);
   header.second_run = second_run_in(run, header.scenario, origin);
 }

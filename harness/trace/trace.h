@@ -9,6 +9,7 @@
 #include "harness/scenario/history.h"
 #include "harness/trace/cause.h"
 #include "harness/trace/precision.h"
+#include "harness/trace/ranges.h"
 
 namespace firstdiff {
 
@@ -48,6 +49,7 @@ struct TraceHeader {
   SecondRun second_run;
   Schema schema;             // empty in a dump, and in a trace of release 0.1.0
   std::optional<Rank> rank;  // if a dump's manifest gives it
+  Ranges kept_steps;  // if only some were traced; of the others it has only the states that these start from
 
   bool is_partial() const {
     return failure || events.empty() || events.back().step + 1 < steps || events.back().inner;
