@@ -2,7 +2,7 @@
 set(folder ${CMAKE_CURRENT_LIST_DIR})
 
 # The mixers' kernels for head sizes 64, 128 and 256.
-set(sources attend_step attend_tiles carry_state delta_chunks rwkv6_chunks scan_step)
+set(sources attend_step attend_tiles carry_state delta_chunks mamba2_chunks rwkv6_chunks rwkv7_chunks scan_step)
 list(TRANSFORM sources REPLACE ".+" "${folder}/tuned/\\0.cu")
 firstdiff_join_kernels(tuned_kernels tuned ${sources})
 

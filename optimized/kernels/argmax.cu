@@ -1,6 +1,4 @@
-#include "optimized/kernels/argmax.h"
-
-#include "optimized/kernels/pack.cuh"
+#include "optimized/kernels/argmax.cuh"
 
 namespace firstdiff::gpu {
 namespace {
@@ -55,11 +53,7 @@ __global__ void __launch_bounds__(kMostThreads) argmax(const Argmax p) {
       if (token == kNoToken && x[i] == best.value) token = best.column + i;
     });
   }
-  p.chosen[row] = token;
-  if (p.next && token != kNoToken) {
-    p.next->token = token;
-    ++p.next->position;
-  }
+  choose_token(p, row, token);
 }
 
 }  // namespace

@@ -87,6 +87,7 @@ __device__ __forceinline__ void accumulate(const Attend& p, int slot, int head, 
 }
 
 // Hands in this block's part. The block that is last of `blocks` gets true, and the whole in `softmax`.
+// `head` counts through the heads of all rows.
 __device__ __forceinline__ bool merge(const Attend& p, int head, int blocks, float* flag, Softmax& softmax) {
   const int d = p.head_size, stride = d + AttentionSplit::kPadding;
   volatile float* parts = p.split.parts + static_cast<int64_t>(head) * p.split.blocks * stride;
@@ -126,7 +127,7 @@ template <class Cache>
 __global__ void attend(const Attend p) {
   const int row = static_cast<int>(blockIdx.x), head = static_cast<int>(blockIdx.y), d = p.head_size;
   const BatchRow token = p.batch.row[row];
-  const int end = visible_end(p, row), first = visible_begin(p, end), visible = end - first;
+  const int end = visible_end(p, token), first = visible_begin(p, end), visible = end - first;
   const int share = max(ceil_div(visible, p.split.blocks), int{kLeastPositions});
   const int begin = static_cast<int>(blockIdx.z) * share + first;
   if (begin >= end) return;
@@ -143,7 +144,7 @@ __global__ void attend(const Attend p) {
   }
   __syncthreads();
   accumulate<Cache>(p, token.slot, head, begin, min(begin + share, end), q, tile, softmax);
-  if (visible > share && !merge(p, head, ceil_div(visible, share), tile, softmax)) return;
+  if (visible > share && !merge(p, row * p.map.heads + head, ceil_div(visible, share), tile, softmax)) return;
   if (p.sinks) softmax.total += expf(p.sinks[head] - softmax.top);
 
   for (int i = thread_index(); i < d; i += thread_count()) {
@@ -157,7 +158,9 @@ __global__ void attend(const Attend p) {
 }  // namespace
 
 void enqueue(const Attend& params, const Device& device) {
-  if (device.switches().tuned && (attend_one_step(params, device) || attend_in_tiles(params, device))) return;
+  if (device.switches().tuned &&
+      (attend_one_step({.attend = params}, device) || attend_in_tiles(params, device)))
+    return;
   const DType type = params.k_cache.rows.type;
   void (*kernel)(Attend) = attend<FloatCache<DType::f32>>;
   if (type == DType::f16) kernel = attend<FloatCache<DType::f16>>;
@@ -167,6 +170,12 @@ void enqueue(const Attend& params, const Device& device) {
   launch(kernel, dim3(params.batch.rows, params.map.heads, params.split.blocks), dim3(threads),
          (2 * (params.head_size + threads) + params.shared_key.size) * sizeof(float), stream_of(device),
          params);
+}
+
+void enqueue(const RopeAndAttend& params, const Device& device) {
+  if (device.switches().tuned && attend_one_step(params, device)) return;
+  enqueue(params.rope, device);
+  enqueue(params.attend, device);
 }
 
 }  // namespace firstdiff::gpu

@@ -6,9 +6,9 @@
 
 namespace firstdiff::gpu {
 
-// One past the last position that a row of the batch sees.
-__device__ __forceinline__ int visible_end(const Attend& p, int row) {
-  const int end = max(p.batch.row[row].position + p.mask_offset + 1, 1);
+// One past the last position that a token sees.
+__device__ __forceinline__ int visible_end(const Attend& p, const BatchRow& token) {
+  const int end = max(token.position + p.mask_offset + 1, 1);
   return p.k_cache.ring ? end : min(end, p.k_cache.count);
 }
 

@@ -1,19 +1,19 @@
 #pragma once
 
 #include "core/model/model.h"
-#include "optimized/kernels/views.h"
+#include "optimized/kernels/rope.h"
 
 namespace firstdiff::gpu {
 
 // Lets several blocks share the positions of one head. The last of them to finish adds up their parts, always
-// in the same order. Only for a batch of one row.
+// in the same order. Only for decode.
 struct AttentionSplit {
-  static constexpr int kMostBlocks = 32;
+  static constexpr int kMostBlocks = 64;
   static constexpr int kPadding = 4;  // of a part, which keeps the next one aligned
 
   int blocks = 1;
-  float* parts = nullptr;        // [head, block, head_size + kPadding]: Σ p v, the largest score, Σ p
-  unsigned* finished = nullptr;  // [head]; zero between launches
+  float* parts = nullptr;        // [row, head, block, head_size + kPadding]: Σ p v, the largest score, Σ p
+  unsigned* finished = nullptr;  // [row, head]; zero between launches
 };
 
 // More channels of each query and key, where all heads share the key's: latent attention's rotary ones.
@@ -45,6 +45,14 @@ struct Attend {
   SharedKey shared_key;
 };
 
+// Both, for decode. `attend` takes the queries and the caches of `rope`, and the last position that a row
+// sees is the one that it appends.
+struct RopeAndAttend {
+  RopeAndCache rope;
+  Attend attend;
+};
+
 void enqueue(const Attend& params, const Device& device);
+void enqueue(const RopeAndAttend& params, const Device& device);
 
 }  // namespace firstdiff::gpu

@@ -1,12 +1,16 @@
-#include "optimized/kernels/conv.h"
-
-#include "optimized/kernels/window.cuh"
+#include "optimized/kernels/conv.cuh"
 
 namespace firstdiff::gpu {
 namespace {
 
 constexpr int kConvRows = 64;  // of a block
-constexpr int kTapsAtOnce = 4;
+
+template <int N>
+__device__ __forceinline__ void multiply_channels(const Conv::Product& p, int row, int column) {
+  const Fetched<N> first = fetch<N>(p.first, row, column), second = fetch<N>(p.second, row, column);
+  const Pack<N> a = first.values(), b = second.values();
+  emit(p.out, row, column, pack_of<N>([&](int i) { return a[i] * b[i]; }));
+}
 
 // A block has one pack of channels for each lane, with their weights in shared memory as [tap, channel].
 // Its warps take neighbouring rows, so that all but one of a row's reads are served by L1.
@@ -30,26 +34,9 @@ __global__ void __launch_bounds__(kBlockThreads) conv(const Conv p) {
 
   const int begin = static_cast<int>(blockIdx.x) * kConvRows, end = min(begin + kConvRows, p.batch.rows);
   for (int row = begin + warp_index(); row < end; row += warp_count()) {
-    const BatchRow token = p.batch.row[row];
-    Pack<N> y = bias;
-    for (int first = 0; first < p.taps; first += kTapsAtOnce) {
-      Fetched<N> inputs[kTapsAtOnce];
-      unrolled<kTapsAtOnce>([&](int j) {
-        inputs[j] = look_back<N>(p.history, token, row, max(p.taps - 1 - first - j, 0), column);
-      });
-      unrolled<kTapsAtOnce>([&](int j) {
-        if (first + j >= p.taps) return;
-        const Pack<N> w = load_pack<N>(weights + (first + j) * kStride + spread<N>(lane_index() * N));
-        const Pack<N> x = inputs[j].values();
-        y = pack_of<N>([&](int i) { return y[i] + w[i] * x[i]; });
-      });
-    }
-    y = emit(p.out, row, column, p.activated ? pack_of<N>([&](int i) { return silu(y[i]); }) : y);
-    if (p.gate.data) {
-      const Pack<N> gate = fetch<N>(p.gate, row, column).values();
-      emit(p.gated, row, column, pack_of<N>([&](int i) { return gate[i] * y[i]; }));
-    }
-    store_window<N>(p.history, token, row, column, p.next);
+    if (p.product.out.buffer.data) multiply_channels<N>(p.product, row, column);
+    convolve<N>(p, row, column, bias,
+                [&](int tap) { return load_pack<N>(weights + tap * kStride + spread<N>(lane_index() * N)); });
   }
 }
 
@@ -57,7 +44,8 @@ __global__ void __launch_bounds__(kBlockThreads) conv(const Conv p) {
 
 void enqueue(const Conv& params, const Device& device) {
   const bool packed =
-      takes_packs(device, params.width, params.history, params.out, params.next, params.gate, params.gated);
+      takes_packs(device, params.width, params.history, params.out, params.next, params.gate, params.gated,
+                  params.product.first, params.product.second, params.product.out);
   const int channels = packed ? kLanes * kPack : kLanes;
   launch_overlapped(packed ? conv<kPack> : conv<1>,
                     dim3(ceil_div(params.batch.rows, kConvRows), ceil_div(params.width, channels)),

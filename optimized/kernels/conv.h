@@ -19,6 +19,12 @@ struct Conv {
   bool activated = true;  // otherwise there is no silu
   Rows gate;
   Output gated;  // gate ⊙ out, if there is a gate
+
+  // Decode only: if there is one, the kernel starts by making history.x, as out = first ⊙ second.
+  struct Product {
+    Rows first, second;
+    Output out;
+  } product;
 };
 
 void enqueue(const Conv& params, const Device& device);

@@ -5,6 +5,7 @@ namespace firstdiff::gpu {
 namespace {
 
 __global__ void __launch_bounds__(kMostScanThreads) delta_scan(const DeltaScan p) {
+  await_inputs();
   const Scan& scan = p.scan;
   const BatchPiece piece = scan.batch.piece[blockIdx.x];
   const int head = StateTile::head(), t = thread_index();

@@ -2,6 +2,7 @@
 
 #include "optimized/kernels/pack.cuh"
 #include "optimized/kernels/scan.cuh"
+#include "optimized/tuned/tuned.h"
 
 namespace firstdiff::gpu {
 namespace {
@@ -53,6 +54,9 @@ __global__ void __launch_bounds__(kMostScanThreads, 1) mamba2_scan(const Mamba2S
 
 }  // namespace
 
-void enqueue(const Mamba2Scan& params, const Device& device) { launch_scan(mamba2_scan, device, params); }
+void enqueue(const Mamba2Scan& params, const Device& device) {
+  if (device.switches().tuned && (scan_one_step(params, device) || scan_in_chunks(params, device))) return;
+  launch_scan(mamba2_scan, device, params);
+}
 
 }  // namespace firstdiff::gpu

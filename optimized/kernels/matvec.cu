@@ -7,6 +7,7 @@
 #include "optimized/kernels/projection.cuh"
 #include "optimized/kernels/rms_norm.cuh"
 #include "optimized/kernels/row_sums.cuh"
+#include "optimized/kernels/sequel.cuh"
 
 namespace firstdiff::gpu {
 namespace {
@@ -37,6 +38,7 @@ struct Work {
   ShiftedMatVec shifted;
   Output gated;
   Gating gating;
+  Sequel sequel;
 };
 
 // What one block does. It is kept in shared memory, which leaves the registers to the weights.
@@ -140,6 +142,7 @@ __device__ __forceinline__ Part start_block(const Work& p) {
   }
   if constexpr (N == kPack) {
     prefetch_norm(params.prologue.norm);
+    prefetch_sequel(p.sequel);
     for (int m = 0; m < p.matrices; ++m) {
       prefetch_rows(part.rows_of(params.projections[index + m].weight), 0, kBytesAhead);
     }
@@ -184,6 +187,7 @@ __global__ void __launch_bounds__(kThreadsAt64Registers, 1) matvec(const __grid_
       gate = y;
     }
   }
+  run_sequel(p.sequel, part.index, part.begin, part.rows);
 }
 
 // Gives each block at most `bytes` of weights, or one group of rows. Returns the number of blocks.
@@ -268,12 +272,17 @@ void launch_work(Work work, const Device& device) {
     require_room(params.prologue, grid.shared_bytes, device);
   }
   launch_overlapped(tuned ? matvec<kPack> : matvec<1>, dim3(grid.blocks), dim3(grid.threads),
-                    grid.shared_bytes, device, work);
+                    std::max(grid.shared_bytes, sequel_shared_bytes(work.sequel, grid.threads)), device,
+                    work);
 }
 
 }  // namespace
 
 void enqueue(const MatVec& params, const Device& device) { launch_work({.shifted = {params}}, device); }
+
+void enqueue(const MatVecAndSequel& params, const Device& device) {
+  launch_work({.shifted = {params.matvec}, .sequel = params.sequel}, device);
+}
 
 void enqueue(const GatedMatVec& params, const Device& device) {
   const MatVec both{params.prologue, 1, {params.gate, params.up}};

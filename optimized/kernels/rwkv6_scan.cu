@@ -5,6 +5,7 @@ namespace firstdiff::gpu {
 namespace {
 
 __global__ void __launch_bounds__(kMostScanThreads) rwkv6_scan(const Rwkv6Scan p) {
+  await_inputs();
   const Scan& scan = p.scan;
   const BatchPiece piece = scan.batch.piece[blockIdx.x];
   const int head = StateTile::head(), source = source_head(scan.map, head);

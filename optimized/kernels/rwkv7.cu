@@ -1,14 +1,13 @@
-#include "optimized/kernels/rwkv7.h"
+#include "optimized/kernels/rwkv7.cuh"
 
 #include "optimized/kernels/pack.cuh"
 #include "optimized/kernels/scan.cuh"
+#include "optimized/tuned/tuned.h"
 
 namespace firstdiff::gpu {
 namespace {
 
 constexpr int kRwkv7Vectors = 7;
-
-__device__ __forceinline__ float modified_key(float k, float a, float k_a) { return k * (1 + (a - 1) * k_a); }
 
 __global__ void __launch_bounds__(kMostScanThreads) rwkv7_scan(const Rwkv7Scan p) {
   const Scan& scan = p.scan;
@@ -46,13 +45,13 @@ __global__ void __launch_bounds__(kMostScanThreads) rwkv7_scan(const Rwkv7Scan p
     kappa_a[t] = key * k_k * a;
     float v = next.v.value();
     if (p.first_v.data) {
-      v += (next.first_v.value() - v) * next.first_share.value();
+      v = mixed_value(v, next.first_v.value(), next.first_share.value());
       v = writes ? emit(p.mixed_v, row, value_at, v) : rounded(p.mixed_v.precision, v);
     }
     next = fetch_token(min(row + 1, last));  // it arrives while this one is worked on
     __syncthreads();
 
-    const float factor = 1.0f / fmaxf(sqrtf(warp_sum_of_squares(kappa, scan.key_size)), p.l2_floor);
+    const float factor = unit_factor(warp_sum_of_squares(kappa, scan.key_size), p.l2_floor);
     const float removed = state.project(kappa, recalled_parts) * factor * factor;
 #pragma unroll
     for (int i = 0; i < StateTile::kKeys; ++i) {
@@ -98,6 +97,7 @@ __global__ void rwkv7_gate(const Rwkv7Gate p) {
 }  // namespace
 
 void enqueue(const Rwkv7Scan& params, const Device& device) {
+  if (device.switches().tuned && (scan_one_step(params, device) || scan_in_chunks(params, device))) return;
   launch_scan(rwkv7_scan, device, params, kRwkv7Vectors);
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "core/error.h"
+#include "optimized/gpu/overlap.cuh"
 #include "optimized/kernels/math.cuh"
 #include "optimized/kernels/scan.h"
 #include "optimized/kernels/views.cuh"
@@ -58,7 +59,7 @@ struct StateTile {
 
 constexpr int kMostScanThreads = 512;  // leaves each thread 128 registers
 
-// The kernel gets `vectors` shared vectors of one float per thread.
+// The kernel gets `vectors` shared vectors of one float per thread, and must call await_inputs.
 template <class Params>
 void launch_scan(void (*kernel)(Params), const Device& device, const Params& params, int vectors = 4) {
   const Scan& scan = params.scan;
@@ -67,8 +68,8 @@ void launch_scan(void (*kernel)(Params), const Device& device, const Params& par
     throw InputError("the CUDA engine takes recurrent keys of up to " + std::to_string(kMostScanThreads) +
                      " channels, not " + std::to_string(scan.key_size));
   }
-  launch(kernel, dim3(scan.batch.pieces, scan.map.heads, ceil_div(scan.value_size, kLanes)), dim3(threads),
-         vectors * threads * sizeof(float), stream_of(device), params);
+  launch_overlapped(kernel, dim3(scan.batch.pieces, scan.map.heads, ceil_div(scan.value_size, kLanes)),
+                    dim3(threads), vectors * threads * sizeof(float), device, params);
 }
 
 }  // namespace firstdiff::gpu

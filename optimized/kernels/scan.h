@@ -1,4 +1,5 @@
-// The two recurrences. Each keeps its state in f32, and reads and writes it once for each piece.
+// What the recurrences share, and two of them. Each keeps its state in f32, and reads and writes it once for
+// each piece.
 #pragma once
 
 #include "core/model/model.h"

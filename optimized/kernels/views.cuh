@@ -66,4 +66,10 @@ __device__ __forceinline__ int source_head(const HeadMap& map, int head) {
   return map.tiled ? head % map.sources : head / (map.heads / map.sources);
 }
 
+// The heads that share a source, and number i of them.
+__host__ __device__ constexpr int group_size(const HeadMap& map) { return map.heads / map.sources; }
+__device__ __forceinline__ int group_member(const HeadMap& map, int source, int i) {
+  return map.tiled ? source + i * map.sources : source * group_size(map) + i;
+}
+
 }  // namespace firstdiff::gpu

@@ -48,10 +48,15 @@ RopeAndCache rotation(const PlanBuilder& b, const Rope& rope, int head_size, int
           .amplitude = static_cast<float>(rope.amplitude)};
 }
 
-// Enough blocks for the whole context. Those that a shorter sequence does not need return at once.
-AttentionSplit split_for_decode(PlanBuilder& b, int heads, int head_size, int window) {
+// Enough blocks for the whole context, or to fill the device. Those that a shorter sequence does not need
+// return at once.
+AttentionSplit split_for_decode(PlanBuilder& b, const HeadMap& map, int head_size, int window) {
   const int context = b.resources.config.context, seen = window > 0 ? std::min(window, context) : context;
-  const int blocks = std::min((seen - 1) / kTileRows + 1, AttentionSplit::kMostBlocks);
+  // A multiprocessor has room for the tiles of about 256 channels.
+  const int filling = b.resources.device.multiprocessors() * 256 / (head_size * map.sources);
+  const int blocks =
+      Shares(seen, std::clamp(filling, AttentionSplit::kMostBlocks / 2, AttentionSplit::kMostBlocks)).count;
+  const int heads = b.workspace.rows() * map.heads;
   std::byte* parts = b.workspace.bytes(
       "attention parts", sizeof(float) * heads * blocks * (head_size + AttentionSplit::kPadding));
   return {blocks, reinterpret_cast<float*>(parts),
@@ -108,7 +113,7 @@ MixerTail plan_mixer(PlanBuilder& b, const Attention& mixer, const Input& input)
     attend.gate_head_stride = q_stride;
     attend.gated = b.stage(Stage::attn_gated);
   }
-  if (b.decoding()) attend.split = split_for_decode(b, mixer.map.heads, d, mixer.window);
+  if (b.decoding()) attend.split = split_for_decode(b, mixer.map, d, mixer.window);
   b.add("attn", attend);
   if (borrows) {
     b.add("write_ring", CopyRing{b.batch, width, CopyRing::own, std::min(keys.count, b.batch.rows),

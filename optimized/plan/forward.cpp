@@ -117,7 +117,10 @@ void plan_head(PlanBuilder& b, const Rows& hidden, std::span<const BatchPiece> p
     head.softcap = static_cast<float>(model.logit_softcap);
     b.add("logits", MatVec{norm, 1, {head}});
   }
-  b.add("argmax", Argmax{b.batch.pieces, model.vocab, logits, b.workspace.chosen_tokens()});
+  unsigned* tally =
+      b.workspace.counters("argmax", sizeof(ArgmaxTally) / sizeof(unsigned), b.resources.device);
+  b.add("argmax", Argmax{b.batch.pieces, model.vocab, logits, b.workspace.chosen_tokens(),
+                         reinterpret_cast<ArgmaxTally*>(tally)});
 }
 
 }  // namespace

@@ -23,14 +23,13 @@ MixerTail plan_mixer(PlanBuilder& b, const GatedDeltaNet& mixer, const Input& in
   b.project(
       "projections", input,
       {qkv, first_of(Stage::z_down, mixer.z_down, z), beta, first_of(Stage::a_down, mixer.a_down, alpha)});
-  if (!ups.empty()) b.project("low_rank", {}, ups);
-
   const Conv conv = b.conv(mixer.conv, qkv.params.out.buffer, b.stage(Stage::conv));
   b.add_conv(conv);
+  if (!ups.empty()) b.project("low_rank", {}, ups);
 
   const int key_channels = mixer.map.sources * mixer.key_size;
   const DeltaScan delta{
-      .scan = chunked_scan(b, mixer.map, mixer.key_size, mixer.value_size, /*rescaled=*/false),
+      .scan = chunked_scan(b, Recurrence::delta, mixer.map, mixer.key_size, mixer.value_size),
       .q = conv.out.buffer,
       .k = conv.out.buffer.from(0, key_channels),
       .v = conv.out.buffer.from(0, 2 * key_channels),

@@ -73,7 +73,7 @@ MixerTail plan_mixer(PlanBuilder& b, const LatentAttention& mixer, const Input& 
       .shared_key = {mixer.rotary_size(), q.from(0, mixer.own_size()), q_size,
                      b.state_rows(Stage::rope_cache)},
   };
-  if (b.decoding()) attend.split = split_for_decode(b, heads, rank);
+  if (b.decoding()) attend.split = split_for_decode(b, attend.map, rank);
   b.add("attn", attend);
 
   const HeadProducts expanded{.rows = b.batch.rows,

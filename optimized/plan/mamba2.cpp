@@ -1,5 +1,6 @@
 #include "optimized/kernels/mamba2_scan.h"
 #include "optimized/kernels/swiglu.h"
+#include "optimized/plan/chunked_scan.h"
 #include "optimized/plan/mixers.h"
 
 namespace firstdiff::gpu {
@@ -16,7 +17,7 @@ MixerTail plan_mixer(PlanBuilder& b, const Mamba2& mixer, const Input& input) {
   const int channels = mixer.map.heads * mixer.head_size,
             group_channels = mixer.map.sources * mixer.state_size;
   const Mamba2Scan scan{
-      .scan = b.scan(mixer.map, mixer.state_size, mixer.head_size),
+      .scan = chunked_scan(b, Recurrence::mamba2, mixer.map, mixer.state_size, mixer.head_size),
       .u = conv.out.buffer,
       .b = conv.out.buffer.from(0, channels),
       .c = conv.out.buffer.from(0, channels + group_channels),

@@ -59,6 +59,6 @@ inline bool is_plain_head_norm(const Norm& norm, int size) {
 RopeAndCache rotation(const PlanBuilder& b, const Rope& rope, int head_size, int first_channel = 0);
 
 // Lets decode share a head's positions among blocks. A token sees `window` of them, or with 0, all.
-AttentionSplit split_for_decode(PlanBuilder& b, int heads, int head_size, int window = 0);
+AttentionSplit split_for_decode(PlanBuilder& b, const HeadMap& map, int head_size, int window = 0);
 
 }  // namespace firstdiff::gpu

@@ -75,7 +75,7 @@ MixerTail plan_mixer(PlanBuilder& b, const Rwkv6& mixer, const Input& input) {
   b.project("log_decay", {}, {log_decay});
 
   Rwkv6Scan scan{
-      .scan = chunked_scan(b, mixer.map, mixer.head_size, mixer.head_size, /*rescaled=*/true),
+      .scan = chunked_scan(b, Recurrence::rwkv6, mixer.map, mixer.head_size, mixer.head_size),
       .r = r.params.out.buffer,
       .k = k.params.out.buffer,
       .v = v.params.out.buffer,

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "optimized/kernels/token_shift.h"
+#include "optimized/plan/chunked_scan.h"
 #include "optimized/plan/mixers.h"
 
 namespace firstdiff::gpu {
@@ -65,7 +66,8 @@ MixerTail plan_mixer(PlanBuilder& b, const Rwkv7& mixer, const Input& input) {
   };
   using enum Activation;
   Rwkv7Scan scan{
-      .scan = b.scan({mixer.heads, mixer.heads}, mixer.head_size, mixer.head_size),
+      .scan =
+          chunked_scan(b, Recurrence::rwkv7, {mixer.heads, mixer.heads}, mixer.head_size, mixer.head_size),
       .keys = {r.params.out.buffer, k.params.out.buffer,
                low_rank("a_proj", mixer.a, Rwkv7::kA, none, none, b.stage(Stage::a_proj)),
                b.vector(mixer.k_a)},

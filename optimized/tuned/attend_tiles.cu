@@ -15,7 +15,9 @@ __global__ void __launch_bounds__(kTileThreads) attend_tiles(const Attend p) {
   AsyncCopies copies;
   all_queries.fetch(copies, halves_at(p.q, tile.first_row, head * kSize), p.q.stride, tile.length);
 
-  const auto visible = [&](int row) { return visible_end(p, tile.first_row + min(row, tile.length - 1)); };
+  const auto visible = [&](int row) {
+    return visible_end(p, p.batch.row[tile.first_row + min(row, tile.length - 1)]);
+  };
   int end = max(visible(lane_index()), visible(lane_index() + kLanes));
 #pragma unroll
   for (int step = 1; step < kLanes; step *= 2) end = max(end, __shfl_xor_sync(~0U, end, step));

@@ -10,16 +10,34 @@ constexpr int kValues = kTileBlocks * kBlockSide;  // of a block
 
 using Band = Sums[kTileBlocks];  // a warp's 16 values, by 64 tokens or keys
 
-// Only bf16 keys can enter a product with bf16 parts as they are.
-bool is_split(DType type, bool rescaled) { return rescaled || type != DType::bf16; }
+constexpr int kAllPlanes = kRemovalPlanes + 2;
 
-__host__ __device__ constexpr int stage_bytes(int keys, bool split) {
-  return static_cast<int>(sizeof(ChunkRecord)) + Tile::bytes(kValues) + (split ? 4 : 2) * Tile::bytes(keys);
+ChunkLayout layout_of(const Scan& scan, Recurrence recurrence) {
+  const int heads = scan.map.heads;
+  const bool corrected = recurrence == Recurrence::delta;
+  // RWKV's queries and keys take a factor for each channel. Any others can enter a product with bf16 parts as
+  // they are, if they are bf16 themselves.
+  const bool rescaled = recurrence == Recurrence::rwkv6 || recurrence == Recurrence::rwkv7;
+  ChunkLayout layout{corrected,
+                     static_cast<int>(corrected ? sizeof(ChunkRecord) : offsetof(ChunkRecord, recall)),
+                     rescaled || scan.out.precision != DType::bf16 ? kRemovalPlanes : 0,
+                     rescaled ? HeadMap{heads, heads} : scan.map};
+  if (recurrence == Recurrence::rwkv7) layout.planes = kAllPlanes;
+  layout.place_bytes =
+      int64_t{heads} * layout.record_bytes +
+      byte_size(DType::bf16, int64_t{layout.owners.sources} * layout.planes * kTileRows * scan.key_size);
+  return layout;
+}
+
+__host__ __device__ constexpr int stage_bytes(int keys, int planes) {
+  return static_cast<int>(sizeof(ChunkRecord)) + Tile::bytes(kValues) +
+         (planes > 0 ? planes : 2) * Tile::bytes(keys);
 }
 
 // One chunk in shared memory.
-template <int kKeys, bool kSplit>
+template <int kKeys, int kPlanes>
 struct StagedChunk {
+  static constexpr bool kSplit = kPlanes > 0;
   static constexpr int kParts = kSplit ? 2 : 1;
 
   ChunkRecord& record;
@@ -29,14 +47,14 @@ struct StagedChunk {
 
   static __device__ __forceinline__ StagedChunk in_stage(int stage) {
     return {
-        *reinterpret_cast<ChunkRecord*>(dynamic_shared<std::byte>() + stage * stage_bytes(kKeys, kSplit))};
+        *reinterpret_cast<ChunkRecord*>(dynamic_shared<std::byte>() + stage * stage_bytes(kKeys, kPlanes))};
   }
 
   __device__ __forceinline__ void fetch(const ChunkScan& p, AsyncCopies& copies, const BatchPiece& chunk,
                                         int place) const {
     const int head = static_cast<int>(blockIdx.y);
     ChunkRecord& from = p.record(place, head);
-    const int words = (p.corrected ? sizeof(ChunkRecord) : offsetof(ChunkRecord, recall)) / sizeof(uint4);
+    const int words = p.layout.record_bytes / sizeof(uint4);
 #pragma unroll 1
     for (int i = thread_index(); i < words; i += kTileThreads) {
       copies.start(reinterpret_cast<uint4*>(&record) + i, reinterpret_cast<const uint4*>(&from) + i);
@@ -47,8 +65,8 @@ struct StagedChunk {
     fetch_rows(v, p.v, source_head(p.value_map, head) * p.scan.value_size + blockIdx.x * kValues);
     if constexpr (kSplit) {
 #pragma unroll 1
-      for (int i = 0; i < 4; ++i)
-        q.after(i * kTileRows).fetch(copies, plane_of(from, i, kKeys), kKeys, kTileRows);
+      for (int i = 0; i < kPlanes; ++i)
+        q.after(i * kTileRows).fetch(copies, p.plane(place, head, i), kKeys, kTileRows);
     } else {
       fetch_rows(q, p.q, source_head(p.scan.map, head) * kKeys);
       fetch_rows(k, p.k, source_head(p.scan.map, head) * kKeys);
@@ -93,6 +111,17 @@ struct StagedChunk {
       for (int t = 0; t < kTileBlocks; ++t) {
 #pragma unroll
         for (int n = 0; n < kTileBlocks; ++n) multiply(added[n], parts[t], factor<true>(k, t, first + n));
+      }
+      if constexpr (kPlanes == kAllPlanes) {
+        static_assert(kKeys == kTileRows,
+                      "N is one tile, and reads the state before any round has changed it");
+#pragma unroll
+        for (int key = 0; key < kTileBlocks; ++key) {
+          const Parts<Left> s = split_block(state[key]);
+#pragma unroll
+          for (int n = 0; n < kTileBlocks; ++n)
+            multiply(added[n], s, factor<true>(k.after(2 * kTileRows), key, n));
+        }
       }
 #pragma unroll
       for (int n = 0; n < kTileBlocks; ++n) {
@@ -168,9 +197,9 @@ __device__ __forceinline__ void visit_state(const RecurrentState& stored, int sl
 }
 
 // The grid is [64 values, head, piece].
-template <int kKeys, bool kSplit>
+template <int kKeys, int kPlanes>
 __global__ void __launch_bounds__(kTileThreads, 1) carry_state(const ChunkScan p) {
-  using Staged = StagedChunk<kKeys, kSplit>;
+  using Staged = StagedChunk<kKeys, kPlanes>;
   const BatchPiece piece = p.scan.batch.piece[blockIdx.z];
   const int chunks = ceil_div(piece.length, kTileRows);
   AsyncCopies copies;
@@ -197,7 +226,7 @@ __global__ void __launch_bounds__(kTileThreads, 1) carry_state(const ChunkScan p
     };
 
     Band u = {};
-    if (p.corrected) {
+    if (kPlanes < kAllPlanes && p.layout.corrected) {
       Band error = {};
       staged.project(error, state, staged.k, staged.record.recall);
 #pragma unroll
@@ -223,17 +252,18 @@ __global__ void __launch_bounds__(kTileThreads, 1) carry_state(const ChunkScan p
 
 }  // namespace
 
-int64_t chunk_scratch_bytes(const Scan& scan, int rows, int pieces, bool rescaled) {
-  const DType type = scan.out.precision;
-  if (type == DType::f32 || !is_tuned_size(scan.key_size) || scan.value_size % kValues != 0) return 0;
-  return ChunkScan::record_bytes(scan.key_size, is_split(type, rescaled)) * scan.map.heads *
-         tile_places(rows, pieces);
+int64_t chunk_scratch_bytes(const Scan& scan, Recurrence recurrence, int rows, int pieces) {
+  const bool suits =
+      recurrence == Recurrence::rwkv7 ? scan.key_size == kTileRows : is_tuned_size(scan.key_size);
+  if (scan.out.precision == DType::f32 || !suits || scan.value_size % kValues != 0) return 0;
+  return layout_of(scan, recurrence).place_bytes * tile_places(rows, pieces);
 }
 
-bool settle_chunks(ChunkScan& params, const Device& device) {
+bool settle_chunks(ChunkScan& params, Recurrence recurrence, const Device& device) {
   const Output& out = params.scan.out;
-  params.split = is_split(out.precision, !params.corrected);
-  params.stages = std::min(device.shared_limit() / stage_bytes(params.scan.key_size, params.split), 2);
+  params.layout = layout_of(params.scan, recurrence);
+  params.stages =
+      std::min(device.shared_limit() / stage_bytes(params.scan.key_size, params.layout.planes), 2);
   return params.scan.chunks && params.stages > 0 &&
          are_wide(out.precision, {params.q, params.k, params.v, params.gate, out.buffer, out.tap,
                                   params.gated.buffer, params.gated.tap});
@@ -241,11 +271,13 @@ bool settle_chunks(ChunkScan& params, const Device& device) {
 
 void enqueue(const ChunkScan& params, const Device& device) {
   const Scan& scan = params.scan;
-  const auto kernel = with_tuned_size(scan.key_size, [&](auto keys) {
-    return params.split ? carry_state<keys, true> : carry_state<keys, false>;
+  const int planes = params.layout.planes;
+  auto kernel = with_tuned_size(scan.key_size, [&](auto keys) {
+    return planes > 0 ? carry_state<keys, kRemovalPlanes> : carry_state<keys, 0>;
   });
+  if (planes == kAllPlanes) kernel = carry_state<kTileRows, kAllPlanes>;
   launch_with_shared(kernel, dim3(scan.value_size / kValues, scan.map.heads, scan.batch.pieces), kTileThreads,
-                     params.stages * stage_bytes(scan.key_size, params.split), device, params);
+                     params.stages * stage_bytes(scan.key_size, planes), device, params);
 }
 
 }  // namespace firstdiff::gpu

@@ -3,9 +3,10 @@
 //
 //   U = T (V - diag(recall) K S), or V for a mixer without a correction
 //   out = diag(query) Q S + P U
-//   S ← diag(decay) S + Kᵀ diag(write) U
+//   S ← diag(decay) S + Kᵀ diag(write) U + Nᵀ S
 //
-// T and P are lower triangles. Every decay in them is that of a run of tokens, so none exceeds 1.
+// T and P are lower triangles. Every decay in them is that of a run of tokens, so none exceeds 1. Only the
+// delta net has the correction, and only RWKV-7 has N [key, key].
 #pragma once
 
 #include "optimized/tuned/tile.cuh"
@@ -63,41 +64,77 @@ struct ChunkRecord {
   Triangle t;
 };
 
+// A matrix [64, key] that is not an input as it stands takes two planes in bf16: its high and its low part.
+enum Plane { kQueryPlanes = 0, kKeyPlanes = 2, kRemovalPlanes = 4 };
+
+// The scratch has, for each place, a record for each head, and then the planes.
+struct ChunkLayout {
+  bool corrected = false;
+  int record_bytes = 0;
+  int planes = 0;  // none if q and k serve as they are, 4 for Q and K, or 6 with N
+  HeadMap owners;  // heads that have the same Q and K share their planes
+  int64_t place_bytes = 0;
+};
+
 struct ChunkScan {
   Scan scan;
   HeadMap value_map;  // which heads of `v` are read
-  Rows q, k, v;       // q and k serve as they are, unless they are `split`
+  Rows q, k, v;
   Rows gate;
   Output gated;
-  bool corrected = false;
-  bool split = false;  // Q and K follow each record as four planes [64, key]: high and low of each, in bf16
-  int stages = 0;      // the chunks in shared memory at once; 0 if not even one fits
+  ChunkLayout layout;
+  int stages = 0;  // the chunks in shared memory at once; 0 if not even one fits
 
-  static __host__ __device__ constexpr int64_t record_bytes(int keys, bool split) {
-    return sizeof(ChunkRecord) + (split ? 4 * kTileRows * keys * sizeof(uint16_t) : 0);
-  }
   __device__ __forceinline__ ChunkRecord& record(int place, int head) const {
-    const int64_t index = static_cast<int64_t>(place) * scan.map.heads + head;
-    return *reinterpret_cast<ChunkRecord*>(scan.chunks + index * record_bytes(scan.key_size, split));
+    return *reinterpret_cast<ChunkRecord*>(scan.chunks + place * layout.place_bytes +
+                                           head * layout.record_bytes);
+  }
+  __device__ __forceinline__ uint16_t* plane(int place, int head, int index) const {
+    const int before = source_head(layout.owners, head) * layout.planes + index;
+    return reinterpret_cast<uint16_t*>(&record(place, scan.map.heads)) + before * kTileRows * scan.key_size;
+  }
+
+  // Eight neighbours of a row.
+  __device__ __forceinline__ void put_planes(int place, int head, Plane first, int row, int column,
+                                             const Sums& eight) const {
+    const Parts<Left> parts = split_block(eight);
+    uint16_t* high = plane(place, head, first) + row * scan.key_size + column;
+    *reinterpret_cast<uint4*>(high) = bits_of(parts.high);
+    *reinterpret_cast<uint4*>(high + kTileRows * scan.key_size) = bits_of(parts.low);
+  }
+
+  // For a mixer whose Q and K are q and k. If they need planes, the block of a group's first head writes
+  // them.
+  __device__ __forceinline__ void put_planes(int place, int head, const Tile& queries,
+                                             const Tile& keys) const {
+    if (layout.planes == 0 || head != group_member(scan.map, source_head(scan.map, head), 0)) return;
+#pragma unroll 1
+    for (int i = thread_index() * 8; i < kTileRows * keys.width; i += kTileThreads * 8) {
+      const int row = i / keys.width, column = i % keys.width;
+      const auto eight = [&](const Tile& tile) {
+        return widen_eight(k.type, *reinterpret_cast<const uint4*>(tile.at(row, column)));
+      };
+      put_planes(place, head, kQueryPlanes, row, column, eight(queries));
+      put_planes(place, head, kKeyPlanes, row, column, eight(keys));
+    }
   }
 };
 
-enum Plane { kQueryPlanes = 0, kKeyPlanes = 2 };
-
-__device__ __forceinline__ uint16_t* plane_of(ChunkRecord& record, int plane, int keys) {
-  return reinterpret_cast<uint16_t*>(&record + 1) + plane * kTileRows * keys;
+// exp(-128) is zero already. A lower log decay would only swamp the running sums, or make them infinite.
+__device__ __forceinline__ float floored(float log_decay) {
+  return log_decay < -128.0f ? -128.0f : log_decay;
 }
 
-// Eight neighbours of a row of Q or K.
-__device__ __forceinline__ void put_planes(ChunkRecord& record, Plane first, int keys, int row, int column,
-                                           const Sums& eight) {
-  const Parts<Left> parts = split_block(eight);
-  *reinterpret_cast<uint4*>(plane_of(record, first, keys) + row * keys + column) = bits_of(parts.high);
-  *reinterpret_cast<uint4*>(plane_of(record, first + 1, keys) + row * keys + column) = bits_of(parts.low);
+// The sum of a chunk's log decays up to and including `token`.
+__device__ __forceinline__ float running_sum(const float* log_decays, int token) {
+  float sum = 0;
+#pragma unroll 16
+  for (int i = 0; i < kTileRows; ++i) sum += i <= token ? log_decays[i] : 0.0f;
+  return sum;
 }
 
-// Fills in `split` and `stages`. Returns false if the scan cannot be done in chunks.
-bool settle_chunks(ChunkScan& params, const Device& device);
+// Fills in `layout` and `stages`. Returns false if the scan cannot be done in chunks.
+bool settle_chunks(ChunkScan& params, Recurrence recurrence, const Device& device);
 void enqueue(const ChunkScan& params, const Device& device);
 
 inline dim3 chunk_grid(const Scan& scan) {

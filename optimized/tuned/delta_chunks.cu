@@ -24,15 +24,13 @@ static_assert(sizeof(Square) <= 2 * Tile::bytes(64));
 
 __device__ __forceinline__ void read_gates(const DeltaScan& p, const BatchPiece& chunk, int head, int token,
                                            DeltaShared& shared) {
-  // exp(-128) is zero already. Anything lower would only swamp the sums, or make them infinite.
-  constexpr float kFloor = -128;
   float log_decay = 0, beta = 0;
   if (token < chunk.length) {
     const int row = chunk.first_row + token;
     log_decay = -expf(p.a_log[head]) * softplus(load(p.a, row, head) + p.dt_bias[head]);
     beta = p.beta_scale * sigmoid(load(p.b, row, head));
   }
-  shared.log_decay[token] = log_decay < kFloor ? kFloor : log_decay;
+  shared.log_decay[token] = floored(log_decay);
   shared.beta[token] = beta;
 }
 
@@ -118,20 +116,8 @@ __global__ void __launch_bounds__(kTileThreads, 4) prepare_delta_chunks(const De
   copies.wait<0>();
   __syncthreads();
 
-  if (me < kTileRows) {
-    float sum = 0;
-#pragma unroll 16
-    for (int i = 0; i < kTileRows; ++i) sum += i <= me ? shared.log_decay[i] : 0.0f;
-    shared.sum[me] = sum;
-  }
-#pragma unroll 1
-  for (int i = me * 8; params.chunks.split && i < kTileRows * keys; i += kTileThreads * 8) {
-    const auto eight = [&](const Tile& tile) {
-      return widen_eight(p.q.type, *reinterpret_cast<const uint4*>(tile.at(i / keys, i % keys)));
-    };
-    put_planes(record, kQueryPlanes, keys, i / keys, i % keys, eight(q));
-    put_planes(record, kKeyPlanes, keys, i / keys, i % keys, eight(k));
-  }
+  if (me < kTileRows) shared.sum[me] = running_sum(shared.log_decay, me);
+  params.chunks.put_planes(place, head, q, k);
   PairProducts products = {};
   if (p.q.type == DType::bf16) {
     products.add<DType::bf16>(q, k);
@@ -163,13 +149,8 @@ __global__ void __launch_bounds__(kTileThreads, 4) prepare_delta_chunks(const De
 bool scan_in_chunks(const DeltaScan& params, const Device& device) {
   if (params.decays_by_channel) return false;
   const Scan& scan = params.scan;
-  ChunkScan chunks{.scan = scan,
-                   .value_map = {scan.map.heads, scan.map.heads},
-                   .q = params.q,
-                   .k = params.k,
-                   .v = params.v,
-                   .corrected = true};
-  if (!settle_chunks(chunks, device)) return false;
+  ChunkScan chunks{scan, {scan.map.heads, scan.map.heads}, params.q, params.k, params.v};
+  if (!settle_chunks(chunks, Recurrence::delta, device)) return false;
   launch_with_shared(prepare_delta_chunks, chunk_grid(scan), kTileThreads,
                      sizeof(DeltaShared) + 2 * Tile::bytes(scan.key_size), device,
                      DeltaChunks{params, chunks});

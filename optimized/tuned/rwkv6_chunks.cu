@@ -4,13 +4,10 @@
 //   P_ij = scale · Σ r_i ⊙ k'_j ⊙ W(j, i];    Q_i = r_i ⊙ W(start, i];    K_j = k'_j ⊙ W(j, end]
 //
 // Each W grows by one factor at a time, in f32, so it can underflow but never overflow.
-#include "optimized/tuned/chunks.cuh"
+#include "optimized/tuned/panel.cuh"
 
 namespace firstdiff::gpu {
 namespace {
-
-constexpr int kSlices = 4;  // the threads of a token
-constexpr int kEights = kTileRows / kSlices / 8;
 
 struct Rwkv6Chunks {
   ChunkScan chunks;
@@ -21,26 +18,6 @@ struct Rwkv6Chunks {
 struct Rwkv6Shared {
   Square p, r, w;
 };
-
-// A thread's channels of a panel are runs of eight, which keeps a token's threads in different banks.
-__device__ __forceinline__ int eight_at(int n) { return (n * kSlices + thread_index() % kSlices) * 8; }
-
-__device__ __forceinline__ Sums shared_eight(const Square& square, int row, int n) {
-  const auto* quads = reinterpret_cast<const float4*>(&square.x[row][eight_at(n)]);
-  const float4 a = quads[0], b = quads[1];
-  return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
-}
-
-__device__ __forceinline__ void share_eight(Square& square, int row, int n, const Sums& eight) {
-  auto* quads = reinterpret_cast<float4*>(&square.x[row][eight_at(n)]);
-  quads[0] = make_float4(eight.x[0], eight.x[1], eight.x[2], eight.x[3]);
-  quads[1] = make_float4(eight.x[4], eight.x[5], eight.x[6], eight.x[7]);
-}
-
-__device__ __forceinline__ void scale_eight(Sums& eight, const Sums& by) {
-#pragma unroll
-  for (int e = 0; e < 8; ++e) eight.x[e] *= by.x[e];
-}
 
 // Adds a panel to column j of P, and takes k'_j to the end of the chunk.
 __device__ __forceinline__ void look_ahead(Rwkv6Shared& shared, int j, float scale, Sums (&k)[kEights]) {
@@ -54,8 +31,7 @@ __device__ __forceinline__ void look_ahead(Rwkv6Shared& shared, int j, float sca
 #pragma unroll
       for (int e = 0; e < 8; ++e) sum += r.x[e] * k[n].x[e];
     }
-    sum += __shfl_xor_sync(~0U, sum, 1);
-    sum += __shfl_xor_sync(~0U, sum, 2);
+    sum = sum_of_slices(sum);
     if (i >= j && thread_index() % kSlices == 0) shared.p.x[i][j] += scale * sum;
   }
 }
@@ -104,7 +80,7 @@ __global__ void __launch_bounds__(kTileRows* kSlices, 2) prepare_rwkv6_chunks(co
 #pragma unroll
     for (int n = 0; n < kEights; ++n) {
       const int column = panel + eight_at(n);
-      put_planes(record, kKeyPlanes, keys, j, column, k[n]);
+      p.put_planes(place, head, kKeyPlanes, j, column, k[n]);
       Sums so_far = shared_eight(shared.w, 0, n);
       for (int i = 1; i <= j; ++i) scale_eight(so_far, shared_eight(shared.w, i, n));
 #pragma unroll
@@ -112,7 +88,7 @@ __global__ void __launch_bounds__(kTileRows* kSlices, 2) prepare_rwkv6_chunks(co
         if (j == kTileRows - 1) record.decay[column + e] = so_far.x[e];
       }
       scale_eight(so_far, shared_eight(shared.r, j, n));
-      put_planes(record, kQueryPlanes, keys, j, column, so_far);
+      p.put_planes(place, head, kQueryPlanes, j, column, so_far);
     }
     __syncthreads();
   }
@@ -125,7 +101,8 @@ bool scan_in_chunks(const Rwkv6Scan& params, const Device& device) {
   static_assert(kTileRows * kSlices == kMostKeys);
   const Scan& scan = params.scan;
   ChunkScan chunks{scan, scan.map, params.r, params.k, params.v, params.gate, params.gated};
-  if (!settle_chunks(chunks, device) || !are_wide(scan.out.precision, {params.log_decay})) return false;
+  if (!settle_chunks(chunks, Recurrence::rwkv6, device) || !are_wide(scan.out.precision, {params.log_decay}))
+    return false;
   launch_with_shared(prepare_rwkv6_chunks, chunk_grid(scan), kTileRows * kSlices, sizeof(Rwkv6Shared), device,
                      Rwkv6Chunks{chunks, params.log_decay});
   enqueue(chunks, device);

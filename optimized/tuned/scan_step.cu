@@ -1,6 +1,7 @@
-// One token of a recurrence, in f32. The grid is [32 values, head], and a thread has 4 keys by 4 values of S.
-// All of a thread's loads are in flight together, and S is read once and written once.
+// One token of a recurrence, in f32. The grid is [32 values, head, row], and a thread has 4 keys by 4 values
+// of S. All of a thread's loads are in flight together, and S is read once and written once.
 #include "optimized/gpu/overlap.cuh"
+#include "optimized/kernels/rwkv7.cuh"
 #include "optimized/tuned/tile.cuh"
 
 namespace firstdiff::gpu {
@@ -10,10 +11,23 @@ constexpr int kStepValues = 32;
 constexpr int kAcross = kStepValues / 4;  // the threads that share their keys
 constexpr int kMostStepThreads = 256 / 4 * kAcross;
 
+__device__ __forceinline__ int step_row() { return static_cast<int>(blockIdx.z); }
+
+__device__ __forceinline__ float float_at(const Rows& rows, int column) {
+  return load(rows.data, DType::f32, step_row() * rows.stride + column);
+}
+
 struct Quad {
   float x[4];
 
   static __device__ __forceinline__ Quad of(const float4& v) { return {{v.x, v.y, v.z, v.w}}; }
+  static __device__ __forceinline__ Quad at(const Rows& rows, int column) {
+    return of(floats_at(rows, step_row(), column));
+  }
+  // A weight, which may be read before the wait.
+  static __device__ __forceinline__ Quad at(const float* vector, int column) {
+    return of(__ldg(reinterpret_cast<const float4*>(vector + column)));
+  }
   __device__ __forceinline__ float4 vector() const { return make_float4(x[0], x[1], x[2], x[3]); }
   __device__ __forceinline__ float squares() const {
     return (x[0] * x[0] + x[1] * x[1]) + (x[2] * x[2] + x[3] * x[3]);
@@ -61,10 +75,11 @@ struct StatePatch {
   // The state starts for L2 while the kernels before this one still run. A stale slot would do no harm there.
   __device__ __forceinline__ explicit StatePatch(const Scan& p) {
     if (const int share = p.key_size * kStepValues; thread_index() == 0) {
-      prefetch(head_in(p.before, __ldcg(&p.batch.piece->slot)) + blockIdx.x * share, share * sizeof(float));
+      prefetch(head_in(p.before, __ldcg(&p.batch.piece[step_row()].slot)) + blockIdx.x * share,
+               share * sizeof(float));
     }
     await_inputs();
-    slot = p.batch.piece->slot;
+    slot = p.batch.piece[step_row()].slot;
 #pragma unroll
     for (int i = 0; i < 4; ++i) s[i] = Quad::of(stored(p.before, i));
   }
@@ -97,9 +112,9 @@ __global__ void __launch_bounds__(kMostStepThreads, 2) delta_step(const DeltaSca
   const int value_at = head * scan.value_size + StatePatch::value();
   const float rate = expf(__ldg(&p.a_log[head])), dt_bias = __ldg(&p.dt_bias[head]);
   StatePatch state(scan);
-  const Quad q = Quad::of(floats_at(p.q, 0, key_at)), k = Quad::of(floats_at(p.k, 0, key_at));
-  const Quad v = Quad::of(floats_at(p.v, 0, value_at));
-  const float a = load(p.a.data, DType::f32, head), b = load(p.b.data, DType::f32, head);
+  const Quad q = Quad::at(p.q, key_at), k = Quad::at(p.k, key_at);
+  const Quad v = Quad::at(p.v, value_at);
+  const float a = float_at(p.a, head), b = float_at(p.b, head);
 
   const Quad squares = sum_over_keys({{q.squares(), k.squares()}}, 0);
   const float q_factor = scan.scale / sqrtf(squares.x[0] + p.l2_eps);
@@ -111,7 +126,7 @@ __global__ void __launch_bounds__(kMostStepThreads, 2) delta_step(const DeltaSca
     const int first = head * scan.key_size + StatePatch::key();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float w = expf(-rate * softplus(load(p.a.data, DType::f32, first + i) + p.dt_bias[first + i]));
+      const float w = expf(-rate * softplus(float_at(p.a, first + i) + p.dt_bias[first + i]));
 #pragma unroll
       for (float& s : state.s[i].x) s *= w;
     }
@@ -128,7 +143,7 @@ __global__ void __launch_bounds__(kMostStepThreads, 2) delta_step(const DeltaSca
   const Quad y = state.project(q, 2);
   if (StatePatch::key() != 0) return;
 #pragma unroll
-  for (int c = 0; c < 4; ++c) emit(scan.out, 0, value_at + c, q_factor * y.x[c]);
+  for (int c = 0; c < 4; ++c) emit(scan.out, step_row(), value_at + c, q_factor * y.x[c]);
 }
 
 __global__ void __launch_bounds__(kMostStepThreads, 2) rwkv6_step(const Rwkv6Scan p) {
@@ -137,10 +152,10 @@ __global__ void __launch_bounds__(kMostStepThreads, 2) rwkv6_step(const Rwkv6Sca
   const int key_at = head * scan.key_size + StatePatch::key();
   const int value_at = head * scan.value_size + StatePatch::value();
   StatePatch state(scan);
-  const Quad r = Quad::of(floats_at(p.r, 0, key_at)), gate = Quad::of(floats_at(p.gate, 0, value_at));
-  const Quad v = Quad::of(floats_at(p.v, 0, source * scan.value_size + StatePatch::value()));
-  Quad k = Quad::of(floats_at(p.k, 0, source * scan.key_size + StatePatch::key()));
-  Quad w = Quad::of(floats_at(p.log_decay, 0, key_at));
+  const Quad r = Quad::at(p.r, key_at), gate = Quad::at(p.gate, value_at);
+  const Quad v = Quad::at(p.v, source * scan.value_size + StatePatch::value());
+  Quad k = Quad::at(p.k, source * scan.key_size + StatePatch::key());
+  Quad w = Quad::at(p.log_decay, key_at);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     k.x[i] *= -expm1f(w.x[i]);
@@ -152,8 +167,69 @@ __global__ void __launch_bounds__(kMostStepThreads, 2) rwkv6_step(const Rwkv6Sca
   if (StatePatch::key() != 0) return;
 #pragma unroll
   for (int c = 0; c < 4; ++c) {
-    emit(p.gated, 0, value_at + c, emit(scan.out, 0, value_at + c, scan.scale * y.x[c]) * sigmoid(gate.x[c]));
+    emit(p.gated, step_row(), value_at + c,
+         emit(scan.out, step_row(), value_at + c, scan.scale * y.x[c]) * sigmoid(gate.x[c]));
   }
+}
+
+__global__ void __launch_bounds__(kMostStepThreads, 2) mamba2_step(const Mamba2Scan p) {
+  const Scan& scan = p.scan;
+  const int head = StatePatch::head(),
+            key_at = source_head(scan.map, head) * scan.key_size + StatePatch::key();
+  const int value_at = head * scan.value_size + StatePatch::value();
+  const float rate = expf(__ldg(&p.a_log[head])), dt_bias = __ldg(&p.dt_bias[head]),
+              skip = __ldg(&p.skip[head]);
+  StatePatch state(scan);
+  const Quad b = Quad::at(p.b, key_at), c = Quad::at(p.c, key_at), u = Quad::at(p.u, value_at);
+  const float delta = clamped(softplus(float_at(p.dt, head) + dt_bias), p.least_step, p.greatest_step);
+  const float decay = expf(-rate * delta);
+  state.update(scan, {{decay, decay, decay, decay}}, b,
+               {{delta * u.x[0], delta * u.x[1], delta * u.x[2], delta * u.x[3]}});
+
+  const Quad y = state.project(c, 0);
+  if (StatePatch::key() != 0) return;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) emit(scan.out, step_row(), value_at + i, y.x[i] + skip * u.x[i]);
+}
+
+__global__ void __launch_bounds__(kMostStepThreads, 1) rwkv7_step(const Rwkv7Scan p) {
+  const Scan& scan = p.scan;
+  const int first = StatePatch::head() * scan.key_size;
+  const int key_at = first + StatePatch::key(), value_at = first + StatePatch::value();
+  const Quad k_k = Quad::at(p.k_k, key_at), k_a = Quad::at(p.keys.k_a, key_at);
+  StatePatch state(scan);
+  const Quad r = Quad::at(p.keys.r, key_at), a_proj = Quad::at(p.keys.a_proj, key_at);
+  const Quad k = Quad::at(p.keys.k, key_at), w = Quad::at(p.log_decay, key_at);
+  Quad v = Quad::at(p.v, value_at);
+  const bool writes = StatePatch::key() == 0;
+  if (p.first_v.data) {
+    const Quad first_v = Quad::at(p.first_v, value_at), share = Quad::at(p.first_share, value_at);
+#pragma unroll
+    for (int c = 0; c < 4; ++c) {
+      v.x[c] = rounded(p.mixed_v.precision, mixed_value(v.x[c], first_v.x[c], share.x[c]));
+      if (writes) emit(p.mixed_v, step_row(), value_at + c, v.x[c]);
+    }
+  }
+  Quad kappa;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) kappa.x[i] = k.x[i] * k_k.x[i];
+  const float factor = unit_factor(sum_over_keys({{kappa.squares()}}, 0).x[0], p.l2_floor);
+  const Quad recalled = state.project(kappa, 1);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float a = sigmoid(a_proj.x[i]), key = modified_key(k.x[i], a, k_a.x[i]), decay = expf(w.x[i]);
+    const float removal = kappa.x[i] * factor * a;
+#pragma unroll
+    for (int c = 0; c < 4; ++c) {
+      state.s[i].x[c] = decay * state.s[i].x[c] + (key * v.x[c] - removal * (recalled.x[c] * factor));
+    }
+    state.stored(scan.after, i) = state.s[i].vector();
+  }
+
+  const Quad y = state.project(r, 2);
+  if (!writes) return;
+#pragma unroll
+  for (int c = 0; c < 4; ++c) emit(scan.out, step_row(), value_at + c, y.x[c]);
 }
 
 template <class Params>
@@ -164,13 +240,14 @@ bool launch_step(void (*kernel)(Params), const Params& params, const Device& dev
            state.slot_stride % 4 == 0 &&
            are_wide(DType::f32, {{reinterpret_cast<std::byte*>(state.data), state.head_stride}});
   };
-  if (scan.batch.rows != 1 || !is_tuned_size(scan.key_size) || scan.value_size % kStepValues != 0 ||
-      !is_dense(scan.before) || !is_dense(scan.after)) {
+  if (scan.batch.rows != scan.batch.pieces || !is_tuned_size(scan.key_size) ||
+      scan.value_size % kStepValues != 0 || !is_dense(scan.before) || !is_dense(scan.after)) {
     return false;
   }
   const int threads = scan.key_size / 4 * kAcross;
-  launch_overlapped(kernel, dim3(scan.value_size / kStepValues, scan.map.heads), dim3(threads),
-                    StatePatch::kMostTurns * threads / kLanes * kAcross * sizeof(float4), device, params);
+  launch_overlapped(kernel, dim3(scan.value_size / kStepValues, scan.map.heads, scan.batch.rows),
+                    dim3(threads), StatePatch::kMostTurns * threads / kLanes * kAcross * sizeof(float4),
+                    device, params);
   return true;
 }
 
@@ -184,6 +261,18 @@ bool scan_one_step(const DeltaScan& params, const Device& device) {
 bool scan_one_step(const Rwkv6Scan& params, const Device& device) {
   return are_wide(DType::f32, {params.r, params.k, params.v, params.log_decay, params.gate}) &&
          launch_step(rwkv6_step, params, device);
+}
+
+bool scan_one_step(const Mamba2Scan& params, const Device& device) {
+  return are_wide(DType::f32, {params.u, params.b, params.c}) && params.dt.type == DType::f32 &&
+         launch_step(mamba2_step, params, device);
+}
+
+bool scan_one_step(const Rwkv7Scan& params, const Device& device) {
+  const Rwkv7Keys& keys = params.keys;
+  return are_wide(DType::f32, {keys.r, keys.k, keys.a_proj, params.v, params.log_decay, params.first_v,
+                               params.first_share}) &&
+         launch_step(rwkv7_step, params, device);
 }
 
 }  // namespace firstdiff::gpu

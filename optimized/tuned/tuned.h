@@ -3,7 +3,15 @@
 #pragma once
 
 #include "optimized/kernels/attention.h"
+#include "optimized/kernels/mamba2_scan.h"
+#include "optimized/kernels/rwkv7.h"
 #include "optimized/kernels/scan.h"
+
+#ifdef __CUDACC__
+#define FIRSTDIFF_HOST_DEVICE __host__ __device__
+#else
+#define FIRSTDIFF_HOST_DEVICE
+#endif
 
 namespace firstdiff::gpu {
 
@@ -13,18 +21,37 @@ constexpr bool is_tuned_size(int head_size) {
   return head_size == 64 || head_size == 128 || head_size == 256;
 }
 
+// Decode's attention deals a token's `visible` positions evenly among up to `blocks`. It takes no more of
+// them than it has tiles, since the last to finish must add up all their parts.
+struct Shares {
+  int count, each, longer;  // the first `longer` have one position more than `each`
+
+  FIRSTDIFF_HOST_DEVICE constexpr Shares(int visible, int blocks)
+      : count((visible - 1) / kTileRows < blocks ? (visible - 1) / kTileRows + 1 : blocks),
+        each(visible / count),
+        longer(visible % count) {}
+  FIRSTDIFF_HOST_DEVICE constexpr int start(int share) const {
+    return share * each + (share < longer ? share : longer);
+  }
+};
+
 // Prefill in bf16 or f16.
 bool attend_in_tiles(const Attend& params, const Device& device);
 bool scan_in_chunks(const DeltaScan& params, const Device& device);
+bool scan_in_chunks(const Mamba2Scan& params, const Device& device);
 bool scan_in_chunks(const Rwkv6Scan& params, const Device& device);
+bool scan_in_chunks(const Rwkv7Scan& params, const Device& device);
+
+enum class Recurrence { delta, mamba2, rwkv6, rwkv7 };
 
 // The size of Scan::chunks for a batch of up to `rows` and `pieces`, or 0 if the scan is not chunked.
-// `rescaled` says that the keys take a factor for each channel, as RWKV6's do.
-int64_t chunk_scratch_bytes(const Scan& scan, int rows, int pieces, bool rescaled);
+int64_t chunk_scratch_bytes(const Scan& scan, Recurrence recurrence, int rows, int pieces);
 
-// Decode: attention in bf16 or f16, and the recurrences in any precision.
-bool attend_one_step(const Attend& params, const Device& device);
+// Decode, where each piece is one row: attention in bf16 or f16, and the recurrences in any precision.
+bool attend_one_step(const RopeAndAttend& params, const Device& device);  // `rope` may be left empty
 bool scan_one_step(const DeltaScan& params, const Device& device);
+bool scan_one_step(const Mamba2Scan& params, const Device& device);
 bool scan_one_step(const Rwkv6Scan& params, const Device& device);
+bool scan_one_step(const Rwkv7Scan& params, const Device& device);
 
 }  // namespace firstdiff::gpu

@@ -43,6 +43,8 @@ TEST_FILTERS = {
     "attention": "*Tuned.*attention",
     "delta": "*Tuned.*delta",
     "rwkv6": "*Tuned.*rwkv6",
+    "mamba2": "*Tuned.*mamba2",
+    "rwkv7": "*Tuned.*rwkv7",
     "settings": "*TunedSettings.*",
     "faults": "*RealHeads.Faults*",
     "scenarios-qwen3_5": "*RealHeads.Scenarios*/qwen3_5",

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "optimized/plan/fuse.h"
 #include "optimized/sim/launch_log.h"
 #include "optimized/sim/order.h"
 #include "reference/schema.h"
@@ -75,20 +76,20 @@ TEST(EngineForward, AttentionSplitAcrossBlocksAgreesWithPrefill) {
   EXPECT_LT(largest_gap(rig.eval(0, {tokens[257]}).at(kLogits).view().values(), wanted), kOracleTolerance);
 }
 
-TEST(EngineForward, DecodeIsOnePlanOfFewLaunches) {
-  const std::map<std::string, int> others{
-      {"tiny:rwkv6qwen2", 8}, {"tiny:rwkv7", 9}, {"tiny:qwen3_5_moe", 10}};
+TEST(EngineForward, DecodeIsOnePlanOfFewOperations) {
+  const std::map<std::string, int> others{{"tiny:rwkv6qwen2", 8}, {"tiny:rwkv7", 9}, {"tiny:qwen3_5_moe", 9}};
   for (const std::string& name : kEveryKindOfLayer) {
-    std::map<int, int> launches;
-    const auto count = [&](gpu::Plan& plan) {
-      for (const auto& operation : plan.operations)
-        launches[operation.layer] += plan.kind == gpu::PlanKind::decode;
+    std::map<int, int> operations;
+    const auto count = [&](gpu::Plan plan) {
+      if (plan.kind != gpu::PlanKind::decode) return;
+      gpu::fuse_neighbours(plan);
+      for (const auto& operation : plan.operations) ++operations[operation.layer];
     };
     const Rig rig = start(settings(name), {count});
     for (const int seq : {0, 2, 0}) rig.eval(seq, {5});
-    for (const auto& [layer, number] : launches) {
-      const int in_layer = others.contains(name) ? others.at(name) : 6,
-                outside = name == "tiny:rwkv7" ? 4 : 3;
+    for (const auto& [layer, number] : operations) {
+      const int in_layer = others.contains(name) ? others.at(name) : 5,
+                outside = name == "tiny:rwkv7" ? 3 : 2;
       EXPECT_EQ(number, layer == kNoLayer ? outside : in_layer) << name << " " << layer;
     }
   }

@@ -55,6 +55,22 @@ const std::vector<Mixing> kMixings{
      "rwkv6_step",
      "blend",
      {Extreme::strong_decay, Extreme::weak_decay, Extreme::outliers}},
+    {"mamba2",
+     "tiny:granitemoehybrid",
+     'M',
+     128,
+     {"prepare_mamba2_chunks", "carry_state"},
+     "mamba2_step",
+     "conv",
+     {Extreme::strong_decay, Extreme::weak_decay, Extreme::outliers}},
+    {"rwkv7",
+     "tiny:rwkv7",
+     '7',
+     64,
+     {"prepare_rwkv7_chunks", "carry_state"},
+     "rwkv7_step",
+     "blend",
+     {Extreme::strong_decay, Extreme::weak_decay, Extreme::outliers}},
 };
 
 Recipe with_heads(Recipe recipe, int group, int sources, int head_size, int scan_size) {
@@ -63,15 +79,20 @@ Recipe with_heads(Recipe recipe, int group, int sources, int head_size, int scan
   recipe.kv_heads = recipe.key_heads = sources;
   recipe.head_size = head_size;
   recipe.scan_size = scan_size;
-  if (recipe.family == models::Family::rwkv6qwen2) {
+  if (recipe.family == models::Family::rwkv6qwen2 || recipe.family == models::Family::rwkv7) {
     recipe.head_size = scan_size;
     recipe.hidden = recipe.heads * scan_size;
+  } else if (recipe.family == models::Family::granite) {
+    // Its heads have 64 values, or 128 as in Falcon-H1.
+    recipe.head_size = (scan_size == 256 ? 128 : 64) / recipe.expand;
+    recipe.hidden = recipe.heads * recipe.head_size;
   }
   return recipe;
 }
 
 // A preset's first two layers, with the head sizes of the released models.
 Recipe with_real_heads(const std::string& preset) {
+  if (preset == "tiny:rwkv7") return models::recipe_of("tiny:rwkv7:head-64");
   Recipe recipe =
       with_heads(models::recipe_of(preset), 2, 2, preset.starts_with("tiny:qwen3_5") ? 256 : 128, 128);
   recipe.layers.resize(recipe.layers[0] == recipe.layers[1] ? 1 : 2);
@@ -149,6 +170,8 @@ const Scenario kBoundaries = batches({{{0, 63}, {1, 64}, {2, 2}},
                                       {{0, 1}, {2, 1}, {3, 1}}});
 // More than one tile in a share, and more parts than are merged at once.
 const Scenario kLongContext = batches({{{0, 1100}}, {{0, 1}}, {{0, 1000}}, {{0, 1}}});
+// Equal keys, whose rounding errors add up where those of unlike keys would cancel.
+const Scenario kRepeated = Script(0, 0).add(Op::eval(0, Tokens(129, 7))).add(Op::eval(0, {7})).scenario;
 
 struct Case {
   int size;
@@ -167,6 +190,7 @@ std::vector<Case> cases(const Mixing& mixing) {
     all.push_back(
         {64, DType::f16, &kBoundaries, mixing.extremes.empty() ? Extreme::none : mixing.extremes[0]});
     all.push_back({64, DType::f32, &kShort});
+    if (mixing.letter == '7') all.push_back({64, DType::bf16, &kRepeated, Extreme::weak_decay});
   }
   if (!full()) return all;
   if (sanitizer() == "_tsan") {
@@ -183,9 +207,12 @@ std::vector<Case> cases(const Mixing& mixing) {
   if (sanitized) return all;
   for (const DType precision : {DType::bf16, DType::f16, DType::f32}) {
     for (const Extreme extreme : mixing.extremes) all.push_back({64, precision, &kBoundaries, extreme});
+    for (const Extreme extreme : {Extreme::none, Extreme::strong_decay, Extreme::weak_decay}) {
+      if (!mixing.extremes.empty()) all.push_back({64, precision, &kRepeated, extreme});
+    }
   }
   for (const int group : {1, 3, 16}) {
-    if (mixing.letter == 'A' || group < 16)
+    if (mixing.letter == 'A' || mixing.letter == 'M' || group < 16)
       all.push_back({64, DType::bf16, &kShort, Extreme::none, group, 2});
   }
   all.push_back(
@@ -216,7 +243,7 @@ void try_scenario_three_ways(Subject& subject, const Scenario& scenario, Probe& 
 
 void try_case(const Mixing& mixing, const Case& c) {
   Recipe recipe = with_heads(models::recipe_of(mixing.preset), c.group, c.sources, c.size, c.size);
-  recipe.layers = std::string(1, mixing.letter);
+  recipe.layers = std::string(mixing.letter == '7' ? 2 : 1, mixing.letter);  // its second mixes the values
   recipe.extreme = c.extreme;
   Subject subject(recipe, c.precision);
 
@@ -225,7 +252,8 @@ void try_case(const Mixing& mixing, const Case& c) {
   try_scenario_three_ways(subject, *c.scenario, probe);
   // Tensor cores would round f32 inputs, so with those only the recurrent step is tuned.
   const bool narrow = c.precision != DType::f32;
-  for (const std::string& kernel : mixing.prefill_kernels) probe.expect_ran(kernel, narrow);
+  const bool in_chunks = narrow && (mixing.letter != '7' || c.size == 64);
+  for (const std::string& kernel : mixing.prefill_kernels) probe.expect_ran(kernel, in_chunks);
   probe.expect_ran(mixing.decode_kernel, narrow || mixing.letter != 'A');
   probe.expect_ran(mixing.packed_kernel + "<8>");
 }
@@ -284,6 +312,11 @@ const std::vector<TunedSetting> kTunedSettings{
      R"("num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": {0},
          "linear_value_head_dim": 128, "linear_num_key_heads": 1, "linear_num_value_heads": 1)",
      {"prepare_delta_chunks", "delta_step"}},
+    {"limited_steps_in_a_group_of_nine",
+     "tiny:mamba2",
+     R"("num_hidden_layers": 1, "hidden_size": 32, "expand": 18, "intermediate_size": 576, "num_heads": 9,
+         "head_dim": 64, "n_groups": 1, "state_size": {0}, "time_step_limit": [0.15, 0.3])",
+     {"prepare_mamba2_chunks", "mamba2_step"}},
     {"decay_by_channel_and_a_latent_cache",
      "tiny:kimi_linear",
      R"("num_hidden_layers": 2, "first_k_dense_replace": 2, "kv_lora_rank": {0}, "linear_attn_config":
@@ -378,12 +411,14 @@ class RealHeads : public testing::TestWithParam<std::string> {};
 // Tensor cores are for bf16 and f16. So the faults that change a tuned kernel's parameters, or stand in for
 // one, are planted in f16, where they are large enough to show.
 TEST_P(RealHeads, FaultsOfTheMixersShow) {
-  Names names{"mask-top-left", "frozen-state-slot", "tiled-rwkv-heads", "padded-keys-attended"};
+  Names names{"mask-top-left",        "frozen-state-slot",  "tiled-rwkv-heads",
+              "padded-keys-attended", "tiled-mamba-groups", "value-residual-dropped"};
   if (full()) {
     names.insert(names.end(),
                  {"tiled-kv-heads", "transposed-state", "gate-from-second-half", "bad-cache-offset",
                   "initial-state-ignored", "chunk-carry-dropped", "tail-chunk-gate", "padding-decays-state",
-                  "factored-decay", "shared-cache-slot", "frozen-kv-length"});
+                  "factored-decay", "shared-cache-slot", "frozen-kv-length", "floored-time-step",
+                  "mamba-skip-dropped", "dropped-conv-bias"});
   }
   const faults::Faults& all = faults::catalogue();
   for (const std::string& name : names) {
@@ -411,9 +446,10 @@ TEST_P(RealHeads, ScenariosPass) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Kernels, RealHeads,
-                         testing::ValuesIn(sanitizer().empty() ? Names{"tiny:qwen3_5", "tiny:rwkv6qwen2",
-                                                                       "tiny:qwen3", "tiny:llama"}
-                                                               : Names{}),
+                         testing::ValuesIn(sanitizer().empty()
+                                               ? Names{"tiny:qwen3_5", "tiny:rwkv6qwen2", "tiny:qwen3",
+                                                       "tiny:llama", "tiny:granitemoehybrid", "tiny:rwkv7"}
+                                               : Names{}),
                          [](const auto& each) { return each.param.substr(each.param.find(':') + 1); });
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(RealHeads);
 
