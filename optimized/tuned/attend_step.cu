@@ -42,8 +42,8 @@ struct OwnShare {
 // part of it.
 __device__ __forceinline__ void prefetch_share(const Attend& p) {
   if (thread_index() != 0) return;
-  const int4 token = __ldcg(reinterpret_cast<const int4*>(p.batch.row + own_row()));
-  const OwnShare share(p, {token.x, token.y, token.z, token.w});
+  const BatchRow* token = p.batch.row + own_row();
+  const OwnShare share(p, {.position = __ldcg(&token->position), .slot = __ldcg(&token->slot)});
   if (own_share() >= share.blocks) return;
   const int top = row_of(p.k_cache, share.span.begin);
   const int rows = min(min(share.span.end - share.span.begin, int{kTileRows}), p.k_cache.count - top);

@@ -42,16 +42,17 @@ WANTED = {
     "finish_products": WIDE,
     "argmax": WIDE,
 }
-# sincosf keeps a table on the stack for very large angles. Any other kernel's stack is a spill.
-MAY_HAVE_STACK = {"rope_and_cache"}
+# sincosf keeps a table of so many bytes on the stack for very large angles. Any other stack is a spill.
+MAY_HAVE_STACK = {"rope_and_cache": 32, "attend_step": 32}
 
 # From sm_90, a kernel may start while the one before it still runs, and griddepcontrol.wait (ACQBULK in the
 # machine code) waits for that one's results. Until then a thread must not write to global memory, end, or
 # read anything but weights, which it reads with __ldg (LDG.CONSTANT). A computed jump cannot be followed.
 WAIT = "ACQBULK"
 NEEDS_THE_WAIT = r"(STG?|ATOMG?|REDG?|LD|LDGSTS|LDG(?!\S*\.CONSTANT)|UBLKCP|EXIT|BRXU?|JMXU?)\b"
-# These two read their slot early with __ldcg, and use it only to aim a prefetch.
-MAY_PEEK = {"delta_step": "LDG.E.STRONG.GPU", "rwkv6_step": "LDG.E.STRONG.GPU"}
+# These read their slot early with __ldcg, and attention its position too, but only to aim a prefetch.
+PEEK = "LDG.E.STRONG.GPU"
+MAY_PEEK = {"delta_step": 1, "mamba2_step": 1, "rwkv6_step": 1, "rwkv7_step": 1, "attend_step": 2}
 
 
 @dataclass
@@ -140,8 +141,8 @@ def wait_faults(name: str, kernel: Kernel, overlapped: bool) -> list[str]:
         return [f"{name} is launched overlapped, but has no griddepcontrol.wait"] if overlapped else []
     early = sorted(before_the_wait(kernel.code).items())
     early = [(address, operation) for address, operation in early if re.match(NEEDS_THE_WAIT, operation)]
-    if peeks := [each for each in early if each[1] == MAY_PEEK.get(name)]:
-        early.remove(peeks[0])
+    peeks = [each for each in early if each[1] == PEEK][: MAY_PEEK.get(name.partition("<")[0], 0)]
+    early = [each for each in early if each not in peeks]
     return [
         f"{name} can reach {operation} at {address:#x} before griddepcontrol.wait"
         for address, operation in early[:1]
@@ -152,7 +153,7 @@ def faults(kernels: dict[tuple[str, str], Kernel], launches: dict[str, Launch]) 
     launched = {name.partition("<")[0] for name in launches}
     found = [f"no released shape launches {name}" for name in WANTED if name not in launched]
     for (arch, name), kernel in kernels.items():
-        if kernel.stack and name.partition("<")[0] not in MAY_HAVE_STACK:
+        if kernel.stack > MAY_HAVE_STACK.get(name.partition("<")[0], 0):
             found.append(f"{name} has {kernel.stack} bytes of stack on {arch}")
         if arch == "sm_90":
             found += wait_faults(name, kernel, name in launches and launches[name].overlapped)
