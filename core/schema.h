@@ -104,6 +104,10 @@ struct ModelFacts {
   std::vector<Convention> conventions;  // that its reference can follow
   std::string reference = "builtin";    // as --reference takes it
   CacheScales cache_scales;
+  // The lengths that RoPE was scaled from, or past which its frequencies or the scores' factor change;
+  // rising.
+  std::vector<int> original_contexts = {};
+  int max_context = 0;  // the most positions that the checkpoint says it is for; 0 if it does not say
 
   bool is_known() const { return !schema.all().empty(); }
 };

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <climits>
+#include <stdexcept>
 #include <string_view>
 #include <variant>
 #include <vector>
@@ -33,10 +34,12 @@ struct Segment {
   int id = 0;  // for the hooks
   Index first = 0;
   Index rows = 0;
-  Index position = 0;  // of its first token
-  // It only appends to the caches of the segment before. Taps then loads them for the first of such a run,
-  // and stores them for the last.
-  bool joined = false;
+  Index position = 0;           // of its first token
+  Index before = 0, after = 0;  // the rows of a long step that other passes take
+  bool appends = false;         // its caches' older rows need no replay: see Taps::append
+
+  Index step_start() const { return position - before; }
+  Index step_end() const { return position + rows + after; }
 };
 
 // Each row's choice among the columns of its scores.
@@ -69,6 +72,11 @@ class Taps {
   virtual bool tap(Stage stage, Matrix& value) = 0;
   virtual Matrix load(Stage state, const Segment& segment) = 0;  // no rows for a new sequence
   virtual bool store(Stage state, const Segment& segment, Matrix& value) = 0;
+  // For a segment that appends, this takes the place of `load` and `store`, which would copy a long cache at
+  // every step. It returns the whole cache, which is valid until the next segment's turn.
+  virtual Block append(Stage, const Segment&, Matrix /*new rows*/) {
+    throw std::logic_error("these taps cannot append");
+  }
   // The pass's rows of a stage that StageInfo::read_later marks, from its own layer.
   virtual Matrix earlier(TensorId id) = 0;
   // May put an engine's choice in place of the best scores.
@@ -95,6 +103,18 @@ struct ChunkError {
   Matrix output, state;
 };
 
+// Past this many positions, attention goes in tiles.
+constexpr Index kLongCache = 256;
+
+// One head's attention for some tokens, over the positions that they see.
+struct Attended {
+  Index row, column;  // of y, in the stage
+  Block q, keys, values;
+  Block scores, weights;  // before and after the softmax, as [token, position]
+  Block y;
+  double scale, softcap;
+};
+
 // Told of every place where an engine would round. As it stands, it is exact.
 class Rounding {
  public:
@@ -110,6 +130,10 @@ class Rounding {
   virtual void accumulated(Site, Values) {}  // in the accumulator's type
   virtual void carried(Stage, Values) {}     // a running state, between two tokens
   virtual void cached(Stage, Matrix& /*a cache's new rows, which an engine may quantise*/) {}
+  // A cache's last rows, which end with the segment's.
+  virtual void stored_in_cache(Stage state, const Segment&, Eigen::Ref<Matrix> rows) {
+    stored(state, elements(rows));
+  }
   // The input of a product that the replay does not form as one, where an engine may quantise it.
   virtual void fed(Site, Matrix&) {}
   virtual void parameters(Site, Values) {}  // small weights
@@ -132,6 +156,8 @@ class Rounding {
   virtual Matrix dot(Site, const Block& a, const Block& b) { return times(a, b); }
   virtual Matrix dot_transposed(Site, const Block& a, const Block& b) { return times_transposed(a, b); }
   virtual void positive_sum(Site, double& /*total*/, std::span<const double> /*terms*/) {}
+  virtual void attended(const Attended&) {}
+  virtual bool skips_attention() const { return false; }  // since a tap replaces it, or nothing needs it
   virtual std::optional<DType> weight_type(Site) const { return std::nullopt; }
   // W x, without the bias. It may be left out, as a matrix of no columns, where a tap will replace it.
   virtual Matrix product(Site site, const Linear& linear, const Matrix& x) {

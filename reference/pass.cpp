@@ -169,7 +169,7 @@ Matrix Pass::rotate(Site site, const Rope& rope, Index head_size, const Matrix& 
   for (const Segment& segment : segments_) {
     for (Index t = 0; t < segment.rows; ++t)
       rotation.positions.push_back(static_cast<double>(segment.position + t));
-    rotation.ends.resize(rotation.positions.size(), segment.position + segment.rows);
+    rotation.ends.resize(rotation.positions.size(), segment.step_end());
   }
   edit(site, rotation);
   return finish(site, x, reference::rotate(rounding_, site, std::move(rotation), x));
@@ -279,36 +279,28 @@ bool Pass::departs(Site site, Departure::Kind kind) {
   return departure.taken;
 }
 
-// Only the new rows are rounded: the old ones are copies.
-Matrix Pass::appended(Stage state, const Segment& segment, const Matrix& past, const Matrix& x) {
-  Matrix all(past.rows() + segment.rows, x.cols());
-  if (past.rows() > 0) all.topRows(past.rows()) = past;
-  all.bottomRows(segment.rows) = x.middleRows(segment.first, segment.rows);
-  rounding_.stored(state, elements(all.bottomRows(segment.rows)));
-  return all;
-}
-
 Block Pass::extend_cache(Stage state, const Segment& segment, const Matrix& x) {
-  const auto* last = &segment;
-  while (last != &segments_.back() && last[1].joined) ++last;
-  const Index later_rows = last->first + last->rows - (segment.first + segment.rows);
-  Matrix& cache = caches_[state];
-  if (!segment.joined) {
-    const Segment run{last->id, segment.first, segment.rows + later_rows, segment.position};
-    cache = appended(state, run, taps_.load(state, segment), x);
-    edit(state, StateWritten{run, cache});
-    const bool replaced = taps_.store(state, *last, cache);
-    if (run.rows > 0) edit(state, StateRead{run, cache});
-    if (run.rows > 0 && replaced) rounding_.stored(state, elements(cache));
-  }
-  return cache.topRows(cache.rows() - later_rows);
+  Matrix rows = x.middleRows(segment.first, segment.rows);
+  rounding_.stored_in_cache(state, segment, rows);  // the old ones are copies
+  if (segment.appends) return taps_.append(state, segment, std::move(rows));
+  Matrix& cache = caches_[state] = taps_.load(state, segment);
+  cache.conservativeResize(cache.rows() + rows.rows(), rows.cols());
+  cache.bottomRows(rows.rows()) = rows;
+  edit(state, StateWritten{segment, cache});
+  const bool replaced = taps_.store(state, segment, cache);
+  if (segment.rows > 0) edit(state, StateRead{segment, cache});
+  if (segment.rows > 0 && replaced) rounding_.stored_in_cache(state, segment, cache);
+  return cache;
 }
 
 Matrix Pass::extend_window(Stage state, const Segment& segment, const Matrix& x, Index keep) {
   Matrix past = taps_.load(state, segment);
   if (past.rows() == 0) past.setZero(keep, x.cols());
   if (segment.rows > 0) edit(state, StateRead{segment, past});
-  Matrix all = appended(state, segment, past, x);
+  Matrix all(past.rows() + segment.rows, x.cols());
+  all.topRows(past.rows()) = past;
+  all.bottomRows(segment.rows) = x.middleRows(segment.first, segment.rows);
+  rounding_.stored(state, elements(all.bottomRows(segment.rows)));
   Matrix window = all.bottomRows(keep);
   edit(state, StateWritten{segment, window});
   taps_.store(state, segment, window);

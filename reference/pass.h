@@ -65,7 +65,7 @@ class Pass {
   bool departs(Site site, Departure::Kind kind);  // false, except under a hypothesis
 
   // Appends the segment's rows of x to a cache, and returns all of it, which is valid until
-  // the next segment's turn. The segment must be one of `segments()`.
+  // the next segment's turn.
   Block extend_cache(Stage state, const Segment& segment, const Matrix& x);
   // Returns the `keep` rows before the segment, then its own rows of x. The last `keep` become the state.
   Matrix extend_window(Stage state, const Segment& segment, const Matrix& x, Index keep);
@@ -76,7 +76,6 @@ class Pass {
   Index rows() const { return segments_.empty() ? 0 : segments_.back().first + segments_.back().rows; }
   Rounding::Values by_token(Matrix& x) const { return {elements(x), x.rows() == rows() ? x.rows() : 0}; }
   Matrix finish(Site site, const Matrix& input, Matrix value);
-  Matrix appended(Stage state, const Segment& segment, const Matrix& past, const Matrix& x);
 
   std::span<const Segment> segments_;
   Taps& taps_;

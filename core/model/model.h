@@ -74,6 +74,7 @@ struct Model {
   std::string fingerprint;  // from the settings and every weight: see core/fingerprint.h
   int hidden = 0;
   int vocab = 0;
+  int max_context = 0;   // as the checkpoint states it, or 0; no formula depends on it
   TensorView embedding;  // [vocab, D]; the first layer gets embedding_norm(embedding_scale · row)
   double embedding_scale = 1;
   std::optional<Norm> embedding_norm;
@@ -98,6 +99,7 @@ Model load_model_without_fingerprint(const std::filesystem::path& path);
 struct Outline {
   std::string family;  // model_type, or general.architecture
   int vocab = 0;
+  int max_context = 0, original_context = 0;  // 0 where it is not stated
 };
 Outline read_outline(const std::filesystem::path& path);
 bool is_builtin_family(const std::string& model_type);

@@ -73,6 +73,7 @@ struct Rope {
   double dynamic_factor = 1;
 
   std::optional<Yarn> yarn;  // how `frequencies` came about, which engines differ on
+  int scaled_from = 0;       // the original context of Llama 3's scaling, where the checkpoint states it
 
   bool operator==(const Rope&) const = default;
 };

@@ -223,13 +223,46 @@ Diagnosis find_cause(const Trial& trial, const Case& c, const Comparison& first,
           first.note.empty() ? fmt::format("no hypothesis explains {}", name) : first.note};
 }
 
-}  // namespace
+// Each rival costs a pass over the whole cache for every row. So in a long context, only a few rows are kept,
+// from the first that is wrong.
+std::optional<Case> narrowed(const Case& c, const Comparison& first) {
+  constexpr int kRows = 16, kLongContext = 1024;
+  const Evidence& evidence = *c.evidence;
+  const Span& span = c.window.spans[0];
+  if (c.window.part != Window::layer || evidence.model.is_lazy() || !c.window.last_only.empty() ||
+      span.rows <= kRows || span.length(evidence.history()) <= kLongContext ||
+      first.row.value_or(-1) < span.first)
+    return {};
+  const auto stages = evidence.schema.layer(c.window.index);
+  if (std::ranges::count(stages, StageKind::cache, &StageInfo::kind) == 0) return {};
 
-Diagnosis diagnose(const Case& c, const Comparison& first, Effort effort) {
+  const int parent = evidence.history()[span.node].parent, start = first.row.value();
+  const auto rows = [&](int from, int end, const States& states, int of_node) {
+    Scene scene{c.window, {c.inputs[0]}};
+    scene.window.spans = {{span.node, from, end - from}};
+    for (const auto& [key, state] : states) {
+      if (key.first == of_node) scene.states[{parent, key.second}] = state;
+    }
+    return Case(evidence, std::move(scene));
+  };
+  const int end = std::min(span.end(), start + kRows);
+  if (start == span.first) return rows(start, end, c.states, parent);
+  if (std::ranges::all_of(stages, [&](const StageInfo& stage) {
+        return !stage.is_state() || is_whole_cache(evidence, span.node, stage);
+      }))
+    return rows(start, end, {}, parent);
+  return rows(start, end, replay(rows(span.first, start, c.states, parent), {.unchecked = true}).states,
+              span.node);
+}
+
+Diagnosis diagnose_as_it_is(const Case& c, const Comparison& first, Effort effort) {
   const Trial trial(c, first.id);
   const Node& node = c.evidence->history()[first.node];
   Diagnosis diagnosis = find_cause(trial, c, first, effort);
   diagnosis.extent = describe_wrong(trial.target(), first, node.position + c.window.spans[0].first);
+  if (first.row && c.window.spans[0].is_piece(c.evidence->history()))
+    diagnosis.extent =
+        fmt::format("first at position {}; then {}", node.position + *first.row, diagnosis.extent);
   Site site = diagnosis.site.value_or(first.id.stage);
   if (site.part == kAsRead || !c.evidence->schema.find(TensorId{first.id.layer, site.stage}))
     site = first.id.stage;
@@ -242,6 +275,17 @@ Diagnosis diagnose(const Case& c, const Comparison& first, Effort effort) {
     diagnosis.message += fmt::format("; the cache has {} rows for {} tokens", rows, node.length());
   }
   return diagnosis;
+}
+
+}  // namespace
+
+Diagnosis diagnose(const Case& c, const Comparison& first, Effort effort) {
+  const std::optional<Case> few_rows = narrowed(c, first);
+  Diagnosis diagnosis = diagnose_as_it_is(few_rows ? *few_rows : c, first, effort);
+  // A piece lacks the step's later tokens, and a mistake may involve those.
+  if (diagnosis.cause != Cause::unexplained || !c.whole_step || effort != Effort::full) return diagnosis;
+  Diagnosis of_whole = diagnose_as_it_is(Case(*c.evidence, *c.whole_step), first, effort);
+  return of_whole.cause == Cause::unexplained ? diagnosis : of_whole;
 }
 
 }  // namespace firstdiff

@@ -141,6 +141,7 @@ void propose_other_rows(Rivals& rivals, const Call& op) {
 // The engine's rows of a tensor in the other evals, nearest first.
 std::vector<std::pair<int, Matrix>> rows_elsewhere(const Rivals& rivals, const StageInfo& stage) {
   constexpr int kMostNodes = 8;  // on either side
+  constexpr Index kLastRows = 512;
   const Evidence& evidence = *rivals.of.evidence;
   const int node = rivals.target.node;
   std::vector<std::pair<int, Matrix>> found;
@@ -149,9 +150,8 @@ std::vector<std::pair<int, Matrix>> rows_elsewhere(const Rivals& rivals, const S
       if (other < 0 || other >= rivals.history().size() || !evidence.has(other, stage.id) ||
           rivals.history()[other].event > rivals.history()[node].event)
         continue;
-      found.emplace_back(
-          other,
-          reference::to_matrix(evidence.trace.read(evidence.key(other, stage.id)).view(), stage.width()));
+      const Index rows = evidence.rows(other, stage.id), count = std::min(rows, kLastRows);
+      found.emplace_back(other, read_rows(evidence, other, stage, rows - count, count));
     }
   }
   return found;
@@ -176,13 +176,14 @@ void propose_stale_rows(Rivals& rivals, const Call& op) {
 void propose_other_last_row(Rivals& rivals, const Call& op) {
   const Case& c = rivals.of;
   if (c.window.part < Window::final_norm || !op.norm || op.value.rows() != 1) return;
-  const Matrix& h = c.inputs[0].h->in(0);
-  for (const Index row : {Index{0}, h.rows() - 2}) {
-    if (row < 0 || row == c.window.spans[0].first) continue;
+  const Carried& h = *c.inputs[0].h;
+  const Index rows = rivals.history()[rivals.target.node].rows();
+  for (const Index row : {Index{0}, rows - 2}) {
+    if (row < h.first || row >= h.first + h.in(0).rows() || row == rivals.span().first) continue;
     rivals.add<Result>(
         Cause::wrong_row, op.site,
-        "the head takes the row of " + name_of_token(rivals.history(), rivals.target.node, h.rows() - row),
-        [x = Matrix(h.row(row)), norm = *op.norm](Result& r, const LaneView& lane) {
+        "the head takes the row of " + name_of_token(rivals.history(), rivals.target.node, rows - row),
+        [x = Matrix(h.in(0).row(row - h.first)), norm = *op.norm](Result& r, const LaneView& lane) {
           r.value.row(0) = normalised(lane, norm, x);
         });
   }
@@ -200,6 +201,7 @@ void propose_found_rows(Rivals& rivals, Site site) {
     return;
   auto pools = stage.is_state() ? std::vector<std::pair<int, Matrix>>() : rows_elsewhere(rivals, stage);
   pools.emplace(pools.begin(), target.node, target.exact());
+  const Index after = rivals.history()[target.node].rows() - rivals.span().end();
   std::map<Index, Index> own;  // by the row of the whole tensor: the one that it has
   std::map<Index, Matrix> foreign;
   std::string first;
@@ -221,8 +223,9 @@ void propose_found_rows(Rivals& rivals, Site site) {
         first = stage.is_state()
                     ? fmt::format("row {} holds what belongs in row {}", target.first + t, target.first + row)
                     : fmt::format("{} holds the result of {}",
-                                  name_of_token(rivals.history(), target.node, target.rows - t),
-                                  name_of_token(rivals.history(), node, pool.rows() - row));
+                                  name_of_token(rivals.history(), target.node, after + target.rows - t),
+                                  name_of_token(rivals.history(), node,
+                                                (node == target.node ? after : 0) + pool.rows() - row));
       }
       break;
     }

@@ -29,6 +29,10 @@ std::set<Index> likely_lengths(const Rivals& rivals, Index limit) {
       if (likely && length > 0 && length < limit) lengths.insert(length);
     }
   }
+  // In a long step, the rows that are tried begin where the mistake does.
+  if (const Index here = history[rivals.target.node].position + rivals.span().first;
+      rivals.span().first > 0 && here < limit)
+    lengths.insert(here);
   return lengths;
 }
 
@@ -46,7 +50,7 @@ void propose_positions(Rivals& rivals, std::optional<Site> site, const std::stri
     rivals.add<Rotation>(Cause::rope_position, site, name + what, [=](Rotation& r) {
       for (const auto& s : segments) {
         for (Index t = 0; t < s.rows && s.first + t < std::ssize(r.positions); ++t)
-          r.positions[s.first + t] = position(s.position, t);
+          r.positions[s.first + t] = position(s.step_start(), s.before + t);
       }
     });
   };
@@ -54,9 +58,11 @@ void propose_positions(Rivals& rivals, std::optional<Site> site, const std::stri
   add(" counts positions from the start of the step, not of the sequence", [](Index, Index t) { return t; });
   add(" gives every token of the step the position of its first", [](Index start, Index) { return start; });
   const Index here = segments[0].position;
-  std::set<Index> offsets{-segments[0].rows, segments[0].rows, here};
+  const Index step_rows = segments[0].step_end() - segments[0].step_start();
+  std::set<Index> offsets{-step_rows, step_rows, here, segments[0].step_start()};
   for (Index n = -8; n <= 8; ++n) offsets.insert(n);
   for (const Index other : likely_lengths(rivals, here + kSearch)) offsets.insert(other - here);
+  if (segments[0].before > 0) offsets.insert({-here, -segments[0].before});  // a count that starts again
   offsets.erase(0);
   for (const Index n : offsets) {
     add(fmt::format(" uses position {} for position {} (off by {:+})", here + n, here, n),
@@ -255,11 +261,11 @@ void propose_stray_rotation(Rivals& rivals, Site site, Rotation rotation) {
 void propose(Rivals& rivals, Site site, const Mask& mask) {
   // `range` gives the positions that the query at `position` sees, in a step that began at `start`.
   const auto add = [&](Cause cause, const std::string& message, auto range) {
-    const std::pair<Index, Index> last = range(mask.segment.position, mask.length - 1);
+    const std::pair<Index, Index> last = range(mask.segment.step_start(), mask.length - 1);
     if (last.second <= std::max<Index>(last.first, 0)) return;  // all zeros say nothing of a mask
     rivals.add<Mask>(cause, site, message, [range](Mask& m) {
       for (Index t = 0; t < m.segment.rows; ++t) {
-        const std::pair<Index, Index> seen = range(m.segment.position, m.segment.position + t);
+        const std::pair<Index, Index> seen = range(m.segment.step_start(), m.segment.position + t);
         m.end[t] = std::clamp<Index>(seen.second, 0, m.length);
         m.begin[t] = std::min(std::max(seen.first, m.begin[t]), m.end[t]);  // a sliding window stays
       }

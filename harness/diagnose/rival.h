@@ -68,6 +68,7 @@ class Rivals {
   const NodeRows& target;
   std::vector<Rival> all;
 
+  const Span& span() const { return of.window.spans[0]; }  // the target's
   const History& history() const { return of.evidence->history(); }
   const StageInfo& stage(Site site) const { return of.evidence->schema.at({of.window.index, site.stage}); }
 

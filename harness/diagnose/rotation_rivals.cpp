@@ -46,7 +46,7 @@ void propose_arithmetic(Rivals& rivals, const Call& op, Cause cause, const std::
   whole.ends.clear();
   for (const auto& s : rivals.of.window.segments(rivals.history())) {
     for (Index t = 0; t < s.rows; ++t) whole.positions.push_back(static_cast<double>(s.position + t));
-    whole.ends.resize(whole.positions.size(), s.position + s.rows);
+    whole.ends.resize(whole.positions.size(), s.step_end());
   }
   const auto edit = [=](Result& r) {
     if (r.input.cols() % whole.head_size != 0 || r.input.rows() > std::ssize(whole.positions)) return;

@@ -27,19 +27,17 @@ std::string displaced(Site site, Index shift) {
 // Looks for the step's new rows elsewhere in the engine's cache, spare rows included.
 bool propose_cache_offset(Rivals& rivals, Site site, const StageInfo& stage) {
   const NodeRows& target = rivals.target;
-  const Node& node = rivals.of.evidence->history()[target.node];
-  if (node.rows() == 0) return false;
+  const Index rows = rivals.span().rows, position = rivals.span().length(rivals.history()) - rows;
+  if (rows == 0) return false;
   const Check& check = target.check;
   const Matrix whole =
       target.first > 0 ? *check.engine : read_state(*rivals.of.evidence, target.node, stage, true);
-  const Index position = node.position;
   const auto matches = [&](Index row, Index right) { return is_row(whole.row(row), check, right); };
   for (Index row = target.first; row < whole.rows(); ++row) {
-    const Index shown =
-        std::min<Index>(node.rows(), whole.rows() - row);  // the rest fell off the trace's end
+    const Index shown = std::min<Index>(rows, whole.rows() - row);  // the rest fell off the trace's end
     Index found = 0;
     while (found < shown && matches(row + found, position + found)) ++found;
-    if (found < shown || 2 * shown < node.rows() || (row < check.exact.rows() && matches(row, row))) continue;
+    if (found < shown || 2 * shown < rows || (row < check.exact.rows() && matches(row, row))) continue;
     const std::string message =
         fmt::format("{}: position {} is in row {}", displaced(site, row - position), position, row);
     rivals.add<StateWritten>(

@@ -13,7 +13,8 @@ using reference::elements;
 using reference::StateRead;
 using reference::StateWritten;
 
-constexpr size_t kMaxOthers = 48;  // earlier states that are tried, latest first
+constexpr size_t kMaxOthers = 48;         // earlier states that are tried, latest first
+constexpr int64_t kMostCached = 1 << 23;  // or of long caches, those that have this many values
 
 // Another point of the same story is stale. Anything else has leaked.
 std::pair<Cause, std::string> relation(const History& history, int node, int other) {
@@ -38,8 +39,11 @@ void for_each_other(const Rivals& rivals, const StageInfo& stage, Use use) {
   int last = target;
   while (last + 1 < history.size() && history[last + 1].event == history[target].event) ++last;
   std::vector<int> others;
-  for (int n = last; n >= 0 && others.size() < kMaxOthers; --n) {
-    if (n != target && history[n].kind != Node::copy && evidence.has(n, stage.id)) others.push_back(n);
+  int64_t cached = 0;
+  for (int n = last; n >= 0 && others.size() < kMaxOthers && cached < kMostCached; --n) {
+    if (n == target || history[n].kind == Node::copy || !evidence.has(n, stage.id)) continue;
+    others.push_back(n);
+    if (stage.kind == StageKind::cache) cached += history[n].length() * stage.width();
   }
   for (auto n = others.rbegin(); n != others.rend(); ++n) use(*n, read_state(evidence, *n, stage));
 }
@@ -133,7 +137,7 @@ void read_from(Matrix& cache, const Matrix& source, Index first, Index count, In
 // Paged caches find each run of rows through a table. `site` is one cache, or none for all of the layer's.
 void propose_pages(Rivals& rivals, std::optional<Site> site, const std::string& name) {
   constexpr Index kMostPages = 12;
-  const Index length = rivals.history().length(rivals.target.node);
+  const Index length = rivals.span().length(rivals.history());
   const auto add = [&](const std::string& message, auto change) {
     rivals.add<StateRead>(Cause::cache_offset, site, message,
                           [=, &schema = rivals.of.evidence->schema, layer = rivals.of.window.index](
@@ -260,10 +264,13 @@ void propose_other_states(Rivals& rivals, std::span<const Call> operations) {
   for (const StageInfo* stage : others) lost.insert(stage->id.stage);
   rivals.add<StateRead>(
       Cause::state_not_read, std::nullopt,
-      fmt::format("the step starts as a new sequence does: all {} states of the layer are zero{}",
-                  lost.size(),
-                  were_states_seen(rivals) ? ", though the stored ones are right"
-                                           : "; tap them, to see whether they were stored"),
+      rivals.span().first > 0
+          ? fmt::format("after the step's first {} tokens, all {} states of the layer are zero",
+                        rivals.span().first, lost.size())
+          : fmt::format("the step starts as a new sequence does: all {} states of the layer are zero{}",
+                        lost.size(),
+                        were_states_seen(rivals) ? ", though the stored ones are right"
+                                                 : "; tap them, to see whether they were stored"),
       [lost](StateRead& r, const LaneView& lane) {
         if (lost.contains(lane.site.stage)) r.value.setZero();
       });
@@ -312,11 +319,19 @@ void propose(Rivals& rivals, Site site, const StateRead& read) {
   const StageInfo& stage = rivals.stage(site);
   if (stage.is_internal) return;  // no engine has it
   const int node = rivals.target.node, parent = evidence.history()[node].parent;
-  const Index past = stage.kind == StageKind::cache ? read.segment.position : stage.rows;
+  const Index past = stage.kind == StageKind::cache ? read.segment.step_start() : stage.rows;
 
   const auto forget = [cache = stage.kind == StageKind::cache](StateRead& r) {
-    r.value.topRows(cache ? r.segment.position : r.value.rows()).setZero();
+    r.value.topRows(cache ? r.segment.step_start() : r.value.rows()).setZero();
   };
+  // A piece starts within its step, where only an engine that takes the step in chunks reads a state.
+  if (read.segment.before > 0 && stage.kind != StageKind::cache) {
+    rivals.add<StateRead>(Cause::state_not_read, site,
+                          fmt::format("after the step's first {} tokens, it goes on from a zero {}",
+                                      read.segment.before, describe(site)),
+                          forget);
+    return propose_layouts<StateRead>(rivals, site, stage, "read");
+  }
   const bool stored = was_seen(rivals, stage);
   const std::string from_zero = fmt::format("the step starts from a zero {}", describe(site));
   rivals.add<StateRead>(Cause::state_not_read, site,

@@ -5,6 +5,7 @@
 
 #include "harness/diagnose/survey.h"
 #include "harness/diagnose/suspects.h"
+#include "harness/judge/handover.h"
 
 namespace firstdiff {
 
@@ -20,23 +21,25 @@ Stretch::Stretch(const Case& target, TensorId id) : evidence_(*target.evidence) 
   int first = end;
   while (open.contains(first - 1)) --first;
   open.erase(open.begin(), open.lower_bound(first));
-  std::vector<Residual> residuals(evidence_.history().size());
-  for (int layer = kNoLayer; layer < end && !open.empty(); ++layer) {
-    States states;
-    for (Window window : layer == kNoLayer ? embed_windows(evidence_) : layer_windows(evidence_, layer)) {
-      std::erase_if(window.spans, [&](const Span& span) { return span.node > node; });
-      if (window.spans.empty()) break;
-      const Case c(evidence_, Scene::of(evidence_, window, residuals, states));
-      Replay replayed = replay(c);
-      states.merge(replayed.states);
-      if (window.spans.back().node == node && open.contains(layer)) {
-        Window own = window;
-        own.spans = {window.spans.back()};
-        blocks_.emplace_back(evidence_, Scene::of(evidence_, std::move(own), residuals, states));
-      }
-      for (size_t i = 0; i < window.spans.size(); ++i) residuals[window.spans[i].node] = replayed.outputs[i];
+  // The blocks take the piece of the step that has the target's rows.
+  const Span& span = target.window.spans[0];
+  const int piece = piece_rows(evidence_), start = span.first / piece * piece;
+  if (open.empty() || span.end() > start + piece) return;
+  Selection wanted{RowsByNode(evidence_.history().size()), std::vector<bool>(evidence_.schema.layers() + 2)};
+  wanted.rows[node] = {start, std::min(start + piece, evidence_.history()[node].rows())};
+  for (const int layer : open) wanted.blocks[1 + layer] = true;
+  const std::vector<RowsByNode> rows = rows_to_replay(evidence_, wanted);
+  Handover handover(evidence_);
+  for (int block = 0; block <= end; ++block) {
+    handover.states = {};
+    for (const Window& window : block_windows(evidence_, block, rows[block], wanted.rows)) {
+      const Case c(evidence_, handover.scene(window));
+      if (!window.lead_in && wanted.blocks[block]) blocks_.push_back(c);
+      handover.take(window, replay(c, {.unchecked = true}));
+      handover.forget_inputs(window);
     }
   }
+  earlier_ = target.inputs[0].earlier;
 }
 
 std::vector<Rival> Stretch::rivals(const NodeRows& target) const {
@@ -91,7 +94,10 @@ bool Stretch::applies(const Rival& rival, const Window& block) const {
 Residual Stretch::output(const Rival& rival, double factor, int lanes) const {
   std::optional<Residual> stream;
   for (Case block : blocks_) {
-    if (stream) block.inputs[0] = *std::move(stream);
+    if (stream) {
+      stream->earlier.merge(block.inputs[0].earlier);
+      block.inputs[0] = *std::move(stream);
+    }
     Residual& input = block.inputs[0];
     if (!input.before_last) input.before_last = input.h;  // no layer came before, so none can lack a term
     ReplayOptions options{.lanes = std::min(lanes, kLanes), .outputs = true};
@@ -102,6 +108,7 @@ Residual Stretch::output(const Rival& rival, double factor, int lanes) const {
     }
     stream = replay(block, options).outputs.at(0);
   }
+  stream.value().earlier.insert(earlier_.begin(), earlier_.end());
   return stream.value();
 }
 

@@ -24,6 +24,7 @@ class Stretch {
  private:
   const Evidence& evidence_;
   std::vector<Case> blocks_;
+  std::map<TensorId, CarriedPtr> earlier_;  // that the target reads, of which the blocks may not make all
 };
 
 }  // namespace firstdiff

@@ -235,7 +235,8 @@ void propose_late_decays(Rivals& rivals, Site state, Site decay) {
 // What one token at the start of each chunk, or of the step, does to the state.
 void propose_decays_at_edges(Rivals& rivals, Site decay, Index piece) {
   const auto segments = rivals.of.window.segments(rivals.history());
-  const std::string chunk = piece > 0 ? fmt::format("each chunk of {} tokens", piece) : "the step";
+  const Index edge = piece > 0 ? piece : rivals.span().first;
+  const std::string chunk = edge > 0 ? fmt::format("each chunk of {} tokens", edge) : "the step";
   for (const int times : {0, 2}) {
     rivals.add<reference::Decay>(
         times == 0 ? Cause::term_dropped : Cause::update_order, decay,
@@ -285,7 +286,7 @@ void propose_any_carry(Rivals& rivals, Site state, Index piece) {
   };
   if (stage.role != Role::scan || stage.width() != heads * size || edges > kMostEdges || is_wrong(0)) return;
   if (!is_wrong(piece) && (edges < 2 || !is_wrong(2 * piece))) return;
-  const auto rival_with = [&, start = rivals.history()[target.node].position,
+  const auto rival_with = [&, start = rivals.history()[target.node].position + rivals.span().first,
                            id = target.node](const std::vector<Matrix>& factors) {
     Rival rival{
         Cause::scale, state,
@@ -340,7 +341,7 @@ void propose_early_store(Rivals& rivals, Site state, Index lost) {
           w.value = lane.notes.at(lane.site);
       });
   rival.watches = {state};
-  rival.piece = node.rows() - lost;
+  rival.piece = rivals.span().rows - lost;
 }
 
 }  // namespace
@@ -366,7 +367,7 @@ void propose_partial_sums(Rivals& rivals, const Call& op) {
 void propose_carries(Rivals& rivals, std::span<const Call> operations) {
   const Case& c = rivals.of;
   if (c.window.part != Window::layer || c.evidence->model.is_lazy()) return;
-  const Index rows = rivals.history()[rivals.target.node].rows();
+  const Index rows = rivals.span().rows;
   std::vector<Index> pieces{0};
   if (std::ranges::count(c.evidence->schema.layer(c.window.index), StageKind::cache, &StageInfo::kind) == 0) {
     for (Index piece = 2; piece < rows && piece <= kLargestTile; piece *= 2) pieces.push_back(piece);
@@ -374,6 +375,7 @@ void propose_carries(Rivals& rivals, std::span<const Call> operations) {
   const auto decay = std::ranges::find_if(operations, &Call::is_decay);
   for (const Call& op : operations) {
     if (!op.is_read || rivals.stage(op.site).kind == StageKind::cache) continue;
+    if (rivals.span().first > 0) propose_reads_at_edges(rivals, op.site, rivals.span().first);
     const bool decays = decay != operations.end() && rivals.stage(op.site).kind == StageKind::accumulated;
     if (decays && rivals.is_in_target(op.site)) propose_late_decays(rivals, op.site, decay->site);
     for (const Index piece : pieces) {

@@ -1,13 +1,33 @@
-// Finds the steps that only append to a layer's caches. A run of them needs one copy of each cache, where
-// otherwise every step would copy and compare all rows again.
+// Finds the spans that only append to a layer's caches. They share one copy of each cache and are judged on
+// their new rows, where otherwise every step would copy and compare all rows again.
 #pragma once
 
-#include "harness/judge/evidence.h"
+#include "harness/judge/case.h"
 
 namespace firstdiff {
 
-// By node: it goes on from the node before it, which nothing else does, and the trace shows no change to that
-// node's rows of any cache. Short caches are left out, as there is nothing to gain, and so are sliding ones.
-std::vector<bool> only_appends(const Evidence& evidence, int layer);
+class Appends {
+ public:
+  Appends(const Evidence& evidence, int layer, const RowsByNode& replayed);
+
+  // The trace shows no change to the older rows of any cache, or does not have that cache there. Short caches
+  // are left out, as there is nothing to gain.
+  bool allows(const Span& span) const;
+  // Fills in Scene::caches. It lets go of those that only earlier windows use.
+  void provide(Scene& scene);
+
+ private:
+  // A traced cache of one node.
+  struct Link {
+    bool keeps_old_rows = false;
+    int last = kEmpty;  // of the nodes that go on from this one and keep its rows, or itself
+  };
+
+  const Evidence& evidence_;
+  const RowsByNode& replayed_;
+  std::vector<const StageInfo*> caches_;
+  std::map<StateKey, Link> links_;
+  std::map<StateKey, std::shared_ptr<const Matrix>> held_;  // by Link::last
+};
 
 }  // namespace firstdiff

@@ -45,36 +45,53 @@ void quantise_kept_caches_only(Case& c) {
   }
 }
 
+// Gives the case the state that the span starts from, and what it leaves if that is only a part of a traced
+// cache. Returns false if the span leaves a traced state that has yet to be read.
+bool take_part_of_state(Case& c, const Span& span, const StageInfo& stage) {
+  const Evidence& evidence = *c.evidence;
+  const History& history = evidence.history();
+  const Node& node = history[span.node];
+  const StateKey own{span.node, stage.id.stage}, before{node.parent, stage.id.stage};
+  if (const auto cache = c.caches.find(own); cache != c.caches.end()) {
+    c.states[own] = as_traced(cache->second->middleRows(node.position + span.first, span.rows));
+    return true;
+  }
+  const bool is_whole = is_whole_cache(evidence, span.node, stage);
+  if (span.first > 0 && is_whole) {
+    c.states[before] = as_traced(read_rows(evidence, span.node, stage, 0, node.position + span.first));
+  } else if (span.first == 0 && !c.states.contains(before) && evidence.has(node.parent, stage.id) &&
+             !c.window.has(node.parent)) {
+    c.states[before] = as_traced(read_state(evidence, node.parent, stage));
+  }
+  if (span.ends_step(history)) return !evidence.has(span.node, stage.id);
+  if (is_whole) c.states[own] = as_traced(read_rows(evidence, span.node, stage, 0, span.length(history)));
+  return true;
+}
+
 }  // namespace
 
-CarriedPtr carry(std::vector<Matrix> lanes) { return std::make_shared<Carried>(Carried{std::move(lanes)}); }
+CarriedPtr carry(std::vector<Matrix> lanes, int first) {
+  return std::make_shared<Carried>(Carried{std::move(lanes), first});
+}
 
-Scene Scene::of(const Evidence& evidence, Window window, const std::vector<Residual>& residuals,
-                const States& known) {
-  Scene scene{std::move(window)};
-  for (const Span& span : scene.window.spans) {
-    scene.inputs.push_back(residuals[span.node]);
-    const int parent = evidence.history()[span.node].parent;
-    if (scene.window.part != Window::layer || parent == kEmpty || parent >= scene.window.spans[0].node)
-      continue;
-    for (const StageInfo& stage : evidence.schema.layer(scene.window.index)) {
-      if (stage.is_state()) scene.states[{parent, stage.id.stage}] = known.at({parent, stage.id.stage});
-    }
-  }
-  return scene;
+CarriedPtr as_traced(Matrix value, int first) {
+  std::vector<Matrix> lanes;
+  lanes.push_back(std::move(value));
+  return carry(std::move(lanes), first);
 }
 
 Case::Case(const Evidence& evidence, Scene scene)
     : Scene(std::move(scene)),
       evidence(&evidence),
       arithmetics(evidence.arithmetics(window.phase, window.index)) {
-  if (window.part == Window::layer) quantise_kept_caches_only(*this);
   std::vector<std::pair<int, const StageInfo*>> traced;  // states, with their nodes
-  for (size_t i = 0; i < window.spans.size() && window.part == Window::layer; ++i) {
-    if (window.run_ending_in(window.spans[i].node).empty()) continue;
-    for (const StageInfo& stage : evidence.schema.layer(window.index)) {
-      if (stage.is_state() && evidence.has(window.spans[i].node, stage.id))
-        traced.emplace_back(window.spans[i].node, &stage);
+  if (window.part == Window::layer) {
+    quantise_kept_caches_only(*this);
+    for (const Span& span : window.spans) {
+      for (const StageInfo& stage : evidence.schema.layer(window.index)) {
+        if (stage.is_state() && !take_part_of_state(*this, span, stage))
+          traced.emplace_back(span.node, &stage);
+      }
     }
   }
   // A state is stored as changes to the one before, so all are read in order, by the trace's own reader.
@@ -89,24 +106,31 @@ Case::Case(const Evidence& evidence, Scene scene)
     if (evidence.trace.is_sum({window.index, stage}))
       size_of_terms[stage] = read_size_of_terms(evidence, window, stage);
   }
-  std::vector<std::vector<Matrix>> decoded(traced.size());
+  std::vector<Matrix> decoded(traced.size());
   reference::parallel_for(std::ssize(traced), [&](Index i) {
     const auto [node, stage] = traced[i];
     const Tensor tensor = std::exchange(stored[i], {});
-    decoded[i].push_back(first_judged_row(evidence, node, *stage) > 0
-                             ? reference::to_matrix(tensor.view(), stage->width())
-                             : to_state(evidence, node, *stage, tensor, false));
+    decoded[i] = first_judged_row(evidence, node, *stage) > 0
+                     ? reference::to_matrix(tensor.view(), stage->width())
+                     : to_state(evidence, node, *stage, tensor, false);
   });
   std::map<StateKey, Matrix> sliding;
   for (size_t i = 0; i < traced.size(); ++i) {
     const auto [node, stage] = traced[i];
     if (first_judged_row(evidence, node, *stage) > 0) {
-      sliding[{node, stage->id.stage}] = std::move(decoded[i][0]);
+      sliding[{node, stage->id.stage}] = std::move(decoded[i]);
     } else {
-      states[{node, stage->id.stage}] = carry(std::move(decoded[i]));
+      states[{node, stage->id.stage}] = as_traced(std::move(decoded[i]));
     }
   }
   place_sliding_caches(*this, sliding);
+}
+
+Matrix read_rows(const Evidence& evidence, int node, const StageInfo& stage, Index first, Index count) {
+  if (count == 0) return Matrix(0, stage.width());
+  const Tensor rows =
+      evidence.trace.reader()->read_rows(evidence.key(node, stage.id), stage.width(), first, count);
+  return reference::to_matrix(rows.view(), stage.width());
 }
 
 Matrix read_state(const Evidence& evidence, int node, const StageInfo& stage, bool whole) {

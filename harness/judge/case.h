@@ -13,15 +13,21 @@ constexpr int kLanes = 16;  // the noisy ones
 // first.
 struct Carried {
   std::vector<Matrix> lanes;
+  int first = 0;  // of an activation: the row of its node that it starts at
 
   bool traced() const { return lanes.size() == 1; }
-  const Matrix& in(int lane) const { return lanes[traced() || lane == 0 ? 0 : 1 + (lane - 1) % kLanes]; }
+  // Where the lanes stopped early, the others borrow their values.
+  bool is_thin() const { return !traced() && std::ssize(lanes) <= kLanes; }
+  const Matrix& in(int lane) const {
+    return lanes[traced() || lane == 0 ? 0 : 1 + (lane - 1) % (lanes.size() - 1)];
+  }
 };
 using CarriedPtr = std::shared_ptr<const Carried>;
 
-CarriedPtr carry(std::vector<Matrix> lanes);
+CarriedPtr carry(std::vector<Matrix> lanes, int first = 0);
+CarriedPtr as_traced(Matrix value, int first = 0);
 
-// One node's rows between two layers.
+// A span's rows between two layers, and maybe more of its node's.
 struct Residual {
   CarriedPtr h;
   CarriedPtr before_last;                  // h without the last layer's last term; null if there is none
@@ -33,16 +39,18 @@ using States = std::map<StateKey, CarriedPtr>;
 
 // What earlier windows hand on. It is small, so a divergence can keep its scene until it is diagnosed.
 struct Scene {
-  // `residuals` is by node; `known` has the states of every earlier node that may be a parent.
-  static Scene of(const Evidence& evidence, Window window, const std::vector<Residual>& residuals,
-                  const States& known);
-
   Window window;
   std::vector<Residual> inputs;  // by span
-  States states;                 // of the parents
+  // Of the parents, but for those that the trace has. A piece finds under its node's parent what the piece
+  // before it left.
+  States states;
+  // For each span that appends to a traced cache: that cache, maybe with the rows of later steps.
+  std::map<StateKey, std::shared_ptr<const Matrix>> caches;
+  std::shared_ptr<const Scene> whole_step;  // of a divergence in a piece, unless the step is too long
 };
 
-// A scene with the window's own part of the trace, whose states join those of the parents.
+// A scene with the window's own part of the trace, whose states join those of the parents. Of a cache that a
+// span appends to, they have only the new rows.
 struct Case : Scene {
   Case(const Evidence& evidence, Scene scene);
 
@@ -57,6 +65,9 @@ struct Case : Scene {
   std::map<Stage, Matrix> tapped;
   std::map<Stage, Matrix> size_of_terms;  // of those that are sums over ranks: see Trace
 };
+
+// Rows of a traced tensor, as they are stored. Any thread may call it.
+Matrix read_rows(const Evidence& evidence, int node, const StageInfo& stage, Index first, Index count);
 
 // The engine's state, with a cache cut or padded with zeros to the node's length unless `whole`. A sliding
 // one that has fewer rows is taken to hold the last positions in order.

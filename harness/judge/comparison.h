@@ -30,6 +30,7 @@ struct Comparison {
   double sensitivity = 0;  // the relative error, in every element, that would have raised the alarm
   std::string note;        // what a test other than `noise` found
   bool waived = false;
+  std::optional<int> row;  // the first of its step that is beyond the noise, in an activation or a cache
   ErrorSums errors;
 
   bool diverged() const { return !(score <= kAlarm) && !waived; }

@@ -102,6 +102,10 @@ Evidence::Evidence(const Reference& given, const Trace& trace, std::vector<std::
       trace(trace),
       schema(model.schema),
       conventions(conventions_to_follow(model, trace, std::move(conventions))) {
+  for (int n = 0; n < history_.size(); ++n) {
+    last_uses_.push_back(n);
+    if (history_[n].parent != kEmpty) last_uses_[history_[n].parent] = n;
+  }
   for (const Phase phase : {Phase::prefill, Phase::decode, Phase::unknown})
     arithmetics_[static_cast<size_t>(phase)] = trace.header().precision.in(phase, schema);
   by_layer_ = trace.header().precision.by_layer(schema);

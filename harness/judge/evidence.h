@@ -8,6 +8,7 @@ namespace firstdiff {
 
 class Evidence {
   History history_;
+  std::vector<int> last_uses_;
   std::array<Arithmetics, 3> arithmetics_;              // by phase
   std::map<int, std::array<Arithmetics, 3>> by_layer_;  // where it differs
   std::shared_ptr<const Reference> prepared_;           // for this history, if the reference asks for that
@@ -33,6 +34,12 @@ class Evidence {
   const Arithmetics& arithmetics(Phase phase, int layer) const;
   // What a quantiser comes to on one cache. Throws InputError if it does not fit.
   Quantiser fitted_to(const StageInfo& cache, Quantiser quantiser) const;
+  // The last node that starts from this one, or itself. After that its state is not needed.
+  int last_use(int node) const { return last_uses_[node]; }
+  // Whether the trace has every row of an activation, just as the engine went on with it.
+  bool is_given(int node, TensorId id) const {
+    return rows(node, id) >= history_[node].rows() && !trace.is_sum(id);
+  }
   bool is_rollback(int node) const;  // the node is what a rollback left
 };
 

@@ -1,5 +1,6 @@
 #include "harness/judge/free_run.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "harness/judge/sliding.h"
@@ -9,21 +10,24 @@ namespace firstdiff {
 using reference::elements;
 using reference::Segment;
 
+namespace {
+
+// Copies a segment's rows of a pass to their place among those of its step.
+void put_rows(Matrix& of_step, const Segment& segment, const Matrix& of_pass) {
+  of_step.resize(segment.step_end() - segment.step_start(), of_pass.cols());
+  of_step.middleRows(segment.before, segment.rows) = of_pass.middleRows(segment.first, segment.rows);
+}
+
+}  // namespace
+
 FreeRun::FreeRun(const Evidence& evidence, TraceSink* sink)
-    : evidence_(evidence),
-      sink_(sink),
-      last_use_(last_uses(evidence.history())),
-      residuals_(evidence.history().size()) {
+    : evidence_(evidence), sink_(sink), residuals_(evidence.history().size()) {
   for (const size_t kind : evidence.conventions)
     beside_[kind] = std::unique_ptr<FreeRun>(new FreeRun(evidence, kind));
 }
 
 FreeRun::FreeRun(const Evidence& evidence, size_t convention)
-    : evidence_(evidence),
-      sink_(nullptr),
-      convention_(convention),
-      last_use_(last_uses(evidence.history())),
-      residuals_(evidence.history().size()) {}
+    : evidence_(evidence), sink_(nullptr), convention_(convention), residuals_(evidence.history().size()) {}
 
 Matrix FreeRun::run(const Case& c) {
   case_ = &c;
@@ -40,17 +44,20 @@ Matrix FreeRun::run(const Case& c) {
   reference::Rounding exact;
   reference::Pass pass(segments_, *this, exact, convention_ ? this : nullptr);
   h = window.run(evidence_, pass, h);
-  if (window.part <= Window::layer) {
-    for (const Segment& segment : segments_)
-      residuals_[segment.id] = h.middleRows(segment.first, segment.rows);
-  }
-  std::erase_if(states_,
-                [&](const auto& state) { return last_use_[state.first.first] <= window.spans.back().node; });
+  for (size_t i = 0; i < segments_.size() && window.part <= Window::layer; ++i)
+    put_rows(residuals_[segments_[i].id], segments_[i], h);
+  while (!unwritten_.empty()) write_appended(unwritten_.begin()->first);
+  const int done = window.spans.back().node - (segments_.back().after > 0 ? 1 : 0);
+  std::erase_if(states_, [&](const auto& state) { return evidence_.last_use(state.first.first) <= done; });
   return h;
 }
 
 void FreeRun::flush() {
-  for (const auto& [key, tensor, rows] : pending_) sink_->add(key, tensor->view().slice_rows(0, rows));
+  std::ranges::stable_sort(pending_, {}, [](const Pending& each) { return each.key.event; });
+  for (const auto& [key, tensor, rows, first, total] : pending_) {
+    const TensorView view = tensor->view().slice_rows(0, rows);
+    rows < total ? sink_->add_rows(key, first, total, view) : sink_->add(key, view);
+  }
   pending_.clear();
 }
 
@@ -98,7 +105,7 @@ bool FreeRun::tap(Stage stage, Matrix& value) {
     const Node& node = evidence_.history()[s.id];
     const auto rows = value.middleRows(s.first, s.rows);
     if (const TensorId id{case_->window.index, stage}; evidence_.schema.at(id).read_later)
-      read_later_[{s.id, id}] = rows;
+      put_rows(read_later_[{s.id, id}], s, value);
     if (node.kind != Node::eval) continue;
     if (engine != case_->tapped.end()) {
       const Index seen = case_->window.has_last_only(stage) ? 1 : s.rows;
@@ -107,9 +114,9 @@ bool FreeRun::tap(Stage stage, Matrix& value) {
                         elements(rows.bottomRows(seen)));
     }
     if (case_->window.part <= Window::layer) {
-      write(s.id, stage, rows);
+      write(s.id, stage, rows, s.before, node.rows());
     } else if (case_->window.part == Window::logits && s.position + s.rows == node.length()) {
-      write(s.id, stage, rows.bottomRows(1));
+      write(s.id, stage, rows.bottomRows(1), 0, 1);
     }
   }
   return false;
@@ -117,46 +124,65 @@ bool FreeRun::tap(Stage stage, Matrix& value) {
 
 Matrix FreeRun::earlier(TensorId id) {
   Matrix rows(case_->window.rows(), evidence_.schema.at(id).width());
-  for (const Segment& s : segments_) rows.middleRows(s.first, s.rows) = read_later_.at({s.id, id});
+  for (const Segment& s : segments_)
+    rows.middleRows(s.first, s.rows) = read_later_.at({s.id, id}).middleRows(s.before, s.rows);
   return rows;
 }
 
 Matrix FreeRun::load(Stage state, const Segment& segment) {
-  const int parent = evidence_.history()[segment.id].parent;
-  if (parent == kEmpty) return {};
-  Matrix& value = states_.at({parent, state});
-  if (last_use_[parent] == segment.id) return std::move(value);
+  const int from = segment.before > 0 ? segment.id : evidence_.history()[segment.id].parent;
+  if (from == kEmpty) return {};
+  if (!segment.appends) write_appended({from, state});
+  Matrix& value = states_.at({from, state});
+  if (from == segment.id || evidence_.last_use(from) == segment.id) return std::move(value);
   return value;
 }
 
 bool FreeRun::store(Stage state, const Segment& segment, Matrix& value) {
-  const TensorId id{case_->window.index, state};
-  const auto tensor = evidence_.schema.at(id).is_internal ? nullptr : for_sink(id, value);
-  ErrorSums drift;
-  Index first =
-      evidence_.has(segment.id, id) ? first_judged_row(evidence_, segment.id, evidence_.schema.at(id)) : 0;
-  for (const Span& span : case_->window.run_ending_in(segment.id)) {
-    const Index end = span.node == segment.id ? value.rows() : evidence_.history()[span.node].length();
-    if (evidence_.has(span.node, id)) {
-      const Matrix& engine = case_->states.at({segment.id, state})->in(0);
-      drifts_[{span.node, id}] = drift += ErrorSums::of(elements(engine.middleRows(first, end - first)),
-                                                        elements(value.middleRows(first, end - first)));
-    }
-    if (tensor) pending_.push_back({evidence_.key(span.node, id), tensor, end});
-    first = end;
+  const StageInfo& stage = evidence_.schema.at({case_->window.index, state});
+  if (const auto engine = case_->states.find({segment.id, state}); engine != case_->states.end()) {
+    const Index rows = value.rows() - first_judged_row(evidence_, segment.id, stage);
+    drifts_[{segment.id, stage.id}] =
+        ErrorSums::of(elements(engine->second->in(0).bottomRows(rows)), elements(value.bottomRows(rows)));
   }
-  const bool cache = evidence_.schema.at(id).kind == StageKind::cache;
-  states_[{segment.id, state}] = cache ? value : std::move(value);
+  if (!stage.is_internal && segment.after == 0) write(segment.id, state, value, 0, value.rows());
+  states_[{segment.id, state}] = stage.kind == StageKind::cache ? value : std::move(value);
   return false;
 }
 
-std::shared_ptr<const Tensor> FreeRun::for_sink(TensorId id, const reference::Block& rows) const {
-  return sink_ ? std::make_shared<Tensor>(reference::to_tensor(rows, evidence_.schema.at(id).row)) : nullptr;
+reference::Block FreeRun::append(Stage state, const Segment& segment, Matrix rows) {
+  const TensorId id{case_->window.index, state};
+  const StateKey own{segment.id, state}, parent{evidence_.history()[segment.id].parent, state};
+  if (case_->caches.contains(own)) {
+    if (segment.before == 0) drifts_[{segment.id, id}] = drifts_.at({parent.first, id});
+    drifts_[{segment.id, id}] += ErrorSums::of(elements(case_->states.at(own)->in(0)), elements(rows));
+  }
+  Matrix& cache = states_[own] = load(state, segment);
+  cache.conservativeResize(segment.position + segment.rows, rows.cols());
+  cache.bottomRows(rows.rows()) = rows;
+  if (sink_ && segment.after == 0 && !evidence_.schema.at(id).is_internal) {
+    if (auto earlier = unwritten_.extract(parent)) unwritten_[own] = std::move(earlier.mapped());
+    unwritten_[own].push_back(segment.id);
+  }
+  return cache;
 }
 
-void FreeRun::write(int node, Stage stage, const reference::Block& rows) {
+std::shared_ptr<const Tensor> FreeRun::for_sink(TensorId id, const reference::Block& rows) const {
+  return std::make_shared<Tensor>(reference::to_tensor(rows, evidence_.schema.at(id).row));
+}
+
+void FreeRun::write(int node, Stage stage, const reference::Block& rows, Index first, Index total) {
   const TensorId id{case_->window.index, stage};
-  if (sink_) pending_.push_back({evidence_.key(node, id), for_sink(id, rows), rows.rows()});
+  if (sink_) pending_.push_back({evidence_.key(node, id), for_sink(id, rows), rows.rows(), first, total});
+}
+
+void FreeRun::write_appended(StateKey key) {
+  const auto nodes = unwritten_.extract(key);
+  if (!nodes) return;
+  const TensorId id{case_->window.index, key.second};
+  const auto tensor = for_sink(id, states_.at(key));
+  for (const int node : nodes.mapped())
+    pending_.push_back({evidence_.key(node, id), tensor, evidence_.history()[node].length()});
 }
 
 }  // namespace firstdiff

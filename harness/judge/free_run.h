@@ -27,11 +27,11 @@ class FreeRun : private reference::Taps, private reference::Edits {
  private:
   FreeRun(const Evidence& evidence, size_t convention);
 
-  // The first rows of a tensor, which joined nodes share.
   struct Pending {
     TensorKey key;
-    std::shared_ptr<const Tensor> tensor;
-    Index rows;
+    std::shared_ptr<const Tensor> tensor;  // which the steps that append to one cache share
+    Index rows;                            // of the tensor, from its first
+    Index first = 0, total = 0;            // of an activation, which a long step gives in pieces
   };
 
   void edit(reference::Site site, Subject subject) override;
@@ -40,17 +40,18 @@ class FreeRun : private reference::Taps, private reference::Edits {
   Matrix earlier(TensorId id) override;
   Matrix load(Stage state, const reference::Segment& segment) override;
   bool store(Stage state, const reference::Segment& segment, Matrix& value) override;
-  std::shared_ptr<const Tensor> for_sink(TensorId id,
-                                         const reference::Block& rows) const;  // null with no sink
-  void write(int node, Stage stage, const reference::Block& rows);
+  reference::Block append(Stage state, const reference::Segment& segment, Matrix rows) override;
+  std::shared_ptr<const Tensor> for_sink(TensorId id, const reference::Block& rows) const;
+  void write(int node, Stage stage, const reference::Block& rows, Index first, Index total);
+  void write_appended(StateKey key);
 
   const Evidence& evidence_;
   TraceSink* sink_;
   std::optional<size_t> convention_;  // that this run follows
   std::map<size_t, std::unique_ptr<FreeRun>> beside_;
-  std::vector<int> last_use_;
   std::vector<Matrix> residuals_;  // by node
   std::map<StateKey, Matrix> states_;
+  std::map<StateKey, std::vector<int>> unwritten_;  // the nodes whose cache is the first rows of that state
   std::map<std::pair<int, TensorId>, Matrix> read_later_;
   std::map<std::pair<int, TensorId>, ErrorSums> drifts_;
   std::vector<Pending> pending_;

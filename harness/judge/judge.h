@@ -29,8 +29,9 @@ struct JudgeOptions {
   FreeRun* free_run = nullptr;  // goes through the embedding and the layers beside the judge
   size_t scenes = 1;
   bool details = false;
-  bool no_shortcuts = false;  // all lanes run, and each step's caches are compared whole
+  bool no_shortcuts = false;  // all lanes run, attention too, and each step's caches are compared whole
   Progress progress;
+  const Selection* selection = nullptr;  // null for everything, which a free run needs
 };
 
 Judgement judge(const Evidence& evidence, const JudgeOptions& options = {});

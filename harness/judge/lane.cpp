@@ -3,6 +3,7 @@
 #include <numbers>
 #include <utility>
 
+#include "harness/judge/attention_noise.h"
 #include "harness/judge/product_noise.h"
 #include "harness/judge/quantiser.h"
 #include "harness/judge/sliding.h"
@@ -14,11 +15,54 @@ using reference::elements;
 using reference::Rounding;
 using reference::Segment;
 
-Index rows_of(std::span<const Span> spans) {
-  Index rows = 0;
-  for (const Span& span : spans) rows += span.rows;
-  return rows;
+// A stage whose inputs are traced, or are copies of what is.
+bool has_given_inputs(const Case& c, const StageInfo& stage) {
+  const auto is_given = [&](const Span& span, TensorId id) {
+    const StageInfo& input = c.evidence->schema.at(id);
+    if (!input.is_state()) return c.evidence->is_given(span.node, id);
+    return c.evidence->has(span.node, id) ||
+           (input.source && c.evidence->is_given(span.node, *input.source) &&
+            !c.arithmetics.of(id.stage).cache);
+  };
+  return std::ranges::all_of(c.window.spans, [&](const Span& span) {
+    return span.rows == 0 || std::ranges::all_of(stage.inputs, std::bind_front(is_given, span));
+  });
 }
+
+// The noise of one lane of a case.
+class LaneNoise : public Noise {
+ public:
+  LaneNoise(const Case& c, const ReplayOptions& options, const Exact& exact, int lane,
+            const Recurring& recurring)
+      : Noise(c.arithmetics, exact.products, seed_of(c.window) + lane, recurring),
+        case_(c),
+        exact_(exact),
+        is_closed_(options.closed_attention),
+        recurring_(recurring) {}
+
+  bool skips_attention() const override { return is_closed_ || exact_.skips_attention(); }
+
+  // A token's rows may be equal in every step. They are then rounded alike, and attention does not average
+  // their errors.
+  void stored_in_cache(Stage state, const Segment& segment, Eigen::Ref<Matrix> rows) override {
+    if (recurring_.tokens.empty()) return stored(state, elements(rows));
+    const History& history = case_.evidence->history();
+    int node = segment.id;
+    for (Index t = rows.rows() - 1, position = segment.position + segment.rows - 1; t >= 0; --t, --position) {
+      while (history[node].position > position) node = history[node].parent;
+      const auto token = static_cast<uint64_t>(history[node].tokens[position - history[node].position]);
+      const uint64_t seed =
+          recurring_.seed + (token << 8) + static_cast<uint64_t>(state) * 0x9e3779b97f4a7c15;
+      Noise(case_.arithmetics, exact_.products, seed, {}).stored(state, elements(rows.row(t)));
+    }
+  }
+
+ private:
+  const Case& case_;
+  const Exact& exact_;
+  bool is_closed_;
+  Recurring recurring_;
+};
 
 class Lane : public reference::Taps, public reference::Edits {
  public:
@@ -85,29 +129,50 @@ class Lane : public reference::Taps, public reference::Edits {
   std::optional<Stage> only() const override { return options_.only; }
 
   Matrix load(Stage state, const Segment& segment) override {
-    if (options_.piece > 0 && segment.position > case_.evidence->history()[segment.id].position)
+    if (segment.position > span_of(segment).length(history()) - span_of(segment).rows)
       return between_pieces_.at(state);
-    const StateKey parent{case_.evidence->history()[segment.id].parent, state};
-    if (parent.first == kEmpty) return {};
-    const auto known = case_.states.find(parent);
-    return known != case_.states.end() ? known->second->in(lane_) : result_.untraced.at(parent);
+    const StateKey parent{history()[segment.id].parent, state};
+    if (const auto cache = case_.caches.find(parent); cache != case_.caches.end())
+      return cache->second->topRows(segment.position);
+    if (const auto known = case_.states.find(parent); known != case_.states.end())
+      return known->second->in(lane_);
+    return parent.first == kEmpty ? Matrix() : result_.untraced.at(parent);
+  }
+
+  reference::Block append(Stage state, const Segment& segment, Matrix rows) override {
+    const StateKey own{segment.id, state}, parent{history()[segment.id].parent, state};
+    const Index length = segment.position + segment.rows;
+    if (const auto engine = case_.caches.find(own); engine != case_.caches.end()) {
+      hand_over(own, std::move(rows));
+      const bool is_plain = lane_ == 0 || segment.rows == 0 || rounding_.skips_attention();
+      return (is_plain ? *engine->second : as_read(state, *engine->second)).topRows(length);
+    }
+    const bool is_spent = result_.untraced.contains(parent) && case_.window.span_of(parent.first).appends &&
+                          case_.evidence->last_use(parent.first) == segment.id;
+    Matrix& cache = result_.untraced[own] =
+        is_spent ? std::move(result_.untraced.extract(parent).mapped()) : load(state, segment);
+    cache.conservativeResize(length, rows.cols());
+    cache.bottomRows(rows.rows()) = rows;
+    return cache;
   }
 
   bool store(Stage state, const Segment& segment, Matrix& value) override {
-    if (options_.piece > 0 &&
-        segment.position + segment.rows < case_.evidence->history().length(segment.id)) {
+    const Span& span = span_of(segment);
+    if (segment.position + segment.rows < span.length(history())) {
       between_pieces_[state] = value;
       return false;
     }
     const auto engine = case_.states.find({segment.id, state});
     const std::optional<Quantiser>& quantiser = case_.arithmetics.of(state).cache;
-    const Index fresh = quantiser ? rows_of(case_.window.run_ending_in(segment.id)) : 0;
+    const Index fresh = quantiser ? span.end() : 0;
     const Index first_quantised =
         value.rows() - (fresh > 0 ? newly_quantised_rows(case_, segment.id, state) : 0);
     const Matrix unquantised = value.bottomRows(quantiser && quantiser->fresh_exact ? fresh : 0);
     if (engine == case_.states.end()) {
-      quantise(state, value, first_quantised);
+      const bool ends_step = span.ends_step(history());
+      if (ends_step) quantise(state, value, first_quantised);
       result_.untraced[{segment.id, state}] = value;
+      if (!ends_step) quantise(state, value, first_quantised);
       if (fresh > 0) dequantise(state, value);
       value.bottomRows(unquantised.rows()) = unquantised;
       return false;
@@ -134,6 +199,24 @@ class Lane : public reference::Taps, public reference::Edits {
   }
 
  private:
+  const History& history() const { return case_.evidence->history(); }
+  const Span& span_of(const Segment& segment) const { return case_.window.span_of(segment.id); }
+
+  // The rows of a traced cache that the window uses, with the noise of reading them.
+  const Matrix& as_read(Stage state, const Matrix& engine) {
+    const auto [cache, is_new] = as_read_.try_emplace(&engine);
+    if (!is_new) return cache->second;
+    int last = kEmpty;
+    for (const auto& [key, each] : case_.caches) {
+      if (each.get() == &engine) last = key.first;
+    }
+    const Index rows = case_.window.span_of(last).length(history());
+    cache->second = engine.topRows(rows);
+    if (case_.arithmetics.of(state).cache) dequantise(state, cache->second);
+    rounding_.stored_in_cache(state, {.id = last, .rows = rows}, cache->second);
+    return cache->second;
+  }
+
   void hypothesise(Site site, reference::Result result) { hypothesise(site, &result); }
   void hypothesise(Site site, Subject subject) {
     options_.edit(site, subject,
@@ -211,7 +294,7 @@ class Lane : public reference::Taps, public reference::Edits {
       const Span& span = case_.window.spans[i];
       const Carried& value = *pick(case_.inputs[i]);
       auto block = rows.middleRows(next, span.rows);
-      block = value.in(lane_).middleRows(span.first, span.rows);
+      block = value.in(lane_).middleRows(span.first - value.first, span.rows);
       if (value.traced()) rounding_.stored(source, elements(block));
       next += span.rows;
     }
@@ -228,6 +311,7 @@ class Lane : public reference::Taps, public reference::Edits {
   LaneResult result_;
   std::map<Site, Matrix> notes_;
   std::map<Stage, Matrix> between_pieces_;
+  std::map<const Matrix*, Matrix> as_read_;
 };
 
 }  // namespace
@@ -237,16 +321,24 @@ std::optional<Stage> stage_before_last(const Schema& schema, int layer) {
   return sum && sum->stream->id.layer == layer ? std::optional(sum->stream->id.stage) : std::nullopt;
 }
 
-Index newly_quantised_rows(const Case& c, int node, Stage cache) {
-  const History& history = c.evidence->history();
-  const auto run = c.window.run_ending_in(node);
-  const Index rows = rows_of(run);
-  if (rows == 0 || !c.arithmetics.of(cache).cache) return 0;
-  int before = history[run.front().node].parent;
+bool quantises_old_rows(const Evidence& evidence, int node, TensorId cache) {
+  const History& history = evidence.history();
+  const auto is_quantised = [&](int n) {
+    return evidence.arithmetics(evidence.phase(n), cache.layer).of(cache.stage).cache.has_value();
+  };
+  if (history[node].rows() == 0 || !is_quantised(node)) return false;
+  int before = history[node].parent;
   while (before != kEmpty && history[before].rows() == 0) before = history[before].parent;
-  const bool was_plain =
-      before != kEmpty && !c.evidence->arithmetics(c.evidence->phase(before), c.window.index).of(cache).cache;
-  return was_plain ? history[node].length() : rows;
+  return before != kEmpty && !is_quantised(before);
+}
+
+Index newly_quantised_rows(const Case& c, int node, Stage cache) {
+  const Evidence& evidence = *c.evidence;
+  const Span& span = c.window.span_of(node);
+  const StageInfo& stage = evidence.schema.at({c.window.index, cache});
+  if (span.rows == 0 || !c.arithmetics.of(cache).cache) return 0;
+  if (span.first > 0 && is_whole_cache(evidence, node, stage)) return span.rows;
+  return quantises_old_rows(evidence, node, stage.id) ? span.length(evidence.history()) : span.end();
 }
 
 LaneResult run_lane(const Case& c, const ReplayOptions& options, int lane, Rounding& rounding,
@@ -256,14 +348,15 @@ LaneResult run_lane(const Case& c, const ReplayOptions& options, int lane, Round
 
 uint64_t seed_of(const Window& window) {
   return (static_cast<uint64_t>(window.index + 2) << 44) + (static_cast<uint64_t>(window.part) << 42) +
-         (static_cast<uint64_t>(window.spans[0].node) << 12);
+         (static_cast<uint64_t>(window.spans[0].node) << 12) +
+         (window.part <= Window::layer ? window.spans[0].first * 0x9e3779b97f4a7c15 : 0);
 }
 
 LaneResult run_noisy_lane(const Case& c, const ReplayOptions& options, int lane, const Exact& exact,
                           const Chooser& chooser, const Computed& computed) {
   const Tokens tokens = lane % 2 == 0 ? c.window.tokens(c.evidence->history()) : Tokens();
-  Noise noise(c.arithmetics, exact.products, seed_of(c.window) + lane,
-              {(static_cast<uint64_t>(c.window.index + 2) << 52) + lane, tokens});
+  LaneNoise noise(c, options, exact, lane,
+                  {(static_cast<uint64_t>(c.window.index + 2) << 52) + lane, tokens});
   return run_lane(c, options, lane, noise, chooser, computed);
 }
 
@@ -271,7 +364,7 @@ Matrix Exact::product(Site site, const Linear& linear, const Matrix& x) {
   if (site.branch == Site::kUnshared) return Rounding::product(site, linear, x);
   const bool traced = site.part.empty() && case_.has_every_row(site.stage);
   ProductNoise& noise = products[site];
-  noise.skip = traced && options_.only && options_.only != site.stage;
+  noise.skip = traced && (options_.only ? options_.only != site.stage : options_.unchecked);
   if (noise.skip) return Matrix::Zero(x.rows(), linear.outputs());
   const Arithmetic& arithmetic = case_.arithmetics.of(site.stage);
   const bool is_named = arithmetic.matmul_input && arithmetic.matmul_input->rule != NumberFormat::any;
@@ -298,6 +391,29 @@ Matrix Exact::product(Site site, const Linear& linear, const Matrix& x) {
     noise.amplitude = std::move(variance);
   }
   return y;
+}
+
+bool Exact::skips_attention() const {
+  const Schema& schema = case_.evidence->schema;
+  if (!options_.only && !options_.unchecked) return false;
+  if (!case_.window.is_long(case_.evidence->history()) || options_.only == Stage::attn) return false;
+  const int layer = case_.window.index;
+  return case_.has_every_row(Stage::attn) ||
+         (options_.only && schema.order({layer, *options_.only}) < schema.order({layer, Stage::attn}));
+}
+
+void Exact::attended(const reference::Attended& tile) {
+  if (!options_.closed_attention) return;
+  Matrix& variance = closed_form[Stage::attn];
+  if (variance.size() == 0) variance.setZero(case_.window.rows(), case_.tapped.at(Stage::attn).cols());
+  variance.block(tile.row, tile.column, tile.y.rows(), tile.y.cols()) =
+      attention_variance(case_.arithmetics, tile);
+}
+
+bool has_closed_attention(const Case& c) {
+  return c.window.part == Window::layer && !c.evidence->model.is_lazy() && c.is_given(Stage::attn) &&
+         c.window.is_long(c.evidence->history()) &&
+         has_given_inputs(c, c.evidence->schema.at({c.window.index, Stage::attn}));
 }
 
 std::optional<DType> Exact::traced_type(const Matrix& x) const {

@@ -17,8 +17,10 @@ struct LaneResult {
 // The stage of the residual stream to which a layer adds its last term; nothing if it does not end in a sum.
 std::optional<Stage> stage_before_last(const Schema& schema, int layer);
 
-// The rows at the end of a node's cache that its step quantises: the new ones, or all if the steps before
-// kept that cache as it was. For a run of joined nodes, it takes the last.
+// Whether a step quantises all of a cache, since the steps before kept it as it was.
+bool quantises_old_rows(const Evidence& evidence, int node, TensorId cache);
+// The rows at the end of a span's cache that are quantised there. A cache that the trace does not have whole
+// is handed from piece to piece as it was computed, so there they are all of the step's so far.
 Index newly_quantised_rows(const Case& c, int node, Stage cache);
 
 // Takes a checked tensor in place of LaneResult::computed.
@@ -42,6 +44,9 @@ class Exact : public reference::Rounding {
     if (site.branch != Site::kUnshared) products[site].kink = x;
   }
 
+  void attended(const reference::Attended& tile) override;
+  bool skips_attention() const override;
+
   ProductNoises products;
   std::map<Stage, Matrix> closed_form;               // before the result is rounded
   std::map<Stage, Eigen::VectorXd> factor_variance;  // of some of those: see Check
@@ -52,6 +57,8 @@ class Exact : public reference::Rounding {
   const Case& case_;
   const ReplayOptions& options_;
 };
+
+bool has_closed_attention(const Case& c);  // whether ReplayOptions::closed_attention may be set
 
 uint64_t seed_of(const Window& window);
 LaneResult run_noisy_lane(

@@ -69,6 +69,8 @@ bool is_pooled(const Case& c, const Check& check) {
   return std::ranges::all_of(stage.inputs, [&](TensorId id) {
     const StageInfo& input = evidence.schema.at(id);
     const Arithmetic& own = c.arithmetics.of(id.stage);
+    // The allowances below would lack what earlier pieces have left in a running state.
+    if (input.kind == StageKind::accumulated && c.window.spans[0].first > 0) return false;
     // A narrow running state stops short where its steps are under its last place.
     if (own.cache || (input.kind == StageKind::accumulated && !holds(own.type, DType::f32))) return false;
     return std::ranges::all_of(c.window.spans, [&](const Span& span) {

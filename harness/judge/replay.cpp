@@ -22,9 +22,11 @@ constexpr int kLanesAtOnce = 4;  // one that runs ahead holds its tensors until 
 
 Check make_check(const Case& c, StateKey key, Matrix exact) {
   const auto [node, stage] = key;
-  Check check{&c.evidence->schema.at({c.window.index, stage}), node, nullptr, std::move(exact)};
+  Check check{&c.evidence->schema.at({c.window.index, stage}), node, 0, nullptr, std::move(exact)};
   if (node != kEmpty) {
     check.engine = &c.states.at(key)->in(0);
+    if (c.caches.contains(key))
+      check.offset = c.evidence->history()[node].position + c.window.span_of(node).first;
     if (const Arithmetic& arithmetic = c.arithmetics.of(stage); arithmetic.cache) {
       const Index rows = newly_quantised_rows(c, node, stage);
       check.unquantised = check.exact;
@@ -41,15 +43,13 @@ Check make_check(const Case& c, StateKey key, Matrix exact) {
   return check;
 }
 
-// Whether a later window starts from something that is not traced, and so needs it from every lane.
+// Whether a later block starts from something that is not traced, and so needs it from every lane.
 bool hands_on_lanes(const Case& c, const LaneResult& exact) {
   for (const auto& [id, unused] : exact.read_later) {
     if (!c.is_given(id.stage)) return true;
   }
-  if (c.window.part == Window::embed) return !c.is_given(Stage::embed);
-  if (c.window.part != Window::layer) return false;
-  const Stage before_last = stage_before_last(c.evidence->schema, c.window.index).value_or(Stage::output);
-  return !(exact.untraced.empty() && c.is_given(Stage::output) && c.is_given(before_last));
+  return c.window.part <= Window::layer && c.window.rows() > 0 &&
+         !c.is_given(c.window.part == Window::embed ? Stage::embed : Stage::output);
 }
 
 // One check that does not is reason enough to go on. They are tried in groups that do not depend on the
@@ -65,7 +65,7 @@ bool all_settle(std::deque<Spread>& spreads, const ReplayOptions& options) {
   return all;
 }
 
-// Gives each check its variance. If a later window needs them, the first kLanes lanes join `kept`.
+// Gives each check its variance. The first kLanes lanes join `kept`.
 void run_noisy_lanes(const Case& c, const ReplayOptions& options, Exact& exact, const Chooser& chooser,
                      std::vector<Check>& checks, std::vector<LaneResult>& kept) {
   std::deque<Spread> spreads;
@@ -79,7 +79,7 @@ void run_noisy_lanes(const Case& c, const ReplayOptions& options, Exact& exact, 
                                         options.directions ? options.directions->at(key) : check.exact,
                                         closed ? std::optional(std::move(closed.mapped())) : std::nullopt);
   }
-  const bool hands_on = hands_on_lanes(c, kept[0]), may_stop = options.enough && !hands_on;
+  const bool may_stop = options.enough && !hands_on_lanes(c, kept[0]);
   for (int done = 0; done < options.lanes;) {
     std::vector<LaneResult> batch(std::min(options.lanes - done, may_stop ? kFewestLanes : kLanesAtOnce));
     parallel_for(std::ssize(batch), [&](Index i) {
@@ -90,7 +90,8 @@ void run_noisy_lanes(const Case& c, const ReplayOptions& options, Exact& exact, 
     });
     done += static_cast<int>(batch.size());
     for (LaneResult& lane : batch) {
-      if (hands_on && std::ssize(kept) <= kLanes) kept.push_back(std::move(lane));
+      if (c.window.part <= Window::layer && !options.only && std::ssize(kept) <= kLanes)
+        kept.push_back(std::move(lane));
     }
     if (may_stop && done < options.lanes && all_settle(spreads, options)) break;
   }
@@ -108,7 +109,7 @@ void keep_outputs(const Case& c, std::vector<LaneResult>& lanes, Replay& out) {
                            const Segment& segment) {
     std::vector<Matrix> rows(c.is_given(stage) ? 1 : lanes.size());
     for (size_t i = 0; i < rows.size(); ++i) rows[i] = pick(lanes[i]).middleRows(segment.first, segment.rows);
-    return carry(std::move(rows));
+    return carry(std::move(rows), static_cast<int>(segment.before));
   };
   for (const Segment& segment : c.window.segments(c.evidence->history())) {
     if (c.window.part == Window::embed) {
@@ -126,7 +127,11 @@ void keep_outputs(const Case& c, std::vector<LaneResult>& lanes, Replay& out) {
                   segment);
     }
   }
-  out.states = c.states;
+  for (const auto& [key, state] : c.states) {
+    if (c.window.has(key.first) &&
+        !is_whole_cache(*c.evidence, key.first, c.evidence->schema.at({c.window.index, key.second})))
+      out.states[key] = state;
+  }
   for (const auto& [key, unused] : lanes[0].untraced) {
     std::vector<Matrix> values(lanes.size());
     for (size_t i = 0; i < lanes.size(); ++i) values[i] = std::move(lanes[i].untraced.at(key));
@@ -147,7 +152,7 @@ Replay replay(const Case& c, const ReplayOptions& options) {
   lanes.push_back(run_lane(c, options, 0, exact, chooser));
   Replay out;
   for (auto& [key, value] : lanes[0].computed) {
-    if (!options.only || options.only == key.second)
+    if (options.only ? options.only == key.second : !options.unchecked)
       out.checks.push_back(make_check(c, key, std::move(value)));
   }
   if (options.lanes == 0 && options.outputs) keep_outputs(c, lanes, out);

@@ -50,12 +50,16 @@ struct ReplayOptions {
   // If not 0, a layer without caches takes each step in pieces of this many tokens, so that edits see the
   // states in between.
   Index piece = 0;
-  bool outputs = false;  // Replay::outputs are wanted even without lanes
+  bool outputs = false;    // Replay::outputs are wanted even without lanes
+  bool unchecked = false;  // only the outputs and the states are wanted, and no checks
+  // The lanes leave out attention, whose variance is then the least that they would give: see
+  // attention_noise.h.
+  bool closed_attention = false;
   // For a replay without lanes: Replay::near_ties, so that it can settle near-ties between experts.
   const NearTies* near_ties = nullptr;
   const std::map<StateKey, Matrix>* directions = nullptr;  // one for each check, of its shape
   // The lanes stop early once this holds for every check. It is shown the least variance that the other
-  // lanes could leave, which is the one where they add nothing.
+  // lanes could leave, which is the one where they add nothing. The states that are not traced are then thin.
   std::function<bool(const Check&)> enough;
 };
 
@@ -63,6 +67,7 @@ struct ReplayOptions {
 struct Check {
   const StageInfo* stage = nullptr;
   int node = kEmpty;               // for a state
+  Index offset = 0;                // the position of its first row, in a cache that is appended to
   const Matrix* engine = nullptr;  // null only for untraced logits that chose a token
   Matrix exact;
   Matrix variance;
@@ -86,7 +91,7 @@ struct Replay {
   NearTies near_ties;
   // Only from a replay of every stage that asked for kLanes or more:
   std::vector<Residual> outputs;  // by span
-  States states;                  // of the window's own nodes
+  States states;                  // of the window's own nodes, but for the caches that the trace has whole
 };
 
 Replay replay(const Case& c, const ReplayOptions& options = {});

@@ -35,7 +35,7 @@ std::pair<Index, Index> copied_rows(const Case& c, const NodeRows& part) {
   if (stage.is_state() && node.kind == Node::copy) {
     kept = part.rows;
   } else if (stage.is_state() && stage.source) {
-    kept = std::max<Index>(0, part.rows - node.rows());
+    kept = std::max<Index>(0, part.rows - c.window.span_of(part.node).end());
   }
   return {from_parent ? 0 : kept, from_source ? part.rows : kept};
 }
@@ -109,8 +109,12 @@ bool is_truncated_cache(const Evidence& evidence, const NodeRows& part) {
   const Node& node = evidence.history()[part.node];
   return stage.kind == StageKind::cache && evidence.is_rollback(part.node) &&
          evidence.has(node.before, stage.id) &&
-         part.first >= first_judged_row(evidence, node.before, stage) &&  // older rows may have been anything
-         read_state(evidence, node.before, stage).middleRows(part.first, part.rows) == part.engine();
+         // Older rows may have been anything.
+         part.position() >= first_judged_row(evidence, node.before, stage) &&
+         (is_whole_cache(evidence, node.before, stage)
+              ? read_rows(evidence, node.before, stage, part.position(), part.rows)
+              : Matrix(read_state(evidence, node.before, stage).middleRows(part.position(), part.rows))) ==
+             part.engine();
 }
 
 Matrix NodeRows::z() const {
@@ -122,14 +126,9 @@ std::vector<NodeRows> split_by_node(const Case& c, const Check& check) {
   std::vector<NodeRows> parts;
   if (!check.engine) return parts;
   if (check.node != kEmpty) {
-    // A joined node has only its new rows, since the others are known to be unchanged.
-    Index first = first_judged_row(*c.evidence, check.node, *check.stage);
-    for (const Span& span : c.window.run_ending_in(check.node)) {
-      const Index end =
-          span.node == check.node ? check.exact.rows() : c.evidence->history()[span.node].length();
-      if (end > first) parts.push_back({check, span.node, first, end - first});
-      first = end;
-    }
+    if (check.offset > 0) return {{check, check.node, 0, check.exact.rows()}};
+    const Index first = first_judged_row(*c.evidence, check.node, *check.stage);
+    if (check.exact.rows() > first) parts.push_back({check, check.node, first, check.exact.rows() - first});
     return parts;
   }
   for (const auto& segment : c.window.segments(c.evidence->history())) {
@@ -149,6 +148,7 @@ std::vector<NodeRows> split_by_node(const Case& c, const Replay& replayed) {
 Comparison compare_noise(const Case& c, const NodeRows& part) {
   const Node& node = c.evidence->history()[part.node];
   Comparison result{part.node, node.step, node.seq, part.check.stage->id};
+  if (part.rows == 0) return result;  // a cache that is known to be as it was
   const auto engine = reference::elements(part.engine());
   const Index head = part.check.stage->head_width();
   const ZSums sums = sum_heads(engine, part.exact().data(), part.variance().data(), head);
@@ -174,7 +174,8 @@ void apply_exact_rules(const Case& c, const NodeRows& part, Comparison& result) 
 
   const auto misrouted = part.check.wrong_choices.lower_bound(part.first);
   if (misrouted != part.check.wrong_choices.end() && misrouted->first < part.first + part.rows) {
-    const Index position = c.evidence->history()[part.node].position + misrouted->first - part.first;
+    const Index position =
+        c.window.span_of(part.node).length(c.evidence->history()) - part.rows + misrouted->first - part.first;
     fail(result, Comparison::choice, fmt::format("at position {}, {}", position, misrouted->second));
   }
   if (const int lacking = lacking_rows(*c.evidence, part.node, stage); lacking > 0) {

@@ -12,6 +12,7 @@ struct NodeRows {
   int node;
   Index first, rows;
 
+  Index position() const { return check.offset + first; }  // of a cache's first row
   auto engine() const { return check.engine->middleRows(first, rows); }
   auto exact() const { return check.exact.middleRows(first, rows); }
   auto variance() const { return check.variance.middleRows(first, rows); }

@@ -22,13 +22,26 @@ using RowsByNode = std::vector<std::optional<RowRange>>;
 struct Selection {
   static Selection all(const Evidence& evidence);
 
-  RowsByNode rows;           // each range starts at a multiple of row_grain()
+  RowsByNode rows;           // cut only at multiples of row_grain()
   std::vector<bool> blocks;  // the embedding, each layer, and the head
 };
 
 // A prefill kernel works in chunks, whose noise is not that of their parts. So a step is cut only at
-// multiples of this many rows.
+// multiples of this many rows. A PyTorch reference takes each step whole.
 int row_grain(const Evidence& evidence);
+
+// The place of a tensor's block in Selection::blocks.
+int block_of(const Schema& schema, TensorId id);
+
+// What a block starts from: the residual stream, and then any other tensors of earlier blocks.
+std::vector<TensorId> inputs_of_block(const Schema& schema, int block);
+
+// Whether the trace has this cache with a row for each position, as the step's own tokens saw it. Its first
+// rows are then the cache as it was at any point of the step.
+bool is_whole_cache(const Evidence& evidence, int node, const StageInfo& stage);
+
+// Whether the steps after a node can start from the trace's state, without a replay of that node.
+bool can_start_from(const Evidence& evidence, int node, const StageInfo& state);
 
 // By block: the selected rows, and all others that make something which they start from and the trace lacks.
 std::vector<RowsByNode> rows_to_replay(const Evidence& evidence, const Selection& selection);

@@ -85,7 +85,8 @@ void place_sliding_caches(Case& c, const std::map<StateKey, Matrix>& stored) {
          each != stored.end() && each->first.first == span.node; ++each) {
       const Stage stage = each->first.second;
       Matrix rows = std::move(expected.at(each->first));
-      if (const auto parent = c.states.find({node.parent, stage}); parent != c.states.end())
+      if (const auto parent = c.states.find({node.parent, stage});
+          parent != c.states.end() && !c.caches.contains(parent->first))
         rows.topRows(node.position) = parent->second->in(0).topRows(node.position);
       caches.push_back({stage, each->second, std::move(rows),
                         first_judged_row(evidence, span.node, evidence.schema.at({c.window.index, stage}))});

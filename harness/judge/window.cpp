@@ -1,36 +1,36 @@
 #include "harness/judge/window.h"
 
+#include <algorithm>
 #include <numeric>
 #include <set>
-
-#include "harness/judge/appends.h"
 
 namespace firstdiff {
 namespace {
 
-// What a window may hold, unless one node alone has more. Each value is kept as the engine's, the exact one
+// What a window may hold, unless one span alone has more. Each value is kept as the engine's, the exact one
 // and a variance, in float64.
 constexpr int64_t kWindowValues = 5 << 20;
 constexpr int kUntracedStateWeight = 3;  // every lane keeps its own until the window ends
+// With fewer rows, decoding the weights would cost more than the products. More would save nothing.
+constexpr int kShortestPiece = 64, kLongestPiece = 512;
 
 // Cuts a list of spans wherever the taps or the arithmetic change, or a window is full.
 class Cutter {
  public:
   Cutter(const Evidence& evidence, int index) : evidence_(evidence), index_(index) {}
 
-  // `shared` is the part of `values` that a joined span has in common with the one before.
   void add(Window::Part part, Span span, const std::vector<Stage>& tapped, int64_t values,
-           int64_t shared = 0) {
+           bool lead_in = false) {
     const Phase phase = evidence_.phase(span.node);
     std::vector<Stage> last_only = tapped;
     std::erase_if(last_only, [&](Stage stage) {
       return evidence_.rows(span.node, {index_, stage}) >= span.rows;
     });
-    if (windows.empty() || values_ + values - shared > kWindowValues ||
+    const bool alone = part <= Window::layer && span.is_piece(evidence_.history());
+    if (windows.empty() || alone || values_ + values > kWindowValues || windows.back().lead_in != lead_in ||
         !fits(windows.back(), part, span, tapped, last_only)) {
-      windows.push_back({part, index_});
-      values_ = shared = 0;
-      span.joined = false;
+      windows.push_back({.part = part, .index = index_, .lead_in = lead_in});
+      values_ = 0;
     }
     Window& window = windows.back();
     if (span.rows > 0 && window.rows() == 0) {
@@ -39,7 +39,26 @@ class Cutter {
       window.last_only = std::move(last_only);
     }
     window.spans.push_back(span);
-    values_ += values - shared;
+    values_ += alone ? kWindowValues + 1 : values;
+  }
+
+  // A span of the embedding or of a layer.
+  void add(Span span, bool lead_in) {
+    const History& history = evidence_.history();
+    const Schema& schema = evidence_.schema;
+    std::vector<Stage> tapped;
+    int64_t values = 0;
+    for (const StageInfo& stage : index_ == kNoLayer ? schema.embedding() : schema.layer(index_)) {
+      const bool has = evidence_.has(span.node, stage.id);
+      if (!stage.is_state() && has &&
+          (span.ends_step(history) || evidence_.rows(span.node, stage.id) >= history[span.node].rows()))
+        tapped.push_back(stage.id.stage);
+      const int rows = stage.kind == StageKind::cache ? (span.appends ? span.rows : span.length(history))
+                       : stage.is_state()             ? stage.rows
+                                                      : span.rows;
+      values += stage.width() * rows * (stage.is_state() && !has ? kUntracedStateWeight : 1);
+    }
+    add(index_ == kNoLayer ? Window::embed : Window::layer, span, tapped, values, lead_in);
   }
 
   std::vector<Window> windows;
@@ -58,47 +77,20 @@ class Cutter {
   int64_t values_ = 0;
 };
 
-// `joined` is by node, or empty.
-std::vector<Window> cut_nodes(const Evidence& evidence, Window::Part part, int index,
-                              std::span<const StageInfo> stages, int first, int end,
-                              const std::vector<bool>& joined = {}) {
-  Cutter cutter(evidence, index);
-  for (int n = first; n < end; ++n) {
-    const Node& node = evidence.history()[n];
-    const Span span{n, 0, node.rows(), !joined.empty() && joined[n]};
-    std::vector<Stage> tapped;
-    int64_t values = 0, shared = 0;
-    for (const StageInfo& stage : stages) {
-      if (!stage.is_state() && evidence.has(n, stage.id)) tapped.push_back(stage.id.stage);
-      const int rows = stage.kind == StageKind::cache ? node.length()
-                       : stage.is_state()             ? stage.rows
-                                                      : node.rows();
-      const int64_t each =
-          stage.width() * (stage.is_state() && !evidence.has(n, stage.id) ? kUntracedStateWeight : 1);
-      values += each * rows;
-      if (span.joined && stage.is_state()) shared += each * node.position;
-    }
-    cutter.add(part, span, tapped, values, shared);
-  }
-  return std::move(cutter.windows);
-}
-
+// `read` takes a tensor, its first row and a count.
 Matrix rows_from(const Evidence& evidence, const Window& window, Stage stage,
-                 const std::function<Tensor(const TensorKey&)>& read) {
+                 const std::function<Tensor(const TensorKey&, Index, Index)>& read) {
   const TensorId id{window.index, stage};
-  const Index width = evidence.schema.at(id).width();
-  Matrix all(window.rows(), width);
+  Matrix all(window.rows(), evidence.schema.at(id).width());
   Index next = 0;
   for (const Span& span : window.spans) {
     if (span.rows == 0) continue;
-    const Tensor tensor = read(evidence.key(span.node, id));
-    const TensorView rows{tensor.dtype, {evidence.rows(span.node, id), width}, tensor.bytes};
     // The span's first row, among the tensor's. It is negative where only the last row is there.
-    const Index first = span.first - (evidence.history()[span.node].rows() - rows.rows());
+    const Index first = span.first - (evidence.history()[span.node].rows() - evidence.rows(span.node, id));
     const Index lacking = std::max<Index>(0, -first);
     all.middleRows(next, lacking).setZero();
-    decode(rows.dtype, rows.slice_rows(first + lacking, span.rows - lacking).bytes,
-           reference::elements(all.middleRows(next + lacking, span.rows - lacking)));
+    const Tensor rows = read(evidence.key(span.node, id), first + lacking, span.rows - lacking);
+    decode(rows.dtype, rows.bytes, reference::elements(all.middleRows(next + lacking, span.rows - lacking)));
     next += span.rows;
   }
   return all;
@@ -121,19 +113,22 @@ std::vector<Index> Window::last_rows() const {
   return all;
 }
 
-std::span<const Span> Window::run_ending_in(int node) const {
-  const auto end = std::ranges::upper_bound(spans, node, {}, &Span::node);
-  if (end != spans.end() && end->joined) return {};
-  auto first = end - 1;
-  while (first->joined) --first;
-  return {first, end};
+const Span& Window::span_of(int node) const {
+  return *std::ranges::lower_bound(spans, node, {}, &Span::node);
+}
+
+bool Window::is_long(const History& history) const {
+  return std::ranges::any_of(spans,
+                             [&](const Span& span) { return span.length(history) > reference::kLongCache; });
 }
 
 std::vector<reference::Segment> Window::segments(const History& history) const {
   std::vector<reference::Segment> all;
   Index first = 0;
   for (const Span& span : spans) {
-    all.push_back({span.node, first, span.rows, history[span.node].position + span.first, span.joined});
+    const Node& node = history[span.node];
+    all.push_back({span.node, first, span.rows, node.position + span.first, span.first,
+                   node.rows() - span.end(), span.appends});
     first += span.rows;
   }
   return all;
@@ -156,22 +151,49 @@ Matrix Window::run(const Evidence& evidence, reference::Pass& pass, const Matrix
   return model.embed(pass, tokens(evidence.history()));
 }
 
-std::vector<Window> embed_windows(const Evidence& evidence) {
-  return cut_nodes(evidence, Window::embed, kNoLayer, evidence.schema.embedding(), 0,
-                   evidence.history().size());
+// A power of two, so that the edges of an engine's own chunks are edges of pieces too.
+int piece_rows(const Evidence& evidence) {
+  std::map<int, int64_t> widths;  // by layer
+  for (const StageInfo& stage : evidence.schema.all()) {
+    if (!stage.is_state() && !stage.in_head) widths[stage.id.layer] += stage.width();
+  }
+  int rows = kLongestPiece;
+  for (const auto& [layer, width] : widths) {
+    while (rows > kShortestPiece && rows * width > kWindowValues) rows /= 2;
+  }
+  const int grain = row_grain(evidence);
+  return (rows + grain - 1) / grain * grain;
 }
 
-std::vector<Window> layer_windows(const Evidence& evidence, int layer, bool join) {
-  return cut_nodes(evidence, Window::layer, layer, evidence.schema.layer(layer), 0, evidence.history().size(),
-                   join ? only_appends(evidence, layer) : std::vector<bool>());
+std::vector<Window> block_windows(const Evidence& evidence, int block, const RowsByNode& replayed,
+                                  const RowsByNode& judged, const std::function<bool(const Span&)>& appends) {
+  const int piece = piece_rows(evidence);
+  Cutter cutter(evidence, block == 0 ? kNoLayer : block - 1);
+  for (int n = 0; n < evidence.history().size(); ++n) {
+    const std::optional<RowRange>&rows = replayed[n], &chosen = judged[n];
+    if (!rows) continue;
+    int first = rows->first;
+    do {
+      int end = std::min(rows->end, (first / piece + 1) * piece);
+      const bool is_judged = chosen && first >= chosen->first && (first < chosen->end || end == 0);
+      if (is_judged) end = std::min(end, chosen->end);
+      if (chosen && first < chosen->first) end = std::min(end, chosen->first);
+      Span span{n, first, end - first};
+      span.appends = appends && appends(span);
+      cutter.add(span, !is_judged);
+      first = end;
+    } while (first < rows->end);
+  }
+  return std::move(cutter.windows);
 }
 
-std::vector<Window> without_joins(const Evidence& evidence, const Window& window) {
-  return cut_nodes(evidence, Window::layer, window.index, evidence.schema.layer(window.index),
-                   window.spans.front().node, window.spans.back().node + 1);
+std::vector<Window> windows_like(const Evidence& evidence, const Window& like, std::span<const Span> spans) {
+  Cutter cutter(evidence, like.index);
+  for (const Span& span : spans) cutter.add({span.node, span.first, span.rows}, like.lead_in);
+  return std::move(cutter.windows);
 }
 
-std::vector<Window> head_windows(const Evidence& evidence, bool last_rows) {
+std::vector<Window> head_windows(const Evidence& evidence, bool last_rows, const RowsByNode* among) {
   std::set<std::pair<int, int>> choosing;
   for (const Choice& choice : evidence.history().choices()) choosing.emplace(choice.node, choice.row);
 
@@ -184,7 +206,8 @@ std::vector<Window> head_windows(const Evidence& evidence, bool last_rows) {
     const Node& node = evidence.history()[n];
     std::vector<std::pair<Stage, int>> traced;  // with how many of the last rows
     for (const StageInfo& stage : head) traced.emplace_back(stage.id.stage, evidence.rows(n, stage.id));
-    for (int row = 0; row < node.rows(); ++row) {
+    const RowRange chosen = among ? (*among)[n].value_or(RowRange()) : RowRange{0, node.rows()};
+    for (int row = chosen.first; row < chosen.end; ++row) {
       const int from_end = node.rows() - row;
       std::vector<Stage> tapped;
       for (const auto& [stage, rows] : traced) {
@@ -205,8 +228,7 @@ std::vector<Window> head_windows(const Evidence& evidence, bool last_rows) {
   for (Window& window : windows) {
     std::vector<Span> joined;
     for (const Span& span : window.spans) {
-      if (!joined.empty() && joined.back().node == span.node &&
-          joined.back().first + joined.back().rows == span.first) {
+      if (!joined.empty() && joined.back().node == span.node && joined.back().end() == span.first) {
         ++joined.back().rows;
       } else {
         joined.push_back(span);
@@ -219,21 +241,19 @@ std::vector<Window> head_windows(const Evidence& evidence, bool last_rows) {
 
 Matrix read_rows(const Evidence& evidence, const Window& window, Stage stage) {
   const auto reader = evidence.trace.reader();
-  return rows_from(evidence, window, stage, [&](const TensorKey& key) { return reader->read(key); });
+  const Index width = evidence.schema.at({window.index, stage}).width();
+  return rows_from(evidence, window, stage, [&](const TensorKey& key, Index first, Index count) {
+    return reader->read_rows(key, width, first, count);
+  });
 }
 
 Matrix read_size_of_terms(const Evidence& evidence, const Window& window, Stage stage) {
-  return rows_from(evidence, window, stage,
-                   [&](const TensorKey& key) { return evidence.trace.size_of_terms(key); });
-}
-
-std::vector<int> last_uses(const History& history) {
-  std::vector<int> last(history.size());
-  for (int n = 0; n < history.size(); ++n) {
-    last[n] = n;
-    if (history[n].parent != kEmpty) last[history[n].parent] = n;
-  }
-  return last;
+  const Index width = evidence.schema.at({window.index, stage}).width();
+  return rows_from(evidence, window, stage, [&](const TensorKey& key, Index first, Index count) {
+    const Tensor all = evidence.trace.size_of_terms(key);
+    const TensorView rows{all.dtype, {element_count(all.shape) / width, width}, all.bytes};
+    return Tensor::copy_of(rows.slice_rows(first, count));
+  });
 }
 
 }  // namespace firstdiff

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "harness/judge/evidence.h"
+#include "harness/judge/selection.h"
 #include "reference/pass.h"
 
 namespace firstdiff {
@@ -12,12 +12,17 @@ namespace firstdiff {
 using reference::Index;
 using reference::Matrix;
 
-// Rows of one node. Only the head's windows take part of a node.
+// Rows of one node. A long step is taken in pieces, each in a window of its own.
 struct Span {
   int node = 0;
   int first = 0;
   int rows = 0;
-  bool joined = false;  // see Segment
+  bool appends = false;  // see Segment
+
+  int end() const { return first + rows; }
+  bool ends_step(const History& history) const { return end() == history[node].rows(); }
+  bool is_piece(const History& history) const { return rows < history[node].rows(); }
+  int length(const History& history) const { return history[node].position + end(); }  // of the sequence
 };
 
 struct Window {
@@ -30,35 +35,43 @@ struct Window {
   std::vector<Span> spans;
   std::vector<Stage> last_only;  // those of `tapped` that have only the last row of each span
 
+  bool lead_in = false;  // it is not judged, but others start from it
+
   Index rows() const;
+  bool has(int node) const { return std::ranges::binary_search(spans, node, {}, &Span::node); }
+  const Span& span_of(int node) const;
+  bool is_long(const History& history) const;  // its attention goes in tiles
+  int block(const Schema& schema) const {      // see Selection
+    return part == embed ? 0 : 1 + (part == layer ? index : schema.layers());
+  }
   bool has_last_only(Stage stage) const { return std::ranges::count(last_only, stage) > 0; }
   std::vector<Index> last_rows() const;  // of each span that has any
   // The layer whose output the window starts from; kNoLayer if there is none.
   int layer_before(const Schema& schema) const {
     return part == embed ? kNoLayer : (part == layer ? index : schema.layers()) - 1;
   }
-  // The spans whose caches end in that of this node: it, and the run that it is joined to. Empty if the run
-  // goes on.
-  std::span<const Span> run_ending_in(int node) const;
   std::vector<reference::Segment> segments(const History& history) const;  // a segment's id is its node
   Tokens tokens(const History& history) const;                             // one for each row
   // Evaluates the window's part of the model on the residual stream.
   Matrix run(const Evidence& evidence, reference::Pass& pass, const Matrix& h) const;
 };
 
-std::vector<Window> embed_windows(const Evidence& evidence);
-std::vector<Window> layer_windows(const Evidence& evidence, int layer, bool join = false);
-std::vector<Window> without_joins(const Evidence& evidence, const Window& window);
+// The most rows of one step that a layer's window takes.
+int piece_rows(const Evidence& evidence);
+
+// For the embedding or a layer. Windows with rows that are replayed but not judged are lead-ins.
+std::vector<Window> block_windows(const Evidence& evidence, int block, const RowsByNode& replayed,
+                                  const RowsByNode& judged,
+                                  const std::function<bool(const Span&)>& appends = {});
+// Windows for these spans, in the block of `like`.
+std::vector<Window> windows_like(const Evidence& evidence, const Window& like, std::span<const Span> spans);
 // The rows whose final norm or logits are traced or chose a token, and the last of each eval if asked.
-std::vector<Window> head_windows(const Evidence& evidence, bool last_rows);
+std::vector<Window> head_windows(const Evidence& evidence, bool last_rows, const RowsByNode* among = nullptr);
 
 // The engine's rows of a tapped activation, with zeros for those that the trace lacks. Any thread may call
 // it.
 Matrix read_rows(const Evidence& evidence, const Window& window, Stage stage);
 // The same rows of Trace::size_of_terms.
 Matrix read_size_of_terms(const Evidence& evidence, const Window& window, Stage stage);
-
-// For each node, the last node that starts from it, or itself. After that its state is not needed.
-std::vector<int> last_uses(const History& history);
 
 }  // namespace firstdiff

@@ -106,20 +106,29 @@ Matrix attend(Pass& pass, const Attention& m, const Heads& h) {
   if (!m.sinks.empty() && !pass.departs({Stage::attn, "the sinks are left out"}, Departure::term))
     sinks = pass.parameters({Stage::attn, "the sinks"}, m.sinks);
 
-  Matrix y(h.q.rows(), map.heads * dv);
+  Matrix y = Matrix::Zero(h.q.rows(), map.heads * dv);
   for (const Segment& s : pass.segments()) {
     const Block keys = pass.extend_cache(Stage::k_cache, s, h.k);
     const Block values = pass.extend_cache(Stage::v_cache, s, h.v);
-    if (s.rows == 0) continue;
+    if (s.rows == 0 || pass.rounding().skips_attention()) continue;
     const Mask mask = pass.causal_mask(Stage::attn, s, m.window, m.chunked);
+    const std::vector<Tile> tiles = tiles_of(mask, d);
     for (int n = 0; n < map.heads; ++n) {
       const Index g = map.source(n);
       const Scoring scoring{m.scale, m.softcap, m.growth,
                             sinks.size() > 0 ? std::optional(sinks(0, n)) : std::nullopt};
-      const Matrix weights = attention_weights(
-          pass, mask, scoring,
-          pass.dot_transposed(Stage::attn, h.q.block(s.first, n * d, s.rows, d), keys.middleCols(g * d, d)));
-      y.block(s.first, n * dv, s.rows, dv) = pass.dot(Stage::attn, weights, values.middleCols(g * dv, dv));
+      for (const Tile& tile : tiles) {
+        const Index row = s.first + tile.token;
+        const Block q = h.q.block(row, n * d, tile.tokens, d),
+                    k = keys.block(tile.position, g * d, tile.positions, d),
+                    v = values.block(tile.position, g * dv, tile.positions, dv);
+        const Matrix scores =
+            attention_scores(pass, mask, tile, scoring, pass.dot_transposed(Stage::attn, q, k));
+        const Matrix weights = attention_weights(pass, mask, tile, scoring, scores);
+        auto result = y.block(row, n * dv, tile.tokens, dv);
+        result = pass.dot(Stage::attn, weights, v);
+        pass.rounding().attended({row, n * dv, q, k, v, scores, weights, result, m.scale, m.softcap});
+      }
     }
   }
   return pass.value(Stage::attn, y);

@@ -91,7 +91,9 @@ Matrix scan(Pass& pass, const GatedDeltaNet& m, const Matrix& q, const Matrix& k
                                beta.block(t, n, rows, 1),
                                decay.block(t, n * rates, rows, rates),
                                S};
-        const auto error = s.rows > 1 ? pass.rounding().solved_at_once(Stage::scan, chunk) : std::nullopt;
+        const auto error = s.step_end() - s.step_start() > 1
+                               ? pass.rounding().solved_at_once(Stage::scan, chunk)
+                               : std::nullopt;
         y.block(t, n * dv, rows, dv) = advance(S, chunk);
         if (error) {
           y.block(t, n * dv, rows, dv) += error->output;

@@ -84,7 +84,8 @@ Matrix forward(Pass& pass, const LatentAttention& m, const Matrix& x, Stage out)
   std::vector<Matrix> latents;  // by segment
   for (const Segment& s : pass.segments()) {
     const Block cached = pass.extend_cache(Stage::latent_cache, s, latent);
-    latents.emplace_back(cached.topRows(s.rows > 0 ? cached.rows() : 0));
+    latents.emplace_back(
+        cached.topRows(s.rows > 0 && !pass.rounding().skips_attention() ? cached.rows() : 0));
     latent.middleRows(s.first, s.rows) = cached.bottomRows(s.rows);
     shared.middleRows(s.first, s.rows) = pass.extend_cache(Stage::rope_cache, s, shared).bottomRows(s.rows);
   }
@@ -95,27 +96,36 @@ Matrix forward(Pass& pass, const LatentAttention& m, const Matrix& x, Stage out)
   if (pass.departs({Stage::attn, "the scores lack their rotary part"}, Departure::term)) {
     for (Index n = 0; n < m.heads; ++n) q.middleCols(n * d + dn, d - dn).setZero();
   }
-  Matrix y(x.rows(), m.heads * dv);
+  Matrix y = Matrix::Zero(x.rows(), m.heads * dv);
+  const Scoring scoring{.scale = m.scale, .growth = m.growth};
   for (size_t i = 0; i < latents.size(); ++i) {
     const Segment& s = pass.segments()[i];
     const Block keys = pass.extend_cache(Stage::k_cache, s, k);
     const Block values = pass.extend_cache(Stage::v_cache, s, v);
-    if (s.rows == 0) continue;
+    if (latents[i].rows() == 0) continue;
     const Mask mask = pass.causal_mask(Stage::attn, s);
-    const Matrix& c = latents[i];
+    const std::vector<Tile> tiles = tiles_of(mask, d);
     for (Index n = 0; n < m.heads; ++n) {
       const Matrix w_k = head_of(pass, m.k, n, dn), w_v = head_of(pass, m.v, n, dv);
-      const auto query = q.block(s.first, n * d, s.rows, d);
-      Matrix products = pass.dot_transposed(Stage::attn, query, keys.middleCols(n * d, d));
-      products +=
-          pass.dot_transposed(Stage::attn,
-                              stored_product(pass, fed_to(pass, Stage::k_proj, query.leftCols(dn)), w_k), c) -
-          times_transposed(times(query.leftCols(dn), w_k), c);
-      const Matrix p =
-          attention_weights(pass, mask, {.scale = m.scale, .growth = m.growth}, std::move(products));
-      auto result = y.block(s.first, n * dv, s.rows, dv);
-      result = pass.dot(Stage::attn, p, values.middleCols(n * dv, dv));
-      result += times_transposed(fed_to(pass, Stage::v_proj, stored_product(pass, p, c)) - times(p, c), w_v);
+      for (const Tile& tile : tiles) {
+        const Index row = s.first + tile.token;
+        const Block query = q.block(row, n * d, tile.tokens, d),
+                    key = keys.block(tile.position, n * d, tile.positions, d),
+                    value = values.block(tile.position, n * dv, tile.positions, dv),
+                    c = latents[i].middleRows(tile.position, tile.positions);
+        Matrix products = pass.dot_transposed(Stage::attn, query, key);
+        products +=
+            pass.dot_transposed(
+                Stage::attn, stored_product(pass, fed_to(pass, Stage::k_proj, query.leftCols(dn)), w_k), c) -
+            times_transposed(times(query.leftCols(dn), w_k), c);
+        const Matrix scores = attention_scores(pass, mask, tile, scoring, std::move(products));
+        const Matrix p = attention_weights(pass, mask, tile, scoring, scores);
+        auto result = y.block(row, n * dv, tile.tokens, dv);
+        result = pass.dot(Stage::attn, p, value);
+        result +=
+            times_transposed(fed_to(pass, Stage::v_proj, stored_product(pass, p, c)) - times(p, c), w_v);
+        pass.rounding().attended({row, n * dv, query, key, value, scores, p, result, m.scale, 0});
+      }
     }
   }
   return pass.linear(out, m.out, pass.value(Stage::attn, y));

@@ -1,6 +1,9 @@
 #include "reference/ops/steps.h"
 
+#include <algorithm>
 #include <cmath>
+
+#include "core/interrupt.h"
 
 namespace firstdiff::reference {
 namespace {
@@ -31,25 +34,53 @@ double rounded_sink(Pass& pass, double sink, const Block& scores) {
 
 }  // namespace
 
-Matrix attention_weights(Pass& pass, const Mask& mask, const Scoring& scoring, Matrix products) {
-  pass.rounding().stored(kScores, elements(products));
-  Matrix scores = pass.value(kScores, products * pass.constant(kScores, scoring.scale));
-  if (scoring.growth.rate != 0) scores = grown(pass, scoring.growth, mask.segment.position, scores);
-  if (scoring.softcap > 0) {
-    const bool early =
-        pass.departs({Stage::attn, "the softcap is applied before the scale"}, Departure::order);
-    scores = pass.softcap({Stage::attn, "the capped scores"}, scoring.softcap * (early ? scoring.scale : 1),
-                          scores);
+std::vector<Tile> tiles_of(const Mask& mask, Index head_size) {
+  const Index rows = mask.segment.rows;
+  if (mask.length <= kLongCache) return {{0, rows, 0, mask.length}};
+  // The scores should stay in the processor's cache, but wide keys need more tokens to be worth loading.
+  constexpr Index kScoresAtOnce = 1 << 17;
+  const Index each = std::max(std::clamp<Index>(head_size / 2, 16, 64), kScoresAtOnce / mask.length);
+  std::vector<Tile> tiles;
+  for (Index t = 0; t < rows; t += each) {
+    const Index count = std::min(each, rows - t);
+    // A hypothesis may need the scores of the step's later tokens, and is tried only on whole caches.
+    const Index end =
+        mask.segment.appends ? std::ranges::max(std::span(mask.end).subspan(t, count)) : mask.length;
+    const Index first = std::min(std::ranges::min(std::span(mask.begin).subspan(t, count)), end - 1);
+    tiles.push_back({t, count, first, end - first});
   }
+  return tiles;
+}
 
-  Matrix weights = Matrix::Zero(scores.rows(), scores.cols());
+Matrix attention_scores(Pass& pass, const Mask& mask, const Tile& tile, const Scoring& scoring,
+                        Matrix products) {
+  poll_interrupt();
+  pass.rounding().stored(kScores, elements(products));
+  products *= pass.constant(kScores, scoring.scale);
+  Matrix scores = pass.value(kScores, products);
+  if (scoring.growth.rate != 0)
+    scores = grown(pass, scoring.growth, mask.segment.position + tile.token, scores);
+  if (scoring.softcap == 0) return scores;
+  const bool early = pass.departs({Stage::attn, "the softcap is applied before the scale"}, Departure::order);
+  return pass.softcap({Stage::attn, "the capped scores"}, scoring.softcap * (early ? scoring.scale : 1),
+                      scores);
+}
+
+Matrix attention_weights(Pass& pass, const Mask& mask, const Tile& tile, const Scoring& scoring,
+                         const Matrix& scores) {
+  Matrix weights(scores.rows(), scores.cols());
+  Eigen::RowVectorXd buffer(scores.cols() + mask.padding + 1);
   for (Index t = 0; t < scores.rows(); ++t) {
-    const Index seen = mask.end[t] - mask.begin[t];
-    Eigen::RowVectorXd p = Eigen::RowVectorXd::Zero(seen + mask.padding + (scoring.sink ? 1 : 0));
-    p.head(seen) = scores.row(t).segment(mask.begin[t], seen);
+    const Index first = mask.begin[tile.token + t] - tile.position,
+                seen = mask.end[tile.token + t] - mask.begin[tile.token + t];
+    auto p = buffer.head(seen + mask.padding + (scoring.sink ? 1 : 0));
+    p.head(seen) = scores.row(t).segment(first, seen);
+    p.segment(seen, mask.padding).setZero();
     if (scoring.sink) p[p.size() - 1] = rounded_sink(pass, *scoring.sink, p.head(seen));
     pass.softmax(kScores, elements(p));
-    weights.row(t).segment(mask.begin[t], seen) = p.head(seen);
+    weights.row(t).head(first).setZero();
+    weights.row(t).segment(first, seen) = p.head(seen);
+    weights.row(t).tail(scores.cols() - first - seen).setZero();
   }
   return pass.value({Stage::attn, "the softmax weights"}, weights);
 }

@@ -12,8 +12,20 @@ struct Scoring {
   std::optional<double> sink;
 };
 
-// softmax(scale · products) over what the mask shows, on the way to `attn`. Both are [token, position].
-Matrix attention_weights(Pass& pass, const Mask& mask, const Scoring& scoring, Matrix products);
+// Some of a segment's tokens, and the positions that they see.
+struct Tile {
+  Index token, tokens, position, positions;
+};
+
+// A short cache has one tile. In a long one, a whole matrix of scores would not fit in memory.
+std::vector<Tile> tiles_of(const Mask& mask, Index head_size);
+
+// scale · products, and then its softmax over what the mask shows. Both are on the way to `attn`, and are
+// the tile's [token, position].
+Matrix attention_scores(Pass& pass, const Mask& mask, const Tile& tile, const Scoring& scoring,
+                        Matrix products);
+Matrix attention_weights(Pass& pass, const Mask& mask, const Tile& tile, const Scoring& scoring,
+                         const Matrix& scores);
 
 // conv and conv_state, over `width` channels of `source`
 void describe_convolution(Tensors& t, Stage source, const Convolution& conv, int width);

@@ -115,8 +115,13 @@ TEST(Shortcuts, JoiningStepsThatAppendMissesNoChangeToACache) {
       const Builtin builtin(model);
       const Evidence evidence(builtin, *trace);
       EXPECT_EQ(outcomes(judge(evidence)), outcomes(whole)) << spoil.first_step << " to " << spoil.last_step;
-      EXPECT_THAT(only_appends(evidence, 0),
-                  testing::ElementsAre(0, 1, 1, 1, 1, 1, 1, 1, 0, 0, 1, 0, 0, 1, 1));
+      const RowsByNode all = Selection::all(evidence).rows;
+      const Appends appends(evidence, 0, all);
+      std::vector<int> whole_caches;  // the prompt, and what the restore left
+      for (int n = 0; n < evidence.history().size(); ++n) {
+        if (!appends.allows({n, 0, evidence.history()[n].rows()})) whole_caches.push_back(n);
+      }
+      EXPECT_THAT(whole_caches, testing::ElementsAre(0, 11));
     }
   }
 }
