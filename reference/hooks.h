@@ -84,6 +84,9 @@ class Taps {
   virtual void branch(int /*column*/, const Matrix& /*result, for the rows that evaluate it*/) {}
   virtual void choose(Contest&) {}
 
+  // False if nothing looks at the stage's own value, since `tap` or `store` will replace it with the
+  // engine's. An operation may then hand over zeros. Without a segment, it is asked of all.
+  virtual bool needs(Stage, const Segment* = nullptr) const { return true; }
   // A lazy reference computes and taps only the stages that are wanted, and the last of its block.
   virtual bool wants(Stage) const { return true; }
   // If set, nothing else need be computed, and `tap` replaces any other stage that is wanted.
@@ -155,6 +158,10 @@ class Rounding {
   virtual Matrix inverse(Site, const Block& unit_lower) { return inverse_of_unit_lower(unit_lower); }
   virtual Matrix dot(Site, const Block& a, const Block& b) { return times(a, b); }
   virtual Matrix dot_transposed(Site, const Block& a, const Block& b) { return times_transposed(a, b); }
+  // S ← diag(w) S + kᵀv for one head of a recurrent state, and then q S unless q is empty. Each is one row,
+  // of the token that is `row` among those of the pass.
+  virtual Matrix update(std::span<double> S, Index row, const Block& w, const Block& k, const Block& v,
+                        const Block& q);
   virtual void positive_sum(Site, double& /*total*/, std::span<const double> /*terms*/) {}
   virtual void attended(const Attended&) {}
   virtual bool skips_attention() const { return false; }  // since a tap replaces it, or nothing needs it

@@ -33,6 +33,10 @@ Matrix rotate(Rounding& rounding, Site site, Rotation rotation, Matrix x) {
   return rotation.apply(x, cos, sin);
 }
 
+Matrix Rounding::update(std::span<double>, Index, const Block&, const Block&, const Block&, const Block&) {
+  throw std::logic_error("unused");
+}
+
 Matrix Pass::finish(Site site, const Matrix& input, Matrix value) {
   edit(site, Result{value, input});
   rounding_.stored(site, by_token(value));

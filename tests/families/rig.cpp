@@ -24,6 +24,7 @@ struct Hooks : reference::Rounding, reference::Edits {
   void carried(Stage, Values x) override { round_to(DType::f32, x); }
 
   void edit(Site site, Subject subject) override {
+    if (how.edit) how.edit(site, subject);
     Departure** departure = std::get_if<Departure*>(&subject);
     if (!departure) return;
     constexpr std::array kCauses{"update_order", "activation",   "term_dropped",
@@ -42,7 +43,9 @@ MemoryTrace record_with(const Model& model, Hooks& hooks) {
                        return reference::make_engine(model, true, &hooks, &hooks);
                      }});
   MemoryTrace trace;
-  record(launcher, model, select_scenarios(hooks.how.scenario, model, {.seed = hooks.how.seed}).at(0), trace);
+  Scenario scenario = select_scenarios(hooks.how.scenario, model, {.seed = hooks.how.seed}).at(0);
+  if (!hooks.how.steps.empty()) scenario.steps = hooks.how.steps;
+  record(launcher, model, scenario, trace);
   trace.mutable_header().precision = Precision::of(hooks.how.precision);
   return trace;
 }

@@ -15,6 +15,8 @@ struct Simulated {
   std::string scenario = "basic";
   std::string departure;  // the text of one to take, in every layer
   uint64_t seed = 0;
+  std::vector<Op> steps;  // in place of the scenario
+  std::function<void(reference::Site, reference::Edits::Subject)> edit;
 };
 
 MemoryTrace simulate(const Model& model, const Simulated& how = {});
