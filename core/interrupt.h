@@ -1,6 +1,8 @@
 // Lets the caller stop a long job, as on Ctrl-C, with every temporary file and worker cleaned up.
 #pragma once
 
+#include <atomic>
+#include <exception>
 #include <functional>
 #include <string>
 
@@ -20,7 +22,28 @@ class InterruptScope {
   std::function<void()> outer_;
 };
 
-// Called for each window that the judge replays, and at least every 50 ms while a worker is awaited.
+// Throws if the job is to stop. Any thread of a parallel_for may call it, and it takes tens of nanoseconds.
+// No work should go on for a tenth of a second without it; each item of a parallel_for counts as a call.
 void poll_interrupt();
+
+// Only the job's own thread can make the checks, as Python's needs the main thread. While this lives, it
+// keeps what poll_interrupt throws on that thread, for the job's other threads to see.
+class SharedStop {
+ public:
+  SharedStop();
+  SharedStop(const SharedStop&) = delete;
+  SharedStop& operator=(const SharedStop&) = delete;
+  ~SharedStop();
+
+  bool has_come() const { return has_come_; }
+  void check() const;  // throws that again, if it has come
+
+ private:
+  friend void poll_interrupt();
+
+  SharedStop* outer_;
+  std::atomic<bool> has_come_ = false;
+  std::exception_ptr thrown_;
+};
 
 }  // namespace firstdiff

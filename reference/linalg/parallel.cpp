@@ -9,20 +9,25 @@
 #include <cstdlib>
 #include <exception>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <tuple>
 #include <utility>
 #include <vector>
 
+#include "core/interrupt.h"
 #include "core/platform/machine.h"
 
 namespace firstdiff::reference {
 namespace {
 
+constexpr std::chrono::milliseconds kWaitBetweenPolls(20);
+
 struct Loop {
   const std::function<void(int64_t)>& body;
   int64_t count;
-  int depth;  // among the loops that it is inside
+  int depth;               // among the loops that it is inside
+  const SharedStop& stop;  // of the outermost
   int64_t begun = 0, ended = 0;
   int64_t first_thrower = count;
   std::exception_ptr thrown;
@@ -31,6 +36,7 @@ struct Loop {
 class Team;
 thread_local Team* own_team = nullptr;
 thread_local int own_depth = 0;
+thread_local const SharedStop* own_stop = nullptr;  // null outside any item
 
 class Team {
  public:
@@ -68,6 +74,7 @@ class Team {
 
   void serve() {
     own_team = this;
+    const InterruptScope following([] { own_stop->check(); });
     std::unique_lock lock(mutex_);
     help(0, lock, [&] { return dismissed_; });
   }
@@ -78,17 +85,24 @@ class Team {
   }
 
   void run_item(Loop& loop, std::unique_lock<std::mutex>& lock) {
+    if (loop.stop.has_come()) {  // This item is the last to be handed out, and its poll will throw.
+      loop.ended += loop.count - 1 - loop.begun;
+      loop.begun = loop.count - 1;
+    }
     const int64_t item = loop.begun++;
     if (loop.begun == loop.count) std::erase(open_, &loop);
     lock.unlock();
-    const int outer = std::exchange(own_depth, loop.depth);
+    const int outer_depth = std::exchange(own_depth, loop.depth);
+    const SharedStop* outer_stop = std::exchange(own_stop, &loop.stop);
     std::exception_ptr thrown;
     try {
+      poll_interrupt();
       loop.body(item);
     } catch (...) {
       thrown = std::current_exception();
     }
-    own_depth = outer;
+    own_depth = outer_depth;
+    own_stop = outer_stop;
     lock.lock();
     if (thrown && item < loop.first_thrower)
       std::tie(loop.first_thrower, loop.thrown) = std::pair(item, thrown);
@@ -118,9 +132,18 @@ class Team {
     lock.unlock();
     while (news_ == seen && std::chrono::steady_clock::now() < until) std::this_thread::yield();
     lock.lock();
-    changed_.wait(lock, [&] { return news_ != seen; });
+    const auto has_news = [&] { return news_ != seen; };
+    if (std::this_thread::get_id() != owner_) return changed_.wait(lock, has_news);
+    if (changed_.wait_for(lock, kWaitBetweenPolls, has_news)) return;
+    lock.unlock();
+    try {
+      poll_interrupt();
+    } catch (...) {  // The loop's SharedStop has it, and parallel_for throws it once the items have ended.
+    }
+    lock.lock();
   }
 
+  const std::thread::id owner_ = std::this_thread::get_id();  // It polls for the others, even while it waits.
   std::mutex mutex_;
   std::condition_variable changed_;
   std::atomic<uint64_t> news_ = 0;
@@ -133,14 +156,17 @@ class Team {
 }  // namespace
 
 void parallel_for(int64_t count, const std::function<void(int64_t)>& body) {
+  poll_interrupt();
   if (count == 1) body(0);
   if (count <= 1) return;
-  Loop loop{body, count, own_depth + 1};
+  std::optional<SharedStop> outermost;
+  Loop loop{body, count, own_depth + 1, own_stop ? *own_stop : outermost.emplace()};
   if (own_team) {
     own_team->run(loop);
   } else {
     Team(default_threads()).run(loop);
   }
+  loop.stop.check();
   if (loop.thrown) std::rethrow_exception(loop.thrown);
 }
 

@@ -6,7 +6,8 @@
 namespace firstdiff::reference {
 
 // Calls body(0) to body(count - 1) on whichever threads are free, also from inside another such loop. If any
-// throw, the first of their exceptions is thrown when all have ended.
+// throw, the first of their exceptions is thrown when all have ended. Once poll_interrupt has thrown on the
+// job's own thread, no item begins, it throws on every thread, and the loop throws the same.
 void parallel_for(int64_t count, const std::function<void(int64_t)>& body);
 
 // The number that OMP_NUM_THREADS starts with, as for other numerical programs, or else one for each core
