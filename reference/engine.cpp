@@ -14,6 +14,13 @@ struct Sequence {
   std::map<TensorId, Matrix> states;
 };
 
+// The matrix itself, and no copy: a long step's tensors and caches are most of the engine's memory.
+TensorView view_of(const Matrix& value, const StageInfo& stage) {
+  Shape shape = stage.row;
+  shape.insert(shape.begin(), value.rows());
+  return {DType::f64, shape, std::as_bytes(elements(value))};
+}
+
 class SequenceTaps : public Taps {
  public:
   SequenceTaps(const Schema& table, Sequence& sequence, int seq, Sink* sink, bool all)
@@ -23,15 +30,19 @@ class SequenceTaps : public Taps {
 
   bool tap(Stage stage, Matrix& value) override {
     if (table_.at({layer, stage}).read_later) kept_[{layer, stage}] = value;
-    if (sink_ && (all_ || stage == Stage::logits)) {
-      sink_->tensor(seq_, {layer, stage}, to_tensor(value, table_.at({layer, stage}).row).view());
-    }
+    if (sink_ && (all_ || stage == Stage::logits))
+      sink_->tensor(seq_, {layer, stage}, view_of(value, table_.at({layer, stage})));
     return false;
   }
   Matrix earlier(TensorId id) override { return kept_.at(id); }
-  Matrix load(Stage state, const Segment&) override { return sequence_.states[{layer, state}]; }
+  Matrix load(Stage state, const Segment&) override { return std::move(sequence_.states[{layer, state}]); }
   bool store(Stage state, const Segment&, Matrix& value) override {
-    sequence_.states[{layer, state}] = value;
+    Matrix& kept = sequence_.states[{layer, state}];
+    if (table_.at({layer, state}).kind == StageKind::cache) {
+      kept = value;
+    } else {
+      kept = std::move(value);
+    }
     return false;
   }
 
@@ -83,7 +94,7 @@ class ReferenceEngine : public Engine {
 
   void states(int seq, Sink& sink) override {
     for (const auto& [id, value] : sequences_[seq].states)
-      sink.tensor(seq, id, to_tensor(value, table_.at(id).row).view());
+      sink.tensor(seq, id, view_of(value, table_.at(id)));
   }
 
  private:

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <climits>
+#include <mutex>
 
 #include "core/error.h"
 #include "core/fingerprint.h"
-#include "core/interrupt.h"
 #include "harness/compare/name_diff.h"
 #include "harness/report/wording.h"
 #include "harness/result/moment.h"
@@ -17,7 +17,7 @@
 namespace firstdiff {
 namespace {
 
-constexpr size_t kNamesAtOnce = 128;  // an interrupt is seen between batches
+constexpr size_t kNamesAtOnce = 128;  // Their results are held until all have ended.
 
 // A name that no schema explains is an activation if it always has a row for each token.
 StageKind kind_from_shapes(const Side& a, const Side& b, TensorId id) {
@@ -168,12 +168,18 @@ class Differ {
   void compare_names(std::vector<StageInfo> names) {
     std::erase_if(names,
                   [&](const StageInfo& s) { return !a_.shapes.contains(s.id) || !b_.shapes.contains(s.id); });
+    std::mutex mutex;
+    size_t begun = 0;
     for (size_t first = 0; first < names.size(); first += kNamesAtOnce) {
       std::vector<NameDiff> batch(std::min(kNamesAtOnce, names.size() - first));
-      poll_interrupt();
       // The logits come last and take longest.
       reference::parallel_for(std::ssize(batch), [&](int64_t from_end) {
         const size_t i = batch.size() - 1 - from_end;
+        if (options_.progress) {
+          const std::lock_guard lock(mutex);
+          options_.progress(fmt::format("comparing {}, name {} of {}", name_of(names[first + i].id), ++begun,
+                                        names.size()));
+        }
         batch[i] = NameDiff::of(a_, b_, alignment_, names[first + i], options_);
       });
       for (size_t i = 0; i < batch.size(); ++i) add(names[first + i], batch[i]);

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "core/interrupt.h"
 #include "harness/compare/tally.h"
 #include "harness/result/report.h"
 #include "harness/trace/dump_mapping.h"
@@ -13,6 +14,7 @@ struct DiffOptions {
   Bound bound;
   bool details = false;            // for a page, at the price of reading some tensors twice
   const Schema* schema = nullptr;  // of the model, if it is given
+  Progress progress;               // is called on any thread, by one at a time
 };
 
 // Opens two traces side by side. The model may be empty, as for start_opening.

@@ -8,6 +8,26 @@ struct Notable {
   int64_t worst_row;
 };
 
+// The caches are compared a row at a time, and a value for each row then says whether it differs.
+CacheRows rows_written(const Side& side, int n, TensorId id, int64_t width) {
+  const Node& node = side.history[n];
+  const auto ours = side.trace.reader(), parents = side.trace.reader();
+  std::vector<double> differs(element_count(*side.shapes.at(id)[n]) / width), before;
+  for (int64_t first = 0; first < std::ssize(differs);) {
+    const TensorView rows = ours->view_rows(side.key(n, id), width, first, std::ssize(differs) - first);
+    const std::vector<double> after = rows.values();
+    before.resize(after.size());
+    if (node.parent != kEmpty)
+      before = parents->read_rows(side.key(node.parent, id), width, first, rows.rows()).view().values();
+    for (int64_t at = 0; at < std::ssize(after); at += width) {
+      const CacheRows one = cache_rows({&before[at], static_cast<size_t>(width)},
+                                       {&after[at], static_cast<size_t>(width)}, width, {});
+      differs[first++] = one.written.empty() ? 0 : 1;
+    }
+  }
+  return cache_rows({}, differs, 1, {node.position, node.length()});
+}
+
 Detail detail_of(const Side& a, const Side& b, const Alignment& alignment, const StageInfo& stage,
                  const Notable& notable, Bound bound) {
   const int n = notable.tensor.moment;
@@ -15,12 +35,9 @@ Detail detail_of(const Side& a, const Side& b, const Alignment& alignment, const
   PairedTensor pair(a, b, alignment, stage);
   Detail detail = detail_around(pair, n, stage.kind, notable.worst_row, bound);
   const Node& node = b.history[n];
-  const auto cache = [&, reader = b.trace.reader()](int at) {
-    return at == kEmpty ? std::vector<double>() : reader->read(b.key(at, id)).view().values();
-  };
   if (stage.kind == StageKind::cache && stage.reach == 0 && node.kind == Node::eval &&
       (node.parent == kEmpty || b.shapes.at(id)[node.parent]))
-    detail.cache = cache_rows(cache(node.parent), cache(n), detail.width, {node.position, node.length()});
+    detail.cache = rows_written(b, n, id, detail.width);
   return detail;
 }
 
@@ -36,8 +53,8 @@ NameDiff NameDiff::of(const Side& a, const Side& b, const Alignment& alignment, 
     DiffTally tally;
     try {
       const auto add = [&](const RowPair& row) {
-        tally.add(row, options.bound);
-        if (id.stage == Stage::logits) out.shifts.emplace_back(n, logit_shift(row));
+        const bool same = tally.add(row, options.bound);
+        if (id.stage == Stage::logits) out.shifts.emplace_back(n, same ? LogitShift() : logit_shift(row));
       };
       if (!pair.visit(n, add)) continue;
     } catch (const PairedTensor::ShapeMismatch& shapes) {

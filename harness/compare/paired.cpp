@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <utility>
 
 namespace firstdiff {
@@ -25,11 +24,6 @@ Shape row_of(const Shape& shape, int64_t width) {
 
 const std::byte* row_at(const TensorView& view, int64_t row, int64_t width) {
   return view.bytes.data() + byte_size(view.dtype, row * width);
-}
-
-std::vector<double> values_of(const TensorView& view, int64_t first, int64_t rows, int64_t width) {
-  const auto bytes = static_cast<size_t>(byte_size(view.dtype, rows * width));
-  return TensorView{view.dtype, {rows, width}, {row_at(view, first, width), bytes}}.values();
 }
 
 // The row of `ring` at which it best fits `last` to end, going round. A trimmed cache ends at its last row.
@@ -97,64 +91,64 @@ RowLayout PairedTensor::layout_of(const Source& source, int n) const {
   return {rows, row_of(shape, count / rows)};
 }
 
-void PairedTensor::apply(Source& source, int node, const std::vector<StoredRows>& pieces) const {
-  Follower& follower = source.followers[source.side.history[node].seq];
-  Tensor& tensor = follower.tensor;
-  if (!pieces.empty() && pieces[0].values.dtype != tensor.dtype) tensor = {pieces[0].values.dtype};
-  const auto kept = std::ssize(tensor.bytes);
-  tensor.bytes.resize(byte_size(tensor.dtype, element_count(*source.shapes[node])));
-  const int64_t row_bytes = byte_size(tensor.dtype, layout_of(source, node).width());
-  for (const auto& [first, values] : pieces) {
-    if (values.bytes.empty()) continue;
-    const int64_t start = first * values.row_bytes(), size = std::ssize(values.bytes);
-    // A dump has the whole cache at each step, so its changes have to be found.
-    for (int64_t at = 0; kind_ == StageKind::cache && at < size; at += row_bytes) {
-      if (start + at >= kept || std::memcmp(&tensor.bytes[start + at], &values.bytes[at], row_bytes) != 0)
-        follower.changed.push_back((start + at) / row_bytes);
-    }
-    std::memcpy(&tensor.bytes[start], values.bytes.data(), size);
+// The first of `rows` is row `a_first` of A's tensor, and `b_first` of B's. Each reader holds only a few.
+void PairedTensor::visit_rows(int a_node, int64_t a_first, int b_node, int64_t b_first, int64_t width,
+                              Trace::Rows rows, const Visitor& visitor) {
+  const int64_t end = std::min(rows.end, wanted_.end);
+  struct Held {
+    TensorView rows{.shape = {0}};
+    int64_t next = 0;
+  } a, b;
+  const auto next_of = [&](Source& source, int node, Held& held, int64_t index, int64_t left) {
+    if (held.next == held.rows.rows())
+      held = {source.reader->view_rows(source.side.key(node, id_), width, index, left)};
+    return row_at(held.rows, held.next++, width);
+  };
+  for (int64_t row = std::max(rows.first, wanted_.first); row < end && width > 0; ++row) {
+    const std::byte* in_a = next_of(a_, a_node, a, a_first + row - rows.first, end - row);
+    const std::byte* in_b = next_of(b_, b_node, b, b_first + row - rows.first, end - row);
+    visitor({row, width, a.rows.dtype, b.rows.dtype, in_a, in_b});
   }
 }
 
-TensorView PairedTensor::read(Source& source, int node) const {
-  const History& history = source.side.history;
-  Follower& follower = source.followers[history[node].seq];
-  if (kind_ == StageKind::activation) {
-    std::vector<StoredRows> pieces = source.reader->read_changes(source.side.key(node, id_));
-    if (pieces.size() == 1 && element_count(pieces[0].values.shape) == element_count(*source.shapes[node]))
-      return std::move(pieces[0].values);
-    apply(source, node, pieces);
-    return follower.tensor.view();
-  }
-  if (follower.next_node > node + 1) follower = {};
-  for (int& n = follower.next_node; n <= node; ++n) {
-    if (source.shapes[n] && history[n].seq == history[node].seq)
-      apply(source, n, source.reader->read_changes(source.side.key(n, id_)));
-  }
-  return follower.tensor.view();
-}
-
-bool PairedTensor::visit_tokens(int b_node, const std::function<void(const RowPair&)>& visitor) {
+bool PairedTensor::visit_tokens(int b_node, const Visitor& visitor) {
   const RowLayout in_b = layout_of(b_, b_node);
-  std::optional<TensorView> b;
+  bool met = false;
   for (const Overlap& overlap : alignment_.overlaps[b_node]) {
     if (!a_.shapes[overlap.a_node]) continue;
     const RowLayout in_a = layout_of(a_, overlap.a_node);
     if (!are_alike(in_a.row, in_b.row)) throw ShapeMismatch{*a_.shapes[overlap.a_node], *b_.shapes[b_node]};
     const int64_t skipped = std::max({int64_t{0}, in_a.first - overlap.a_row, in_b.first - overlap.b_row});
     if (skipped >= overlap.rows || in_b.width() == 0) continue;
-    if (!b) b = read(b_, b_node);
-    const TensorView a = read(a_, overlap.a_node);
-    for (int64_t i = skipped; i < overlap.rows; ++i) {
-      visitor({b_.side.history[b_node].position + overlap.b_row + i, in_b.width(), a.dtype, b->dtype,
-               row_at(a, overlap.a_row + i - in_a.first, in_b.width()),
-               row_at(*b, overlap.b_row + i - in_b.first, in_b.width())});
-    }
+    met = true;
+    const int64_t position = b_.side.history[b_node].position + overlap.b_row;
+    visit_rows(overlap.a_node, overlap.a_row + skipped - in_a.first, b_node,
+               overlap.b_row + skipped - in_b.first, in_b.width(),
+               {position + skipped, position + overlap.rows}, visitor);
   }
-  return b.has_value();
+  return met;
 }
 
-void PairedTensor::visit_state(int a_node, int b_node, const std::function<void(const RowPair&)>& visitor) {
+// Of a cache: those that are new since its last visit, or that either trace has changed.
+std::vector<Trace::Rows> PairedTensor::rows_due(const Visit& now, int64_t width) {
+  const int seq = b_.side.history[now.b_node].seq;
+  const Visit last = std::exchange(visits_[seq], now);
+  if (last.rows == 0 || width == 0 || now.a_node < last.a_node || now.b_node < last.b_node)
+    return {{0, now.rows}};
+  std::vector<Trace::Rows> due{{last.rows, now.rows}};
+  const auto add_changes = [&](Source& source, int after, int until) {
+    for (int n = after + 1; n <= until; ++n) {
+      if (source.shapes[n] && source.side.history[n].seq == seq)
+        std::ranges::copy(source.reader->changed_rows(source.side.key(n, id_), width),
+                          std::back_inserter(due));
+    }
+  };
+  add_changes(a_, last.a_node, now.a_node);
+  add_changes(b_, last.b_node, now.b_node);
+  return merged(std::move(due), now.rows);
+}
+
+void PairedTensor::visit_state(int a_node, int b_node, const Visitor& visitor) {
   const Node& node = b_.side.history[b_node];
   const Shape &a_shape = *a_.shapes[a_node], &b_shape = *b_.shapes[b_node];
   const RowLayout in_a = layout_of(a_, a_node), in_b = layout_of(b_, b_node);
@@ -166,20 +160,13 @@ void PairedTensor::visit_state(int a_node, int b_node, const std::function<void(
                            : are_alike(a_shape, b_shape);
   if (!alike) throw ShapeMismatch{a_shape, b_shape};
 
-  const TensorView a = read(a_, a_node), b = read(b_, b_node);
-  std::vector<int64_t> due = std::exchange(a_.followers[node.seq].changed, {});
-  for (const int64_t row : std::exchange(b_.followers[node.seq].changed, {})) due.push_back(row);
-  for (int64_t row = cache ? std::exchange(visited_rows_[node.seq], rows) : 0; row < rows; ++row)
-    due.push_back(row);
-  std::ranges::sort(due);
-  due.erase(std::unique(due.begin(), std::ranges::lower_bound(due, rows)), due.end());
-  for (const int64_t row : due)
-    visitor(
-        {row, in_b.width(), a.dtype, b.dtype, row_at(a, row, in_b.width()), row_at(b, row, in_b.width())});
+  for (const Trace::Rows due :
+       cache ? rows_due({a_node, b_node, rows}, in_b.width()) : std::vector<Trace::Rows>{{0, rows}})
+    visit_rows(a_node, due.first, b_node, due.first, in_b.width(), due, visitor);
 }
 
 // One sliding cache is whole. The other has only its last rows, trimmed or in a ring.
-void PairedTensor::visit_window(int a_node, int b_node, const std::function<void(const RowPair&)>& visitor) {
+void PairedTensor::visit_window(int a_node, int b_node, const Visitor& visitor) {
   const Node& node = b_.side.history[b_node];
   const RowLayout in_a = layout_of(a_, a_node), in_b = layout_of(b_, b_node);
   const int64_t length = node.length(), width = in_b.width(), size = std::min(in_a.rows, in_b.rows);
@@ -188,21 +175,27 @@ void PairedTensor::visit_window(int a_node, int b_node, const std::function<void
     throw ShapeMismatch{*a_.shapes[a_node], *b_.shapes[b_node]};
   if (seen == 0) return;
 
-  const TensorView a = read(a_, a_node), b = read(b_, b_node);
-  a_.followers[node.seq].changed.clear();
-  b_.followers[node.seq].changed.clear();
-  visited_rows_.erase(node.seq);
+  visits_.erase(node.seq);
   const bool a_is_whole = in_a.rows > size;
-  const int64_t newest = newest_row(values_of(a_is_whole ? b : a, 0, size, width),
-                                    values_of(a_is_whole ? a : b, length - seen, seen, width), width);
-  for (int64_t position = length - seen; position < length; ++position) {
-    const int64_t row = (newest + size - (length - 1 - position)) % size;
-    visitor({position, width, a.dtype, b.dtype, row_at(a, a_is_whole ? position : row, width),
-             row_at(b, a_is_whole ? row : position, width)});
+  const auto read = [&](Source& source, int n, bool is_whole) {
+    return source.reader->read_rows(source.side.key(n, id_), width, is_whole ? length - seen : 0,
+                                    is_whole ? seen : size);
+  };
+  const Tensor a = read(a_, a_node, a_is_whole), b = read(b_, b_node, !a_is_whole);
+  const TensorView a_rows = a.view(), b_rows = b.view();
+  const int64_t newest =
+      newest_row((a_is_whole ? b_rows : a_rows).values(), (a_is_whole ? a_rows : b_rows).values(), width);
+  for (int64_t position = std::max(length - seen, wanted_.first); position < std::min(length, wanted_.end);
+       ++position) {
+    const int64_t in_ring = (newest + size - (length - 1 - position)) % size,
+                  in_whole = position - (length - seen);
+    visitor({position, width, a.dtype, b.dtype, row_at(a_rows, a_is_whole ? in_whole : in_ring, width),
+             row_at(b_rows, a_is_whole ? in_ring : in_whole, width)});
   }
 }
 
-bool PairedTensor::visit(int b_node, const std::function<void(const RowPair&)>& visitor) {
+bool PairedTensor::visit(int b_node, const Visitor& visitor, Trace::Rows wanted) {
+  wanted_ = wanted;
   if (!b_.shapes[b_node]) return false;
   if (kind_ == StageKind::activation) return visit_tokens(b_node, visitor);
   const int a_node = alignment_.a_states[b_node];

@@ -33,42 +33,43 @@ class PairedTensor {
 
   // Visits the rows of B's node that A has too, and says whether there is a counterpart at all. Of a cache,
   // those are the rows that have changed in either since the last visit. Nodes should come in order.
-  // Throws ShapeMismatch.
-  bool visit(int b_node, const std::function<void(const RowPair&)>& visitor);
+  // Only rows whose RowPair::row is `wanted` are read. Throws ShapeMismatch.
+  using Visitor = std::function<void(const RowPair&)>;
+  bool visit(int b_node, const Visitor& visitor, Trace::Rows wanted = {INT64_MIN, INT64_MAX});
 
   struct ShapeMismatch {
     Shape a, b;
   };
 
  private:
-  // One sequence's tensor, as of the last node that was read.
-  struct Follower {
-    int next_node = 0;
-    Tensor tensor;
-    std::vector<int64_t> changed;  // rows of a cache
-  };
   struct Source {
     const Side& side;
     const std::vector<const Shape*>& shapes;
     std::unique_ptr<Trace::Reader> reader = side.trace.reader();
-    std::map<int, Follower> followers;  // by sequence
+  };
+  // The last visit to one sequence's cache.
+  struct Visit {
+    int a_node = 0, b_node = 0;
+    int64_t rows = 0;
   };
 
   RowLayout layout_of(const Source& source, int node) const;
-  TensorView read(Source& source, int node) const;
-  void apply(Source& source, int node, const std::vector<StoredRows>& pieces) const;
-  bool visit_tokens(int b_node, const std::function<void(const RowPair&)>& visitor);
-  void visit_state(int a_node, int b_node, const std::function<void(const RowPair&)>& visitor);
-  void visit_window(int a_node, int b_node, const std::function<void(const RowPair&)>& visitor);
+  void visit_rows(int a_node, int64_t a_first, int b_node, int64_t b_first, int64_t width, Trace::Rows rows,
+                  const Visitor& visitor);
+  std::vector<Trace::Rows> rows_due(const Visit& now, int64_t width);
+  bool visit_tokens(int b_node, const Visitor& visitor);
+  void visit_state(int a_node, int b_node, const Visitor& visitor);
+  void visit_window(int a_node, int b_node, const Visitor& visitor);
 
   Source a_, b_;
   const Alignment& alignment_;
   TensorId id_;
   StageKind kind_;
-  int reach_;                            // of a sliding cache, else 0
-  int64_t width_;                        // of a row, as far as a schema tells
-  int64_t narrowest_ = INT32_MAX;        // the last axis, over both traces
-  std::map<int, int64_t> visited_rows_;  // of a cache, by sequence
+  int reach_;                      // of a sliding cache, else 0
+  int64_t width_;                  // of a row, as far as a schema tells
+  int64_t narrowest_ = INT32_MAX;  // the last axis, over both traces
+  std::map<int, Visit> visits_;    // by sequence
+  Trace::Rows wanted_;             // in this visit
 };
 
 }  // namespace firstdiff

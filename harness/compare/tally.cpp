@@ -4,7 +4,9 @@
 #include <array>
 #include <cstring>
 #include <numeric>
+#include <semaphore>
 
+#include "core/interrupt.h"
 #include "core/simd.h"
 
 namespace firstdiff {
@@ -65,11 +67,12 @@ double block_score(std::span<const double> a, std::span<const double> b, double 
 
 }  // namespace
 
-void DiffTally::add(const RowPair& pair, Bound bound) {
+bool DiffTally::add(const RowPair& pair, Bound bound) {
   const int64_t width = pair.width;
   std::array<double, kBlock> a_block, b_block;
   if (elements == 0) worst_row = pair.row;
   elements += width;
+  bool same = true;
   for (int64_t first = 0; first < width; first += kBlock) {
     const size_t count = std::min(kBlock, width - first);
     const std::span a(a_block.data(), count), b(b_block.data(), count);
@@ -79,6 +82,7 @@ void DiffTally::add(const RowPair& pair, Bound bound) {
       sums += {0, 0, size, size};
       continue;
     }
+    same = false;
     decode_at(pair.a_type, pair.a, first, a);
     decode_at(pair.b_type, pair.b, first, b);
     const ErrorSums part = ErrorSums::of(b, a);
@@ -90,6 +94,7 @@ void DiffTally::add(const RowPair& pair, Bound bound) {
     for (size_t i = 0; i < count; ++i)
       beyond += a[i] == b[i] || (std::isfinite(a[i]) && std::abs(b[i] - a[i]) <= bound.of(a[i])) ? 0 : 1;
   }
+  return same;
 }
 
 LogitShift logit_shift(const RowPair& pair) {
@@ -102,17 +107,33 @@ LogitShift logit_shift(const RowPair& pair) {
 Detail detail_around(PairedTensor& tensor, int b_node, StageKind kind, int64_t worst_row, Bound bound) {
   const RowLayout layout = tensor.layout(b_node);
   const int64_t width = layout.width(), reach = kDetailElements / width / 2;
+  const int64_t most = std::min(layout.rows, 2 * reach + 1) * width;
+  // However many threads there are, few of them hold that much at once.
+  static std::counting_semaphore<> large_ones(2);
+  std::unique_ptr<std::counting_semaphore<>, void (*)(std::counting_semaphore<>*)> turn(
+      nullptr, [](auto* held) { held->release(); });
+  if (most > kDetailElements / 16) {
+    while (!large_ones.try_acquire_for(std::chrono::milliseconds(20))) poll_interrupt();
+    turn.reset(&large_ones);
+  }
   std::vector<double> a, b, variance;
+  a.reserve(most);
+  b.reserve(most);
   std::optional<int64_t> first;
-  tensor.visit(b_node, [&](const RowPair& pair) {
-    if (layout.rows > 2 * reach && std::abs(pair.row - worst_row) > reach) return;
+  const auto keep = [&](const RowPair& pair) {
     if (!first) first = pair.row;
     a.resize((pair.row - *first + 1) * width);
     b.resize(a.size());
     decode_at(pair.a_type, pair.a, 0, std::span(a).last(width));
     decode_at(pair.b_type, pair.b, 0, std::span(b).last(width));
-  });
+  };
+  if (layout.rows > 2 * reach) {
+    tensor.visit(b_node, keep, {worst_row - reach, worst_row + reach + 1});
+  } else {
+    tensor.visit(b_node, keep);
+  }
   if (bound.atol > 0 || bound.rtol > 0) {
+    variance.reserve(a.size());
     for (const double value : a) variance.push_back(bound.of(value) * bound.of(value));
   }
   const int64_t head_width = kind == StageKind::accumulated ? width : layout.row.back();

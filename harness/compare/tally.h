@@ -15,7 +15,7 @@ struct Bound {
 };
 
 struct DiffTally {
-  void add(const RowPair& pair, Bound bound);
+  bool add(const RowPair& pair, Bound bound);  // says whether the two have the same bits, and are finite
   bool diverged() const { return !(score <= 1); }
 
   ErrorSums sums;

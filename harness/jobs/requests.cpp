@@ -71,11 +71,13 @@ ModelChoice model_for(ModelChoice model, const Launcher& launcher) {
 }
 
 template <class Request>
-Launcher launcher_for(const Request& request, const Host& host, const Capture& capture = {}) {
+Launcher launcher_for(const Request& request, const Host& host, const Capture& capture = {},
+                      const Progress& progress = {}) {
   EngineOptions options = engine_options(request.engine, host);
   if (request.model.trust_remote_code && options.engine == "transformers")
     options.options["trust-remote-code"] = "yes";
   options.capture = capture;
+  options.progress = progress;
   return Launcher(std::move(options));
 }
 
@@ -211,7 +213,7 @@ Report compare_traces(const DiffRequest& request, const Host& host) {
     require_trace_of(*model, choice->name, *first);
     require_trace_of(*model, choice->name, *second);
   }
-  Report report = diff_traces(*first, *second, {{atol, rtol}, !out.empty(), schema});
+  Report report = diff_traces(*first, *second, {{atol, rtol}, !out.empty(), schema, host.progress});
   report.engine = engine_facts(second->header());
   report.baseline = {a, b, engine_facts(first->header()), atol, rtol};
   if (model) {
@@ -303,6 +305,7 @@ EngineOptions engine_options(const EngineChoice& engine, const Host& host) {
       .home = host.home, .engine = engine.name, .fault = engine.fault, .options = engine.options};
   options.precision = engine.precision.value_or(options.precision);
   options.timeout = engine.timeout.value_or(options.timeout);
+  options.timeout_grows = !engine.timeout;
   if (host.find_engine) options.make = host.find_engine(engine.name);
   if (host.find_worker) options.worker = host.find_worker(engine.name);
   std::error_code ignored;
@@ -328,7 +331,7 @@ Report run_job(const RunRequest& request, const Host& host) {
                        .prompt = request.scenario.prompt.text.value_or(""),
                        .note = host.note,
                        .keeping = {again.private_texts, {}, std::move(confirm)}};
-    Launcher launcher = launcher_for(request, host, request.capture);
+    Launcher launcher = launcher_for(request, host, request.capture, host.progress);
     const auto reference = open_reference(model_for(request.model, launcher), host.pytorch);
     const Reference& model = *reference;
     options.mapping = declare_mapping(request.allowances.mapping, as_mapped(model), launcher);
@@ -358,7 +361,7 @@ Recorded record_job(const RecordRequest& request, const Host& host) {
   if (const auto* which = std::get_if<std::string>(&request.scenario.which); which && *which == "all")
     throw InputError("record writes one trace, so it takes one scenario; `run --out DIR` keeps them all");
   return watching({request.model.name}, [&](const std::function<void()>& confirm) {
-    Launcher launcher = launcher_for(request, host, request.capture);
+    Launcher launcher = launcher_for(request, host, request.capture, host.progress);
     const auto [model, reference] = open_any_model(model_for(request.model, launcher), host.pytorch);
     const Scenario scenario = scenarios_of(request.scenario, name, *model, reference, host).at(0);
     declare_mapping(request.mapping, reference ? as_mapped(*reference) : MappedModel(), launcher);

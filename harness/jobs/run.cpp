@@ -30,6 +30,9 @@ class CapturedSink : public TraceSink {
         !table_.at(key.id).is_state() || capture_.states_due(key.event, key.event == last_event_, 0, false);
     if (due && capture_.keeps(key.id)) file_->add(key, value);
   }
+  void add_rows(const TensorKey& key, int64_t first, int64_t total, const TensorView& rows) override {
+    if (capture_.keeps(key.id)) file_->add_rows(key, first, total, rows);
+  }
   void finish(const TraceHeader& header) override {
     TraceHeader own = header;
     own.second_run = {};  // that was the candidate's

@@ -5,11 +5,6 @@
 #include "core/platform/process.h"
 
 namespace firstdiff {
-namespace {
-
-constexpr uint64_t kMaxBytes = uint64_t{1} << 36;  // beyond this, the stream is garbage
-
-}  // namespace
 
 bool send_message(int socket, MessageKind kind, const std::string& text, std::span<const std::byte> data) {
   const std::array<uint64_t, 3> head{static_cast<uint64_t>(kind), text.size(), data.size()};
@@ -22,13 +17,14 @@ std::optional<Message> receive_message(int socket, const std::function<bool(bool
     return platform::receive_all(socket, std::as_writable_bytes(std::span(container)), keep_waiting);
   };
   std::array<uint64_t, 3> head{};
-  if (!fill(head) || head[0] > static_cast<uint64_t>(MessageKind::failed) || head[1] > kMaxBytes ||
-      head[2] > kMaxBytes) {
+  if (!fill(head) || head[0] > static_cast<uint64_t>(MessageKind::failed) || head[1] > kMostMessageBytes ||
+      head[2] > kMostMessageBytes) {
     return std::nullopt;
   }
   Message message{static_cast<MessageKind>(head[0]), std::string(head[1], ' '),
-                  std::vector<std::byte>(head[2])};
-  if (!fill(message.text) || !fill(message.data)) return std::nullopt;
+                  std::make_unique_for_overwrite<std::byte[]>(head[2]), head[2]};
+  const std::span data(message.buffer.get(), message.size);
+  if (!fill(message.text) || !fill(data)) return std::nullopt;
   return message;
 }
 

@@ -4,10 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
-#include <vector>
 
 namespace firstdiff {
 
@@ -27,10 +27,15 @@ enum class MessageKind : uint64_t {
   failed,  // status and message
 };
 
+constexpr uint64_t kMostMessageBytes = uint64_t{1} << 36;  // Beyond this, the stream is taken for garbage.
+
 struct Message {
+  std::span<const std::byte> data() const { return {buffer.get(), size}; }
+
   MessageKind kind = MessageKind::done;
-  std::string text;  // JSON
-  std::vector<std::byte> data;
+  std::string text;                     // JSON
+  std::unique_ptr<std::byte[]> buffer;  // A vector would first fill gigabytes with zeros.
+  size_t size = 0;
 };
 
 // False if the other side has gone.

@@ -88,12 +88,13 @@ Launcher::Launcher(EngineOptions options) : options_(std::move(options)), candid
 }
 
 std::shared_ptr<Worker> Launcher::spawn(bool mutant) const {
-  if (!options_.worker.empty()) return std::make_shared<Worker>(options_.worker, options_.timeout);
+  if (!options_.worker.empty())
+    return std::make_shared<Worker>(options_.worker, options_.timeout, options_.timeout_grows);
   fs::path plugin = name();
   if (is_own(name()))
     plugin = options_.home / (name() + (mutant && has_mutant(name()) ? "-mutant.so" : ".so"));
   const std::vector<std::string> command{options_.home / "firstdiff-worker", fs::absolute(plugin)};
-  return std::make_shared<Worker>(command, options_.timeout);
+  return std::make_shared<Worker>(command, options_.timeout, options_.timeout_grows);
 }
 
 Launcher::Running Launcher::start(const fs::path& model, int sequences, int context, bool taps,

@@ -4,14 +4,15 @@
 #include <memory>
 #include <optional>
 
+#include "core/interrupt.h"
 #include "harness/runner/in_process.h"
 #include "harness/runner/worker.h"
+#include "harness/trace/trace.h"
 
 namespace firstdiff {
 
 // What one of an engine's tensors is to be recorded as. Throws InputError, naming only the cause.
-using Rename =
-    std::function<std::vector<std::pair<std::string, Tensor>>(const std::string&, const TensorView&)>;
+using Rename = std::function<std::vector<NamedPart>(const std::string&, const TensorView&)>;
 
 struct EngineOptions {
   std::filesystem::path home;  // holds the worker and our own plugins
@@ -25,7 +26,9 @@ struct EngineOptions {
   // If set, the command of a worker that holds the engine, and `engine` is only its name. Such a worker is
   // slow to start, so one serves each scenario in turn.
   std::vector<std::string> worker;
-  Rename rename;  // empty if the engine has firstdiff's names
+  Rename rename;              // empty if the engine has firstdiff's names
+  bool timeout_grows = true;  // `timeout` is for each Worker::kTokensInTimeout tokens of a step
+  Progress progress;          // hears how far a long recording has come
 };
 
 struct FaultInfo {

@@ -25,7 +25,8 @@ int event_limit(const Op& generate) {
 class Recorder : public Driver::Listener {
  public:
   Recorder(const ModelFacts& model, Schema& table, const Capture& capture, TraceSink& sink,
-           std::vector<Event>& events, bool adapter, ObservedTypes* types, const Rename& rename)
+           std::vector<Event>& events, bool adapter, ObservedTypes* types, const Rename& rename,
+           Progress heard)
       : known_(model.is_known()),
         table_(table),
         capture_(capture),
@@ -34,7 +35,8 @@ class Recorder : public Driver::Listener {
         events_(events),
         adapter_(adapter),
         types_(types),
-        rename_(rename) {}
+        rename_(rename),
+        heard_(std::move(heard)) {}
 
   void run(Driver& driver, int step, const Op& op) {
     outer_ = {step, op};
@@ -45,9 +47,10 @@ class Recorder : public Driver::Listener {
   }
 
   void tensor(int seq, const std::string& name, const TensorView& value) override {
+    heard_(name);
     if (!rename_) return keep(seq, name, value);
-    for (const auto& [own, part] : blame_taps([&] { return rename_(name, value); }))
-      keep(seq, own, part.view());
+    for (const NamedPart& part : blame_taps([&] { return rename_(name, value); }))
+      keep(seq, part.name, part.value);
   }
 
   void keep(int seq, const std::string& name, const TensorView& value) {
@@ -177,6 +180,7 @@ class Recorder : public Driver::Listener {
   bool adapter_;
   ObservedTypes* types_;  // null if the engine declares its precision
   const Rename& rename_;
+  Progress heard_;  // is given the name of each tensor
   Event outer_;
   int inner_events_ = 0;
   std::optional<int> recomputed_;
@@ -231,6 +235,11 @@ Recording record(Launcher& launcher, const ModelFacts& model, const Scenario& sc
   std::optional<ObservedTypes> types;
   std::string during;  // empty until the engine has loaded
   int step = 0;
+  const Progress tell = [&](const std::string& tensor) {
+    if (!launcher.options().progress) return;
+    launcher.options().progress(fmt::format("recording {}, step {} of {}{}{}", scenario.name, step + 1,
+                                            header.steps, tensor.empty() ? "" : ", past ", tensor));
+  };
   try {
     const Launcher::Running running =
         launcher.start(model.path, needs.sequences, needs.context, taps,
@@ -250,10 +259,11 @@ Recording record(Launcher& launcher, const ModelFacts& model, const Scenario& sc
     if (loaded) loaded(info, header.precision);
     Recorder recorder(model, header.schema, capture, *sink, header.events,
                       (info.capabilities & FD_IS_ADAPTER) != 0, types ? &*types : nullptr,
-                      launcher.options().rename);
+                      launcher.options().rename, tell);
     for (int next = 0; next < header.steps; ++next) {
       step = next;
       during = name_of(scenario.steps[step].kind);
+      tell("");
       recorder.run(*running.driver, step, scenario.steps[step]);
     }
     during = "destroy";

@@ -44,7 +44,7 @@ class Server {
     const json request = json::parse(message.text);
     if (kind == MessageKind::faults) return text_or(plugin_.faults ? plugin_.faults() : nullptr, "[]");
     if (kind == MessageKind::create) {
-      model_.assign(reinterpret_cast<const char*>(message.data.data()), message.data.size());
+      model_.assign(reinterpret_cast<const char*>(message.buffer.get()), message.size);
       return create(request);
     }
     if (kind == MessageKind::destroy) {
@@ -115,6 +115,11 @@ class Server {
         fail_request(FD_ERROR, name + " was sent with an impossible shape");
     }
     if (bytes > 0 && !t->data) fail_request(FD_ERROR, name + " was sent with no data");
+    if (static_cast<uint64_t>(bytes) > kMostMessageBytes) {
+      fail_request(FD_UNAVAILABLE, name + " has shape " + to_string(shape) + ", over the limit of " +
+                                       std::to_string(kMostMessageBytes >> 30) +
+                                       " GiB for one tensor; use shorter steps");
+    }
     reply(MessageKind::tensor, {t->seq, name, t->dtype, shape},
           {static_cast<const std::byte*>(t->data), static_cast<size_t>(bytes)});
   }

@@ -26,10 +26,18 @@ constexpr std::chrono::seconds kTimeToQuit(5);
   throw EngineFailure(status == FD_NO_PROGRESS ? Cause::no_progress : Cause::engine_error, why);
 }
 
+// The most tokens that an engine may run for a step, or in generate, for its first token.
+int64_t tokens_to_run(const Op& op, int context) {
+  if (op.kind == OpKind::rollback) return context;  // It may run again all that it keeps.
+  int64_t longest = op.padding.width;
+  for (const Piece& piece : op.pieces) longest = std::max<int64_t>(longest, std::ssize(piece.tokens));
+  return longest * std::ssize(op.pieces);
+}
+
 }  // namespace
 
-Worker::Worker(const std::vector<std::string>& command, double timeout)
-    : process_(command), timeout_(timeout) {}
+Worker::Worker(const std::vector<std::string>& command, double timeout, bool grows)
+    : process_(command), timeout_(timeout), grows_(grows) {}
 
 // A worker that is idle gets a moment to end by itself, in which Python runs its exit handlers.
 Worker::~Worker() {
@@ -76,6 +84,7 @@ json Worker::load(MessageKind kind, const json& text, const std::string& data) {
 }
 
 EngineInfo Worker::create(const EngineConfig& config, const StateSchedule& states) {
+  context_ = config.context;
   std::vector<std::string> options;
   options.reserve(config.options.size());
   for (const auto& [key, value] : config.options) options.push_back(fmt::format("{}={}", key, value));
@@ -107,7 +116,8 @@ void Worker::destroy() {
 }
 
 void Worker::apply(const Op& op, Listener& listener) {
-  request(MessageKind::apply, op_to_json(op), timeout_);
+  const int64_t shares = grows_ ? (tokens_to_run(op, context_) + kTokensInTimeout - 1) / kTokensInTimeout : 1;
+  request(MessageKind::apply, op_to_json(op), timeout_ * static_cast<double>(std::max<int64_t>(1, shares)));
   for (int tokens = 0;;) {
     const Message message = next();
     const json text = json::parse(message.text);
@@ -115,7 +125,7 @@ void Worker::apply(const Op& op, Listener& listener) {
     switch (message.kind) {
       case MessageKind::tensor:
         listener.tensor(text.at(0), text.at(1),
-                        {static_cast<DType>(text.at(2).get<int>()), text.at(3), message.data});
+                        {static_cast<DType>(text.at(2).get<int>()), text.at(3), message.data()});
         started_ += Clock::now() - heard;  // a slow disk is not the engine's fault
         break;
       case MessageKind::recomputed:

@@ -12,8 +12,11 @@ namespace firstdiff {
 
 class Worker : public Driver {
  public:
-  // `command` starts a program that calls `serve`. `timeout` is in seconds, for each step.
-  Worker(const std::vector<std::string>& command, double timeout);
+  static constexpr int kTokensInTimeout = 512;
+
+  // `command` starts a program that calls `serve`. `timeout` is in seconds, for each step. If it `grows`, a
+  // step gets that much for every kTokensInTimeout of its tokens.
+  Worker(const std::vector<std::string>& command, double timeout, bool grows);
   ~Worker() override;
 
   // These two throw as `apply` does, and InputError. Loading may take ten times the timeout.
@@ -33,6 +36,8 @@ class Worker : public Driver {
 
   platform::Process process_;
   double timeout_;
+  bool grows_;
+  int context_ = 0;
   double allowed_ = 0;
   bool destroyed_ = false;  // the last request was a destroy that returned
   std::chrono::steady_clock::time_point started_;

@@ -3,10 +3,11 @@ find_package(ZLIB REQUIRED)
 # A program or module may name another build of HDF5 in its property HDF5_TARGET.
 set(hdf5 $<IF:$<BOOL:$<TARGET_PROPERTY:HDF5_TARGET>>,$<TARGET_PROPERTY:HDF5_TARGET>,HDF5::HDF5>)
 harness_library(trace
-  SOURCES arranged cause conventions dump_files dump_folder dump_layout dump_mapping
-    guard hdf5 hdf5_header hdf5_reader hdf5_rows hdf5_survey hdf5_writer
-    joined_trace open_trace own_layout precision ranges ranks run_json shares staged_file trace
+  SOURCES arranged cause conventions dump_arrays dump_files dump_folder dump_layout dump_mapping
+    guard hdf5 hdf5_filters hdf5_header hdf5_reader hdf5_rows hdf5_series hdf5_survey hdf5_writer
+    joined_trace open_trace own_layout precision ranges ranks reader run_json shares staged_file trace
   PUBLIC scenario PRIVATE ${hdf5} ZLIB::ZLIB)
+target_include_directories(trace SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 
 # The shared HDF5 takes four times as long to start, as it loads curl and some thirty other libraries.
 include(${PROJECT_SOURCE_DIR}/cmake/StaticHdf5.cmake)

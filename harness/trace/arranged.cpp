@@ -29,15 +29,29 @@ class SentFile : public SentTrace {
     }
   }
 
-  Read reader() const override {
-    return [this, own = std::shared_ptr(trace_->reader())](size_t i) { return own->read(keys_[i]); };
-  }
+  std::unique_ptr<Reader> reader() const override { return std::make_unique<FileReader>(*this); }
   std::filesystem::path file(std::optional<int> event) const override { return trace_->file(event); }
   InputError refusal(size_t i, const std::string& cause) const override {
     return {file(keys_[i].event), fmt::format("step {}: {}", header.events[keys_[i].event].step, cause)};
   }
 
  private:
+  struct FileReader : Reader {
+    explicit FileReader(const SentFile& file) : keys(file.keys_), own(file.trace_->reader()) {}
+
+    TensorView values(size_t tensor, int64_t first, int64_t count) override {
+      last = own->read_rows(keys[tensor], 1, first, count);
+      return last.view();
+    }
+    std::optional<std::vector<Trace::Rows>> changed_rows(size_t tensor, int64_t width) override {
+      return own->changed_rows(keys[tensor], width);
+    }
+
+    const std::vector<TensorKey>& keys;
+    std::unique_ptr<Trace::Reader> own;
+    Tensor last;
+  };
+
   std::shared_ptr<const Trace> trace_;
   std::vector<TensorKey> keys_;
 };
@@ -65,6 +79,12 @@ class Parts {
   Shape shape(size_t part) const { return {rows_, parts_[part]->stage.width()}; }
   Tensor take(const TensorView& joined, size_t part) const {
     return take_columns(joined, width_, columns_of_part(parts_, groups_, part));
+  }
+  // Values of the flattened part.
+  Tensor take(const Layout::Values& joined, size_t part, int64_t first, int64_t count) const {
+    return values_among_rows(parts_[part]->stage.width(), first, count, [&](int64_t row, int64_t rows) {
+      return take(joined(row * width_, rows * width_), part);
+    });
   }
 
  private:
@@ -100,14 +120,13 @@ std::shared_ptr<const SentTrace> as_sent(std::shared_ptr<const Trace> trace, con
   return std::make_shared<SentFile>(std::move(trace), mapping);
 }
 
-std::vector<std::pair<std::string, Tensor>> as_recorded(const Mapping& mapping, const std::string& name,
-                                                        const TensorView& value) {
-  std::vector<std::pair<std::string, Tensor>> all;
+std::vector<NamedPart> as_recorded(const Mapping& mapping, const std::string& name, const TensorView& value) {
+  std::vector<NamedPart> all;
   if (mapping.ignores(name)) return all;
   const Schema* table = mapping.model().table;
   const Joint joint = mapping.tensors(name);
   if (joint.parts.size() == 1) {
-    Tensor& tensor = all.emplace_back(name_of(joint.parts[0]), Tensor::copy_of(value)).second;
+    TensorView& tensor = all.emplace_back(NamedPart{name_of(joint.parts[0]), value}).value;
     // The recorder would refuse a shape that shows the declared order.
     if (table && !mapping.layout.axes_of(table->at(joint.parts[0])).empty())
       tensor.shape = {element_count(value.shape)};
@@ -116,8 +135,10 @@ std::vector<std::pair<std::string, Tensor>> as_recorded(const Mapping& mapping, 
   Shares shares;
   for (const TensorId id : joint.parts) shares.emplace(id, share_of(*table, table->at(id)).value());
   const Parts parts(joint, shares, value.shape);
-  for (size_t i = 0; i < joint.parts.size(); ++i)
-    all.emplace_back(name_of(joint.parts[i]), parts.take(value, i));
+  for (size_t i = 0; i < joint.parts.size(); ++i) {
+    const auto copy = std::make_shared<Tensor>(parts.take(value, i));
+    all.push_back({name_of(joint.parts[i]), copy->view(), copy});
+  }
   return all;
 }
 
@@ -148,7 +169,7 @@ Shares whole_shares(const SentTrace& sent, const Schema* table, std::optional<Te
 }
 
 ArrangedTrace::ArrangedTrace(std::shared_ptr<const SentTrace> sent, const Mapping& mapping, Shares shares)
-    : sent_(std::move(sent)), read_(sent_->reader()), shares_(std::move(shares)) {
+    : sent_(std::move(sent)), shares_(std::move(shares)) {
   header_ = sent_->header;
   for (const auto& [id, share] : shares_) {
     const std::optional<Pairs> pairs = mapping.layout.pairs_of(id.stage);
@@ -195,40 +216,50 @@ void ArrangedTrace::add(size_t index, const Mapping& mapping) {
   }
 }
 
-Tensor ArrangedTrace::arrange(const TensorKey& key, const SentTrace::Read& read) const {
-  const Entry& entry = entries_.at(key);
-  const SentTensor& sent = sent_->tensors[entry.tensor];
-  Tensor tensor = read(entry.tensor);
-  if (!entry.layout) return tensor;
-  if (sent.joint.parts.size() > 1)
-    tensor = Parts(sent.joint, shares_, sent.shape).take(tensor.view(), entry.part);
-  tensor = entry.layout->arrange(std::move(tensor));
-  if (entry.last_row) tensor = Tensor::copy_of(tensor.view().slice_rows(tensor.shape[0] - 1, 1));
-  if (const auto span = permuted_.find(key.id); span != permuted_.end())
-    return with_pairs_in_order(tensor, span->second);
-  return tensor;
-}
+class ArrangedTrace::Arranger : public Reader {
+ public:
+  explicit Arranger(const ArrangedTrace& trace) : Reader(trace), of_(trace), sent_(trace.sent_->reader()) {}
 
-std::unique_ptr<Trace::Reader> ArrangedTrace::reader() const {
-  return reader_of([this, read = sent_->reader()](const TensorKey& key) { return arrange(key, read); });
-}
+  std::vector<Rows> changed_rows(const TensorKey& key, int64_t width) override {
+    const Entry& entry = of_.entries_.at(key);
+    const bool keeps_rows = entry.layout && entry.layout->keeps_rows() && !entry.last_row &&
+                            of_.sent_->tensors[entry.tensor].joint.parts.size() == 1 &&
+                            width % entry.layout->width() == 0;
+    auto known = keeps_rows ? sent_->changed_rows(entry.tensor, width) : std::nullopt;
+    return known ? *std::move(known) : Reader::changed_rows(key, width);
+  }
 
-std::unique_ptr<Trace::Reader> reader_of(std::function<Tensor(const TensorKey&)> read) {
-  class Whole : public Trace::Reader {
-   public:
-    explicit Whole(std::function<Tensor(const TensorKey&)> read) : read_(std::move(read)) {}
+ private:
+  Tensor read_values(const TensorKey& key, int64_t first, int64_t count) override {
+    const Entry& entry = of_.entries_.at(key);
+    if (!entry.layout) return Tensor::copy_of(sent_->values(entry.tensor, first, count));
+    return values_among_rows(entry.layout->width(), first, count, [&](int64_t row, int64_t rows) {
+      Tensor tensor = in_order_of_axes(entry, entry.last_row ? entry.layout->shape()[0] - rows : row, rows);
+      const auto span = of_.permuted_.find(key.id);
+      if (span != of_.permuted_.end()) tensor = with_pairs_in_order(tensor, span->second);
+      return tensor;
+    });
+  }
 
-    Tensor read(const TensorKey& key) override { return read_(key); }
-    std::vector<StoredRows> read_changes(const TensorKey& key) override {
-      last_ = read_(key);
-      return {{0, last_.view()}};
-    }
+  Tensor in_order_of_axes(const Entry& entry, int64_t row, int64_t rows) {
+    const SentTensor& sent = of_.sent_->tensors[entry.tensor];
+    const Layout::Values whole = [&](int64_t first, int64_t count) {
+      return sent_->values(entry.tensor, first, count);
+    };
+    if (sent.joint.parts.size() == 1) return entry.layout->arrange(whole, row, rows);
+    const Parts parts(sent.joint, of_.shares_, sent.shape);
+    Tensor taken;
+    const auto part = [&](int64_t first, int64_t count) {
+      taken = parts.take(whole, entry.part, first, count);
+      return taken.view();
+    };
+    return entry.layout->arrange(part, row, rows);
+  }
 
-   private:
-    std::function<Tensor(const TensorKey&)> read_;
-    Tensor last_;
-  };
-  return std::make_unique<Whole>(std::move(read));
-}
+  const ArrangedTrace& of_;
+  std::unique_ptr<SentTrace::Reader> sent_;
+};
+
+std::unique_ptr<Trace::Reader> ArrangedTrace::reader() const { return std::make_unique<Arranger>(*this); }
 
 }  // namespace firstdiff

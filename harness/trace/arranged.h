@@ -17,10 +17,19 @@ struct SentTensor {
 // A trace whose names have been looked up, and no more.
 class SentTrace {
  public:
-  using Read = std::function<Tensor(size_t tensor)>;
+  class Reader {
+   public:
+    virtual ~Reader() = default;
+    // Values of the flattened tensor, which are valid until the next call.
+    virtual TensorView values(size_t tensor, int64_t first, int64_t count) = 0;
+    // As in Trace::Reader, or nothing if the tensors would have to be compared.
+    virtual std::optional<std::vector<Trace::Rows>> changed_rows(size_t /*tensor*/, int64_t /*width*/) {
+      return std::nullopt;
+    }
+  };
 
   virtual ~SentTrace() = default;
-  virtual Read reader() const = 0;  // for one thread
+  virtual std::unique_ptr<Reader> reader() const = 0;  // for one thread
   virtual std::filesystem::path file(std::optional<int> event = {}) const = 0;
   virtual InputError refusal(size_t tensor, const std::string& cause) const = 0;
   int tokens_of(const SentTensor& tensor) const;  // that its sequence evaluated in its event
@@ -35,8 +44,7 @@ std::shared_ptr<const SentTrace> as_sent(std::shared_ptr<const Trace> trace, con
 
 // What an engine's tensor is to be recorded as: its parts under firstdiff's names, or nothing if it is
 // ignored. Axes and pairs stay in the engine's order. Throws InputError, naming only the cause.
-std::vector<std::pair<std::string, Tensor>> as_recorded(const Mapping& mapping, const std::string& name,
-                                                        const TensorView& value);
+std::vector<NamedPart> as_recorded(const Mapping& mapping, const std::string& name, const TensorView& value);
 
 using Shares = std::map<TensorId, Share>;
 
@@ -52,7 +60,7 @@ class ArrangedTrace : public Trace {
 
   const Share& share(TensorId id) const { return shares_.at(id); }
 
-  Tensor read(const TensorKey& key) const override { return arrange(key, read_); }
+  Tensor read(const TensorKey& key) const override { return reader()->read(key); }
   std::unique_ptr<Reader> reader() const override;
   std::filesystem::path file(std::optional<int> event) const override { return sent_->file(event); }
 
@@ -63,11 +71,11 @@ class ArrangedTrace : public Trace {
     bool last_row = false;
   };
 
+  class Arranger;
+
   void add(size_t index, const Mapping& mapping);
-  Tensor arrange(const TensorKey& key, const SentTrace::Read& read) const;
 
   std::shared_ptr<const SentTrace> sent_;
-  SentTrace::Read read_;
   Shares shares_;
   RotarySpans permuted_;  // where the engine has the other order of pairs
   std::map<TensorKey, Entry> entries_;
@@ -75,8 +83,5 @@ class ArrangedTrace : public Trace {
 
 // For an engine with one rank. With `only`, the other tensors are left out.
 Shares whole_shares(const SentTrace& sent, const Schema* table, std::optional<TensorId> only = {});
-
-// A reader whose changes are always the whole tensor.
-std::unique_ptr<Trace::Reader> reader_of(std::function<Tensor(const TensorKey&)> read);
 
 }  // namespace firstdiff

@@ -12,6 +12,7 @@
 #include "core/text.h"
 #include "harness/scenario/op_json.h"
 #include "harness/trace/conventions.h"
+#include "harness/trace/dump_arrays.h"
 #include "harness/trace/dump_files.h"
 
 namespace firstdiff {
@@ -79,24 +80,17 @@ class DumpFolder : public SentTrace {
     }
   }
 
-  Read reader() const override {
-    return [this](size_t i) { return read_array(files_[entries_[i].file], entries_[i].array); };
-  }
+  std::unique_ptr<Reader> reader() const override { return arrays_.reader(); }
 
   fs::path file(std::optional<int> event) const override {
     return event && steps_.contains(*event) ? steps_.at(*event) : manifest_path();
   }
 
   InputError refusal(size_t i, const std::string& cause) const override {
-    return refusal_in(files_[entries_[i].file], tensors[i].event, cause);
+    return refusal_in(arrays_.file(i), tensors[i].event, cause);
   }
 
  private:
-  struct Entry {
-    size_t file;  // index into files_
-    StoredArray array;
-  };
-
   static InputError refusal_in(const fs::path& file, int step, const std::string& cause) {
     const char* assumed = file.extension() == ".bin" ? ", read as float32" : "";
     return {file, fmt::format("step {}{}: {}", step, assumed, cause)};
@@ -139,7 +133,7 @@ class DumpFolder : public SentTrace {
   }
 
   void add_file(int step, const fs::path& file, const Mapping& mapping) {
-    files_.push_back(file);
+    arrays_.add_file(file);
     for (const StoredArray& array : list_arrays(file)) {
       try {
         add_array(step, array, mapping);
@@ -168,21 +162,20 @@ class DumpFolder : public SentTrace {
     }
     const SentTensor tensor{step, prefix.value_or(op.seq), mapping.tensors(name), array.shape};
     for (const TensorId id : tensor.joint.parts) {
-      const auto [taken, fresh] = taken_.try_emplace({tensor.seq, id}, entries_.size());
+      const auto [taken, fresh] = taken_.try_emplace({tensor.seq, id}, tensors.size());
       if (fresh) continue;
-      const Entry& other = entries_[taken->second];
+      const size_t other = taken->second;
       throw InputError(fmt::format("{} is there twice: as {}, and as {} in {}", name_of(id),
-                                   quote(array.name), quote(other.array.name),
-                                   printable(fs::path(files_[other.file]).filename().string())));
+                                   quote(array.name), quote(arrays_.name(other)),
+                                   printable(arrays_.file(other).filename().string())));
     }
     tensors.push_back(tensor);
-    entries_.push_back({files_.size() - 1, array});
+    arrays_.add(array);
   }
 
   fs::path folder_;
   std::map<int, fs::path> steps_;
-  std::vector<std::string> files_;
-  std::vector<Entry> entries_;  // one for each of `tensors`
+  DumpArrays arrays_;  // one for each of `tensors`
   std::map<std::pair<int, TensorId>, size_t>
       taken_;  // in the step that is being listed, by sequence and name
 };

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "core/error.h"
 #include "core/formats/stored_array.h"
@@ -102,13 +103,28 @@ Shape Layout::shape() const {
   return shape;
 }
 
-Tensor Layout::arrange(Tensor stored) const {
+int64_t Layout::width() const { return element_count({sizes_.begin() + 1, sizes_.end()}); }
+
+bool Layout::keeps_rows() const { return order_[0] == 0 && !spare_row_; }
+
+// For each index of the axes that are stored outside the rows' own, the rows are one run of values.
+Tensor Layout::arrange(const Values& stored, int64_t first, int64_t rows) const {
   std::vector<int> inverse(order_.size());
   for (size_t i = 0; i < order_.size(); ++i) inverse[order_[i]] = static_cast<int>(i);
-  stored.shape = in_stored_order();
-  Tensor tensor = transposed(std::move(stored), inverse);
-  if (spare_row_) return Tensor::copy_of(tensor.view().slice_rows(1, sizes_[0] - 1));
-  return tensor;
+  Tensor part{.shape = in_stored_order()};
+  const auto axis = part.shape.begin() + inverse[0];
+  int64_t runs = element_count({part.shape.begin(), axis}),
+          inner = element_count({axis + 1, part.shape.end()});
+  *axis = rows;
+  if (rows == sizes_[0]) inner *= std::exchange(runs, 1);  // they all touch
+  if (spare_row_) ++first;
+  for (int64_t run = 0; run < runs; ++run) {
+    const TensorView values = stored((run * sizes_[0] + first) * inner, rows * inner);
+    part.dtype = values.dtype;
+    part.bytes.reserve(runs * values.bytes.size());
+    part.bytes.insert(part.bytes.end(), values.bytes.begin(), values.bytes.end());
+  }
+  return transposed(std::move(part), inverse);
 }
 
 }  // namespace firstdiff

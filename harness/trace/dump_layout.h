@@ -12,7 +12,13 @@ class Layout {
   Layout(const StageInfo& stage, const Shape& stored, int tokens, const AxisOrder& declared);
 
   Shape shape() const;
-  Tensor arrange(Tensor stored) const;
+  int64_t width() const;    // of a row
+  bool keeps_rows() const;  // each is stored in one piece, in its own place
+
+  // Gives values of the flattened tensor as it is stored, which are valid until the next call.
+  using Values = std::function<TensorView(int64_t first, int64_t count)>;
+  // Some rows in the stage's shape. Only their values are asked for.
+  Tensor arrange(const Values& stored, int64_t first, int64_t rows) const;
 
  private:
   Shape in_stored_order() const;

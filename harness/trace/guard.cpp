@@ -25,8 +25,8 @@ constexpr size_t kBatchBytes = 1 << 15;  // Each write wakes the listener, so me
 
 std::optional<Mishap> Guard::listen(const Send& receive) {
   const auto fill = [&](std::span<std::byte> bytes) {
-    return platform::receive_all(process_.socket(), bytes, [](bool idle) {
-      if (idle) poll_interrupt();
+    return platform::receive_all(process_.socket(), bytes, [](bool) {
+      poll_interrupt();
       return true;
     });
   };

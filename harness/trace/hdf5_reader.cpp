@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/interrupt.h"
 #include "core/text.h"
+#include "harness/trace/hdf5_series.h"
 #include "harness/trace/hdf5_survey.h"
 #include "harness/trace/hdf5_trace.h"
 
@@ -13,30 +15,7 @@ namespace {
 namespace fs = std::filesystem;
 using hdf5::RowReader;
 using hdf5::Run;
-
-// The runs of one tensor name and one sequence, in the order of their events.
-struct Series {
-  std::vector<Run> runs;
-  Shape row;
-
-  std::span<const Run> of(int event) const {
-    return {std::ranges::lower_bound(runs, event, {}, &Run::event),
-            std::ranges::upper_bound(runs, event, {}, &Run::event)};
-  }
-  Shape shape(int64_t rows) const {
-    Shape whole(1 + row.size(), rows);
-    std::ranges::copy(row, whole.begin() + 1);
-    return whole;
-  }
-  // The runs of one event describe one tensor, in the order of its rows.
-  bool admits(const Run& run) const {
-    if (runs.empty()) return true;
-    const Run& last = runs.back();
-    if (run.event != last.event) return run.event > last.event;
-    return run.rows == last.rows && run.dtype == last.dtype && run.first >= last.first + last.count &&
-           run.offset >= last.offset + last.count;
-  }
-};
+using hdf5::Series;
 
 struct StoredName {
   std::optional<DType> first_dtype;
@@ -51,55 +30,80 @@ struct Source {
 
 class Hdf5Reader : public Trace::Reader {
  public:
-  Hdf5Reader(const Source& source, const std::map<TensorId, StoredName>& names)
-      : source_(source), names_(names) {}
+  Hdf5Reader(const Trace& trace, const Source& source, const std::map<TensorId, StoredName>& names)
+      : Reader(trace), source_(source), names_(names) {}
 
+  // A state is usually read at one event after another, so its last value is kept and brought up to date.
   Tensor read(const TensorKey& key) override {
-    const auto [series, own] = enter(key);
-    const auto dtype = static_cast<DType>(own[0].dtype);
-    const auto is_whole = [](const Run& run) { return run.count == run.rows; };
-    if (is_whole(own[0]))
-      return Tensor::copy_of({dtype, series.shape(own[0].rows), stored(key.id, own.first(1))});
+    const Place place = enter(key);
+    int64_t fresh = 0;
+    for (const Run& run : place.runs) fresh += run.count;
+    if (fresh == place.rows()) return Reader::read(key);
 
     Cursor& cursor = cursors_[{key.id, key.seq}];
-    const size_t end = &own.back() + 1 - series.runs.data();
-    if (cursor.applied > end) cursor = {};
-    for (size_t i = cursor.applied; i < end; ++i) {  // whatever comes before a whole copy is moot
-      if (is_whole(series.runs[i])) cursor.applied = i;
-    }
-    for (; cursor.applied < end; ++cursor.applied) {
-      const Run& run = series.runs[cursor.applied];
-      const int64_t row_bytes = byte_size(static_cast<DType>(run.dtype), element_count(series.row));
-      cursor.bytes.resize(run.rows * row_bytes);
-      std::ranges::copy(stored(key.id, {&run, 1}), cursor.bytes.begin() + run.first * row_bytes);
-    }
-    return {dtype, series.shape(own[0].rows), cursor.bytes};
+    if (cursor.event > key.event) cursor = {};
+    const int since = std::exchange(cursor.event, kNoEvent);  // in case this throws
+    cursor.bytes.resize(place.rows() * place.row_bytes());
+    copy(place, since, {0, place.rows()}, cursor.bytes.data());
+    cursor.event = key.event;
+    return {place.dtype(), place.series.shape(place.rows()), cursor.bytes};
   }
 
-  std::vector<StoredRows> read_changes(const TensorKey& key) override {
-    const auto [series, own] = enter(key);
-    const auto dtype = static_cast<DType>(own[0].dtype);
-    const int64_t row_bytes = byte_size(dtype, element_count(series.row));
-    const std::span<const std::byte> bytes = stored(key.id, own);
-    std::vector<StoredRows> changes;
-    for (const Run& run : own) {
-      if (run.count == 0) continue;
-      changes.push_back({run.first,
-                         {dtype, series.shape(run.count),
-                          bytes.subspan((run.offset - own[0].offset) * row_bytes, run.count * row_bytes)}});
+  // Those that lie in one chunk need no copy.
+  TensorView view_rows(const TensorKey& key, int64_t width, int64_t first, int64_t most) override {
+    const Place place = enter(key);
+    const auto run = std::ranges::upper_bound(place.runs, first, {},
+                                              [](const Run& each) { return each.first + each.count; });
+    if (width != place.width() || run == place.runs.end() || run->first > first)
+      return Reader::view_rows(key, width, first, most);
+    const int64_t skipped = first - run->first;
+    const auto bytes = stored(place, run->offset + skipped, std::min(most, run->count - skipped));
+    return {place.dtype(), {std::ssize(bytes) / place.row_bytes(), width}, bytes};
+  }
+
+  std::vector<Trace::Rows> changed_rows(const TensorKey& key, int64_t width) override {
+    const Place place = enter(key);
+    std::vector<Trace::Rows> all;
+    for (const Run& run : place.runs) {
+      if (run.count > 0)
+        all.push_back({run.first * place.width() / width,
+                       ((run.first + run.count) * place.width() + width - 1) / width});
     }
-    return changes;
+    return merged(std::move(all), place.rows() * place.width() / width);
   }
 
  private:
-  // A state with some of its series' runs applied.
+  static constexpr int kNoEvent = -1;
+
+  // One tensor of the trace.
+  struct Place {
+    TensorKey key;
+    const Series& series;
+    std::span<const Run> runs;  // of its own event
+
+    DType dtype() const { return static_cast<DType>(runs[0].dtype); }
+    int64_t rows() const { return runs[0].rows; }
+    int64_t width() const { return element_count(series.row); }
+    int64_t row_bytes() const { return byte_size(dtype(), width()); }
+  };
+
+  // A state as it was at one event.
   struct Cursor {
-    size_t applied = 0;
+    int event = kNoEvent;
     std::vector<std::byte> bytes;
   };
 
+  Tensor read_values(const TensorKey& key, int64_t first, int64_t count) override {
+    const Place place = enter(key);
+    return values_among_rows(place.width(), first, count, [&](int64_t row, int64_t rows) {
+      Tensor tensor{place.dtype(), {}, std::vector<std::byte>(rows * place.row_bytes())};
+      copy(place, kNoEvent, {row, row + rows}, tensor.bytes.data());
+      return tensor;
+    });
+  }
+
   // Only one layer's buffers are kept.
-  std::pair<const Series&, std::span<const Run>> enter(const TensorKey& key) {
+  Place enter(const TensorKey& key) {
     const Series& series = names_.at(key.id).series.at(key.seq);
     const std::span<const Run> own = series.of(key.event);
     if (own.empty())
@@ -108,7 +112,19 @@ class Hdf5Reader : public Trace::Reader {
       cursors_.clear();
       rows_.clear();
     }
-    return {series, own};
+    return {key, series, own};
+  }
+
+  // Those of the rows that were written after the event `since`.
+  void copy(const Place& place, int since, Trace::Rows rows, std::byte* into) {
+    const int64_t row_bytes = place.row_bytes();
+    for (const Series::Piece& piece : place.series.latest(since, place.key.event, rows)) {
+      for (int64_t done = 0; done < piece.count;) {
+        const auto bytes = stored(place, piece.offset + done, piece.count - done);
+        std::ranges::copy(bytes, into + (piece.first + done - rows.first) * row_bytes);
+        done += std::ssize(bytes) / row_bytes;
+      }
+    }
   }
 
   RowReader& rows_of(TensorId id, DType dtype) {
@@ -123,11 +139,12 @@ class Hdf5Reader : public Trace::Reader {
         .first->second;
   }
 
-  // The values from the first of these runs to the last, which belong to one event.
-  std::span<const std::byte> stored(TensorId id, std::span<const Run> runs) {
+  // From 1 to `most` rows of the dataset.
+  std::span<const std::byte> stored(const Place& place, int64_t offset, int64_t most) {
+    const TensorId id = place.key.id;
+    poll_interrupt();
     try {
-      return rows_of(id, static_cast<DType>(runs[0].dtype))
-          .read(runs[0].offset, runs.back().offset + runs.back().count - runs[0].offset);
+      return rows_of(id, place.dtype()).read(offset, most);
     } catch (const hdf5::Error& error) {
       throw InputError(source_.file.path(), fmt::format("{} cannot be read: {}", name_of(id), error.what()));
     }
@@ -160,7 +177,9 @@ class Hdf5Trace : public Trace, private hdf5::SurveyListener {
 
   fs::path file(std::optional<int>) const override { return source_.file.path(); }
   Tensor read(const TensorKey& key) const override { return reader_.read(key); }
-  std::unique_ptr<Reader> reader() const override { return std::make_unique<Hdf5Reader>(source_, names_); }
+  std::unique_ptr<Reader> reader() const override {
+    return std::make_unique<Hdf5Reader>(*this, source_, names_);
+  }
 
  private:
   // A map fills several times as fast in the order of its keys.
@@ -173,10 +192,11 @@ class Hdf5Trace : public Trace, private hdf5::SurveyListener {
     std::vector<std::map<int, std::vector<Listed>>> events(header_.events.size());
     for (const auto& [id, name] : names_) {
       for (const auto& [seq, series] : name.series) {
-        for (const Run& run : series.runs) events[run.event][seq].push_back({id, &series, run.rows});
+        for (const Run& run : series.runs()) events[run.event][seq].push_back({id, &series, run.rows});
       }
     }
     for (int event = 0; event < std::ssize(events); ++event) {
+      poll_interrupt();
       for (const auto& [seq, all] : events[event]) {
         for (const Listed& each : all)
           shapes_.emplace_hint(shapes_.end(), TensorKey{event, seq, each.id}, each.series->shape(each.rows));
@@ -210,16 +230,16 @@ class Hdf5Trace : public Trace, private hdf5::SurveyListener {
     if (run.event >= std::ssize(header_.events)) return;  // part of a step that did not end
 
     Series& series = stored.series[static_cast<int>(run.seq)];
-    if (series.runs.empty()) series.row = values.row;
+    if (series.runs().empty()) series.row = values.row;
     if (!series.admits(run) || series.row != values.row) throw hdf5::damaged_index(name_of(id));
-    series.runs.push_back(run);
+    series.add(run);
   }
 
   Source source_;
   bool needs_library_ = false;
   std::map<TensorId, StoredName> names_;
   std::map<TensorId, StoredName>::iterator current_;  // in the survey
-  mutable Hdf5Reader reader_{source_, names_};
+  mutable Hdf5Reader reader_{*this, source_, names_};
 };
 
 struct HeaderListener : hdf5::SurveyListener {

@@ -7,42 +7,12 @@
 #include <system_error>
 
 #include "core/formats/limits.h"
-#include "core/simd.h"
 
 namespace firstdiff::hdf5 {
 namespace {
 
 constexpr int64_t kChunkBytes = 1 << 16;  // unless one row is larger
-constexpr int64_t kChecksumBytes = 4;
 constexpr uint64_t kBestDeflateRatio = 1032;
-
-// Of 16-bit words w: a = Σ w and b = Σ (the running a), each folded into 1..65535 unless it is 0. HDF5 reads
-// the words as big-endian, which modulo 65535 only swaps the bytes of the sums. `bytes` has an even size.
-FIRSTDIFF_ALSO_AVX2 uint32_t fletcher32(std::span<const std::byte> bytes) {
-  using Sums = uint32_t __attribute__((vector_size(32)));
-  constexpr size_t kLanes = 16, kRounds = 256;  // a lane's b stays under 2^32
-  const auto fold = [](uint64_t sum) { return sum == 0 ? 0 : (sum - 1) % 65535 + 1; };
-  uint64_t a = 0, b = 0;
-  while (const size_t rounds = std::min(kRounds, bytes.size() / sizeof(Sums))) {
-    Sums even_a{}, even_b{}, odd_a{}, odd_b{}, pairs;
-    for (size_t i = 0; i < rounds; ++i) {
-      std::memcpy(&pairs, bytes.data() + i * sizeof(Sums), sizeof(Sums));
-      even_b += even_a += pairs & 0xffff;
-      odd_b += odd_a += pairs >> 16;
-    }
-    b += a * rounds * kLanes;
-    for (size_t i = 0; i < kLanes / 2; ++i) {
-      a += uint64_t{even_a[i]} + odd_a[i];
-      b += kLanes * (uint64_t{even_b[i]} + odd_b[i]) - 2 * i * even_a[i] - (2 * i + 1) * odd_a[i];
-    }
-    a = fold(a);
-    b = fold(b);
-    bytes = bytes.subspan(rounds * sizeof(Sums));
-  }
-  for (size_t at = 0; at + 1 < bytes.size(); at += 2)
-    b += a += std::to_integer<uint64_t>(bytes[at]) | std::to_integer<uint64_t>(bytes[at + 1]) << 8;
-  return __builtin_bswap32(fold(a) << 16 | fold(b));
-}
 
 int64_t rows_in_chunk(int64_t row_bytes) { return std::max<int64_t>(1, kChunkBytes / row_bytes); }
 
@@ -74,6 +44,19 @@ std::vector<H5Z_filter_t> filters_of(hid_t properties) {
   for (size_t i = 0; i < filters.size(); ++i)
     filters[i] = check(H5Pget_filter2(properties, i, nullptr, nullptr, nullptr, 0, nullptr, nullptr));
   return filters;
+}
+
+// Whether the filters have no setting that undo_filters does not know.
+bool has_usual_filters(hid_t properties, size_t value_bytes) {
+  unsigned options = 0;
+  check(H5Pget_chunk_opts(properties, &options));
+  for (int i = 0; i < check(H5Pget_nfilters(properties)); ++i) {
+    size_t count = 1;
+    unsigned setting = 0;
+    const auto filter = check(H5Pget_filter2(properties, i, nullptr, &count, &setting, 0, nullptr, nullptr));
+    if (filter == H5Z_FILTER_SHUFFLE && setting != value_bytes) return false;
+  }
+  return options == 0;
 }
 
 // Some releases count a chunk's address from the end of the user block, and others from the file's start.
@@ -195,12 +178,11 @@ Dataset::Dataset(const Group& group, const std::string& name, Id type)
   const auto layout = check(H5Pget_layout(properties));
   if (layout == H5D_VIRTUAL || H5Pget_external_count(properties) != 0)
     throw Error(path_ + " is stored in another file, which is not opened");
-  const std::vector<H5Z_filter_t> filters = filters_of(properties);
-  for (const H5Z_filter_t filter : filters) {
+  filters_ = filters_of(properties);
+  for (const H5Z_filter_t filter : filters_) {
     if (filter != H5Z_FILTER_DEFLATE && filter != H5Z_FILTER_SHUFFLE && filter != H5Z_FILTER_FLETCHER32)
       throw Error(
           fmt::format("{} needs filter {}; only gzip, shuffle and fletcher32 are used", path_, filter));
-    deflated_ |= filter == H5Z_FILTER_DEFLATE;
   }
   const Id stored_type(H5Dget_type(dataset_));
   if (H5Tget_class(stored_type) != H5Tget_class(type_)) throw Error(path_ + " has the wrong kind of numbers");
@@ -215,32 +197,54 @@ Dataset::Dataset(const Group& group, const std::string& name, Id type)
   layout_.row_bytes = element_count(layout_.row) * H5Tget_size(type_);
   layout_.block_rows = rows_in_chunk(layout_.row_bytes);
 
+  if (check(H5Tequal(stored_type, type_)) == 0) return;
+  if (layout == H5D_CONTIGUOUS) layout_.storage = Storage::flat;
+  if (layout != H5D_CHUNKED) return;
   std::vector<hsize_t> chunk(extent.size());
-  if (layout == H5D_CHUNKED) check(H5Pget_chunk(properties, static_cast<int>(chunk.size()), chunk.data()));
-  layout_.direct = filters == std::vector{H5Z_FILTER_FLETCHER32} &&
-                   chunk == with_rows(chunk[0], layout_.row) && chunk[0] > 0 &&
-                   chunk[0] <= static_cast<hsize_t>(layout_.block_rows) &&
-                   check(H5Tequal(stored_type, type_)) > 0;
-  if (layout_.direct) layout_.block_rows = static_cast<int64_t>(chunk[0]);
+  check(H5Pget_chunk(properties, static_cast<int>(chunk.size()), chunk.data()));
+  if (chunk != with_rows(chunk[0], layout_.row) || chunk[0] == 0 ||
+      chunk[0] > static_cast<hsize_t>(layout_.block_rows) ||
+      !has_usual_filters(properties, H5Tget_size(type_)))
+    return;
+  layout_.storage = filters_ == std::vector{H5Z_FILTER_FLETCHER32} ? Storage::own : Storage::filtered;
+  layout_.block_rows = static_cast<int64_t>(chunk[0]);
 }
 
 void Dataset::require_stored(uint64_t stored, uint64_t file_bytes) const {
   const uint64_t size = std::clamp<uint64_t>(H5Tget_size(Id(H5Dget_type(dataset_))), 1, 16);
   const uint64_t claimed = layout_.rows * element_count(layout_.row) * size;
-  if (stored > file_bytes || claimed / (deflated_ ? kBestDeflateRatio : 1) > stored)
+  const bool deflated = std::ranges::count(filters_, H5Z_FILTER_DEFLATE) > 0;
+  if (stored > file_bytes || claimed / (deflated ? kBestDeflateRatio : 1) > stored)
     throw Error(fmt::format("{} claims {} bytes, which the file does not hold", path_, claimed));
 }
 
 void Dataset::locate_rows(uint64_t file_bytes, const std::function<void()>& progressed) {
   constexpr int64_t kChunksAtOnce = 1 << 10;
-  require_stored(layout_.direct ? file_bytes : H5Dget_storage_size(dataset_), file_bytes);
-  if (!layout_.direct || layout_.rows == 0) return;
-  if (!has_user_block(dataset_)) layout_.chunks = chunk_addresses(dataset_, layout_);
+  Storage& storage = layout_.storage;
+  require_stored(storage == Storage::own ? file_bytes : H5Dget_storage_size(dataset_), file_bytes);
+  if (layout_.rows == 0) return;
+  if (storage == Storage::own && !has_user_block(dataset_))
+    layout_.chunks = chunk_addresses(dataset_, layout_);
   if (!layout_.chunks.empty()) return;
   for (int64_t block = 0; block * layout_.block_rows < layout_.rows; ++block) {
-    require_chunk(block * layout_.block_rows, layout_.chunk_bytes());
+    if (storage == Storage::own) {
+      require_chunk(block * layout_.block_rows, layout_.chunk_bytes());
+    } else if (storage != Storage::filtered) {
+      return;
+    } else if (!filtered_size(block * layout_.block_rows)) {
+      storage = Storage::other;
+    }
     if (block % kChunksAtOnce == 0) progressed();
   }
+}
+
+// Nothing for a chunk that was never written, or is larger than any filter would make it.
+std::optional<size_t> Dataset::filtered_size(int64_t first) const {
+  hsize_t stored = 0;
+  const bool found =
+      H5Dget_chunk_storage_size(dataset_, start_of_row(first, layout_.row).data(), &stored) >= 0;
+  if (!found || stored == 0 || stored > most_filtered_bytes(layout_.chunk_bytes())) return std::nullopt;
+  return stored;
 }
 
 void Dataset::require_chunk(int64_t first, size_t bytes) const {
@@ -251,6 +255,23 @@ void Dataset::require_chunk(int64_t first, size_t bytes) const {
 
 void Dataset::read_chunk(int64_t first, std::span<std::byte> into) const {
   require_chunk(first, into.size());
+  fetch(first, into);
+}
+
+std::vector<H5Z_filter_t> Dataset::read_filtered(int64_t first, std::vector<std::byte>& into) const {
+  const std::optional<size_t> size = filtered_size(first);
+  if (!size) throw wrong_checksum(path_, first);
+  into.resize(*size);
+  const uint32_t skipped = fetch(first, into);
+  std::vector<H5Z_filter_t> applied;
+  for (size_t i = 0; i < filters_.size(); ++i) {
+    if ((skipped >> i & 1) == 0) applied.push_back(filters_[i]);
+  }
+  return applied;
+}
+
+// Returns a bit for each filter that the chunk has skipped.
+uint32_t Dataset::fetch(int64_t first, std::span<std::byte> into) const {
   const std::vector<hsize_t> start = start_of_row(first, layout_.row);
   uint32_t skipped_filters = 0;
 #if H5_VERSION_GE(2, 0, 0)
@@ -259,6 +280,7 @@ void Dataset::read_chunk(int64_t first, std::span<std::byte> into) const {
 #else
   check(H5Dread_chunk(dataset_, H5P_DEFAULT, start.data(), &skipped_filters, into.data()));
 #endif
+  return skipped_filters;
 }
 
 void Dataset::read(int64_t first, int64_t count, std::byte* into) const {
@@ -270,27 +292,24 @@ void Dataset::read(int64_t first, int64_t count, std::byte* into) const {
   check(H5Dread(dataset_, type_, space(extent), in_file, H5P_DEFAULT, into));
 }
 
-std::span<const std::byte> RowReader::read(int64_t first, int64_t count) {
-  if (count == 0) return {};
-  const int64_t block_rows = layout_.block_rows, row_bytes = layout_.row_bytes;
-  if (first < begin_ || first + count > end_) {
-    const int64_t begin = first / block_rows * block_rows;
-    const int64_t end = (first + count + block_rows - 1) / block_rows * block_rows;
-    begin_ = end_ = 0;
-    if (const int64_t needed = (end - begin) * row_bytes + kChecksumBytes; needed > capacity_) {
-      buffer_ = std::make_unique_for_overwrite<std::byte[]>(needed);
-      capacity_ = needed;
-    }
-    if (!layout_.direct) {
-      const auto lock = lock_library();
-      dataset().read(begin, std::min(end, layout_.rows) - begin, buffer_.get());
+std::span<const std::byte> RowReader::read(int64_t first, int64_t most) {
+  const int64_t block = first / layout_.block_rows, begin = block * layout_.block_rows;
+  const int64_t end = std::min(begin + layout_.block_rows, layout_.rows);
+  if (block != block_) {
+    block_ = -1;
+    if (!buffer_) buffer_ = std::make_unique_for_overwrite<std::byte[]>(layout_.chunk_bytes());
+    if (layout_.storage == Storage::own) {
+      read_chunk(begin, buffer_.get());
+    } else if (layout_.storage == Storage::filtered) {
+      read_filtered(begin, buffer_.get());
     } else {
-      for (int64_t at = begin; at < end; at += block_rows) read_chunk(at, &buffer_[(at - begin) * row_bytes]);
+      const auto lock = lock_library();
+      dataset().read(begin, end - begin, buffer_.get());
     }
-    begin_ = begin;
-    end_ = end;
+    block_ = block;
   }
-  return {&buffer_[(first - begin_) * row_bytes], static_cast<size_t>(count * row_bytes)};
+  return {&buffer_[(first - begin) * layout_.row_bytes],
+          static_cast<size_t>(std::min(most, end - first) * layout_.row_bytes)};
 }
 
 // The caller holds the library's lock.
@@ -300,7 +319,6 @@ const Dataset& RowReader::dataset() {
   return *dataset_;
 }
 
-// The checksum lands where the next chunk will.
 void RowReader::read_chunk(int64_t first, std::byte* into) {
   const std::span chunk(into, layout_.chunk_bytes());
   if (layout_.chunks.empty()) {
@@ -314,10 +332,17 @@ void RowReader::read_chunk(int64_t first, std::byte* into) {
       throw Error(error.what());
     }
   }
-  const size_t size = chunk.size() - kChecksumBytes;
-  uint32_t sum = 0;
-  std::memcpy(&sum, into + size, kChecksumBytes);
-  if (sum != fletcher32({into, size})) throw wrong_checksum(path_, first);
+  if (!ends_in_its_checksum(chunk)) throw wrong_checksum(path_, first);
+}
+
+void RowReader::read_filtered(int64_t first, std::byte* into) {
+  std::vector<std::byte> chunk;
+  auto lock = lock_library();
+  const std::vector<H5Z_filter_t> filters = dataset().read_filtered(first, chunk);
+  lock.unlock();
+  if (!undo_filters(std::move(chunk), filters, layout_.row_bytes / element_count(layout_.row),
+                    {into, layout_.chunk_bytes() - kChecksumBytes}))
+    throw wrong_checksum(path_, first);
 }
 
 }  // namespace firstdiff::hdf5

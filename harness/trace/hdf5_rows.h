@@ -2,7 +2,7 @@
 // go to and from the file directly: the library's pipeline takes 20 µs a call, and copies and sums slowly.
 #pragma once
 
-#include "harness/trace/hdf5.h"
+#include "harness/trace/hdf5_filters.h"
 
 namespace firstdiff::hdf5 {
 
@@ -32,10 +32,17 @@ class RowWriter {
   std::vector<std::byte> pending_;
 };
 
+enum class Storage {
+  own,       // Each block is one chunk, as RowWriter makes them.
+  filtered,  // The same with other filters, as h5repack leaves them.
+  flat,      // Bare values of the right type, in one piece.
+  other,     // Only HDF5 can put it together.
+};
+
 struct StoredLayout {
   int64_t rows = 0, row_bytes = 0;
   int64_t block_rows = 0;  // so many are read at once
-  bool direct = false;     // Each block is one chunk, as RowWriter makes them. After h5repack it may not be.
+  Storage storage = Storage::other;
   Shape row;
   std::vector<int64_t> chunks;  // where each block is in the file; empty if only HDF5 can find them
 
@@ -59,19 +66,22 @@ class Dataset {
   // Notes where the chunks are, if HDF5 can tell that quickly. Throws Error if the dataset claims more than
   // it stores.
   void locate_rows(uint64_t file_bytes, const std::function<void()>& progressed);
-  // The chunk that starts at row `first`, with its checksum, which is not verified. The layout must be
-  // direct.
+  // The chunk that starts at row `first`, with its checksum, which is not verified. It is for Storage::own.
   void read_chunk(int64_t first, std::span<std::byte> into) const;
+  // The same for Storage::filtered. Returns the filters that it has been through.
+  std::vector<H5Z_filter_t> read_filtered(int64_t first, std::vector<std::byte>& into) const;
   void read(int64_t first, int64_t count, std::byte* into) const;  // through HDF5's filters
 
  private:
   void require_stored(uint64_t stored, uint64_t file_bytes) const;
   void require_chunk(int64_t first, size_t bytes) const;
+  std::optional<size_t> filtered_size(int64_t first) const;
+  uint32_t fetch(int64_t first, std::span<std::byte> into) const;
 
   std::string path_;
   Id dataset_, type_;
   StoredLayout layout_;
-  bool deflated_ = false;
+  std::vector<H5Z_filter_t> filters_;
 };
 
 // Where the layout has the chunks' places, this never calls HDF5, so threads do not wait for each other.
@@ -83,21 +93,21 @@ class RowReader {
   RowReader(const platform::InputFile& file, const StoredLayout& layout, std::string path, Open open)
       : file_(file), layout_(layout), path_(std::move(path)), open_(std::move(open)) {}
 
-  // Valid until the next call. Throws Error.
-  std::span<const std::byte> read(int64_t first, int64_t count);
+  // Up to `most` rows, as far as the end of the first one's block. Valid until the next call. Throws Error.
+  std::span<const std::byte> read(int64_t first, int64_t most);
 
  private:
   const Dataset& dataset();
   void read_chunk(int64_t first, std::byte* into);
+  void read_filtered(int64_t first, std::byte* into);
 
   const platform::InputFile& file_;
   const StoredLayout& layout_;
   std::string path_;
   Open open_;
   std::optional<Dataset> dataset_;
-  int64_t begin_ = 0, end_ = 0;  // the rows in the buffer
+  int64_t block_ = -1;  // that is in the buffer
   std::unique_ptr<std::byte[]> buffer_;
-  int64_t capacity_ = 0;
 };
 
 }  // namespace firstdiff::hdf5

@@ -19,7 +19,7 @@ enum class News : char {
   no_more_attributes,
   name,
   chunks,  // some addresses of the next values
-  values,  // dtype, rows, bytes in a row, rows in a block, whether direct, the row's shape
+  values,  // dtype, rows, bytes in a row, rows in a block, its Storage, the row's shape
   runs,
 };
 
@@ -102,9 +102,12 @@ class Surveyor {
 
   void tell_values(DType dtype, const Dataset& values) const {
     const StoredLayout& layout = values.layout();
-    if (!layout.direct) {
+    if (layout.storage == Storage::flat || layout.storage == Storage::other) {
+      // HDF5 does the same for every block of a flat dataset, so one shows whether it can.
+      const int64_t end =
+          layout.storage == Storage::flat ? std::min(layout.rows, layout.block_rows) : layout.rows;
       std::vector<std::byte> block(layout.block_rows * layout.row_bytes);
-      for (int64_t first = 0; first < layout.rows; first += layout.block_rows) {
+      for (int64_t first = 0; first < end; first += layout.block_rows) {
         values.read(first, std::min(layout.block_rows, layout.rows - first), block.data());
         tell(News::progress);
       }
@@ -115,7 +118,7 @@ class Surveyor {
       rest = rest.subspan(some.size());
     }
     std::vector<int64_t> numbers{static_cast<int64_t>(dtype), layout.rows, layout.row_bytes,
-                                 layout.block_rows, layout.direct};
+                                 layout.block_rows, static_cast<int64_t>(layout.storage)};
     numbers.insert(numbers.end(), layout.row.begin(), layout.row.end());
     tell(News::values, numbers);
   }
@@ -156,7 +159,7 @@ void SurveyListener::receive(std::string_view message) {
     case News::values: {
       const auto numbers = items_in<int64_t>(body);
       values(static_cast<DType>(numbers.at(0)),
-             {numbers.at(1), numbers.at(2), numbers.at(3), numbers.at(4) != 0,
+             {numbers.at(1), numbers.at(2), numbers.at(3), static_cast<Storage>(numbers.at(4)),
               Shape(numbers.begin() + 5, numbers.end()), std::exchange(chunks_, {})});
       break;
     }

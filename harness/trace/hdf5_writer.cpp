@@ -1,6 +1,8 @@
-#include <cstring>
+#define XXH_INLINE_ALL
+#include <xxhash.h>
 
 #include "core/error.h"
+#include "core/interrupt.h"
 #include "harness/trace/hdf5_rows.h"
 #include "harness/trace/hdf5_trace.h"
 #include "harness/trace/staged_file.h"
@@ -48,33 +50,38 @@ class Group {
                                     without_times(H5P_GROUP_CREATE), H5P_DEFAULT))));
   }
 
-  void add(const TensorKey& key, const TensorView& value) {
-    RowWriter& values = values_of(value.dtype);
-    const int64_t rows = element_count(value.shape) / stage_.width();
-    const int64_t row_bytes = byte_size(value.dtype, stage_.width());
-    Tensor& last = last_states_[key.seq];
-    const int64_t known = last.dtype == value.dtype ? std::ssize(last.bytes) / row_bytes : 0;
-    const auto changed = [&](int64_t row) {
-      return row >= known ||
-             std::memcmp(&last.bytes[row * row_bytes], &value.bytes[row * row_bytes], row_bytes) != 0;
-    };
-    const auto add_run = [&](int64_t first, int64_t count) {
-      const hdf5::Run run{
-          key.event, key.seq, rows, first, count, values.rows(), static_cast<int64_t>(value.dtype)};
-      index_.append(std::as_bytes(std::span(&run, 1)));
-      const auto bytes = value.bytes.subspan(first * row_bytes, count * row_bytes);
-      values.append(bytes);
-      if (stage_.is_state()) std::ranges::copy(bytes, last.bytes.begin() + first * row_bytes);
-    };
-
-    last.dtype = value.dtype;
-    if (stage_.is_state()) last.bytes.resize(rows * row_bytes);
-    const int64_t runs_before = index_.rows();
-    for (int64_t first = 0, end = 0; first < rows; first = ++end) {
-      while (end < rows && changed(end)) ++end;
-      if (end > first) add_run(first, end - first);
+  // Rows from `first` on, of `total`. The index hears of a tensor only when its last row has come.
+  void add(const TensorKey& key, int64_t first, int64_t total, DType dtype,
+           std::span<const std::byte> bytes) {
+    RowWriter& values = values_of(dtype);
+    const int64_t row_bytes = byte_size(dtype, stage_.width()), rows = std::ssize(bytes) / row_bytes;
+    Sequence& own = sequences_[key.seq];
+    // A reader takes the type of the index's first run for that of `values`.
+    if (index_.rows() == 0 && dtype != first_dtype_)
+      throw std::logic_error(name_of(key.id) + " changes its type before any tensor is whole");
+    if (first == 0) {
+      own.runs.clear();
+      if (std::exchange(own.dtype, dtype) != dtype) own.hashes.clear();
+    } else if (first != own.next_row || dtype != own.dtype) {
+      throw std::logic_error("the rows of " + name_of(key.id) + " are written out of order");
     }
-    if (index_.rows() == runs_before) add_run(0, 0);  // it says that the tensor was seen
+    const auto run_of = [&](int64_t row, int64_t count) {
+      return hdf5::Run{key.event, key.seq, total, row, count, values.rows(), static_cast<int64_t>(dtype)};
+    };
+    const auto is_new = [&](int64_t row) {
+      return !stage_.is_state() || own.note(first + row, bytes.subspan(row * row_bytes, row_bytes));
+    };
+    for (int64_t begin = 0, end = 0; begin < rows; begin = ++end) {
+      while (end < rows && is_new(end)) ++end;
+      if (end == begin) continue;
+      own.extend(run_of(first + begin, end - begin));
+      values.append(bytes.subspan(begin * row_bytes, (end - begin) * row_bytes));
+    }
+    own.next_row = first + rows;
+    if (own.next_row < total) return;
+    if (std::ssize(own.hashes) > total) own.hashes.resize(total);
+    if (own.runs.empty()) own.runs.push_back(run_of(0, 0));  // it says that the tensor was seen
+    index_.append(std::as_bytes(std::span(own.runs)));
   }
 
   void finish() {
@@ -83,6 +90,31 @@ class Group {
   }
 
  private:
+  // What was last written for one sequence. A hash of each row of a state stands in for a copy, since the
+  // caches of a long context may be larger than all else that the harness holds.
+  struct Sequence {
+    // Whether the row has changed.
+    bool note(int64_t row, std::span<const std::byte> bytes) {
+      const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
+      if (row < std::ssize(hashes)) return XXH128_isEqual(std::exchange(hashes[row], hash), hash) == 0;
+      hashes.push_back(hash);
+      return true;
+    }
+    void extend(const hdf5::Run& run) {
+      hdf5::Run* last = runs.empty() ? nullptr : &runs.back();
+      if (last && last->first + last->count == run.first && last->offset + last->count == run.offset) {
+        last->count += run.count;
+      } else {
+        runs.push_back(run);
+      }
+    }
+
+    DType dtype = DType::f32;
+    std::vector<XXH128_hash_t> hashes;
+    std::vector<hdf5::Run> runs;
+    int64_t next_row = 0;
+  };
+
   RowWriter& values_of(DType dtype) {
     if (const auto found = values_.find(dtype); found != values_.end()) return found->second;
     const auto describe = [this, dtype](hid_t dataset) {
@@ -99,7 +131,7 @@ class Group {
   DType first_dtype_;
   RowWriter index_;
   std::map<DType, RowWriter> values_;
-  std::map<int, Tensor> last_states_;  // by sequence
+  std::map<int, Sequence> sequences_;
 };
 
 class Hdf5Writer : public TraceSink {
@@ -114,9 +146,23 @@ class Hdf5Writer : public TraceSink {
   }
 
   void add(const TensorKey& key, const TensorView& value) override {
-    writing([&] {
-      groups_.try_emplace(key.id, file_, table_.at(key.id), value.dtype).first->second.add(key, value);
-    });
+    add_rows(key, 0, element_count(value.shape) / table_.at(key.id).width(), value);
+  }
+
+  void add_rows(const TensorKey& key, int64_t first, int64_t total, const TensorView& rows) override {
+    constexpr int64_t kBytesBetweenPolls = 4 << 20;
+    const StageInfo& stage = table_.at(key.id);
+    const int64_t row_bytes = byte_size(rows.dtype, stage.width());
+    const int64_t at_once = std::max<int64_t>(1, kBytesBetweenPolls / row_bytes);
+    const int64_t count = element_count(rows.shape) / stage.width();
+    for (int64_t done = 0; done == 0 || done < count; done += at_once) {
+      poll_interrupt();
+      const auto bytes = rows.bytes.subspan(done * row_bytes, std::min(at_once, count - done) * row_bytes);
+      writing([&] {
+        Group& group = groups_.try_emplace(key.id, file_, stage, rows.dtype).first->second;
+        group.add(key, first + done, total, rows.dtype, bytes);
+      });
+    }
   }
 
   void finish(const TraceHeader& header) override {

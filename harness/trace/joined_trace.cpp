@@ -21,17 +21,8 @@ class JoinedTrace : public Trace {
     }
   }
 
-  Tensor read(const TensorKey& key) const override {
-    return join(key, [&](int rank) { return ranks_.own(rank).read(key); });
-  }
-
-  std::unique_ptr<Reader> reader() const override {
-    const auto readers = std::make_shared<std::vector<std::unique_ptr<Reader>>>();
-    for (int rank = 0; rank < ranks_.size(); ++rank) readers->push_back(ranks_.own(rank).reader());
-    return reader_of([this, readers](const TensorKey& key) {
-      return join(key, [&](int rank) { return (*readers)[rank]->read(key); });
-    });
-  }
+  Tensor read(const TensorKey& key) const override { return reader()->read(key); }
+  std::unique_ptr<Reader> reader() const override { return std::make_unique<Joiner>(*this); }
 
   std::filesystem::path file(std::optional<int> event) const override {
     return ranks_.own(preferred_).file(event);
@@ -45,7 +36,8 @@ class JoinedTrace : public Trace {
     const Shape& shape = shapes_.at(key);
     std::vector<double> totals(element_count(shape)), sizes = totals;
     for (const int rank : ranks_.holders(key)) {
-      const std::vector<double> term = rows_in_use(key, ranks_.own(rank).reader()->read(key));
+      const std::vector<double> term = lines_of(key, rank, *ranks_.own(rank).reader(), 0,
+                                                std::ssize(totals) / line_width(table_.at(key.id)));
       for (size_t i = 0; i < term.size(); ++i) {
         totals[i] += term[i];
         sizes[i] += term[i] * term[i];
@@ -57,6 +49,59 @@ class JoinedTrace : public Trace {
   }
 
  private:
+  class Joiner : public Reader {
+   public:
+    explicit Joiner(const JoinedTrace& trace) : Reader(trace), of_(trace) {
+      for (int rank = 0; rank < of_.ranks_.size(); ++rank) readers_.push_back(of_.ranks_.own(rank).reader());
+    }
+
+    // A row of a cache has changed if any rank's part of it has.
+    std::vector<Rows> changed_rows(const TensorKey& key, int64_t width) override {
+      const StageInfo& stage = of_.table_.at(key.id);
+      const std::vector<int> from = of_.sources(key);
+      const std::optional<TensorKey> before = previous(key);
+      if (stage.kind != StageKind::cache || width != stage.width() || !before || of_.sources(*before) != from)
+        return Reader::changed_rows(key, width);
+      std::vector<Rows> all;
+      for (const int rank : from) {
+        const int64_t own_width = of_.ranks_.own(rank).share(key.id).stage.width();
+        std::ranges::copy(readers_[rank]->changed_rows(key, own_width), std::back_inserter(all));
+      }
+      return merged(std::move(all), of_.shapes_.at(key)[0]);
+    }
+
+   private:
+    Tensor read_values(const TensorKey& key, int64_t first, int64_t count) override {
+      const std::vector<int> from = of_.sources(key);
+      if (from.size() == 1 && of_.ranks_.own(from[0]).shapes().at(key) == of_.shapes_.at(key))
+        return readers_[from[0]]->read_rows(key, 1, first, count);
+      return values_among_rows(line_width(of_.table_.at(key.id)), first, count,
+                               [&](int64_t line, int64_t lines) { return join(key, from, line, lines); });
+    }
+
+    Tensor join(const TensorKey& key, const std::vector<int>& from, int64_t first, int64_t lines) {
+      const int64_t width = line_width(of_.table_.at(key.id));
+      std::vector<double> whole(lines * width);
+      const bool adds = of_.is_sum(key.id);
+      for (auto rank = from.rbegin(); rank != from.rend();
+           ++rank) {  // so that the preferred one's values stay
+        const Share& share = of_.ranks_.own(*rank).share(key.id);
+        const std::vector<double> own = of_.lines_of(key, *rank, *readers_[*rank], first, lines);
+        for (int64_t line = 0; line < lines; ++line) {
+          const double* next = own.data() + line * line_width(share.stage);
+          for (const Columns& run : share.columns) {
+            for (double& value : std::span(whole).subspan(line * width + run.first, run.count))
+              value = adds ? value + *next++ : *next++;
+          }
+        }
+      }
+      return Tensor::from_values(DType::f64, {lines, width}, whole);
+    }
+
+    const JoinedTrace& of_;
+    std::vector<std::unique_ptr<Reader>> readers_;  // by rank
+  };
+
   // The ranks whose values are taken: all for a sum, else one for each part.
   std::vector<int> sources(const TensorKey& key) const {
     std::vector<int> all = ranks_.holders(key);
@@ -115,33 +160,13 @@ class JoinedTrace : public Trace {
     shapes_[key] = std::move(shape);
   }
 
-  // One rank may have allocated a longer cache than another, or have every row where another has the last.
-  std::vector<double> rows_in_use(const TensorKey& key, const Tensor& own) const {
-    const StageInfo& stage = table_.at(key.id);
-    if (stage.kind == StageKind::accumulated) return own.view().values();
-    const int64_t rows = shapes_.at(key)[0];
-    return own.view().slice_rows(stage.is_state() ? 0 : own.shape[0] - rows, rows).values();
-  }
-
-  Tensor join(const TensorKey& key, const std::function<Tensor(int)>& read) const {
-    const Shape& shape = shapes_.at(key);
-    const std::vector<int> from = sources(key);
-    if (from.size() == 1 && ranks_.own(from[0]).shapes().at(key) == shape) return read(from[0]);
-    const int64_t width = line_width(table_.at(key.id));
-    std::vector<double> whole(element_count(shape));
-    const bool adds = is_sum(key.id);
-    for (auto rank = from.rbegin(); rank != from.rend(); ++rank) {  // so that the preferred one's values stay
-      const Share& share = ranks_.own(*rank).share(key.id);
-      const std::vector<double> own = rows_in_use(key, read(*rank));
-      for (int64_t line = 0; line < std::ssize(whole) / width; ++line) {
-        const double* next = own.data() + line * line_width(share.stage);
-        for (const Columns& run : share.columns) {
-          for (double& value : std::span(whole).subspan(line * width + run.first, run.count))
-            value = adds ? value + *next++ : *next++;
-        }
-      }
-    }
-    return Tensor::from_values(DType::f64, shape, whole);
+  // A rank's part of some lines. It may have allocated a longer cache than another, or have every row where
+  // another has the last.
+  std::vector<double> lines_of(const TensorKey& key, int rank, Reader& reader, int64_t first,
+                               int64_t lines) const {
+    const ArrangedTrace& own = ranks_.own(rank);
+    if (!table_.at(key.id).is_state()) first += own.shapes().at(key)[0] - shapes_.at(key)[0];
+    return reader.read_rows(key, line_width(own.share(key.id).stage), first, lines).view().values();
   }
 
   const Ranks ranks_;

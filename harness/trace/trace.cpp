@@ -6,26 +6,12 @@
 #include "core/error.h"
 #include "core/suggest.h"
 #include "core/text.h"
-#include "harness/trace/arranged.h"
 
 namespace firstdiff {
 
 Shape without_ones(Shape shape) {
   std::erase(shape, 1);
   return shape;
-}
-
-std::unique_ptr<Trace::Reader> Trace::reader() const {
-  return reader_of([this](const TensorKey& key) { return read(key); });
-}
-
-Tensor Trace::Reader::read_rows(const TensorKey& key, int64_t width, int64_t first, int64_t count) {
-  Tensor tensor = read(key);
-  const auto row_bytes = static_cast<int64_t>(byte_size(tensor.dtype, width));
-  tensor.bytes.resize((first + count) * row_bytes);
-  tensor.bytes.erase(tensor.bytes.begin(), tensor.bytes.begin() + first * row_bytes);
-  tensor.shape = {count, width};
-  return tensor;
 }
 
 void TraceSink::add_rows(const TensorKey& key, int64_t first, int64_t total, const TensorView& rows) {

@@ -72,17 +72,42 @@ struct StoredRows {
 
 class Trace {
  public:
+  struct Rows {
+    int64_t first = 0, end = 0;
+
+    bool operator==(const Rows&) const = default;
+  };
+
   // It has buffers of its own, so each thread can use one. It is fastest layer by layer, in the order of
-  // events.
+  // events. Where a function takes a `width`, it sees the tensor as rows of so many values, whatever its
+  // shape.
   class Reader {
    public:
+    explicit Reader(const Trace& trace) : trace_(trace) {}
     virtual ~Reader() = default;
-    virtual Tensor read(const TensorKey& key) = 0;
-    // Some of its rows, each of `width` values, as [count, width]. A long step need not fit in memory.
-    virtual Tensor read_rows(const TensorKey& key, int64_t width, int64_t first, int64_t count);
-    // The rows that may differ from those of the same name and sequence at its previous event, in order: all
-    // rows of an activation. They are not copied, and are valid until the next call of either function.
-    virtual std::vector<StoredRows> read_changes(const TensorKey& key) = 0;
+
+    virtual Tensor read(const TensorKey& key);
+    // Some rows, as [count, width]. The others are not read, so a long step need not fit in memory. Rows past
+    // the tensor's end are zero.
+    Tensor read_rows(const TensorKey& key, int64_t width, int64_t first, int64_t count);
+    // From 1 to `most` rows, as many as are quick to get. They are valid until the reader's next use.
+    virtual TensorView view_rows(const TensorKey& key, int64_t width, int64_t first, int64_t most);
+    // The rows of a state that are new or have other bits since the previous event that has the same name and
+    // sequence, in order. A trace file knows them; a dump has to compare the two.
+    virtual std::vector<Rows> changed_rows(const TensorKey& key, int64_t width);
+    // The rows that may differ from those at that event, in order: all rows of an activation. They are valid
+    // until the reader's next use.
+    std::vector<StoredRows> read_changes(const TensorKey& key);
+
+   protected:
+    // Values of the flattened tensor, which has them all. There may be none. The result's shape is not used.
+    virtual Tensor read_values(const TensorKey& key, int64_t first, int64_t count) = 0;
+    std::optional<TensorKey> previous(TensorKey key) const;
+
+   private:
+    const Trace& trace_;
+    Tensor viewed_;
+    std::vector<Tensor> changes_;
   };
 
   virtual ~Trace() = default;
@@ -108,13 +133,28 @@ class Trace {
   std::map<TensorKey, Shape> shapes_;
 };
 
+// Values of a flattened tensor that can only be read in whole rows of `width`, by read(first row, rows).
+Tensor values_among_rows(int64_t width, int64_t first, int64_t count,
+                         const std::function<Tensor(int64_t, int64_t)>& read);
+
+// The same rows in order, with those that overlap or touch joined, and none from `end` on.
+std::vector<Trace::Rows> merged(std::vector<Trace::Rows> rows, int64_t end);
+
+// One of an engine's tensors, or a part of it, under firstdiff's name.
+struct NamedPart {
+  std::string name;
+  TensorView value;
+  std::shared_ptr<const Tensor> copy;  // holds the values, unless they are the engine's own bytes
+};
+
 // Receives a trace as it is made. For each tensor name and sequence, events come in order.
 class TraceSink {
  public:
   virtual ~TraceSink() = default;
   virtual void add(const TensorKey& key, const TensorView& value) = 0;
   // An activation of `total` rows, a run of them at a time. The runs come in order, and those of other
-  // tensors may come between them.
+  // tensors may come between them. One whose last rows never come is left out. A file holds none of them in
+  // memory; any other sink gets the whole tensor by `add`.
   virtual void add_rows(const TensorKey& key, int64_t first, int64_t total, const TensorView& rows);
   // Tensors of events that the header does not list are not part of the trace.
   virtual void finish(const TraceHeader& header) = 0;

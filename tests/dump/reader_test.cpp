@@ -1,10 +1,12 @@
 // Every way of writing the same tensors must give the same values, and each kind of bad dump its message.
 #include <cmath>
+#include <numeric>
 
 #include "core/error.h"
 #include "core/formats/stored_array.h"
 #include "harness/compare/diff.h"
 #include "harness/trace/hdf5_trace.h"
+#include "harness/trace/ranks.h"
 #include "tests/dump/rig.h"
 
 namespace firstdiff::test {
@@ -120,6 +122,64 @@ TEST_F(Dump, MappingGivesNamesAndAxes) {
              "q_rope": ["head", "token", "size"], "recurrent_state": ["head", "value", "key"],
              "conv_state": ["channel", "tap"], "shift_state": ["channel", "tap"]}})");
   expect_values_of("clean_fp32");
+}
+
+TEST_F(Dump, AnyOfNumPysLayoutsIsReadInParts) {
+  for (int step = 0; step < kSteps; ++step) {
+    Members members;
+    for (const auto& [name, tensor] : tensors_of(step)) {
+      std::vector<int> reversed(tensor.shape.size());
+      std::iota(reversed.rbegin(), reversed.rend(), 0);
+      const bool fortran = members.size() % 2 == 0, big = members.size() % 3 == 0;
+      std::string values = bytes_of(fortran ? reorder(tensor, reversed) : tensor), shape;
+      for (auto at = values.begin(); big && at != values.end(); at += 4) std::reverse(at, at + 4);
+      for (const int64_t size : tensor.shape) shape += std::to_string(size) + ",";
+      members.emplace_back(name + ".npy", npy(std::string("{'descr': '") + (big ? ">" : "<") +
+                                                  "f4', 'fortran_order': " + (fortran ? "True" : "False") +
+                                                  ", 'shape': (" + shape + ")}",
+                                              values));
+    }
+    write_file(folder / (std::to_string(step) + ".npz"), zip(members, step % 2 == 1));
+  }
+  expect_values_of("clean_fp32");
+}
+
+TEST_F(Dump, RanksAndJoinedTensorsAreReadInParts) {
+  const auto half = [](const Tensor& tensor, int64_t width, int rank) {
+    const Columns own{rank * width / 2, width / 2};
+    return take_columns(tensor.view(), width, {&own, 1});
+  };
+  const std::vector<fs::path> paths{temp.path() / "rank0", temp.path() / "rank1"};
+  for (const int rank : {0, 1}) {
+    fs::copy(folder, paths[rank]);
+    write_file(paths[rank] / "mapping.json",
+               R"({"ranks": {"mlp_out": "sum"}, "joined": {"gate_up.{layer}": ["mlp_gate", "mlp_up"]}})");
+    for (int step = 0; step < kSteps; ++step) {
+      Tensors all = tensors_of(step);
+      Tensor both = half(all["layers.3.mlp_gate"], 256, rank),
+             state = half(all["layers.0.recurrent_state"], 4096, rank);
+      std::ranges::copy(half(all["layers.3.mlp_up"], 256, rank).bytes, std::back_inserter(both.bytes));
+      both.shape.insert(both.shape.begin(), 2);
+      both = reorder(both, {1, 0, 2});
+      state.shape = {2, 32, 32};
+      write_step(
+          paths[rank] / (std::to_string(step) + ".safetensors"),
+          {{"layers.3.k_cache", with_rows(half(all["layers.3.k_cache"], 64, rank), 0, 5 * rank)},
+           {"layers.0.recurrent_state", state},
+           {"gate_up.3", both},
+           {"layers.3.mlp_out", rank == 0 ? all["layers.3.mlp_out"] : zeros(all["layers.3.mlp_out"].shape)},
+           {"logits", all["logits"]}});
+    }
+  }
+  const auto trace = Ranks(paths, {&table}, {}).view();
+  EXPECT_EQ(trace->shapes().size(), 6 * kSteps);
+  for (int step = 0; step < kSteps; ++step) {
+    for (const auto& [name, tensor] : tensors_of(step)) {
+      const TensorKey key{step, 0, stage_named(name, table).id};
+      EXPECT_TRUE(!trace->has(key) || trace->read(key).view().values() == tensor.view().values()) << name;
+    }
+  }
+  expect_parts_and_changes_to_fit_the_whole(*trace);
 }
 
 TEST_F(Dump, MappingIgnoresNamesWhateverTheyHold) {

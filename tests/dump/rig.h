@@ -12,6 +12,7 @@
 #include "harness/jobs/check.h"
 #include "reference/schema.h"
 #include "tests/support/on_model.h"
+#include "tests/support/rows.h"
 #include "tests/support/support.h"
 
 namespace firstdiff::test {
@@ -156,6 +157,7 @@ inline void Dump::expect_values_of(const std::string& name) const {
     }
   }
   EXPECT_EQ(trace->shapes().size(), count);
+  expect_parts_and_changes_to_fit_the_whole(*trace);
 }
 
 inline std::string Dump::refusal() const {
