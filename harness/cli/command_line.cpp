@@ -26,6 +26,7 @@ int run_command_line(int argc, const char* const* argv, Host host) {
   platform::fill_closed_streams();
   const platform::StopDeadline deadline;
   const platform::NoVerdictOnExit guard;
+  const ProgressScope progress;
   try {
     const auto arguments = parse_arguments(argc, argv, host);
     const int status = arguments ? commands.at(arguments->command)(*arguments) : 0;
