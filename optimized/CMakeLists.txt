@@ -34,5 +34,6 @@ firstdiff_cuda_engine(engine
     generate/loop.cpp generate/prefix_cache.cpp
     memory/repack.cpp memory/state_store.cpp memory/weights.cpp memory/workspace.cpp
     plan/attention.cpp plan/builder.cpp plan/forward.cpp plan/fuse.cpp plan/gated_delta_net.cpp plan/latent_attention.cpp
+    plan/lookahead.cpp
     plan/mamba1.cpp plan/mamba2.cpp plan/mlp.cpp plan/plan.cpp plan/refusals.cpp plan/rwkv6.cpp plan/rwkv7.cpp plan/short_conv.cpp
   KERNELS ${tuned_kernels} ${packed_kernels} ${general_kernels})

@@ -7,7 +7,7 @@ list(TRANSFORM sources REPLACE ".+" "${folder}/tuned/\\0.cu")
 firstdiff_join_kernels(tuned_kernels tuned ${sources})
 
 # Those that read and write several values at once.
-set(sources add_terms argmax conv gather matmul matvec ring rms_norm rope swiglu token_shift)
+set(sources add_terms argmax conv few_rows gather matmul matvec ring rms_norm rope swiglu tiled_products token_shift)
 list(TRANSFORM sources REPLACE ".+" "${folder}/kernels/\\0.cu")
 firstdiff_join_kernels(packed_kernels packed ${sources})
 

@@ -5,6 +5,7 @@
 #include "optimized/kernels/argmax.h"
 #include "optimized/plan/forward.h"
 #include "optimized/plan/fuse.h"
+#include "optimized/plan/lookahead.h"
 
 namespace firstdiff::gpu {
 
@@ -24,7 +25,10 @@ Plan Passes::make_plan(Workspace& workspace, PlanKind kind, std::span<const Batc
   Plan plan = plan_forward(resources_, workspace, kind, pieces);
   if (kind == PlanKind::decode) plan.get<Argmax>(kNoLayer, "argmax").next = workspace.row_table();
   if (edit_plan_) edit_plan_(plan);
-  if (kind == PlanKind::decode && resources_.device.switches().tuned) fuse_neighbours(plan);
+  if (kind == PlanKind::decode && resources_.device.switches().tuned) {
+    link_products(plan, resources_.device);
+    fuse_neighbours(plan);
+  }
   return plan;
 }
 

@@ -1,11 +1,6 @@
 #include "optimized/kernels/experts.h"
 
-#include <vector>
-
-#include "optimized/kernels/gather.h"
-#include "optimized/kernels/matmul.h"
 #include "optimized/kernels/projection.cuh"
-#include "optimized/kernels/swiglu.h"
 
 namespace firstdiff::gpu {
 namespace {
@@ -111,7 +106,7 @@ __global__ void mix_experts(const MixExperts p) {
       float weights[kAtOnce];
       unrolled<kAtOnce>([&](int j) {
         const int64_t pick = static_cast<int64_t>(row) * used + min(first + j, used - 1);
-        products[j] = fetch<N>(p.products, p.places ? p.places[pick] : pick, column);
+        products[j] = fetch<N>(p.products, pick, column);
         weights[j] = p.picks.weights[pick];
       });
       unrolled<kAtOnce>([&](int j) {
@@ -125,23 +120,33 @@ __global__ void mix_experts(const MixExperts p) {
   });
 }
 
-// Sorts the picks by expert. Returns the first place of each expert, and then the end.
-std::vector<int> group_picks(const GroupedExperts& p, const Device& device) {
-  const int count = p.picks.rows * p.picks.used;
-  std::vector<int> experts(count), starts(p.experts + 1), places(count);
-  device.download(experts.data(), p.picks.experts, count * sizeof(int));
-  for (const int expert : experts) ++starts.at(expert + 1);
-  for (int e = 0; e < p.experts; ++e) starts[e + 1] += starts[e];
+constexpr int kMostSortThreads = 1024;
 
-  std::vector<int> next = starts;
-  std::vector<BatchRow> sources(count);
-  for (int pick = 0; pick < count; ++pick) {
-    places[pick] = next[experts[pick]]++;
-    sources[places[pick]].token = pick / p.picks.used;
+// A counting sort, by one block.
+__global__ void __launch_bounds__(kMostSortThreads) sort_picks(const SortPicks p) {
+  constexpr int kTile = PickTile::kMostPicks;
+  const int picks = p.picks.rows * p.picks.used;
+  int* counts = dynamic_shared<int>();
+  int* next = counts + p.experts;  // each expert's next place in the order
+  for (int e = thread_index(); e < p.experts; e += thread_count()) counts[e] = 0;
+  await_inputs();
+  for (int i = thread_index(); i < p.sorted.count; i += thread_count()) p.sorted.tiles[i] = {};
+  __syncthreads();
+  for (int i = thread_index(); i < picks; i += thread_count()) atomicAdd(&counts[p.picks.experts[i]], 1);
+  __syncthreads();
+  for (int e = thread_index(); e < p.experts; e += thread_count()) {
+    int first = 0, tile = 0;
+    for (int earlier = 0; earlier < e; ++earlier) {
+      first += counts[earlier];
+      tile += ceil_div(counts[earlier], kTile);
+    }
+    next[e] = first;
+    for (int done = 0; done < counts[e]; done += kTile)
+      p.sorted.tiles[tile++] = {e, first + done, min(counts[e] - done, int{kTile})};
   }
-  device.start_upload(p.places, places.data(), count * sizeof(int));
-  device.start_upload(p.sources, sources.data(), count * sizeof(BatchRow));
-  return starts;
+  __syncthreads();
+  for (int i = thread_index(); i < picks; i += thread_count())
+    p.sorted.order[atomicAdd(&next[p.picks.experts[i]], 1)] = i;
 }
 
 }  // namespace
@@ -151,34 +156,10 @@ void enqueue(const Route& params, const Device& device) {
                     (3 * params.experts + params.groups + params.picks.used) * sizeof(float), device, params);
 }
 
-void enqueue(const GroupedExperts& params, const Device& device) {
-  const std::vector<int> starts = group_picks(params, device);
-  const DType type = params.x.type;
-  const auto multiply = [&](const Projection& stack, const Rows& from, const Rows& to) {
-    const Matrix& w = stack.weight;
-    const Rows unfinished{stack.is_plain() ? nullptr : params.unfinished, w.rows};
-    for (int e = 0; e < params.experts; ++e) {
-      Projection product = stack;
-      product.input = from.from(starts[e], 0);
-      product.out = {type, to.from(starts[e], 0)};
-      product.weight.data += e * (w.rows * w.row_bytes);
-      if (product.bias) product.bias += e * w.rows;
-      if (product.factors) product.factors += e * w.rows;
-      const int rows = starts[e + 1] - starts[e];
-      if (rows > 0) enqueue(MatMul{rows, product, {params.converted, w.columns, type}, unfinished}, device);
-    }
-  };
-  // The inputs wait in the rows that the results will replace.
-  const Matrix& up = params.up.weight;
-  const Matrix inputs{params.x.data, byte_size(type, params.x.stride), params.picks.rows, up.columns, type};
-  enqueue(Gather{{.row = params.sources, .rows = starts.back()}, inputs, {type, params.products}}, device);
-  multiply(params.up, params.products, params.ups);
-  if (params.gate.weight.data) {
-    multiply(params.gate, params.products, params.gates);
-    enqueue(SwiGlu{starts.back(), up.rows, params.gates, params.ups, {type, params.ups}, params.gating},
-            device);
-  }
-  multiply(params.down, params.ups, params.products);
+void enqueue(const SortPicks& params, const Device& device) {
+  const int most = std::max(params.picks.rows * params.picks.used, params.experts);
+  launch_overlapped(sort_picks, dim3(1), dim3(threads_for(most, 1, kMostSortThreads)),
+                    2 * params.experts * sizeof(int), device, params);
 }
 
 void enqueue(const MixExperts& params, const Device& device) {

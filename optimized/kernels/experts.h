@@ -1,6 +1,8 @@
 // A mixture of experts. Each row has `used` picks, best first; pick i of row r is number r · used + i.
 #pragma once
 
+#include <algorithm>
+
 #include "optimized/kernels/projection.h"
 
 namespace firstdiff::gpu {
@@ -31,22 +33,31 @@ struct Route {
   int groups = 1, used_groups = 1;
 };
 
-// Prefill: every pick's down(gating(gate(x), up(x))), or without a gate, down(up(x)). The host reads the
-// picks and groups them by expert, and then each expert that has any takes its products through cuBLAS.
-struct GroupedExperts {
+// Picks of one expert, which take its matrices together.
+struct PickTile {
+  static constexpr int kMostPicks = 64;
+
+  int expert = 0;
+  int first = 0;  // in the order
+  int count = 0;
+};
+
+// The host does not know how the picks fall, so there are tiles for the worst case, and the last are empty.
+struct PickTiles {
+  int* order = nullptr;  // the picks, by expert
+  PickTile* tiles = nullptr;
+  int count = 0;
+
+  static int enough_for(int picks, int experts) {
+    return std::min(picks, experts + (picks - std::min(picks, experts)) / PickTile::kMostPicks);
+  }
+};
+
+// Prefill: fills `sorted`. The order among an expert's picks may vary, and changes no product.
+struct SortPicks {
   Picks picks;
   int experts = 0;
-  Rows x;
-  Projection gate, up, down;  // of stacks, with no input or output
-  Gating gating;
-  Rows products;          // a row for each pick
-  int* places = nullptr;  // [pick]: its row of `products`
-
-  // Scratch
-  BatchRow* sources = nullptr;  // [pick]
-  Rows gates, ups;              // a row for each pick
-  std::byte* converted = nullptr;
-  std::byte* unfinished = nullptr;  // f32 rows of one expert, for any projection that is not plain
+  PickTiles sorted;
 };
 
 // routed = Σ weight · product over a row's picks. Then routed + σ(shared_gate) · shared takes the place of
@@ -54,15 +65,14 @@ struct GroupedExperts {
 struct MixExperts {
   Picks picks;
   int width = 0;
-  Rows products;
-  const int* places = nullptr;  // null if the products are in the order of the picks
+  Rows products;  // a row for each pick
   Output routed;
   Rows shared, shared_gate;
   Projection result;
 };
 
 void enqueue(const Route& params, const Device& device);
-void enqueue(const GroupedExperts& params, const Device& device);
+void enqueue(const SortPicks& params, const Device& device);
 void enqueue(const MixExperts& params, const Device& device);
 
 }  // namespace firstdiff::gpu

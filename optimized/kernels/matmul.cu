@@ -1,5 +1,6 @@
 #include "optimized/kernels/matmul.h"
 
+#include "optimized/kernels/few_rows.h"
 #include "optimized/kernels/gather.h"
 #include "optimized/kernels/projection.cuh"
 
@@ -24,6 +25,8 @@ void enqueue(const MatMul& params, const Device& device) {
   const Projection& projection = params.projection;
   const Matrix& weight = projection.weight;
   const Rows& x = projection.input;
+  if (weight.type != x.type && !params.converted.data)
+    return enqueue(FewRows{params.rows, 1, {projection}, x.type}, device);
   const void* w = weight.data;
   if (weight.type != x.type) {
     enqueue(Gather{{.rows = weight.rows}, weight, {x.type, params.converted}}, device);

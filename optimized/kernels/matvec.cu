@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "optimized/kernels/dot.cuh"
+#include "optimized/kernels/few_rows.h"
 #include "optimized/kernels/projection.cuh"
 #include "optimized/kernels/rms_norm.cuh"
 #include "optimized/kernels/row_sums.cuh"
@@ -26,7 +27,8 @@ struct Share {
   int first_block = 0;
   int blocks = 0;  // for each matrix of the projection's choice
   int block_rows = 0;
-  int stride = 0;  // between the partial sums of two rows
+  int stride = 0;         // between the partial sums of two rows
+  bool by_codes = false;  // whether it takes code_products
 };
 
 struct Work {
@@ -76,7 +78,8 @@ __device__ __forceinline__ const float* prepare_input(const Work& p, const Part&
   const MatVec& matvec = p.shifted.matvec;
   const Projection& projection = matvec.projections[part.index];
   if (const Rows& input = projection.input; input.data) {
-    const float* x = reinterpret_cast<const float*>(input.data) + part.copy * input.stride;
+    const float* x =
+        reinterpret_cast<const float*>(input.data) + part.copy / projection.choice.sharing * input.stride;
     if constexpr (N == 1) {
       return x;
     } else {
@@ -101,10 +104,15 @@ __device__ __forceinline__ const float* prepare_input(const Work& p, const Part&
 // N = kPack is the tuned kernel. The general one has a warp, and one partial sum, for each row.
 template <int N>
 __device__ __forceinline__ void multiply(const Matrix& w, const Items& items, const RowRange& range,
-                                         const float* x, float* partials, int stride) {
+                                         const float* x, float* partials, const Share& share) {
+  const int stride = share.stride;
   if constexpr (N == kPack) {
     with_format(w.type, [&](auto format) {
-      sum_rows<decltype(format)>(w.planes, items, range, x, partials, stride);
+      using Format = decltype(format);
+      if constexpr (Format::kWholeCodes) {
+        if (share.by_codes) return sum_rows<Format, true>(w.planes, items, range, x, partials, stride);
+      }
+      sum_rows<Format, false>(w.planes, items, range, x, partials, stride);
     });
   } else {
     for (int row = warp_index(); row < range.rows; row += warp_count()) {
@@ -144,11 +152,25 @@ __device__ __forceinline__ Part start_block(const Work& p) {
     prefetch_norm(params.prologue.norm);
     prefetch_sequel(p.sequel);
     for (int m = 0; m < p.matrices; ++m) {
-      prefetch_rows(part.rows_of(params.projections[index + m].weight), 0, kBytesAhead);
+      prefetch_rows(part.rows_of(params.projections[index + m].weight));
     }
   }
   await_inputs();
   return part;
+}
+
+// Thread i of each block takes matrix i, for the blocks of the next product that fall to it.
+__device__ __forceinline__ void prefetch_next(const Lookahead& next) {
+  if (thread_index() >= next.count) return;
+  const Lookahead::Stretch& stretch = next.stretches[thread_index()];
+  const auto blocks = static_cast<int>(gridDim.x);
+  const int first = (static_cast<int>(blockIdx.x) + blocks - stretch.first_block % blocks) % blocks;
+#pragma unroll 1
+  for (int64_t at = int64_t{first} * stretch.block_bytes; at < stretch.bytes;
+       at += int64_t{blocks} * stretch.block_bytes) {
+    const int64_t own = min(stretch.bytes - at, int64_t{stretch.block_bytes});
+    prefetch(stretch.data + at, min(static_cast<int>(own), int{kBytesAhead}));
+  }
 }
 
 // Without __grid_constant__, each thread would copy the parameters to its stack in order to index them.
@@ -160,6 +182,10 @@ __global__ void __launch_bounds__(kThreadsAt64Registers, 1) matvec(const __grid_
   if (thread_index() == 0) part = mine;
   const float* x = prepare_input<N>(p, mine, partials + p.partials);
   __syncthreads();
+  if (N == kPack && p.shares[part.index].by_codes) {
+    lift_and_sum(partials + p.partials, p.shifted.matvec.projections[part.index].weight);
+    __syncthreads();
+  }
 
   const auto projection = [&](int m) -> const Projection& {
     return p.shifted.matvec.projections[part.index + m];
@@ -171,9 +197,9 @@ __global__ void __launch_bounds__(kThreadsAt64Registers, 1) matvec(const __grid_
 #pragma unroll 1
   for (int m = 0; m < p.matrices; ++m) {
     const Matrix& w = projection(m).weight;
-    multiply<N>(w, p.items[part.index + m], part.rows_of(w), x, partials_of(m, 0),
-                p.shares[part.index].stride);
+    multiply<N>(w, p.items[part.index + m], part.rows_of(w), x, partials_of(m, 0), p.shares[part.index]);
   }
+  if constexpr (N == kPack) prefetch_next(p.shifted.matvec.next);
   __syncthreads();
 
   for (int row = thread_index(); row < part.rows; row += thread_count()) {
@@ -256,7 +282,8 @@ Grid lay_out(Work& work, bool tuned, const Device& device) {
           sizeof(Part) + (work.partials + input_floats) * sizeof(float)};
 }
 
-void launch_work(Work work, const Device& device) {
+// Returns whether the sizes suit the tuned kernel.
+bool find_items(Work& work, const Device& device) {
   const MatVec& params = work.shifted.matvec;
   bool tuned = takes_packs(device, params.prologue, work.shifted.window);
   for (int i = 0; i < params.count * work.matrices; ++i) {
@@ -265,6 +292,38 @@ void launch_work(Work work, const Device& device) {
     if (each.input.type != DType::f32) throw std::logic_error("a matrix-vector product reads only f32");
     tuned = tuned && takes_packs(device, each.weight, each.input) && work.items[i].places > 0;
   }
+  for (int i = 0; i < params.count; ++i) {
+    // A gate and its up share x, which is prepared for one type.
+    const Projection &first = params.projections[i], &last = params.projections[i + work.matrices - 1];
+    work.shares[i].by_codes = has_whole_codes(first.weight) && first.weight.type == last.weight.type &&
+                              first.out.precision != DType::f32;
+  }
+  return tuned;
+}
+
+void launch_rows(const Work& work, const Device& device) {
+  const MatVec& params = work.shifted.matvec;
+  FewRows rows{.rows = params.rows,
+               .count = params.count,
+               .gated = work.matrices == 2,
+               .out = work.gated,
+               .gating = work.gating,
+               .batch = work.shifted.batch,
+               .window = work.shifted.window};
+  if (params.prologue.norm.weight) enqueue(params.prologue, device);
+  for (int i = 0; i < params.count * work.matrices; ++i) {
+    Projection& each = rows.projections[i] = params.projections[i];
+    if (each.input.data) continue;
+    each.input = params.prologue.out.buffer;
+    rows.mixes[i] = work.shifted.mixes[work.shifted.mixes[i] ? i : 0];
+  }
+  enqueue(rows, device);
+}
+
+void launch_work(Work work, const Device& device) {
+  const MatVec& params = work.shifted.matvec;
+  if (params.rows > 1) return launch_rows(work, device);
+  bool tuned = find_items(work, device);
   Grid grid = lay_out(work, tuned, device);
   if (grid.shared_bytes > static_cast<size_t>(device.shared_limit())) {
     tuned = false;
@@ -278,6 +337,21 @@ void launch_work(Work work, const Device& device) {
 
 }  // namespace
 
+Lookahead first_reads(const MatVec& params, int matrices, const Device& device) {
+  Work work{.matrices = matrices, .shifted = {params}};
+  Lookahead ahead;
+  if (params.rows > 1 || !find_items(work, device)) return ahead;
+  deal_evenly(work, true, device);
+  for (int i = 0; i < params.count * matrices; ++i) {
+    const Matrix& w = params.projections[i].weight;
+    const Share& share = work.shares[i / matrices];
+    if (params.projections[i].choice.chosen) continue;  // it is not known yet
+    ahead.stretches[ahead.count++] = {w.data, w.rows * w.row_bytes,
+                                      static_cast<int>(share.block_rows * w.row_bytes), share.first_block};
+  }
+  return ahead;
+}
+
 void enqueue(const MatVec& params, const Device& device) { launch_work({.shifted = {params}}, device); }
 
 void enqueue(const MatVecAndSequel& params, const Device& device) {
@@ -285,8 +359,8 @@ void enqueue(const MatVecAndSequel& params, const Device& device) {
 }
 
 void enqueue(const GatedMatVec& params, const Device& device) {
-  const MatVec both{params.prologue, 1, {params.gate, params.up}};
-  launch_work({.matrices = 2, .shifted = {both}, .gated = params.out, .gating = params.gating}, device);
+  launch_work({.matrices = 2, .shifted = {params.both()}, .gated = params.out, .gating = params.gating},
+              device);
 }
 
 void enqueue(const ShiftedMatVec& params, const Device& device) { launch_work({.shifted = params}, device); }

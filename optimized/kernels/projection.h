@@ -5,11 +5,12 @@
 
 namespace firstdiff::gpu {
 
-// In decode, makes a projection `count` of them: number i takes matrix chosen[i] of a stack and row i of the
-// input, and gives row i of the output. The bias and the factors are stacks too.
+// In decode, makes a projection `count` of them: number i takes matrix chosen[i] of a stack and row
+// i / sharing of the input, and gives row i of the output. The bias and the factors are stacks too.
 struct Choice {
   const int* chosen = nullptr;  // in device memory
   int count = 1;
+  int sharing = 1;
 };
 
 // out = softcap(scale · activation((weight · input + bias) ⊙ factors)), and with an addend,

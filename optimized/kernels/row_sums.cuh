@@ -6,11 +6,11 @@
 // 45 KiB of Q4_0 in flight. Each team of eight threads leaves one partial sum for each of its rows.
 #pragma once
 
-#include "optimized/kernels/formats.cuh"
+#include "optimized/kernels/code_products.cuh"
 
 namespace firstdiff::gpu {
 
-constexpr int kGroupRows = 4;
+constexpr int kGroupRows = Matrix::kSpareRows + 1;
 constexpr int kTeam = 8;
 // How far a block asks for weights ahead of its loads. On 132 multiprocessors that is 2 µs of an H100's
 // bandwidth, which is about the gap between two kernels, and an eighth of its L2.
@@ -41,11 +41,9 @@ struct RowRange {
   int row_bytes;
 };
 
-// One thread of the block asks for `bytes` from `offset`, as far as the range has them.
-__device__ __forceinline__ void prefetch_rows(const RowRange& range, int offset, int bytes) {
-  if (thread_index() != 0) return;
-  const int left = range.rows * range.row_bytes - offset;
-  if (left > 0) prefetch(range.data + offset, min(bytes, left));
+// One thread of the block asks for the first bytes of the range.
+__device__ __forceinline__ void prefetch_rows(const RowRange& range) {
+  if (thread_index() == 0) prefetch(range.data, min(range.rows * range.row_bytes, int{kBytesAhead}));
 }
 
 // Adds the products of one chunk of each row to `sums`.
@@ -81,41 +79,69 @@ __device__ __forceinline__ float team_total(const Pack<kGroupRows>& sums) {
   return sum + __shfl_xor_sync(~0U, sum, 1);
 }
 
-// Row r of the range times x, which is spread in shared memory, is the sum of the span / kTeam values from
-// partials[r · stride]. There must be room for whole groups.
+// The number by which check_kernels.py knows a format's loop. It has the same list.
 template <class Format>
+constexpr int kMarkOf = [] {
+  using enum DType;
+  constexpr DType kMarked[] = {q4_0, q4_1, q5_0, q5_1,   q8_0,   q2_k, q3_k,
+                               q4_k, q5_k, q6_k, iq4_nl, iq4_xs, mxfp4};
+  int number = 0;
+  while (kMarked[number] != Format::kType) ++number;
+  return number;
+}();
+
+// Row r of the range times x, which is spread in shared memory, is the sum of the span / kTeam values from
+// partials[r · stride]. There must be room for whole groups, there and in the matrix. With kByCodes, x is as
+// lift_and_sum left it.
+template <class Format, bool kByCodes>
 __device__ __forceinline__ void sum_rows(const Planes& planes, const Items& items, const RowRange& range,
                                          const float* x, float* partials, int stride) {
   constexpr int kChunks = Format::kQuantised ? 1 : 2;    // of a row in an item; two lie half a row apart
   constexpr int kRows = Format::kWide ? 2 : kGroupRows;  // that fit the registers together
-  const unsigned rows = range.rows, row_bytes = range.row_bytes, threads = thread_count();
+  const unsigned groups = ceil_div(range.rows, kGroupRows), row_bytes = range.row_bytes;
+  const unsigned threads = thread_count(), all = groups * items.span;
+  // Thread 0 asks for the range's bytes ahead of the loads, as many in each round as a round reads.
+  const unsigned bytes = range.rows * row_bytes, round_bytes = threads * items.bytes;
+  const unsigned to_ask = kept(thread_index() == 0 ? bytes : 0);
+  // A span is whole teams, so a thread keeps its place in its team.
+  float* own_partials = kept_shared(partials + thread_index() % kTeam / 2 * stride);
+  const std::byte* data = kept_global(range.data);
+  x = kept_shared(x);
 
 #pragma unroll 1
-  for (unsigned first = 0; first < (rows + kGroupRows - 1) / kGroupRows * items.span; first += threads) {
+  for (unsigned first = 0, asked = kBytesAhead; first < all; first += threads, asked += round_bytes) {
+    if constexpr (kByCodes) mark_code<kMarkOf<Format>>();
     const unsigned item = first + thread_index();
     const auto group = static_cast<unsigned>(uint64_t{item} * items.reciprocal >> 32);
     const unsigned top = group * kGroupRows, place = item - group * items.span;
     const auto chunk = [&](int c) { return place + c * items.places; };
+    const auto chunk_of_x = [&](int c) {
+      return x + (Format::kQuantised ? chunk(c) * spread<kPack>(Format::kChunk)
+                                     : spread<kPack>(chunk(c) * Format::kChunk));
+    };
     Pack<kGroupRows> sums{};
 #pragma unroll 1
-    for (int done = 0; done < kGroupRows && top < rows && place < items.places; done += kRows) {
+    for (int done = 0; done < kGroupRows && item < all && place < items.places; done += kRows) {
       typename Format::Chunk held[kChunks][kRows];
       unrolled<kRows>([&](int r) {
-        const std::byte* row = range.data + min(top + done + r, rows - 1) * row_bytes;
+        const StreamedRow row{data, top + done + r, row_bytes};
         unrolled<kChunks>([&](int c) { held[c][r] = Format::read(planes, row, chunk(c)); });
       });
       // A quantised item takes as long to decode as to arrive, and meanwhile its thread has no load in
       // flight. This branch also keeps the compiler from putting off some loads until others have arrived.
-      if (Format::kQuantised && done == 0)
-        prefetch_rows(range, kBytesAhead + first * items.bytes, threads * items.bytes);
+      if (Format::kQuantised && done == 0 && asked < to_ask)
+        prefetch(range.data + asked, static_cast<int>(min(bytes - asked, round_bytes)));
       Pack<kRows> fresh{};
-      unrolled<kChunks>(
-          [&](int c) { add_products<Format>(held[c], x + spread<kPack>(chunk(c) * Format::kChunk), fresh); });
+      if constexpr (kByCodes) {
+        fresh = code_products<Format>(held[0], chunk_of_x(0));
+      } else {
+        unrolled<kChunks>([&](int c) { add_products<Format>(held[c], chunk_of_x(c), fresh); });
+      }
       sums = pack_of<kGroupRows>(
           [&](int r) { return r < kGroupRows - kRows ? sums[r + kRows] : fresh[r % kRows]; });
     }
     const float total = team_total(sums);
-    if (top < rows && place % 2 == 0) partials[(top + place % kTeam / 2) * stride + place / kTeam] = total;
+    if (item < all && thread_index() % 2 == 0) own_partials[top * stride + place / kTeam] = total;
   }
 }
 

@@ -35,14 +35,16 @@ __global__ void blend_step(const __grid_constant__ BlendStep p) {
     prefetch(weight.data + first * weight.row_bytes, static_cast<int>(kLanes * weight.row_bytes));
   }
   await_inputs();
-  const BatchRow token = *p.batch.row;
+  const auto row = static_cast<int>(blockIdx.y);
+  const BatchRow token = p.batch.row[row];
   if (column < p.width) {
-    const auto* input = reinterpret_cast<const float*>(part.extra.input.data);
-    const float extra = finish(part.extra, 0, column, partial_dot(weight, column, input, 0, 1));
-    emit(part.out, 0, column, blended<1>(p.history, token, 0, column, part.base, {__float_as_uint(extra)}));
+    const auto* input = reinterpret_cast<const float*>(part.extra.input.data) + row * part.extra.input.stride;
+    const float extra = finish(part.extra, row, column, partial_dot(weight, column, input, 0, 1));
+    emit(part.out, row, column,
+         blended<1>(p.history, token, row, column, part.base, {__float_as_uint(extra)}));
   }
   __syncthreads();
-  if (column < p.width && warp_index() == 0) store_window<1>(p.history, token, 0, column, p.next);
+  if (column < p.width && warp_index() == 0) store_window<1>(p.history, token, row, column, p.next);
 }
 
 }  // namespace
@@ -53,8 +55,8 @@ void enqueue(const Blend& params, const Device& device) {
 }
 
 void enqueue(const BlendStep& params, const Device& device) {
-  launch_overlapped(blend_step, dim3(ceil_div(params.width, kLanes)), dim3(BlendStep::kBlends * kLanes), 0,
-                    device, params);
+  launch_overlapped(blend_step, dim3(ceil_div(params.width, kLanes), params.batch.rows),
+                    dim3(BlendStep::kBlends * kLanes), 0, device, params);
 }
 
 }  // namespace firstdiff::gpu

@@ -35,6 +35,9 @@ struct Output {
 
 // A weight in f32, f16 or bf16, whose rows are as stored, or in a type that has a coding.
 struct Matrix {
+  // A kernel may read this many rows past the last, and must drop what it makes of them.
+  static constexpr int kSpareRows = 3;
+
   const std::byte* data = nullptr;
   int64_t row_bytes = 0;
   int rows = 0;

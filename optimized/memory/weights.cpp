@@ -68,7 +68,7 @@ Matrix Weights::stack(const std::vector<const Linear*>& linears) {
 
   const auto upload = [&](Matrix layout) -> std::optional<Matrix> {
     const int64_t each = layout.rows * layout.row_bytes;
-    Buffer memory(each * std::ssize(linears));
+    Buffer memory(each * std::ssize(linears) + Matrix::kSpareRows * layout.row_bytes);
     for (int i = 0; i < std::ssize(linears); ++i) {
       if (!upload_rows(linears[i]->weight, layout, memory.data() + i * each, device_)) return std::nullopt;
     }

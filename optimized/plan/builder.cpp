@@ -1,5 +1,6 @@
 #include "optimized/plan/builder.h"
 
+#include "optimized/kernels/few_rows.h"
 #include "optimized/kernels/matmul.h"
 
 namespace firstdiff::gpu {
@@ -108,6 +109,8 @@ void PlanBuilder::add_matmul(std::string_view name, const Projection& projection
   const Matrix& weight = projection.weight;
   MatMul matmul{batch.rows, projection};
   if (weight.type != projection.input.type) {
+    // Converting a weight moves several times its bytes, which a few rows do not repay.
+    if (batch.rows <= kFewRows) return add(name, matmul);
     matmul.converted = scratch("converted weight", weight.rows, weight.columns, projection.input.type);
   }
   if (!projection.is_plain()) {
@@ -116,9 +119,9 @@ void PlanBuilder::add_matmul(std::string_view name, const Projection& projection
   add(name, matmul);
 }
 
-MatVec fuse(const Input& input, const std::vector<Named<Projection>>& projections) {
+MatVec PlanBuilder::fuse(const Input& input, const std::vector<Named<Projection>>& projections) const {
   if (projections.size() > MatVec::kMostProjections) throw std::logic_error("too many projections to fuse");
-  MatVec fused;
+  MatVec fused{.rows = batch.rows};
   if (input.norm) fused.prologue = input.norm->params;
   for (const Named<Projection>& each : projections) {
     Projection& projection = fused.projections[fused.count++] = each.params;

@@ -79,6 +79,7 @@ class PlanBuilder {
   // The input's norm, if any, then projections, of the input unless they have their own. Decode does it all
   // in one operation, `name`; prefill has one operation for each.
   void project(std::string_view name, const Input& input, const std::vector<Named<Projection>>& projections);
+  MatVec fuse(const Input& input, const std::vector<Named<Projection>>& projections) const;
   void add_matmul(std::string_view name, const Projection& projection);
   void add_conv(const Conv& conv);  // "conv", and in prefill "conv_state"
 
@@ -89,7 +90,5 @@ class PlanBuilder {
   int layer = kNoLayer;
   Stage result = Stage::mixer_out;  // of the branch that is being planned
 };
-
-MatVec fuse(const Input& input, const std::vector<Named<Projection>>& projections);
 
 }  // namespace firstdiff::gpu

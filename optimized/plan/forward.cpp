@@ -101,21 +101,24 @@ Rows plan_layer(PlanBuilder& b, const Layer& layer, Rows hidden) {
   return hidden;
 }
 
-// One "logits" operation for each piece, on its last row, with the decode kernel.
+// The logits of each piece's last row, with the decode kernel. Decode's pieces share one "logits" operation,
+// and prefill's have one each.
 void plan_head(PlanBuilder& b, const Rows& hidden, std::span<const BatchPiece> pieces) {
   const Model& model = b.resources.model;
   const DType precision = b.resources.config.precision;
   const Rows normed = b.tap(Stage::final_norm), logits = b.tap(Stage::logits);
-  for (int i = 0; i < b.batch.pieces; ++i) {
-    const RmsNorm norm{.rows = 1,
+  const int rows = b.decoding() ? b.batch.rows : 1;
+  const Rows buffer = rows > 1 ? b.temporary("final_norm", model.hidden).buffer : Rows{};
+  for (int i = 0; i < b.batch.pieces; i += rows) {
+    const RmsNorm norm{.rows = rows,
                        .width = model.hidden,
                        .x = hidden.from(pieces[i].first_row + pieces[i].length - 1, 0),
                        .norm = b.norm_weights(model.final_norm),
-                       .out = {precision, {}, normed.data ? normed.from(i, 0) : Rows{}}};
+                       .out = {precision, buffer, normed.from(i, 0)}};
     Projection head = b.projection(model.head, {precision, logits.from(i, 0)});
     head.scale = static_cast<float>(model.logit_scale);
     head.softcap = static_cast<float>(model.logit_softcap);
-    b.add("logits", MatVec{norm, 1, {head}});
+    b.add("logits", MatVec{norm, 1, {head}, rows});
   }
   unsigned* tally =
       b.workspace.counters("argmax", sizeof(ArgmaxTally) / sizeof(unsigned), b.resources.device);

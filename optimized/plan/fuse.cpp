@@ -19,6 +19,7 @@ bool are_same(const SlotRows& a, const SlotRows& b) {
 
 // `x` and `width` are what the sequel reads.
 std::optional<MatVecAndSequel> with_sequel(const MatVec& matvec, Sequel sequel, const Rows& x, int width) {
+  if (matvec.rows > 1) return std::nullopt;  // another kernel takes those
   for (int i = 0; i < matvec.count; ++i) {
     const Projection& each = matvec.projections[i];
     if (!are_same(each.out.buffer, x) || each.weight.rows != width || each.choice.chosen) continue;

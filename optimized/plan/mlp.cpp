@@ -1,9 +1,8 @@
 // The MLP, alone and as a mixture of experts.
-#include <algorithm>
-
 #include "optimized/kernels/add_terms.h"
 #include "optimized/kernels/experts.h"
 #include "optimized/kernels/swiglu.h"
+#include "optimized/kernels/tiled_products.h"
 #include "optimized/plan/mixers.h"
 
 namespace firstdiff::gpu {
@@ -15,21 +14,28 @@ Gating gating_of(const Mlp& mlp) {
           .limit = static_cast<float>(mlp.clamped->limit)};
 }
 
+// The projection of an MLP that has no gate, with its activation.
+Named<Projection> activated_up(PlanBuilder& b, const Mlp& mlp, const Rows& x = {}) {
+  auto act = b.projection(Stage::mlp_act, mlp.up, x);
+  act.params.linear = b.tap_only(Stage::mlp_up);
+  act.params.activation = activation_of(mlp).value();
+  return act;
+}
+
 // Returns the input of the down projection.
 Rows plan_mlp_activation(PlanBuilder& b, const Mlp& mlp, const Input& input) {
   if (!mlp.gate) {
-    auto act = b.projection(Stage::mlp_act, mlp.up);
-    act.params.linear = b.tap_only(Stage::mlp_up);
-    act.params.activation = activation_of(mlp).value();
+    const auto act = activated_up(b, mlp);
     b.project("mlp_act", input, {act});
     return act.params.out.buffer;
   }
   const Output act = b.stage(Stage::mlp_act);
   if (b.decoding()) {
     const Rows x = input.norm ? Rows{} : input.rows;
-    b.add("mlp_act", GatedMatVec{input.norm ? input.norm->params : RmsNorm{},
-                                 b.projection(*mlp.gate, b.tap_only(Stage::mlp_gate), x),
-                                 b.projection(mlp.up, b.tap_only(Stage::mlp_up), x), act, gating_of(mlp)});
+    b.add("mlp_act",
+          GatedMatVec{input.norm ? input.norm->params : RmsNorm{},
+                      b.projection(*mlp.gate, b.tap_only(Stage::mlp_gate), x),
+                      b.projection(mlp.up, b.tap_only(Stage::mlp_up), x), act, gating_of(mlp), b.batch.rows});
   } else {
     const auto gate = b.projection(Stage::mlp_gate, *mlp.gate), up = b.projection(Stage::mlp_up, mlp.up);
     b.project({}, input, {gate, up});
@@ -97,60 +103,83 @@ struct ExpertStacks {
   }
 };
 
-// These two fill mix.products, and give the shared expert's result too.
-void plan_chosen_products(PlanBuilder& b, const Experts& experts, const Rows& x,
-                          const std::optional<Named<Projection>>& shared, const MixExperts& mix) {
+// These two fill mix.products, and the shared expert's result, which they return. `x` is the input of the
+// routed experts, and `normed` that of the shared one.
+Rows plan_chosen_products(PlanBuilder& b, const Experts& experts, const Rows& x, const Rows& normed,
+                          const MixExperts& mix) {
+  std::optional<Named<Projection>> shared;
+  if (experts.shared) {
+    shared = b.projection(Stage::shared_out, experts.shared->down,
+                          plan_mlp_activation(b, *experts.shared, Input(normed)));
+  }
   const ExpertStacks stacks(b, experts);
   const Output acts = pick_rows(b, "expert activations", experts.used, stacks.up.weight.rows);
-  const auto chosen = [&](Projection stack, const Rows& input, const Rows& out = {}) {
+  const auto chosen = [&](Projection stack, const Rows& input, int sharing, const Rows& out = {}) {
     stack.input = input;
     stack.out = {acts.precision, out};
     stack.linear = {acts.precision};
-    stack.choice = {mix.picks.experts, experts.used};
+    stack.choice = {mix.picks.experts, b.batch.rows * experts.used, sharing};
     return stack;
   };
-  const Rows same_row{x.data};
   if (stacks.gate.weight.data) {
-    b.add("experts_act",
-          GatedMatVec{{}, chosen(stacks.gate, same_row), chosen(stacks.up, same_row), acts, stacks.gating});
+    b.add("experts_act", GatedMatVec{{},
+                                     chosen(stacks.gate, x, experts.used),
+                                     chosen(stacks.up, x, experts.used),
+                                     acts,
+                                     stacks.gating});
   } else {
-    b.add("experts_act", MatVec{{}, 1, {chosen(stacks.up, same_row, acts.buffer)}});
+    b.add("experts_act", MatVec{{}, 1, {chosen(stacks.up, x, experts.used, acts.buffer)}});
   }
-  MatVec downs{{}, 1, {chosen(stacks.down, acts.buffer, mix.products)}};
-  if (shared) downs.projections[downs.count++] = shared->params;
+  MatVec downs{{}, 1, {chosen(stacks.down, acts.buffer, 1, mix.products)}};
+  if (shared && b.batch.rows == 1) downs.projections[downs.count++] = shared->params;
   b.add("experts_down", downs);
+  if (shared && b.batch.rows > 1) b.project(shared->name, {}, {*shared});
+  return shared ? shared->params.out.buffer : Rows{};
 }
 
-void plan_grouped_products(PlanBuilder& b, const Experts& experts, const Rows& x,
-                           const std::optional<Named<Projection>>& shared, MixExperts& mix) {
-  const ExpertStacks stacks(b, experts);
-  const Matrix& up = stacks.up.weight;
-  int64_t converted_bytes = 0, unfinished_bytes = 0;
-  for (const Projection& each : {stacks.gate, stacks.up, stacks.down}) {
-    if (!each.weight.data) continue;
-    if (each.weight.type != x.type) converted_bytes = byte_size(x.type, int64_t{up.rows} * up.columns);
-    if (!each.is_plain())
-      unfinished_bytes = byte_size(DType::f32, int64_t{b.workspace.rows()} * std::max(up.rows, up.columns));
+Rows plan_grouped_products(PlanBuilder& b, const Experts& experts, const Rows& x, const Rows& normed,
+                           const MixExperts& mix) {
+  const int count = experts.router.outputs();
+  const auto tiles_for = [&](int rows) { return PickTiles::enough_for(rows * experts.used, count); };
+  std::byte* tiles = b.workspace.bytes("tiles of picks", sizeof(PickTile) * tiles_for(b.workspace.rows()));
+  const PickTiles sorted{for_each_pick<int>(b, "order of picks", experts.used),
+                         reinterpret_cast<PickTile*>(tiles), tiles_for(b.batch.rows)};
+  b.add("sort_picks", SortPicks{mix.picks, count, sorted});
+
+  ExpertStacks stacks(b, experts);
+  const Output acts = pick_rows(b, "expert activations", experts.used, stacks.up.weight.rows);
+  stacks.up.input = x;
+  stacks.gate.out = {acts.precision};
+  stacks.up.out = stacks.gate.weight.data ? stacks.gate.out : acts;
+  stacks.down.input = acts.buffer;
+  stacks.down.out = {acts.precision, mix.products};
+  TiledProducts ups{b.batch.rows, sorted, 1, {{stacks.gate, stacks.up, acts, stacks.gating, experts.used}}};
+  TiledProducts downs{b.batch.rows, sorted, 1, {{.up = stacks.down, .sharing = 1}}};
+  if (const auto& shared = experts.shared) {
+    const Output act = b.stage(Stage::mlp_act);
+    ups.products[ups.count++] =
+        shared->gate ? TiledProduct{b.projection(*shared->gate, b.tap_only(Stage::mlp_gate)),
+                                    b.projection(shared->up, b.tap_only(Stage::mlp_up), normed), act,
+                                    gating_of(*shared)}
+                     : TiledProduct{.up = activated_up(b, *shared, normed).params};
+    downs.products[downs.count++].up = b.projection(Stage::shared_out, shared->down, act.buffer).params;
   }
-  const GroupedExperts grouped{
-      .picks = mix.picks,
-      .experts = experts.router.outputs(),
-      .x = x,
-      .gate = stacks.gate,
-      .up = stacks.up,
-      .down = stacks.down,
-      .gating = stacks.gating,
-      .products = mix.products,
-      .places = for_each_pick<int>(b, "places of picks", experts.used),
-      .sources = for_each_pick<BatchRow>(b, "rows of picks", experts.used),
-      .gates = stacks.gate.weight.data ? pick_rows(b, "expert gates", experts.used, up.rows).buffer : Rows{},
-      .ups = pick_rows(b, "expert activations", experts.used, up.rows).buffer,
-      .converted = b.workspace.bytes("converted weight", converted_bytes),
-      .unfinished = b.workspace.bytes("products", unfinished_bytes),
-  };
-  b.add("experts", grouped);
-  if (shared) b.add_matmul(shared->name, shared->params);
-  mix.places = grouped.places;
+  b.add("experts_act", ups);
+  b.add("experts_down", downs);
+  return downs.products[1].up.out.buffer;
+}
+
+// As PlanBuilder::project, but in prefill too the projections are one launch, whatever their types.
+void project_together(PlanBuilder& b, std::string_view name, const Input& input,
+                      const std::vector<Named<Projection>>& projections) {
+  if (b.decoding()) return b.project(name, input, projections);
+  if (input.norm) b.add(input.norm->name, input.norm->params);
+  TiledProducts all{b.batch.rows};
+  for (const Named<Projection>& each : projections) {
+    Projection& projection = all.products[all.count++].up = each.params;
+    projection.input = input.rows;
+  }
+  b.add(name, all);
 }
 
 }  // namespace
@@ -189,24 +218,14 @@ void plan_feed_forward(PlanBuilder& b, const Experts& mlp, const Input& input, c
           ? of_input({"shared_gate", b.projection(*mlp.shared_gate, b.temporary("shared_gate", 1))})
           : Rows{};
   const Rows x = mlp.latent_in ? of_input(b.projection(Stage::experts_in, *mlp.latent_in)) : input.rows;
-  b.project("router", input, first);
+  project_together(b, "router", input, first);
 
   const int width = b.width(Stage::experts_out);
   MixExperts mix{.picks = plan_routing(b, mlp, logits),
                  .width = width,
                  .products = pick_rows(b, "expert products", mlp.used, width).buffer};
-  std::optional<Named<Projection>> shared;
-  if (mlp.shared) {
-    shared = b.projection(Stage::shared_out, mlp.shared->down,
-                          plan_mlp_activation(b, *mlp.shared, Input(input.rows)));
-  }
-  if (b.decoding()) {
-    plan_chosen_products(b, mlp, x, shared, mix);
-  } else {
-    plan_grouped_products(b, mlp, x, shared, mix);
-  }
-
-  const Rows shared_out = shared ? shared->params.out.buffer : Rows{};
+  const Rows shared_out = b.decoding() ? plan_chosen_products(b, mlp, x, input.rows, mix)
+                                       : plan_grouped_products(b, mlp, x, input.rows, mix);
   if (!mlp.latent_out) {
     mix.routed = b.tap_only(Stage::experts_out);
     mix.shared = shared_out;
@@ -217,8 +236,8 @@ void plan_feed_forward(PlanBuilder& b, const Experts& mlp, const Input& input, c
   }
   mix.routed = b.stage(Stage::experts_out);
   b.add("experts_out", mix);
-  const auto routed = b.projection(Stage::routed_out, *mlp.latent_out, mix.routed.buffer);
-  b.project("routed_out", {}, {routed});
+  const auto routed = b.projection(Stage::routed_out, *mlp.latent_out);
+  project_together(b, "routed_out", Input(mix.routed.buffer), {routed});
   b.add(name_of(b.result), AddTerms{b.batch.rows,
                                     b.resources.model.hidden,
                                     {routed.params.out.buffer},

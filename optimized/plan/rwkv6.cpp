@@ -41,7 +41,7 @@ std::array<Rows, Rwkv6::kInputs> plan_token_shift(PlanBuilder& b, const Rwkv6& m
   }
 
   if (b.decoding()) {
-    b.add("shift_down", ShiftedMatVec{fuse(Input(input), downs), b.batch, window, {b.vector(m.mix_x)}});
+    b.add("shift_down", ShiftedMatVec{b.fuse(Input(input), downs), b.batch, window, {b.vector(m.mix_x)}});
     b.add("blend", step);
     return blended;
   }

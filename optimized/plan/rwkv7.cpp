@@ -20,7 +20,7 @@ void project_shifted(PlanBuilder& b, std::string_view name, const Named<RmsNorm>
   const int width = norm.params.width;
   const History history{norm.params.out.buffer, b.state_rows(state)};
   if (b.decoding()) {
-    ShiftedMatVec fused{{norm.params}, b.batch, history.window};
+    ShiftedMatVec fused{{.prologue = norm.params, .rows = b.batch.rows}, b.batch, history.window};
     for (const Shifted& part : parts) {
       fused.mixes[fused.matvec.count] = b.vector(*part.mix);
       fused.matvec.projections[fused.matvec.count++] = part.projection.params;
