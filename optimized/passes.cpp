@@ -1,8 +1,11 @@
 #include "optimized/passes.h"
 
+#include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "optimized/kernels/argmax.h"
+#include "optimized/kernels/few_rows.h"
 #include "optimized/plan/forward.h"
 #include "optimized/plan/fuse.h"
 #include "optimized/plan/lookahead.h"
@@ -12,13 +15,16 @@ namespace firstdiff::gpu {
 Passes::Passes(const Resources& resources, PlanHook edit_plan)
     : resources_(resources),
       edit_plan_(std::move(edit_plan)),
-      decode_space_(resources.stages, resources.config, 1),
       chosen_(resources.config.sequences * sizeof(int32_t)) {
   const BatchPiece one_token{.length = 1};
-  decode_plan_ = make_plan(decode_space_, PlanKind::decode, {&one_token, 1});
-  if (resources.device.switches().graphs) {
-    decode_graph_.emplace(resources.device, [&] { decode_plan_.launch(resources.device); });
-  }
+  decoders_.try_emplace(1, *this, std::span(&one_token, 1));
+}
+
+Passes::Decoder::Decoder(const Passes& passes, std::span<const BatchPiece> pieces)
+    : workspace(passes.resources_.stages, passes.resources_.config, static_cast<int>(pieces.size())),
+      plan(passes.make_plan(workspace, PlanKind::decode, pieces)) {
+  const Device& device = passes.resources_.device;
+  if (device.switches().graphs) graph.emplace(device, [&] { plan.launch(device); });
 }
 
 Plan Passes::make_plan(Workspace& workspace, PlanKind kind, std::span<const BatchPiece> pieces) const {
@@ -33,17 +39,20 @@ Plan Passes::make_plan(Workspace& workspace, PlanKind kind, std::span<const Batc
 }
 
 Tokens Passes::run(std::span<const Extension> extensions, Sink* sink) {
-  std::vector<Extension> longer;
-  for (const Extension& each : extensions) {
-    if (each.tokens.size() > 1) longer.push_back(each);
-  }
+  std::vector<Extension> longer, single;
+  for (const Extension& each : extensions) (each.tokens.size() > 1 ? longer : single).push_back(each);
   const Tokens after_longer = longer.empty() ? Tokens{} : pass(PlanKind::prefill, longer, sink);
+  Tokens after_single;
+  for (std::span<const Extension> rest = single; !rest.empty();) {
+    const size_t count = std::min<size_t>(rest.size(), kFewRows);
+    std::ranges::copy(pass(PlanKind::decode, rest.first(count), sink), std::back_inserter(after_single));
+    rest = rest.subspan(count);
+  }
 
   Tokens chosen;
-  auto next = after_longer.begin();
-  for (const Extension& each : extensions) {
-    chosen.push_back(each.tokens.size() > 1 ? *next++ : pass(PlanKind::decode, {&each, 1}, sink).front());
-  }
+  auto of_longer = after_longer.begin(), of_single = after_single.cbegin();
+  for (const Extension& each : extensions)
+    chosen.push_back(each.tokens.size() > 1 ? *of_longer++ : *of_single++);
   return chosen;
 }
 
@@ -56,9 +65,8 @@ Tokens Passes::pass(PlanKind kind, std::span<const Extension> extensions, Sink* 
     for (int i = 0; i < length; ++i) rows.push_back({each.tokens[i], each.position + i, each.slot, i});
   }
 
-  const bool decoding = kind == PlanKind::decode;
-  if (decoding) start_decode(rows.front(), pieces.front());
-  Workspace& workspace = decoding ? decode_space_ : start_prefill(rows, pieces);
+  Decoder* decoder = kind == PlanKind::decode ? &start_decode(rows, pieces) : nullptr;
+  Workspace& workspace = decoder ? decoder->workspace : start_prefill(rows, pieces);
 
   // With taps off the host waits once, for the tokens and the logits together.
   resources_.device.start_download(chosen_.data(), workspace.chosen_tokens(),
@@ -66,18 +74,22 @@ Tokens Passes::pass(PlanKind kind, std::span<const Extension> extensions, Sink* 
   for (int i = 0; sink && i < std::ssize(pieces); ++i) send_taps(workspace, i, pieces[i], *sink);
   resources_.device.synchronise();
   const auto* chosen = reinterpret_cast<const int32_t*>(chosen_.data());
-  if (decoding && *chosen != kNoToken) next_row_ = {*chosen, rows.front().position + 1, rows.front().slot};
+  for (int i = 0; decoder && i < std::ssize(rows) && chosen[i] != kNoToken; ++i)
+    decoder->next_rows.push_back({chosen[i], rows[i].position + 1, rows[i].slot});
   return {chosen, chosen + pieces.size()};
 }
 
-// A step that goes on from the last one's own token, as in generation, uploads nothing.
-void Passes::start_decode(const BatchRow& row, const BatchPiece& piece) {
-  if (std::exchange(next_row_, std::nullopt) != row) decode_space_.upload({row}, {piece}, resources_.device);
-  if (decode_graph_) {
-    decode_graph_->replay();
+// A step that goes on from the last one's own tokens, as in generation, uploads nothing.
+Passes::Decoder& Passes::start_decode(const std::vector<BatchRow>& rows,
+                                      const std::vector<BatchPiece>& pieces) {
+  Decoder& decoder = decoders_.try_emplace(static_cast<int>(rows.size()), *this, pieces).first->second;
+  if (std::exchange(decoder.next_rows, {}) != rows) decoder.workspace.upload(rows, pieces, resources_.device);
+  if (decoder.graph) {
+    decoder.graph->replay();
   } else {
-    decode_plan_.launch(resources_.device);
+    decoder.plan.launch(resources_.device);
   }
+  return decoder;
 }
 
 Workspace& Passes::start_prefill(const std::vector<BatchRow>& rows, const std::vector<BatchPiece>& pieces) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <span>
 #include <vector>
@@ -18,26 +19,33 @@ struct Extension {
 // Runs forward passes and reads their taps. It trusts its arguments.
 class Passes {
  public:
-  // Uploads the weights and captures the decode graph.
+  // Uploads the weights and captures the decode graph of one sequence.
   Passes(const Resources& resources, PlanHook edit_plan);
 
-  // An extension of one token replays the decode graph; all longer ones share one prefill. Returns the greedy
-  // next token of each, or kNoToken. A null `sink` gets no activations.
+  // Extensions of one token share a replay of a decode graph, eight at a time; all longer ones share one
+  // prefill. Returns the greedy next token of each, or kNoToken. A null `sink` gets no activations.
   Tokens run(std::span<const Extension> extensions, Sink* sink);
 
  private:
+  // The decode step of a fixed number of sequences.
+  struct Decoder {
+    Decoder(const Passes& passes, std::span<const BatchPiece> pieces);
+
+    Workspace workspace;
+    Plan plan;
+    std::optional<Graph> graph;       // absent with graphs off
+    std::vector<BatchRow> next_rows;  // what the last step left in its batch on the device, as far as known
+  };
+
   Plan make_plan(Workspace& workspace, PlanKind kind, std::span<const BatchPiece> pieces) const;
-  void start_decode(const BatchRow& row, const BatchPiece& piece);
+  Decoder& start_decode(const std::vector<BatchRow>& rows, const std::vector<BatchPiece>& pieces);
   Workspace& start_prefill(const std::vector<BatchRow>& rows, const std::vector<BatchPiece>& pieces);
   Tokens pass(PlanKind kind, std::span<const Extension> extensions, Sink* sink);
   void send_taps(Workspace& workspace, int index, const BatchPiece& piece, Sink& sink);
 
   const Resources& resources_;
   PlanHook edit_plan_;
-  Workspace decode_space_;
-  Plan decode_plan_;
-  std::optional<Graph> decode_graph_;       // absent with graphs off
-  std::optional<BatchRow> next_row_;        // what the last decode left in its batch on the device, if known
+  std::map<int, Decoder> decoders_;         // by their rows; each is made when a batch first has so many
   std::optional<Workspace> prefill_space_;  // as large as the largest prefill so far
   HostBuffer chosen_;
   std::optional<HostBuffer> tap_;  // as large as the largest tap so far

@@ -1,10 +1,12 @@
 // What the released shapes ask of a GPU, from the engine's own plans in a dry run of the emulator. It fails
-// if a decode step has too many launches, or a launch falls to a general kernel.
+// if a decode step or an expert layer has too many launches, if a few rows move many more weights than one,
+// or if a launch falls to a general kernel.
 //
-//   engine_plans               a table of bytes, launches and modelled times
+//   engine_plans               tables of bytes, launches and modelled times
 //   engine_plans --launches    each distinct launch: threads, shared bytes, 1 if it may overlap, and kernel
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <fstream>
 #include <set>
 
@@ -19,7 +21,8 @@
 namespace firstdiff::bench {
 namespace {
 
-constexpr int kPrompt = 2048;
+constexpr int kPrompt = 2048, kBatch = 8, kMostExpertLaunches = 8;
+constexpr double kMostOfFewRows = 1.3;  // times the weight bytes of one token
 // An H100 SXM's data sheet, and an assumed cost of one launch in a graph.
 constexpr double kBytesPerSecond = 3.35e12, kFlopsPerSecond = 989e12, kLaunchSeconds = 1.3e-6;
 
@@ -63,7 +66,7 @@ void retype_as_q4_0(Model& model) {
 }
 
 struct Survey {
-  std::string table;
+  std::string table, few_rows, experts;
   std::set<std::string> launches;
 
   void add(const std::string& name, const models::Recipe& recipe, bool quantised = false) {
@@ -71,7 +74,7 @@ struct Survey {
     Model model = hollow_model(recipe, folder.path());
     if (quantised) retype_as_q4_0(model);
     sim::LaunchLog log(sim::LaunchLog::kDryRun);
-    Subject subject(name, model, kPrompt);
+    Subject subject(name, model, kPrompt, kBatch);
     subject.reset();
     subject.device().synchronise();
     log.take();
@@ -80,7 +83,12 @@ struct Survey {
     subject.decode();
     const int decode_launches = note(name, log.take());
 
-    const int most = (recipe.family == models::Family::rwkv6qwen2 ? 8 : 6) * std::ssize(model.layers) + 3;
+    const bool has_experts = recipe.family == models::Family::qwen3_5_moe;
+    const int most = (has_experts                                   ? 10
+                      : recipe.family == models::Family::rwkv6qwen2 ? 8
+                                                                    : 6) *
+                         std::ssize(model.layers) +
+                     3;
     if (decode_launches > most) {
       throw std::runtime_error(fmt::format("{}: {} launches a token, not {}", name, decode_launches, most));
     }
@@ -96,6 +104,51 @@ struct Survey {
         decode.weights / 1e6, decode.state / 1e6, decode_launches, streaming * 1e3,
         (streaming + decode_launches * kLaunchSeconds) * 1e3, work_of(subject.prefill_plan, 0).flops / 1e12,
         prefill_launches, prefill * 1e3);
+    if (has_experts) add_expert_layer(subject, log);
+    add_few_rows(subject, log, /*bounded=*/!has_experts);  // each token has its own experts
+  }
+
+  // From the router's product to the layer's end. A graph's capture refuses any wait of the host.
+  void add_expert_layer(const Subject& subject, sim::LaunchLog& log) {
+    const auto& all = subject.prefill_plan.operations;
+    const auto first = std::ranges::find(all, "router", &gpu::Operation::name);
+    const auto end =
+        std::find_if(first, all.end(), [&](const auto& each) { return each.layer != first->layer; });
+    const gpu::Plan layer{gpu::PlanKind::prefill, {first, end}};
+    const gpu::Graph graph(subject.device(), [&] { layer.launch(subject.device()); });
+    graph.replay();
+    subject.device().synchronise();
+    const std::string line = fmt::format("{}: an expert layer's prefill makes", subject.name);
+    const int count = note(subject.name, log.take());
+    if (count == 0 || count > kMostExpertLaunches)
+      throw std::runtime_error(fmt::format("{} {} launches", line, count));
+    experts += fmt::format("{} {} launches, and the host does not wait.\n", line, count);
+  }
+
+  void add_few_rows(Subject& subject, sim::LaunchLog& log, bool bounded) {
+    const double of_one = work_of(subject.decode_plan, kPrompt).weights;
+    few_rows += "| " + subject.name;
+    for (const auto& [tokens, sequences] : {std::pair(1, kBatch), {2, 1}, {kBatch, 1}}) {
+      subject.eval(tokens, sequences);
+      const std::vector<sim::Launch> ran = log.take();
+      note(subject.name, ran);
+      // A decode plan may run several times, and each time it gathers its embeddings.
+      const auto is_gather = [](const auto& each) {
+        return each.kernel.find("::gather<") != std::string::npos;
+      };
+      const double runs = tokens == 1 ? static_cast<double>(std::ranges::count_if(ran, is_gather)) : 1;
+      const Work work =
+          work_of(tokens == 1 && runs == sequences ? subject.decode_plan : subject.newest_plan, kPrompt);
+      const double bytes = runs * (work.weights + work.converted);
+      if (bounded && bytes > kMostOfFewRows * of_one) {
+        throw std::runtime_error(
+            fmt::format("{}: {} tokens of each of {} sequences move {:.2f} times the weights of one",
+                        subject.name, tokens, sequences, bytes / of_one));
+      }
+      few_rows += fmt::format(" | {:.0f} MB, {:.2f} times", bytes / 1e6, bytes / of_one);
+      if (tokens == 1) few_rows += fmt::format(" | {}", ran.size());
+    }
+    few_rows += " |\n";
   }
 
   int note(const std::string& name, const std::vector<sim::Launch>& pass) {
@@ -125,6 +178,7 @@ int main(int argc, char** argv) try {
   survey.add("Qwen3.5-4B in Q4_0", models::recipe_of("Qwen3.5-4B"), true);
   survey.add("Qwen3-4B", models::recipe_of("Qwen3-4B"));
   survey.add("QRWKV6-32B", bench::qrwkv6_32b());
+  survey.add("Qwen3.5-35B-A3B", bench::qwen3_5_35b());
   if (list) {
     fmt::print("{}\n", fmt::join(survey.launches, "\n"));
   } else {
@@ -133,6 +187,10 @@ int main(int argc, char** argv) try {
         "Prefill "
         "| Its launches | Modelled prefill |\n|---|---|---|---|---|---|---|---|---|\n{}",
         survey.table);
+    fmt::print(
+        "\n| Shape | Weights of a batch of 8 | Its launches | Of a piece of 2 tokens | Of a piece of 8 |\n"
+        "|---|---|---|---|---|\n{}\n{}",
+        survey.few_rows, survey.experts);
   }
   return 0;
 } catch (const std::exception& error) {

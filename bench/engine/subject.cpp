@@ -30,18 +30,34 @@ models::Recipe qrwkv6_32b() {
           .decay_rank = 128};
 }
 
-Subject::Subject(std::string name, Model model, int prompt)
+models::Recipe qwen3_5_35b() {
+  models::Recipe recipe = models::recipe_of("Qwen3.5-4B");
+  recipe.family = models::Family::qwen3_5_moe;
+  recipe.layers += "DDDADDDA";
+  recipe.hidden = 2048;
+  recipe.tied = false;
+  recipe.kv_heads = 2;
+  recipe.experts = 256;
+  recipe.used_experts = 8;
+  recipe.expert_width = recipe.feed_forward = 512;
+  return recipe;
+}
+
+Subject::Subject(std::string name, Model model, int prompt, int sequences)
     : name(std::move(name)), prompt(prompt), vocab_(model.vocab) {
   const auto keep_plan = [this](gpu::Plan& plan) {
     if (plan.kind == gpu::PlanKind::prefill && prefill_plan.operations.empty()) prefill_plan = plan;
-    if (plan.kind != gpu::PlanKind::decode) return;
+    if (plan.kind == gpu::PlanKind::prefill || plan.kind == gpu::PlanKind::decode) newest_plan = plan;
+    if (plan.kind != gpu::PlanKind::decode || !decode_plan.operations.empty()) return;
     decode_plan = plan;
     plan.operations.push_back(gpu::Operation::of(kNoLayer, "device", NoteDevice{&device_}));
   };
-  engine_ = gpu::create_engine(
-      std::move(model),
-      {.context = prompt + kDecodeRoom, .taps = false, .options = gpu::options_from_environment()},
-      {keep_plan});
+  engine_ = gpu::create_engine(std::move(model),
+                               {.sequences = sequences,
+                                .context = prompt + kDecodeRoom,
+                                .taps = false,
+                                .options = gpu::options_from_environment()},
+                               {keep_plan});
   prefill();
   decode();
 }
@@ -51,11 +67,13 @@ void Subject::reset() {
   engine_->apply({OpKind::reset}, sink);
 }
 
-void Subject::eval(int count) {
+void Subject::eval(int count, int sequences) {
   Tokens tokens(count);
   for (int i = 0; i < count; ++i) tokens[i] = (7 + 97 * i) % vocab_;
   Discard sink;
-  engine_->apply(Op::eval(0, std::move(tokens)), sink);
+  Op op;
+  for (int seq = 0; seq < sequences; ++seq) op.pieces.push_back({seq, tokens});
+  engine_->apply(op, sink);
 }
 
 }  // namespace firstdiff::bench

@@ -3,12 +3,14 @@
 #include "optimized/kernels/argmax.h"
 #include "optimized/kernels/attention.h"
 #include "optimized/kernels/conv.h"
+#include "optimized/kernels/experts.h"
 #include "optimized/kernels/gather.h"
 #include "optimized/kernels/matmul.h"
 #include "optimized/kernels/matvec.h"
 #include "optimized/kernels/rope.h"
 #include "optimized/kernels/scan.h"
 #include "optimized/kernels/swiglu.h"
+#include "optimized/kernels/tiled_products.h"
 #include "optimized/kernels/token_shift.h"
 
 namespace firstdiff::bench {
@@ -39,11 +41,17 @@ double stored_bytes(const Matrix& w, int rows) {
   return static_cast<double>(byte_size(w.type, static_cast<int64_t>(rows) * w.columns));
 }
 
-Work product(const Projection& p, double rows) {
-  return {.weights = stored_bytes(p.weight, p.weight.rows),
+// The rows are shared among so many matrices of a stack.
+Work product(const Projection& p, double rows, int matrices = 1) {
+  return {.weights = matrices * stored_bytes(p.weight, p.weight.rows),
           .activations = moved(rows * p.weight.columns, {p.input}) +
                          moved(rows * p.weight.rows, {p.out.buffer, p.addend, p.sum.buffer}),
           .flops = 2 * rows * p.weight.rows * p.weight.columns};
+}
+
+// In decode, each choice of an expert reads its matrix.
+Work decode_product(const Projection& p, int rows) {
+  return product(p, rows * p.choice.count, p.choice.count);
 }
 
 Work sum_of(std::initializer_list<Work> parts) {
@@ -63,21 +71,48 @@ Work recurrence(const Scan& p, double flops, double activations) {
 struct Counter {
   double position;
 
-  Work operator()(const MatMul& p) const { return product(p.projection, p.rows); }
+  Work operator()(const MatMul& p) const {
+    const Matrix& w = p.projection.weight;
+    return sum_of(
+        {product(p.projection, p.rows), {.converted = moved(2.0 * w.rows * w.columns, {p.converted})}});
+  }
+  // Every expert is taken to have a pick, if there are enough.
+  Work operator()(const TiledProducts& p) const {
+    Work sum;
+    for (const TiledProduct& each : std::span(p.products, p.count)) {
+      const int rows = each.sharing > 0 ? p.picks.picks : p.rows;
+      const int matrices = each.sharing > 0 ? std::min(rows, p.picks.experts) : 1;
+      sum += product(each.up, rows, matrices);
+      if (!each.gate.weight.data) continue;
+      sum += sum_of({product(each.gate, rows, matrices),
+                     {.activations = moved(1.0 * rows * each.up.weight.rows, {each.out.buffer})}});
+    }
+    return sum;
+  }
+  Work operator()(const Route& p) const {
+    return {.activations = moved(1.0 * p.picks.rows * p.experts, {p.logits})};
+  }
+  Work operator()(const SortPicks& p) const { return {.activations = 2.0 * p.sorted.picks * sizeof(int)}; }
+  Work operator()(const MixExperts& p) const {
+    const double count = 1.0 * p.picks.rows * p.width;
+    return {.activations = moved(count * p.picks.used, {p.products}) +
+                           moved(count, {p.routed.buffer, p.shared, p.result.addend, p.result.sum.buffer})};
+  }
   Work operator()(const MatVec& p) const {
     Work sum = (*this)(p.prologue);
-    for (int i = 0; i < p.count; ++i) sum += product(p.projections[i], 1);
+    for (int i = 0; i < p.count; ++i) sum += decode_product(p.projections[i], p.rows);
     return sum;
   }
   Work operator()(const GatedMatVec& p) const {
-    return sum_of({(*this)(p.prologue), product(p.gate, 1), product(p.up, 1)});
+    return sum_of({(*this)(p.prologue), decode_product(p.gate, p.rows), decode_product(p.up, p.rows)});
   }
   Work operator()(const ShiftedMatVec& p) const {
     return sum_of({(*this)(p.matvec), {.state = moved(p.matvec.prologue.width, {p.window.rows})}});
   }
   Work operator()(const BlendStep& p) const {
     Work sum{.state = moved(p.width, {p.history.window.rows, p.next.rows})};
-    for (const BlendStep::Part& part : p.parts) sum += product(part.extra, 1);
+    for (const BlendStep::Part& part : p.parts)
+      sum += product(part.extra, p.batch.rows, p.batch.rows);  // each row reads it
     return sum;
   }
   Work operator()(const Blend& p) const {
@@ -144,13 +179,13 @@ Work count_work(const gpu::Operation& operation, const Counter& counter) {
 
 Work& Work::operator+=(const Work& other) {
   return *this = {weights + other.weights, state + other.state, activations + other.activations,
-                  flops + other.flops};
+                  flops + other.flops, converted + other.converted};
 }
 
 Work work_of(const gpu::Operation& operation, int position) {
   return count_work<MatMul, MatVec, GatedMatVec, ShiftedMatVec, BlendStep, Blend, Gather, RmsNorm, SwiGlu,
-                    Argmax, Conv, StoreWindow, RopeAndCache, Attend, DeltaScan, Rwkv6Scan>(operation,
-                                                                                           {1.0 * position});
+                    Argmax, Conv, StoreWindow, RopeAndCache, Attend, DeltaScan, Rwkv6Scan, TiledProducts,
+                    Route, SortPicks, MixExperts>(operation, {1.0 * position});
 }
 
 Work work_of(const Plan& plan, int position) {

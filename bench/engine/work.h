@@ -8,6 +8,7 @@ namespace firstdiff::bench {
 struct Work {
   double weights = 0, state = 0, activations = 0;  // bytes, read or written
   double flops = 0;
+  double converted = 0;  // bytes of weights in another type, written and read again, which bytes() leaves out
 
   double bytes() const { return weights + state + activations; }
   Work& operator+=(const Work& other);

@@ -125,16 +125,16 @@ constexpr int kMostSortThreads = 1024;
 // A counting sort, by one block.
 __global__ void __launch_bounds__(kMostSortThreads) sort_picks(const SortPicks p) {
   constexpr int kTile = PickTile::kMostPicks;
-  const int picks = p.picks.rows * p.picks.used;
+  const int picks = p.sorted.picks, experts = p.sorted.experts;
   int* counts = dynamic_shared<int>();
-  int* next = counts + p.experts;  // each expert's next place in the order
-  for (int e = thread_index(); e < p.experts; e += thread_count()) counts[e] = 0;
+  int* next = counts + experts;  // each expert's next place in the order
+  for (int e = thread_index(); e < experts; e += thread_count()) counts[e] = 0;
   await_inputs();
   for (int i = thread_index(); i < p.sorted.count; i += thread_count()) p.sorted.tiles[i] = {};
   __syncthreads();
   for (int i = thread_index(); i < picks; i += thread_count()) atomicAdd(&counts[p.picks.experts[i]], 1);
   __syncthreads();
-  for (int e = thread_index(); e < p.experts; e += thread_count()) {
+  for (int e = thread_index(); e < experts; e += thread_count()) {
     int first = 0, tile = 0;
     for (int earlier = 0; earlier < e; ++earlier) {
       first += counts[earlier];
@@ -157,9 +157,9 @@ void enqueue(const Route& params, const Device& device) {
 }
 
 void enqueue(const SortPicks& params, const Device& device) {
-  const int most = std::max(params.picks.rows * params.picks.used, params.experts);
+  const int most = std::max(params.sorted.picks, params.sorted.experts);
   launch_overlapped(sort_picks, dim3(1), dim3(threads_for(most, 1, kMostSortThreads)),
-                    2 * params.experts * sizeof(int), device, params);
+                    2 * params.sorted.experts * sizeof(int), device, params);
 }
 
 void enqueue(const MixExperts& params, const Device& device) {

@@ -44,6 +44,7 @@ struct PickTile {
 
 // The host does not know how the picks fall, so there are tiles for the worst case, and the last are empty.
 struct PickTiles {
+  int picks = 0, experts = 0;
   int* order = nullptr;  // the picks, by expert
   PickTile* tiles = nullptr;
   int count = 0;
@@ -56,7 +57,6 @@ struct PickTiles {
 // Prefill: fills `sorted`. The order among an expert's picks may vary, and changes no product.
 struct SortPicks {
   Picks picks;
-  int experts = 0;
   PickTiles sorted;
 };
 

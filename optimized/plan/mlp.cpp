@@ -142,9 +142,10 @@ Rows plan_grouped_products(PlanBuilder& b, const Experts& experts, const Rows& x
   const int count = experts.router.outputs();
   const auto tiles_for = [&](int rows) { return PickTiles::enough_for(rows * experts.used, count); };
   std::byte* tiles = b.workspace.bytes("tiles of picks", sizeof(PickTile) * tiles_for(b.workspace.rows()));
-  const PickTiles sorted{for_each_pick<int>(b, "order of picks", experts.used),
+  const PickTiles sorted{b.batch.rows * experts.used, count,
+                         for_each_pick<int>(b, "order of picks", experts.used),
                          reinterpret_cast<PickTile*>(tiles), tiles_for(b.batch.rows)};
-  b.add("sort_picks", SortPicks{mix.picks, count, sorted});
+  b.add("sort_picks", SortPicks{mix.picks, sorted});
 
   ExpertStacks stacks(b, experts);
   const Output acts = pick_rows(b, "expert activations", experts.used, stacks.up.weight.rows);

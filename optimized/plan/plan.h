@@ -28,7 +28,7 @@ struct Operation {
 };
 
 enum class PlanKind {
-  decode,   // one token; built once and captured
+  decode,   // one token of each of a few sequences; built once for each number of them, and captured
   prefill,  // the longer pieces of a batch; built for each pass
   // These move state, with one Copy for each layer and state.
   reset,

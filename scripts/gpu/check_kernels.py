@@ -21,9 +21,13 @@ INSTRUCTIONS = {
     "cp.async": r"\bLDGSTS\S*\.128",
     "ldmatrix": r"\bLDSM\.",
     "mma": r"\bHMMA\.16816\.F32",
+    "evict-first loads": r"\bLDG\.E\.EF\.128\.CONSTANT",
+    "L2 prefetch": r"\bUBLKPF\.L2",
 }
 TENSOR_CORES = {"cp.async", "ldmatrix", "mma"}
 WIDE = {"128-bit loads"}
+STREAMING = WIDE | {"evict-first loads", "L2 prefetch"}
+ONLY_ON_SM_90 = {"L2 prefetch"}
 WANTED = {
     "attend_tiles": TENSOR_CORES,
     "attend_step": TENSOR_CORES | WIDE,
@@ -32,7 +36,9 @@ WANTED = {
     "prepare_rwkv6_chunks": WIDE,
     "delta_step": WIDE,
     "rwkv6_step": WIDE,
-    "matvec": WIDE,
+    "matvec": STREAMING,
+    "few_rows": STREAMING,
+    "tiled_products": TENSOR_CORES,
     "gather": WIDE,
     "rms_norm": WIDE,
     "swiglu": WIDE,
@@ -44,6 +50,27 @@ WANTED = {
 }
 # sincosf keeps a table of so many bytes on the stack for very large angles. Any other stack is a spill.
 MAY_HAVE_STACK = {"rope_and_cache": 32, "attend_step": 32}
+
+# The most instructions a weight in the loops of the matrix-vector product that multiply codes, on sm_90. Each
+# loop has a mark, whose number is its type's place here and in kernels/row_sums.cuh. A round of one takes a
+# chunk of 32 weights from each of 4 rows.
+MOST_A_WEIGHT = {
+    "Q4_0": 3.0,
+    "Q4_1": 3.2,
+    "Q5_0": 4.0,
+    "Q5_1": 4.1,
+    "Q8_0": 3.8,
+    "Q2_K": 4.2,
+    "Q3_K": 4.6,
+    "Q4_K": 3.5,
+    "Q5_K": 4.4,
+    "Q6_K": 4.8,
+    "IQ4_NL": 5.0,
+    "IQ4_XS": 5.2,
+    "MXFP4": 5.2,
+}
+ROUND_WEIGHTS = 128
+PRODUCT = ("sm_90", "matvec<8>")
 
 # From sm_90, a kernel may start while the one before it still runs, and griddepcontrol.wait (ACQBULK in the
 # machine code) waits for that one's results. Until then a thread must not write to global memory, end, or
@@ -108,9 +135,48 @@ def instructions(kernel: Kernel) -> list[str]:
     return [kind for kind, pattern in INSTRUCTIONS.items() if re.search(pattern, kernel.code)]
 
 
+def read_lines(code: str) -> list[tuple[str, str, str, str]]:
+    """The address, guard, operation and operands of each instruction."""
+    return re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@(!?\w+)\s+)?([\w.]+)\s*([^;]*);", code)
+
+
+def loop_costs(code: str) -> dict[str, float]:
+    """By type, all the instructions of the smallest loop round its mark, for each weight."""
+    lines = read_lines(code)
+    index_of = {int(address, 16): i for i, (address, *_) in enumerate(lines)}
+    jumps = [
+        (index_of[int(to.split()[-1], 16)], i) for i, (*_, op, to) in enumerate(lines) if op[:3] == "BRA"
+    ]
+    loops = sorted((range(first, last + 1) for first, last in jumps if first <= last), key=len)
+
+    def products(loop: range) -> int:
+        return sum(lines[i][2] in ("FFMA", "FMUL") for i in loop)  # FFMA.FTZ would lose the codes
+
+    costs = {}
+    for i, (*_, operation, operands) in enumerate(lines):
+        if operation != "PMTRIG" or not (loop := next((each for each in loops if i in each), None)):
+            continue
+        # A type that needs many registers takes its rows two at a time, in an inner loop.
+        inner = [each for each in loops if i < each.start and each.stop < loop.stop]
+        again = next((each for each in inner if products(each) >= ROUND_WEIGHTS // 2), range(0))
+        if products(loop) + products(again) >= ROUND_WEIGHTS:
+            name = list(MOST_A_WEIGHT)[int(operands, 16).bit_length() - 1]
+            costs[name] = (len(loop) + len(again)) / ROUND_WEIGHTS
+    return costs
+
+
+def loop_faults(costs: dict[str, float]) -> list[str]:
+    found = [f"the product has no whole loop for {name}" for name in MOST_A_WEIGHT if name not in costs]
+    return found + [
+        f"the loop of {name} takes {cost:.2f} instructions a weight, which is above {MOST_A_WEIGHT[name]}"
+        for name, cost in costs.items()
+        if cost > MOST_A_WEIGHT[name]
+    ]
+
+
 def before_the_wait(code: str) -> dict[int, str]:
     """By address, the operation of each instruction that a thread can reach without having waited."""
-    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@(!?\w+)\s+)?([\w.]+)\s*([^;]*);", code)
+    lines = read_lines(code)
     index_of = {int(address, 16): i for i, (address, *_) in enumerate(lines)}
     reached = {}
     # A wait may have a guard, such as @P0. A thread that passes it by skips every instruction with that
@@ -168,6 +234,7 @@ def faults(kernels: dict[tuple[str, str], Kernel], launches: dict[str, Launch]) 
             if launch.shared > shared_limit:
                 found.append(f"{name} asks for {launch.shared} bytes of shared memory on {arch}")
             lacking = WANTED.get(name.partition("<")[0], set()).difference(instructions(kernel))
+            lacking -= set() if arch == "sm_90" else ONLY_ON_SM_90
             found += [f"{name} has no {kind} on {arch}" for kind in sorted(lacking)]
     return found
 
@@ -190,8 +257,11 @@ def main() -> int:
         registers = ", ".join(str(kernel.registers) for kernel in built)
         shown = ", ".join(instructions(built[-1])) if built else ""
         print(f"{name:28} {launch.threads:7} {launch.shared:7}  {registers:25}  {shown}")
-    found = faults(kernels, launches)
-    sound = "Every launch fits, no kernel spills, and each overlapped kernel waits for its inputs."
+    costs = loop_costs(kernels[PRODUCT].code) if PRODUCT in kernels else {}
+    shown = ", ".join(f"{name} {costs[name]:.2f}" for name in MOST_A_WEIGHT if name in costs)
+    print(f"Instructions a weight on sm_90: {shown}")
+    found = faults(kernels, launches) + loop_faults(costs)
+    sound = "Every launch fits, no kernel spills, no loop is too long, and each overlapped kernel waits."
     print("\n".join(f"FAILED: {fault}" for fault in found) or sound)
     return 1 if found else 0
 

@@ -142,10 +142,10 @@ class Checks:
             ]
 
         speed = [
-            of_speed(LARGE, decode=0.70, prefill=0.45),
-            of_speed(f"{LARGE}:q4_0", decode=0.50),
+            of_speed(LARGE, decode=0.85, prefill=0.60),
+            of_speed(f"{LARGE}:q4_0", decode=0.65),
             of_speed(f"{LARGE}:q4_k"),
-            of_speed(SMALL),
+            of_speed(SMALL, decode=0.70),
             of_speed(f"{SMALL}:fp8-block"),
         ]
         speed.append(Check("speed/transformers", self.time_transformers, (LARGE,)))

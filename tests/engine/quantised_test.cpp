@@ -5,12 +5,14 @@
 #include <cmath>
 #include <random>
 #include <set>
+#include <utility>
 
 #include "core/error.h"
 #include "optimized/kernels/cache.h"
+#include "optimized/kernels/few_rows.h"
 #include "optimized/kernels/gather.h"
-#include "optimized/kernels/matvec.h"
 #include "optimized/kernels/rope.h"
+#include "optimized/kernels/tiled_products.h"
 #include "optimized/memory/weights.h"
 #include "tests/engine/device_values.h"
 #include "tests/engine/rig.h"
@@ -35,7 +37,64 @@ Tensor random_blocks(DType type, int rows, int columns, std::mt19937& random) {
   return tensor;
 }
 
-// The conversion gives every value in f32, and the product sums them. Returns the weight's form on the
+// The products of `w`, which has the values of `matrix`, with three rows, by each kernel that decodes
+// weights.
+void expect_products(const gpu::Device& device, const gpu::Matrix& matrix, const std::vector<double>& w) {
+  constexpr int kRows = 3;
+  std::mt19937 random(2);
+  std::vector<double> input(kRows * matrix.columns), narrow_w = w;
+  for (double& x : input) x = std::normal_distribution<float>()(random);
+  round_to(DType::bf16, narrow_w);
+
+  // `run` fills the first `rows` results. A term may err by a share of its own size, or with `by_peak`, of
+  // what it would be with its chunk's largest weight.
+  const auto expect_sums = [&](const char* kernel, DType type, const std::vector<double>& weights, int rows,
+                               bool by_peak, const std::function<void(gpu::Projection)>& run) {
+    const Tensor stored = Tensor::from_values(type, {kRows, matrix.columns}, input);
+    const std::vector<double> x = stored.view().values();
+    const gpu::Buffer from(std::ssize(stored.bytes)), to(rows * matrix.rows * sizeof(float));
+    device.upload(from.data(), stored.bytes.data(), from.size());
+    run({.weight = matrix,
+         .input = {from.data(), matrix.columns, type},
+         .out = {.buffer = {to.data(), matrix.rows}}});
+    const std::vector<double> got = to_host(device, to);
+    for (int at = 0; at < rows * matrix.rows; ++at) {
+      const double* own = &weights[at % matrix.rows * matrix.columns];
+      double sum = 0, squares = 0;
+      for (int i = 0; i < matrix.columns; ++i) {
+        double size = std::abs(own[i]);
+        for (int j = i / 32 * 32; by_peak && j < std::min(i / 32 * 32 + 32, matrix.columns); ++j)
+          size = std::max(size, std::abs(own[j]));
+        sum += own[i] * x[at / matrix.rows * matrix.columns + i];
+        squares += std::pow(size * x[at / matrix.rows * matrix.columns + i], 2);
+      }
+      // The tensor cores cut each of their sums toward zero.
+      const double share = type == DType::f32 ? 1e-5 : 1e-4;
+      EXPECT_THAT(got[at],
+                  testing::NanSensitiveDoubleNear(sum, std::isnan(sum) ? 0 : share * std::sqrt(squares)))
+          << kernel << ", result " << at;
+    }
+  };
+  expect_sums("one row", DType::f32, w, 1, false, [&](const auto& p) {
+    enqueue(gpu::MatVec{{}, 1, {p}}, device);
+  });
+  expect_sums("one row, by codes", DType::f32, w, 1, true, [&](gpu::Projection p) {
+    p.linear = std::exchange(p.out, {DType::bf16});  // which shows the sum before it is rounded
+    p.activation = gpu::Activation::relu;
+    enqueue(gpu::MatVec{{}, 1, {p}}, device);
+  });
+  expect_sums("few rows", DType::f32, w, kRows, false, [&](const auto& p) {
+    enqueue(gpu::MatVec{{}, 1, {p}, kRows}, device);
+  });
+  expect_sums("few rows of prefill", DType::bf16, narrow_w, kRows, false, [&](const auto& p) {
+    enqueue(gpu::FewRows{kRows, 1, {p}, DType::bf16}, device);
+  });
+  expect_sums("tiles", DType::bf16, narrow_w, kRows, false, [&](const auto& p) {
+    enqueue(gpu::TiledProducts{kRows, {}, 1, {{.up = p}}}, device);
+  });
+}
+
+// The conversion gives every value in f32, and the products sum them. Returns the weight's form on the
 // device.
 gpu::Matrix expect_read_exactly(const gpu::Device& device, const TensorView& weight) {
   gpu::Weights weights(device);
@@ -45,25 +104,7 @@ gpu::Matrix expect_read_exactly(const gpu::Device& device, const TensorView& wei
   const gpu::Buffer decoded(wanted.size() * sizeof(float));
   enqueue(gpu::Gather{{.rows = matrix.rows}, matrix, {.buffer = {decoded.data(), matrix.columns}}}, device);
   EXPECT_THAT(to_host(device, decoded), testing::Pointwise(testing::NanSensitiveDoubleEq(), wanted));
-
-  std::mt19937 random(2);
-  std::vector<float> input(matrix.columns);
-  for (float& x : input) x = std::normal_distribution<float>()(random);
-  const gpu::Buffer x = to_device(device, input), y(matrix.rows * sizeof(float));
-  enqueue(gpu::MatVec{{}, 1, {{.weight = matrix, .input = {x.data()}, .out = {.buffer = {y.data()}}}}},
-          device);
-  const std::vector<double> got = to_host(device, y);
-  for (int row = 0; row < matrix.rows; ++row) {
-    double sum = 0, squares = 0;
-    for (int i = 0; i < matrix.columns; ++i) {
-      const double term = wanted[row * matrix.columns + i] * input[i];
-      sum += term;
-      squares += term * term;
-    }
-    EXPECT_THAT(got[row],
-                testing::NanSensitiveDoubleNear(sum, std::isnan(sum) ? 0 : 1e-5 * std::sqrt(squares)))
-        << "row " << row;
-  }
+  expect_products(device, matrix, wanted);
   return matrix;
 }
 

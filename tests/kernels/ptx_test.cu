@@ -6,6 +6,7 @@
 #include <random>
 
 #include "optimized/gpu/overlap.cuh"
+#include "optimized/gpu/streaming.cuh"
 #include "optimized/tuned/tile.cuh"
 #include "tests/sim/support.h"
 
@@ -25,6 +26,20 @@ __global__ void load_numbered_matrices(unsigned* out) {
   unsigned r[4];
   load_matrices<kTransposed>(r, row);
   for (int m = 0; m < 4; ++m) out[threadIdx.x * 4 + m] = r[m];
+}
+
+// A GPU that flushed subnormals would give the sum alone for each byte below 128.
+__global__ void multiply_bytes(float* out) {
+  const unsigned i = threadIdx.x % 4, word = (0xa5a5a5a5U & ~(255U << 8 * i)) | threadIdx.x << 8 * i;
+  out[threadIdx.x] = add_byte_times(0x1p-69f, word, static_cast<int>(i), -0x1.8p64f) * 0x1p69f;
+}
+
+TEST_F(Ptx, EachByteMultipliesAsAFloat) {
+  auto* out = allocate<float>(256);
+  launch(multiply_bytes, 1, 256, 0, nullptr, out);
+  std::vector<float> wanted(256);
+  for (int byte = 0; byte < 256; ++byte) wanted[byte] = 1 - 1.5f * static_cast<float>(byte);
+  EXPECT_EQ(download(out, 256), wanted);
 }
 
 TEST_F(Ptx, LdmatrixDealsRowsOrColumns) {

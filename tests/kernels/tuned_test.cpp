@@ -358,8 +358,11 @@ TEST_P(TunedProducts, PassTheJudgeInEachKindOfWeight) {
   const auto try_subject = [](Subject&& subject) {
     Script script(subject.model.vocab, 0);
     Probe probe;
-    try_scenario_three_ways(subject, script.eval(0, 3).decode(0, 1).scenario, probe);
-    for (const char* kernel : {"matvec", "gather", "rms_norm", "swiglu", "finish_products"}) {
+    // A short piece, a longer one, and decode alone and in a batch.
+    try_scenario_three_ways(
+        subject, script.eval(0, 3).eval(1, 9).decode(0, 1).batch({{0, 1}, {1, 1}}).scenario, probe);
+    const char* of_mlp = subject.model.layers[0].find<Experts>() ? "tiled_products" : "swiglu";
+    for (const char* kernel : {"matvec", "few_rows", "gather", "rms_norm", of_mlp, "finish_products"}) {
       probe.expect_ran(kernel + std::string("<8>"));
     }
     probe.expect_ran("argmax<8>", subject.model.vocab % 8 == 0);
@@ -400,6 +403,54 @@ TEST_P(TunedProducts, PassTheJudgeInEachKindOfWeight) {
     ++tried;
   }
   EXPECT_GT(tried, 0);
+}
+
+// Each expert has more picks than a tile, and the widths end inside a step and a panel. The batch is a full
+// one.
+TEST_P(TunedProducts, OfExpertsPassTheJudge) {
+  const bool sanitized = !sanitizer().empty();
+  const Scenario many =
+      batches({{{0, 100}, {1, 3}}, {{0, 1}, {1, 1}, {2, 1}, {3, 1}, {4, 1}, {5, 1}, {6, 1}, {7, 1}}});
+  const Scenario few = batches({{{0, 17}}, {{0, 1}, {1, 1}}});
+  const auto try_subject = [&](Subject&& subject, const Scenario& scenario, bool tuned = true) {
+    Probe probe;
+    try_scenario_three_ways(subject, scenario, probe);
+    probe.expect_ran("sort_picks");
+    probe.expect_ran("tiled_products<8>", tuned);
+    probe.expect_ran("tiled_products<1>", !tuned);
+  };
+  Recipe recipe{.family = models::Family::qwen3_5_moe,
+                .dtype = DType::bf16,
+                .layers = "A",
+                .hidden = 136,
+                .feed_forward = 40,
+                .experts = 3,
+                .expert_width = 72};
+  try_subject(Subject(recipe, DType::bf16), sanitizer() == "_tsan" ? few : many);
+  if (sanitized && !full()) return;
+  try_subject(Subject(recipe, DType::f16), few);
+  try_subject(Subject(recipe, DType::f32), full() ? many : few, false);
+  recipe.gguf = DType::q4_0;
+  recipe.hidden = recipe.feed_forward = recipe.expert_width = 96;
+  try_subject(Subject(recipe, DType::f16), full() ? many : few);
+  if (!full()) return;
+  try_subject(Subject("tiny:nemotron_h:latent", "{}", DType::bf16, ""), many);
+  try_subject(Subject("tiny:gpt_oss", "{}", DType::f16, ""), many);
+}
+
+// Rows of odd lengths, and RWKV's blends with the token before.
+TEST_P(TunedProducts, OfBatchesPassTheJudge) {
+  const Scenario scenario = batches({{{1, 3}}, {{0, 1}, {1, 1}, {2, 1}}, {{2, 1}, {0, 1}}});
+  Recipe rwkv7 = models::recipe_of("tiny:rwkv7");
+  rwkv7.layers = "7";
+  const Recipe odd{.layers = "A", .hidden = 36, .feed_forward = 1031, .heads = 2, .head_size = 18};
+  for (const auto& [recipe, kernel] : {std::pair(rwkv7, "few_rows<8>"), {odd, "few_rows<1>"}}) {
+    Subject subject(recipe, DType::bf16);
+    Probe probe;
+    try_scenario_three_ways(subject, scenario, probe);
+    probe.expect_ran(kernel);
+    if (sanitizer() == "_tsan" && !full()) return;
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Kernels, TunedProducts, testing::Values("decode" + sanitizer()),

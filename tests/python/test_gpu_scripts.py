@@ -245,3 +245,27 @@ def test_each_flaw_of_a_kernel_is_named():
     ):
         assert words in found
     assert "no ldmatrix" not in found
+
+
+def q4_0_faults(body, inner=()):
+    """Of a marked loop that has these instructions, after those of an inner loop if there are any."""
+    listing = [
+        "NOP",
+        "PMTRIG 0x1",
+        *inner,
+        *(["@P1 BRA 0x20"] if inner else []),
+        *body,
+        "@P0 BRA 0x10",
+        "BRA 0x0",
+    ]
+    code = "".join(f"/*{16 * i:04x}*/  {line} ;\n" for i, line in enumerate(listing))
+    return [fault for fault in check_kernels.loop_faults(check_kernels.loop_costs(code)) if "Q4_0" in fault]
+
+
+def test_a_quantised_loop_is_held_to_its_bound():
+    products = ["FFMA R0, R1, R2, R0"] * 128
+    assert q4_0_faults(products + ["NOP"] * 254) == []
+    assert "3.01 instructions a weight" in q4_0_faults(products + ["NOP"] * 255)[0]
+    assert "3.03 instructions a weight" in q4_0_faults([], inner=products[:64] + ["NOP"] * 128)[0]
+    assert "no whole loop" in q4_0_faults(products[:64])[0]
+    assert "no whole loop" in q4_0_faults(["FFMA.FTZ R0, R1, R2, R0"] * 128)[0]
