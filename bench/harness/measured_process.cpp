@@ -29,7 +29,7 @@ double anonymous_gb(pid_t pid) {
 
 }  // namespace
 
-Cost run_measured(const std::vector<std::string>& command) {
+Cost run_measured(const std::vector<std::string>& command, int exit_status) {
   std::vector<char*> words;
   words.reserve(command.size() + 1);
   for (const std::string& word : command) words.push_back(const_cast<char*>(word.c_str()));
@@ -52,7 +52,7 @@ Cost run_measured(const std::vector<std::string>& command) {
   cost.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   for (const timeval& time : {usage.ru_utime, usage.ru_stime})
     cost.cpu_seconds += static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_usec) / 1e6;
-  if (status != 0) {
+  if (pid == 0 || !WIFEXITED(status) || WEXITSTATUS(status) != exit_status) {
     std::string line = "this failed:";
     for (const std::string& word : command) line += " " + word;
     throw std::runtime_error(line);

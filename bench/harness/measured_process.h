@@ -12,7 +12,7 @@ struct Cost {
 };
 
 // Runs a command with its output thrown away, and samples its memory every 10 ms. Throws unless it exits with
-// 0.
-Cost run_measured(const std::vector<std::string>& command);
+// `exit_status`.
+Cost run_measured(const std::vector<std::string>& command, int exit_status = 0);
 
 }  // namespace firstdiff::bench

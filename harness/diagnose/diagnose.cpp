@@ -226,11 +226,11 @@ Diagnosis find_cause(const Trial& trial, const Case& c, const Comparison& first,
 // Each rival costs a pass over the whole cache for every row. So in a long context, only a few rows are kept,
 // from the first that is wrong.
 std::optional<Case> narrowed(const Case& c, const Comparison& first) {
-  constexpr int kRows = 16, kLongContext = 1024;
+  constexpr int kRows = 16;
   const Evidence& evidence = *c.evidence;
   const Span& span = c.window.spans[0];
   if (c.window.part != Window::layer || evidence.model.is_lazy() || !c.window.last_only.empty() ||
-      span.rows <= kRows || span.length(evidence.history()) <= kLongContext ||
+      span.rows <= kRows || span.length(evidence.history()) <= reference::kLongCache ||
       first.row.value_or(-1) < span.first)
     return {};
   const auto stages = evidence.schema.layer(c.window.index);
@@ -280,11 +280,16 @@ Diagnosis diagnose_as_it_is(const Case& c, const Comparison& first, Effort effor
 }  // namespace
 
 Diagnosis diagnose(const Case& c, const Comparison& first, Effort effort) {
+  constexpr int kLongestRetried = 2048;  // positions
   const std::optional<Case> few_rows = narrowed(c, first);
   Diagnosis diagnosis = diagnose_as_it_is(few_rows ? *few_rows : c, first, effort);
-  // A piece lacks the step's later tokens, and a mistake may involve those.
-  if (diagnosis.cause != Cause::unexplained || !c.whole_step || effort != Effort::full) return diagnosis;
-  Diagnosis of_whole = diagnose_as_it_is(Case(*c.evidence, *c.whole_step), first, effort);
+  // A mistake may involve the step's other tokens, even later ones.
+  const Span& span = c.window.spans[0];
+  const History& history = c.evidence->history();
+  const bool has_more =
+      span.length(history) <= kLongestRetried && (c.whole_step || (few_rows && !span.is_piece(history)));
+  if (diagnosis.cause != Cause::unexplained || !has_more || effort != Effort::full) return diagnosis;
+  Diagnosis of_whole = diagnose_as_it_is(c.whole_step ? Case(*c.evidence, *c.whole_step) : c, first, effort);
   return of_whole.cause == Cause::unexplained ? diagnosis : of_whole;
 }
 

@@ -40,7 +40,7 @@ std::string outcome_with(const Model& model, const test::Simulated& how, const s
 
 // The engine takes the step whole and in float64, so the pieces must come to the very same values.
 TEST(LongSteps, PiecesAddUpToTheWholeStep) {
-  for (const auto& [preset, layers] : {std::pair("tiny:qwen3_5", 4),
+  for (const auto& [preset, layers] : {std::pair("tiny:qwen3_5", 3),
                                        {"tiny:gemma2", 1},
                                        {"tiny:phi3", 1},
                                        {"tiny:deepseek_v3", 1},
@@ -50,7 +50,7 @@ TEST(LongSteps, PiecesAddUpToTheWholeStep) {
     Launcher launcher({.engine = "exact",
                        .make = [&](const EngineConfig&) { return reference::make_engine(plain, true); }});
     MemoryTrace trace, written;
-    record(launcher, model, {"long", long_steps(plain)}, trace);
+    record(launcher, plain, Scenario{"long", long_steps(plain)}, trace);
     const Evidence evidence(model, trace);
     ASSERT_EQ(piece_rows(evidence), 512);
     FreeRun free_run(evidence, &written);
@@ -135,25 +135,25 @@ TEST(LongSteps, OneRepeatedTokenPassesWhereAStepReadsItsOwnRowsUnrounded) {
 }
 
 TEST(LongSteps, ASelectionReplaysOnlyWhatTheTraceLacks) {
-  const Model plain = first_layers("tiny:qwen3_5", 4);  // three delta nets, and then attention
+  const Model plain = first_layers("tiny:qwen3_5", 3);  // two delta nets, and then attention
   const Builtin model(plain);
   MemoryTrace trace = test::simulate(plain, {.steps = long_steps(plain)});
-  trace.change({0, 0, {3, Stage::attn}},
+  trace.change({0, 0, {2, Stage::attn}},
                [&](std::vector<double>& values) { values[values.size() / 2] += 1; });
   const Evidence evidence(model, trace);
   const auto first_in = [&](RowRange rows) {
-    const Selection part{{rows, std::nullopt, std::nullopt}, {false, false, false, true, true, false}};
+    const Selection part{{rows, std::nullopt, std::nullopt}, {false, false, true, true, false}};
     const std::vector<RowsByNode> replayed = rows_to_replay(evidence, part);
-    EXPECT_EQ(replayed[2], RowsByNode(3));
-    EXPECT_EQ(replayed[3][0], (RowRange{0, rows.end}));  // no running state is traced within a step
-    EXPECT_EQ(replayed[4][0], rows);
+    EXPECT_EQ(replayed[1], RowsByNode(3));
+    EXPECT_EQ(replayed[2][0], (RowRange{0, rows.end}));  // no running state is traced within a step
+    EXPECT_EQ(replayed[3][0], rows);
     const Judgement judgement = judge(evidence, {.selection = &part});
     for (const Comparison& c : judgement.comparisons)
-      EXPECT_TRUE(c.node == 0 && (c.id.layer == 2 || c.id.layer == 3));
+      EXPECT_TRUE(c.node == 0 && (c.id.layer == 1 || c.id.layer == 2));
     EXPECT_GT(judgement.comparisons.size(), 30);
     return judgement.first() ? name_of(judgement.first()->id) : "none";
   };
-  EXPECT_EQ(first_in({256, 320}), "layers.3.attn");
+  EXPECT_EQ(first_in({256, 320}), "layers.2.attn");
   EXPECT_EQ(first_in({320, kLongStep}), "none");
 }
 
