@@ -107,7 +107,7 @@ void whole_prompt(benchmark::State& state, int positions_wrap_at) {
     state.SetLabel(fmt::format("{} 1 GB; {}", cost.peak_gb < 1 ? "within" : "BEYOND",
                                first.is_null()
                                    ? "pass"
-                                   : fmt::format("{}, {}: {}", first.at("name").dump(),
+                                   : fmt::format("{}, {}: {}", first.at("tensor").dump(),
                                                  first.at("cause").dump(), first.at("extent").dump())));
   }
 }

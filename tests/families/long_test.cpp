@@ -12,6 +12,7 @@
 #include "reference/builtin.h"
 #include "reference/engine.h"
 #include "tests/families/rig.h"
+#include "tests/support/support.h"
 
 namespace firstdiff {
 namespace {
@@ -40,7 +41,7 @@ std::string outcome_with(const Model& model, const test::Simulated& how, const s
 
 // The engine takes the step whole and in float64, so the pieces must come to the very same values.
 TEST(LongSteps, PiecesAddUpToTheWholeStep) {
-  for (const auto& [preset, layers] : {std::pair("tiny:qwen3_5", 3),
+  for (const auto& [preset, layers] : {std::pair("tiny:qwen3_5", 2),
                                        {"tiny:gemma2", 1},
                                        {"tiny:phi3", 1},
                                        {"tiny:deepseek_v3", 1},
@@ -115,6 +116,7 @@ TEST(LongSteps, AStateThatIsLostBetweenAnEnginesOwnChunksIsNamed) {
 }
 
 TEST(LongSteps, AMistakeThatInvolvesLaterPiecesIsNamedFromTheWholeStep) {
+  if (!test::full()) GTEST_SKIP() << "it tries each rival on the whole step";
   const Model model = first_layers("tiny:llama", 1);
   const auto see_all = [](reference::Site, reference::Edits::Subject subject) {
     if (auto* mask = reference::as<reference::Mask>(subject)) std::ranges::fill(mask->end, mask->length);
@@ -135,25 +137,25 @@ TEST(LongSteps, OneRepeatedTokenPassesWhereAStepReadsItsOwnRowsUnrounded) {
 }
 
 TEST(LongSteps, ASelectionReplaysOnlyWhatTheTraceLacks) {
-  const Model plain = first_layers("tiny:qwen3_5", 3);  // two delta nets, and then attention
+  const Model plain = first_layers("tiny:qwen3_5", 3);  // attention between two delta nets
   const Builtin model(plain);
   MemoryTrace trace = test::simulate(plain, {.steps = long_steps(plain)});
-  trace.change({0, 0, {2, Stage::attn}},
+  trace.change({0, 0, {1, Stage::attn}},
                [&](std::vector<double>& values) { values[values.size() / 2] += 1; });
   const Evidence evidence(model, trace);
   const auto first_in = [&](RowRange rows) {
     const Selection part{{rows, std::nullopt, std::nullopt}, {false, false, true, true, false}};
     const std::vector<RowsByNode> replayed = rows_to_replay(evidence, part);
     EXPECT_EQ(replayed[1], RowsByNode(3));
-    EXPECT_EQ(replayed[2][0], (RowRange{0, rows.end}));  // no running state is traced within a step
-    EXPECT_EQ(replayed[3][0], rows);
+    EXPECT_EQ(replayed[3][0], (RowRange{0, rows.end}));  // no running state is traced within a step
+    EXPECT_EQ(replayed[2][0], rows);
     const Judgement judgement = judge(evidence, {.selection = &part});
     for (const Comparison& c : judgement.comparisons)
       EXPECT_TRUE(c.node == 0 && (c.id.layer == 1 || c.id.layer == 2));
     EXPECT_GT(judgement.comparisons.size(), 30);
     return judgement.first() ? name_of(judgement.first()->id) : "none";
   };
-  EXPECT_EQ(first_in({256, 320}), "layers.2.attn");
+  EXPECT_EQ(first_in({256, 320}), "layers.1.attn");
   EXPECT_EQ(first_in({320, kLongStep}), "none");
 }
 
