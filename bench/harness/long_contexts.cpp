@@ -104,11 +104,12 @@ void whole_prompt(benchmark::State& state, int positions_wrap_at) {
     state.counters["check_cpu_s"] = cost.cpu_seconds;
     state.counters["check_GB"] = cost.peak_gb;
     const nlohmann::json& first = report.at("first");
-    state.SetLabel(fmt::format("{} 1 GB; {}", cost.peak_gb < 1 ? "within" : "BEYOND",
-                               first.is_null()
-                                   ? "pass"
-                                   : fmt::format("{}, {}: {}", first.at("tensor").dump(),
-                                                 first.at("cause").dump(), first.at("extent").dump())));
+    state.SetLabel(fmt::format(
+        "{} 1 GB; {}", cost.peak_gb < 1 ? "within" : "BEYOND",
+        first.is_null()
+            ? "pass"
+            : fmt::format("layer {}, {}, {}: {}", first.at("layer").dump(), first.at("stage").dump(),
+                          first.at("cause").dump(), first.at("extent").dump())));
   }
 }
 
