@@ -12,6 +12,7 @@ import numpy as np
 from arithmetic import Array, round_to
 
 FAMILIES = ("llama", "qwen3", "qwen3_5", "qwen3_5_moe", "granitemoehybrid")
+LAYER_TYPES = {"a": "full_attention", "s": "linear_attention", "w": "sliding_attention"}
 STORAGE = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8", "I32": "<i4", "U32": "<u4"}
 
 
@@ -65,7 +66,7 @@ class RandomModel:
 
     family: str
     seed: int = 0
-    layers: str = "a"  # A letter for each: a for attention, s for a scan.
+    layers: str = "a"  # A letter for each: a for attention, s for a scan, w for Qwen3's sliding attention.
     hidden: int = 64
     mlp: int = 96
     vocab: int = 64
@@ -82,6 +83,21 @@ class RandomModel:
     outlier: float = 1.0  # The size of two channels of the embedding, as in a trained model's residual.
     stored: str = "bf16"
     embedding: float = 1.0  # Its standard deviation. A trained one is small enough for a norm's ε to matter.
+    window: int = 0
+    scaling: str = "default"  # Of RoPE: yarn, llama3, longrope or dynamic, each by a factor of 8.
+    original_context: int = 0  # That the scaling starts from.
+    value_gain: float = 1.0  # The size of attention's values.
+
+    def scaling_settings(self) -> dict[str, Any]:
+        settings: dict[str, Any] = {"rope_type": self.scaling, "factor": 8.0}
+        if self.scaling != "dynamic":
+            settings["original_max_position_embeddings"] = self.original_context
+        if self.scaling == "llama3":
+            settings |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+        if self.scaling == "longrope":
+            for key, largest in ("short_factor", 1.5), ("long_factor", 8):
+                settings[key] = np.linspace(1, largest, self.head_size // 2).tolist()
+        return settings
 
     def config(self) -> dict[str, Any]:
         config: dict[str, Any] = {
@@ -97,7 +113,13 @@ class RandomModel:
             "tie_word_embeddings": False,
             "rope_parameters": {"rope_type": "default", "rope_theta": self.theta},
         }
-        layer_types = ["full_attention" if letter == "a" else "linear_attention" for letter in self.layers]
+        if self.scaling != "default":
+            config["rope_parameters"] |= self.scaling_settings()
+        if self.scaling == "dynamic":
+            config["max_position_embeddings"] = self.original_context
+        layer_types = [LAYER_TYPES[letter] for letter in self.layers]
+        if self.window:
+            config |= {"layer_types": layer_types, "use_sliding_window": True, "sliding_window": self.window}
         if self.family == "granitemoehybrid":
             return config | {
                 "layer_types": layer_types,
@@ -158,7 +180,7 @@ class RandomWeights:
             layer = f"model.layers.{i}."
             self.norm(layer + "input_layernorm", model.hidden)
             self.norm(layer + "post_attention_layernorm", model.hidden)
-            if letter == "a":
+            if letter != "s":
                 self.attention(layer + "self_attn.")
             elif model.family == "granitemoehybrid":
                 self.mamba(layer + "mamba.")
@@ -196,8 +218,8 @@ class RandomWeights:
         else:
             self.linear(prefix + "q_proj", m.heads * size, m.hidden, 1.5)
         self.linear(prefix + "k_proj", m.kv_heads * size, m.hidden)
-        self.linear(prefix + "v_proj", m.kv_heads * size, m.hidden)
-        self.linear(prefix + "o_proj", m.hidden, m.heads * size, 1.5)
+        self.linear(prefix + "v_proj", m.kv_heads * size, m.hidden, m.value_gain)
+        self.linear(prefix + "o_proj", m.hidden, m.heads * size, 1.5 / m.value_gain)
         if m.family.startswith("qwen3"):
             self.norm(prefix + "q_norm", size)
             self.norm(prefix + "k_norm", size)

@@ -3,6 +3,8 @@
     corpus.py write bugs FOLDER       the planted bugs, in bf16 and f32, with several sets of taps
     corpus.py write held-back FOLDER  a second set of bugs, on which the diagnosis was not developed
     corpus.py write clean FOLDER      right engines; also on SmolLM2 if $FIRSTDIFF_TRAINED_MODEL is set
+    corpus.py write long FOLDER       bugs that begin after hundreds or thousands of tokens
+    corpus.py write long-clean FOLDER right engines at such lengths
     corpus.py judge FOLDER --dtype bf16 --taps all [--only NAME or GROUP ...]
 
 `judge` prints each dump that falls short, and the totals. Its exit status is 1 if a cause is wrong, a right
@@ -27,12 +29,14 @@ from pathlib import Path
 from typing import Any
 
 import clean
+import long_runs
 from planted import SETS
 from planted.bug import Bug
 from runs import Run, check_dump, highest_score, summary
 
 BUG_COLUMNS = ("placed", "misplaced", "named", "unexplained", "wrongly named", "missed", "error")
 CLEAN_COLUMNS = ("pass", "inconclusive", "false alarm", "error")
+RIGHT_ENGINES = {"clean": clean.groups, "long-clean": lambda _: long_runs.groups()}
 FAILURES = {"wrongly named", "false alarm", "error"}
 
 
@@ -112,9 +116,9 @@ def write(args: argparse.Namespace) -> int:
     if args.folder.exists():
         sys.exit(f"{args.folder} exists. Remove it, or choose another folder.")
     writer = Writer(args.folder)
-    if args.set == "clean":
+    if args.set in RIGHT_ENGINES:
         trained = os.environ.get("FIRSTDIFF_TRAINED_MODEL")
-        groups = clean.groups(Path(trained).resolve() if trained else None)
+        groups = RIGHT_ENGINES[args.set](Path(trained).resolve() if trained else None)
         entries = [writer.clean(name, title, run) for title in groups for name, run in groups[title].items()]
     else:
         entries = [e for dtype in ("bf16", "f32") for bug in SETS[args.set] for e in writer.bug(bug, dtype)]
@@ -169,7 +173,7 @@ def main() -> int:
     modes = parser.add_subparsers(required=True)
     writing, judging = modes.add_parser("write"), modes.add_parser("judge")
     writing.set_defaults(run=write)
-    writing.add_argument("set", choices=[*SETS, "clean"])
+    writing.add_argument("set", choices=[*SETS, *RIGHT_ENGINES])
     writing.add_argument("folder", type=Path)
     judging.set_defaults(run=judge)
     judging.add_argument("folder", type=Path)

@@ -38,12 +38,15 @@ class Kernels(Arithmetic):
         """Rotates the pairs (m, m + R/2) among the first R channels of x [T, H, d]."""
         positions = np.arange(start, start + len(x), dtype=self.register)
         cos, sin = self.cos_sin(positions[:, None, None] * frequencies.astype(self.register))
+        return self.store(self.rotate(x, cos, sin))
+
+    def rotate(self, x: Array, cos: Array, sin: Array) -> Array:
         if "16-bit-rope" in self.kinds:
             cos, sin = self.store(cos), self.store(sin)
-        a, b, rest = np.split(x, [len(frequencies), 2 * len(frequencies)], -1)
+        a, b, rest = np.split(x, [cos.shape[-1], 2 * cos.shape[-1]], -1)
         first = self.between(a * cos) - self.between(b * sin)
         second = self.between(a * sin) + self.between(b * cos)
-        return self.store(np.concatenate([first, second, rest], -1))
+        return np.concatenate([first, second, rest], -1)
 
     def to_cache(self, rows: Array) -> Array:
         return round_to(self.cache_type, rows)

@@ -40,6 +40,8 @@ class Run:
     pad_side: str = "right"
     steps_without_states: tuple[int, ...] = ()
     kernels: type[Kernels] = Kernels  # Those of the other layers.
+    layers: type[Layer] = Layer  # The other layers themselves.
+    batches: tuple[int, ...] = ()  # How many of the steps go into each step of the dump, unless it is one.
     declared: dict[str, Any] = field(
         default_factory=dict
     )  # More for the manifest's `precision`; None removes.
@@ -75,6 +77,7 @@ class Run:
         if self.bug and issubclass(self.bug, Engine):
             return self.bug(model, kernels)
         engine = Engine(model, kernels)
+        engine.layers = [self.layers(engine, i, kernels) for i in range(len(engine.layers))]
         if self.bug:
             for i in range(len(engine.layers)) if self.bug_layer is None else [self.bug_layer]:
                 if issubclass(self.bug, Layer):
@@ -104,7 +107,11 @@ class Run:
 
     def write_dump(self, dump: Path, engine: Engine, results: list[dict[str, Array]]) -> None:
         dump.mkdir(parents=True, exist_ok=True)
-        for i, taps in enumerate(results):
+        steps, left = [], list(zip(self.steps_by_sequence(), results, strict=True))
+        for i, count in enumerate(self.batches or [1] * len(results)):
+            step, taps = as_one_step(left[:count])
+            steps.append(step)
+            del left[:count]
             kept = {name: tensor for name, tensor in taps.items() if self.is_tapped(name)}
             if i in self.steps_without_states:
                 kept = {
@@ -117,10 +124,7 @@ class Run:
             "format": "firstdiff-dump/1",
             "engine": "second engine",
             "precision": {key: value for key, value in precision.items() if value is not None},
-            "steps": [
-                {"op": "eval", "seq": seq, "tokens": tokens} if tokens else {"op": "reset", "seq": seq}
-                for seq, tokens in self.steps_by_sequence()
-            ],
+            "steps": steps,
         }
         if engine.config.get("mamba_n_groups", 1) > 1:
             manifest["conventions"] = ["mamba-norm-whole"]
@@ -135,6 +139,18 @@ class Run:
 
     def check(self, program: Path, folder: Path) -> dict[str, Any]:
         return check_dump(program, self.write(folder), folder / "dump")
+
+
+def as_one_step(
+    pieces: list[tuple[tuple[int, tuple[int, ...]], dict[str, Array]]],
+) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The manifest's entry and the tensors. Each piece is a sequence and its tokens, and then its taps."""
+    if len(pieces) == 1:
+        (seq, tokens), taps = pieces[0]
+        return {"op": "eval", "seq": seq, "tokens": tokens} if tokens else {"op": "reset", "seq": seq}, taps
+    batch = [{"seq": seq, "tokens": tokens} for (seq, tokens), _ in pieces]
+    tensors = {f"seq.{seq}.{name}": tensor for (seq, _), taps in pieces for name, tensor in taps.items()}
+    return {"op": "eval", "batch": batch}, tensors
 
 
 def check_dump(program: Path, model: Path, dump: Path) -> dict[str, Any]:

@@ -60,7 +60,7 @@ class PlantedBugs(unittest.TestCase):
                     assert outcomes in allowed, said
 
     def test_each_first_changes_the_tensor_of_its_label(self):
-        for bug in itertools.chain(*SETS.values()) if FULL else BUGS:
+        for bug in itertools.chain(SETS["bugs"], SETS["held-back"]) if FULL else BUGS:
             with self.subTest(bug.name):
                 name, error = bug.first_change(self.writer.model(bug.run)[0])
                 assert name == (bug.stage if bug.layer is None else f"layers.{bug.layer}.{bug.stage}")

@@ -5,6 +5,6 @@ Its labels follow from that mechanism and from the table of causes in docs/repor
 firstdiff sees the bug, and are never changed to fit its answer.
 """
 
-from planted import held_back, kinds, ordinary, subtle
+from planted import held_back, kinds, long, ordinary, subtle
 
-SETS = {"bugs": [*ordinary.BUGS, *kinds.BUGS, *subtle.BUGS], "held-back": held_back.BUGS}
+SETS = {"bugs": [*ordinary.BUGS, *kinds.BUGS, *subtle.BUGS], "held-back": held_back.BUGS, "long": long.BUGS}

@@ -75,12 +75,13 @@ def group(title: str, bugs: list[Bug]) -> Callable[..., Callable[[type], type]]:
         everywhere: bool = False,
         pieces: tuple[int, ...] = SHORT,
         kinds: tuple[str, ...] = (),
+        prompt: str = "random",
         **settings: Any,
     ) -> Callable[[type], type]:
         def add(wrong: type) -> type:
             name = re.sub(r"(?<=.)([A-Z])", r"-\1", wrong.__name__).lower()
             seed = zlib.crc32(name.encode())
-            steps = make_steps("random", pieces, seed, model.vocab)
+            steps = make_steps(prompt, pieces, seed, model.vocab)
             run = Run(model, "bf16", kinds + SURROUNDINGS[seed % len(SURROUNDINGS)], steps, **settings)
             run = replace(run, bug=wrong, bug_layer=None if everywhere else layer)
             bugs.append(Bug(name, title, " ".join((wrong.__doc__ or "").split()), layer, stage, causes, run))
