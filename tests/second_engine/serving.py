@@ -18,7 +18,7 @@ NO_SCORE = -1e30  # Where a softmax starts. With -inf, a tile that is all hidden
 
 
 class Partial(NamedTuple):
-    """A softmax over some of the keys, in base 2: the top score, the weights' sum, and the weighted values."""
+    """A softmax over some of the keys, in base 2: its top score, sum of weights and weighted values."""
 
     top: Array
     total: Array
