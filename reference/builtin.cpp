@@ -2,6 +2,7 @@
 #include "reference/builtin.h"
 
 #include <algorithm>
+#include <set>
 
 #include "core/fingerprint.h"
 #include "reference/engine.h"
@@ -90,6 +91,21 @@ Matrix sum_of_branches(Pass& pass, const Sublayer& sublayer, const SublayerNames
   return sum;
 }
 
+std::vector<int> original_contexts_of(const Model& model) {
+  std::set<int> lengths;
+  const auto add = [&](const auto* attention) {
+    if (!attention) return;
+    const Rope& rope = attention->rope;
+    lengths.insert({rope.context, rope.scaled_from, rope.yarn ? static_cast<int>(rope.yarn->context) : 0,
+                    attention->growth.rate != 0 ? attention->growth.period : 0});
+  };
+  for (const Layer& layer : model.layers) {
+    add(layer.find<Attention>());
+    add(layer.find<LatentAttention>());
+  }
+  return {lengths.upper_bound(0), lengths.end()};
+}
+
 }  // namespace
 
 Schema schema_of(const Model& model) {
@@ -115,7 +131,8 @@ std::vector<Convention> builtin_conventions() {
 
 Builtin::Builtin(Model model)
     : Reference({model.path, model.family, model.fingerprint, model.vocab, schema_of(model),
-                 builtin_conventions(), "builtin", model.cache_scales}),
+                 builtin_conventions(), "builtin", model.cache_scales, original_contexts_of(model),
+                 model.max_context}),
       model_(std::move(model)) {}
 
 Matrix Builtin::embed(Pass& pass, std::span<const int32_t> tokens) const {

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <climits>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
@@ -112,6 +113,24 @@ Checkpoint read_checkpoint(const std::filesystem::path& path) {
   return folder;
 }
 
+// No formula depends on these lengths, so one that is malformed counts as not stated.
+Outline with_contexts(Outline outline, const Settings& text) {
+  try {
+    const std::string_view key = text.stated_of({"max_position_embeddings", "n_positions", "context_length"});
+    outline.max_context = text.states(key) ? text.integer(key, 0, INT_MAX, 0) : 0;
+    const Settings rope = text.object(text.either("rope_scaling", "rope_parameters"));
+    constexpr std::string_view kOriginal = "original_max_position_embeddings";
+    outline.original_context = (text.has(kOriginal) ? text : rope).integer(kOriginal, 0, INT_MAX, 0);
+    if (rope.text(rope.either("rope_type", "type"), "") == "dynamic") {  // it stretches the stated context
+      outline.original_context = outline.max_context;
+      outline.max_context =
+          static_cast<int>(std::min<double>(outline.max_context * rope.positive("factor"), INT_MAX));
+    }
+  } catch (const InputError&) {
+  }
+  return outline;
+}
+
 struct Loaded {
   Inventory record;
   LegacySettings legacy;
@@ -123,7 +142,9 @@ Loaded run_family(Checkpoint checkpoint, const std::filesystem::path& path, bool
   Loader loader(family, root, Weights(std::move(checkpoint), invents));
   family.load(loader);
   Loaded loaded{.legacy = loader.legacy};
+  const Settings text = loader.config;
   loaded.record = std::move(loader).finish();
+  loaded.record.model.max_context = with_contexts({}, text).max_context;
   loaded.record.model.path = path;
   return loaded;
 }
@@ -188,12 +209,15 @@ Outline read_outline(const std::filesystem::path& path) {
   if (format == Format::hugging_face) {
     const loader::Settings config = loader::read_config(path);
     const std::string family = printable(config.text(loader::family_key(format)));
-    return {family, loader::folder_vocab(path, config, loader::find_family(family, format))};
+    return loader::with_contexts(
+        {family, loader::folder_vocab(path, config, loader::find_family(family, format))},
+        config.is_object("text_config") ? config.object("text_config") : config);
   }
   const Checkpoint checkpoint = read_gguf(path);
   const loader::Settings root(checkpoint.settings_file, checkpoint.settings);
   const std::string family = root.text(loader::family_key(format));
-  return {family, loader::vocab_or(root.with_prefix(family + "."), loader::stored_vocab(checkpoint))};
+  const loader::Settings keys = root.with_prefix(family + ".");
+  return loader::with_contexts({family, loader::vocab_or(keys, loader::stored_vocab(checkpoint))}, keys);
 }
 
 }  // namespace firstdiff

@@ -145,6 +145,7 @@ class RopeReader {
       const double turns = context * f / (2 * std::numbers::pi);
       f = blended(f, turns >= high ? 1 : (turns - low) / (high - low), factor);
     }
+    result_.rope.scaled_from = original_context();
     llama3_ = {factor, low, high, context};
   }
 

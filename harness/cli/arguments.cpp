@@ -153,7 +153,9 @@ CLI::App& add_scenario_command(CLI::App& app, Typed& a, const char* name, const 
   CLI::App& command = *app.add_subcommand(name, summary);
   add_model(command, a);
   add_engine(command, a);
-  command.add_option("--scenario", a.which_scenario, "basic by default; see `list scenarios`")
+  command
+      .add_option("--scenario", a.which_scenario,
+                  "basic by default, or a set: all, long or longest; see `list scenarios`")
       ->type_name("NAME|FILE|all");
   add_prompt(command, a, "Decode steps after the prompt");
   add_seed(command, a, "Draws the tokens that are not given");
@@ -219,7 +221,9 @@ void add_commands(CLI::App& app, Typed& a) {
 
   CLI::App& list =
       *app.add_subcommand("list", "List engines, models, scenarios, faults, conventions or stages");
-  list.add_option("what", a.subject, "engines, models, scenarios, faults, conventions or stages")->required();
+  list.add_option("what", a.subject,
+                  "engines, models, scenarios, long-scenarios, faults, conventions or stages")
+      ->required();
   list.add_option("--model", a.model.name, "For stages: list this model's tensors and their shapes")
       ->type_name("M");
   add_reference(list, a);

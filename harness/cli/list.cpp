@@ -62,6 +62,16 @@ std::vector<Item> all_stages() {
   return items;
 }
 
+// Each summary starts with the smallest set that has the scenario.
+std::vector<Item> long_scenarios() {
+  const std::vector<BuiltinScenario> shorter = builtin_scenarios("long");
+  std::vector<Item> items = items_of(builtin_scenarios("longest"));
+  for (Item& item : items)
+    item.summary.insert(
+        0, std::ranges::count(shorter, item.name, &BuiltinScenario::name) > 0 ? "long: " : "longest: ");
+  return items;
+}
+
 std::vector<Item> items_for(const Arguments& a) {
   EngineOptions engine = engine_options(a.engine, *a.host);
   if (a.subject == "engines") {
@@ -71,6 +81,7 @@ std::vector<Item> items_for(const Arguments& a) {
   }
   if (a.subject == "models") return items_of(models::presets());
   if (a.subject == "scenarios") return items_of(builtin_scenarios());
+  if (a.subject == "long-scenarios") return long_scenarios();
   if (a.subject == "conventions") return items_of(reference::builtin_conventions());
   if (a.subject == "stages")
     return a.has_model() ? tensors_of(open_reference(a.model, a.host->pytorch)->schema) : all_stages();
@@ -78,7 +89,7 @@ std::vector<Item> items_for(const Arguments& a) {
     if (engine.engine == "auto") engine.engine = "cuda-sim";
     return items_of(Launcher(engine).faults());
   }
-  const std::vector<std::string> subjects{"engines", "models",      "scenarios",
+  const std::vector<std::string> subjects{"engines", "models",      "scenarios", "long-scenarios",
                                           "faults",  "conventions", "stages"};
   const std::string near = suggest(a.subject, subjects);
   throw InputError(fmt::format("cannot list '{}'{}", a.subject,

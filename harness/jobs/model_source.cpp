@@ -10,6 +10,25 @@
 #include "reference/builtin.h"
 
 namespace firstdiff {
+namespace {
+
+// For a PyTorch reference, whose source does not say at which lengths it changes.
+void add_contexts(const Model* known, ModelFacts& facts) {
+  if (known) {
+    facts.original_contexts = reference::Builtin(*known).original_contexts;
+    facts.max_context = known->max_context;
+    return;
+  }
+  try {
+    const Outline outline = read_outline(facts.path);
+    if (outline.original_context > 0) facts.original_contexts = {outline.original_context};
+    facts.max_context = outline.max_context;
+  } catch (const InputError&) {
+    // A user's own model need have no config.
+  }
+}
+
+}  // namespace
 
 Model open_model(const std::string& name) {
   std::error_code ignored;
@@ -68,6 +87,7 @@ std::shared_ptr<const Reference> open_reference(const ModelChoice& model, const 
     ModelFacts facts{.path = known ? known->path : std::filesystem::path(name),
                      .fingerprint = known ? known->fingerprint : "",
                      .reference = is_own ? which : "transformers"};
+    if (!name.empty()) add_contexts(known.get(), facts);
     if (std::filesystem::exists(name, ignored))
       known.reset();  // but a preset's files last only as long as its Model
     const auto traced = pytorch.open(std::move(facts), trusted);
@@ -88,8 +108,9 @@ AnyModel open_any_model(const ModelChoice& model, const PyTorchSource& pytorch) 
   } catch (const UnsupportedModel&) {
     if (model.reference != "auto") throw;
     const Outline outline = read_outline(name);
-    return {std::make_shared<ModelFacts>(
-        ModelFacts{.path = name, .family = outline.family, .vocab = outline.vocab})};
+    ModelFacts facts{.path = name, .family = outline.family, .vocab = outline.vocab};
+    add_contexts(nullptr, facts);
+    return {std::make_shared<ModelFacts>(std::move(facts))};
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <utility>
 
 #include "core/error.h"
@@ -122,11 +123,18 @@ Tokens tokens_of(const Prompt& prompt, const std::string& name, const ModelFacts
   return tokens_in(model, "--prompt", {encoded.begin(), encoded.end()});
 }
 
+ModelLengths lengths_of(const ModelFacts& model) {
+  std::set<int> windows;
+  for (const StageInfo& stage : model.schema.all()) windows.insert(stage.reach);
+  return {
+      {windows.upper_bound(0), windows.end()}, model.original_contexts, model.max_context, model.is_known()};
+}
+
 // `reference` is the model's, if it has one.
 std::vector<Scenario> scenarios_of(const ScenarioChoice& choice, const std::string& name,
                                    const ModelFacts& model, const Reference* reference, const Host& host) {
   const ScenarioOptions options{choice.seed, tokens_of(choice.prompt, name, model, host),
-                                choice.prompt.decode, greedy_of(reference)};
+                                choice.prompt.decode, greedy_of(reference), lengths_of(model)};
   const auto* given = std::get_if<Scenario>(&choice.which);
   if (!given) return select_scenarios(std::get<std::string>(choice.which), model.vocab, options);
   const std::string as_file = given->name + ".json";  // so that it is not taken for a built-in one
@@ -358,7 +366,7 @@ WeightsReport weights_job(const WeightsRequest& request, const Host& host) {
 Recorded record_job(const RecordRequest& request, const Host& host) {
   const std::string& name = request.model.name;
   require_sound(request.scenario.prompt, host);
-  if (const auto* which = std::get_if<std::string>(&request.scenario.which); which && *which == "all")
+  if (const auto* which = std::get_if<std::string>(&request.scenario.which); which && is_scenario_set(*which))
     throw InputError("record writes one trace, so it takes one scenario; `run --out DIR` keeps them all");
   return watching({request.model.name}, [&](const std::function<void()>& confirm) {
     Launcher launcher = launcher_for(request, host, request.capture, host.progress);

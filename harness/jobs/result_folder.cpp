@@ -104,14 +104,17 @@ std::optional<ReportedRun> reported_run(const fs::path& folder) {
   for (std::string line; std::getline(in, line) && !line.starts_with("  \"timeline\"");) head += line;
   try {
     const auto report = nlohmann::json::parse(head + "\"timeline\": null}");
-    const auto says = [command = report.at("command").get<std::string>()](const char* words) {
+    const auto says = [command = report.at("command").get<std::string>() + " "](const std::string& words) {
       return command.find(words) != std::string::npos;
+    };
+    const auto runs = [&](const std::string& set) {
+      return says(" --scenario " + set + " ") || says("scenario='" + set + "'");
     };
     if (report.at("scenarios").size() != 1 || !(says(" run --model") || says("firstdiff.run(")))
       return std::nullopt;
     return ReportedRun{report["scenarios"].at(0).at("name"), report.at("model").at("fingerprint"),
                        report.at("engine").at("name"), report["scenarios"].at(0).at("steps"),
-                       says(" --scenario all") || says("scenario='all'")};
+                       runs("all") || runs("long") || runs("longest")};
   } catch (const nlohmann::json::exception&) {
     return std::nullopt;
   }

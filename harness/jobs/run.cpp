@@ -105,7 +105,8 @@ class Runs {
                             launcher_.options().fault);
     if (!recording.skipped.empty()) {
       ScenarioResult skipped{scenario.name, Verdict::skipped, recording.skipped, recording.header.steps};
-      skipped.required = !has_padding(scenario);  // An engine that packs its batches lacks nothing.
+      // An engine that packs its batches lacks nothing, nor does one whose model a scenario does not suit.
+      skipped.required = !has_padding(scenario) && scenario.left_out.empty();
       return skipped;
     }
 

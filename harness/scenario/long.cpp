@@ -112,7 +112,8 @@ void cross_edges(const EdgeKind& kind, const Crossing& crossing, Script& s, cons
   const ModelLengths& model = c.options.lengths;
   const Edges edges = kind.edges(model);
   if (edges.empty()) {
-    s.scenario.left_out = model.is_known ? kind.if_none : "no reference says whether the model has this edge";
+    s.scenario.left_out =
+        model.is_known ? kind.if_none : "without a reference, the model's own edges are not known";
     return;
   }
   const int last = *edges.rbegin();

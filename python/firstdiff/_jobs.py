@@ -210,6 +210,6 @@ def models() -> list[str]:
     return _native.models()
 
 
-def scenarios() -> list[str]:
-    """The names of the built-in scenarios."""
-    return _native.scenarios()
+def scenarios(of: str = "all") -> list[str]:
+    """The names of the built-in scenarios in a set: "all", which has the short ones, "long" or "longest"."""
+    return _native.scenarios(of)

@@ -230,7 +230,7 @@ PYBIND11_MODULE(_native, module) {
   });
   module.def("withdraw_reports", [](const std::string& folder) { withdraw_reports(folder); });
   module.def("models", [] { return names_of(models::presets()); });
-  module.def("scenarios", [] { return names_of(builtin_scenarios()); });
+  module.def("scenarios", [](const std::string& set) { return names_of(builtin_scenarios(set)); });
   py::class_<TraceFile>(module, "TraceFile")
       .def(py::init<const std::string&>())
       .def("keys", &TraceFile::keys)

@@ -17,7 +17,7 @@ from .._errors import InputError, describe
 WHO = "the vllm engine"
 _OLDEST = (0, 32)
 _DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
-# Room for every built-in scenario, so that the model is loaded once for all of them.
+# Room for every short built-in scenario, so that the model is loaded once for all of them.
 _LEAST_CONTEXT, _LEAST_SEQUENCES = 512, 8
 
 # Left to itself, vLLM reports its usage, and opens a socket towards a public address to learn its own.
