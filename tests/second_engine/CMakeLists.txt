@@ -6,12 +6,14 @@ if(lacks_numpy)
 endif()
 
 foreach(suite TheEngine CorrectEngines LongContext Bugs Sweep TrainedModel QuantisedArithmetic QuantisedWeights
-    PlantedBugs)
+    PlantedBugs LongSteps)
   set(module test_second_engine)
   if(suite MATCHES "^Quantised")
     set(module test_quantised)
   elseif(suite STREQUAL PlantedBugs)
     set(module test_corpus)
+  elseif(suite STREQUAL LongSteps)
+    set(module test_long)
   endif()
   add_test(NAME SecondEngine.${suite}
     COMMAND ${python} -B -m unittest ${module}.${suite} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
