@@ -206,7 +206,11 @@ std::vector<Case> cases(const Mixing& mixing) {
   }
   if (sanitized) return all;
   for (const DType precision : {DType::bf16, DType::f16, DType::f32}) {
-    for (const Extreme extreme : mixing.extremes) all.push_back({64, precision, &kBoundaries, extreme});
+    for (const Extreme extreme : mixing.extremes) {
+      // With outliers, the exact result of RWKV-7's scan is beyond f16.
+      if (mixing.letter == '7' && extreme == Extreme::outliers && precision == DType::f16) continue;
+      all.push_back({64, precision, &kBoundaries, extreme});
+    }
     for (const Extreme extreme : {Extreme::none, Extreme::strong_decay, Extreme::weak_decay}) {
       if (!mixing.extremes.empty()) all.push_back({64, precision, &kRepeated, extreme});
     }
