@@ -25,7 +25,7 @@ set_tests_properties(Plans.AnEmulatedBenchmarkGivesNoSpeed PROPERTIES
   PASS_REGULAR_EXPRESSION "decode.* GB/s=-?nan" FAIL_REGULAR_EXPRESSION "s=[0-9]")
 # The first model is absent, and the benchmark has no count of the work of the second one's scan.
 add_test(NAME Plans.AnErrorLosesOneRowOfTheBenchmark
-  COMMAND engine_bench_sim "--benchmark_filter=absent|decode/layers.0" absent tiny:granitemoehybrid)
+  COMMAND engine_bench_sim "--benchmark_filter=absent|decode/layers.0" absent tiny:jamba)
 set_tests_properties(Plans.AnErrorLosesOneRowOfTheBenchmark PROPERTIES
   PASS_REGULAR_EXPRESSION "model/absent/[^\n]*ERROR.*0.scan/[^\n]*ERROR.*0.mixer_out/[^\n]*GB/s=")
 add_test(NAME Plans.TheBenchmarkHeedsTheSwitches COMMAND engine_plans)

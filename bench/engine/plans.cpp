@@ -1,6 +1,6 @@
 // What the released shapes ask of a GPU, from the engine's own plans in a dry run of the emulator. It fails
 // if a decode step or an expert layer has too many launches, if a few rows move many more weights than one,
-// or if a launch falls to a general kernel.
+// if a launch falls to a general kernel, or if decode's attention leaves shares idle while others are long.
 //
 //   engine_plans               tables of bytes, launches and modelled times
 //   engine_plans --launches    each distinct launch: threads, shared bytes, 1 if it may overlap, and kernel
@@ -15,8 +15,9 @@
 #include "core/fingerprint.h"
 #include "core/formats/safetensors_writer.h"
 #include "core/temp_dir.h"
-#include "fixtures/models/plan.h"
+#include "fixtures/models/gguf.h"
 #include "optimized/sim/launch_log.h"
+#include "optimized/tuned/tuned.h"
 
 namespace firstdiff::bench {
 namespace {
@@ -28,6 +29,14 @@ constexpr double kBytesPerSecond = 3.35e12, kFlopsPerSecond = 989e12, kLaunchSec
 
 // Its file is one hole, so it takes no room, and every weight is zero.
 Model hollow_model(const models::Recipe& recipe, const std::filesystem::path& folder) {
+  if (recipe.gguf) {
+    const std::vector<models::TensorPlan> plans = models::plan_tensors(recipe, 0);
+    const auto start = models::gguf_start(models::gguf_keys(recipe), models::gguf_tensors(recipe, plans));
+    const std::filesystem::path file = folder / "model.gguf";
+    std::ofstream(file, std::ios::binary) << start.header;
+    std::filesystem::resize_file(file, start.header.size() + start.data_bytes);
+    return load_model_without_fingerprint(file);
+  }
   std::vector<SafetensorsWriter::Entry> entries;
   int64_t bytes = 0;
   for (const models::TensorPlan& plan : models::plan_tensors(recipe, 0)) {
@@ -65,6 +74,78 @@ void retype_as_q4_0(Model& model) {
   }
 }
 
+// Its Mamba-2 and attention in Granite's layout, which leaves out RoPE.
+models::Recipe bamba_9b() {
+  models::Recipe recipe{.family = models::Family::granite,
+                        .dtype = DType::bf16,
+                        .layers = std::string(32, 'M'),
+                        .hidden = 4096,
+                        .feed_forward = 14336,
+                        .vocab = 128256,
+                        .heads = 32,
+                        .kv_heads = 8,
+                        .head_size = 128,
+                        .key_heads = 1,
+                        .value_heads = 128,
+                        .scan_size = 128};
+  for (const int layer : {9, 18, 27}) recipe.layers[layer] = 'A';
+  return recipe;
+}
+
+// A recipe has one rank for the decay and the gate, and one for the rest.
+models::Recipe rwkv7_3b() {
+  return {.family = models::Family::rwkv7,
+          .gguf = DType::bf16,
+          .layers = std::string(32, '7'),
+          .hidden = 2560,
+          .feed_forward = 10240,
+          .vocab = 65536,
+          .head_size = 64,
+          .shift_rank = 96,
+          .decay_rank = 96};
+}
+
+int most_decode_launches(const models::Recipe& recipe) {
+  using enum models::Family;
+  const int in_layer = recipe.family == qwen3_5_moe || recipe.family == rwkv7 ? 9
+                       : recipe.family == rwkv6qwen2                          ? 8
+                                                                              : 5;
+  return in_layer * static_cast<int>(recipe.layers.size()) + (recipe.family == rwkv7 ? 3 : 2);
+}
+
+bool is_kernel(const sim::Launch& launch, std::string_view name) {
+  return launch.kernel.find(fmt::format("::{}", name)) != std::string::npos;
+}
+
+// Each recurrent layer prepares its chunks, and carries its state through them.
+void require_chunks(const std::string& name, const models::Recipe& recipe,
+                    const std::vector<sim::Launch>& prefill) {
+  const auto layers = std::ranges::count_if(recipe.layers, [](char letter) { return letter != 'A'; });
+  for (const char* kernel : {"prepare_", "carry_state<"}) {
+    const auto count =
+        std::ranges::count_if(prefill, [&](const auto& each) { return is_kernel(each, kernel); });
+    if (count != layers)
+      throw std::runtime_error(fmt::format("{}: {} of {} scans go in chunks", name, count, layers));
+  }
+}
+
+// The mixers start early, and no block of attention has more than one tile of the positions.
+void require_quick_mixers(const Subject& subject, const models::Recipe& recipe,
+                          const std::vector<sim::Launch>& decode) {
+  for (const sim::Launch& launch : decode) {
+    if (launch.kernel.find("_step") == std::string::npos) continue;
+    if (!launch.overlapped && subject.device().switches().overlap) {
+      throw std::runtime_error(fmt::format("{}: {} is not launched overlapped", subject.name, launch.kernel));
+    }
+    if (!is_kernel(launch, "attend_step<")) continue;
+    const int blocks = static_cast<int>(launch.blocks) / recipe.kv_heads;
+    if (const gpu::Shares shares(kPrompt + 1, blocks); shares.start(1) > gpu::kTileRows) {
+      throw std::runtime_error(fmt::format("{}: {} of {} shares of attention work, on up to {} positions",
+                                           subject.name, shares.count, blocks, shares.start(1)));
+    }
+  }
+}
+
 struct Survey {
   std::string table, few_rows, experts;
   std::set<std::string> launches;
@@ -79,16 +160,16 @@ struct Survey {
     subject.device().synchronise();
     log.take();
     subject.prefill();
-    const int prefill_launches = note(name, log.take());
+    const std::vector<sim::Launch> in_prefill = log.take();
+    const int prefill_launches = note(name, in_prefill);
+    require_chunks(name, recipe, in_prefill);
     subject.decode();
-    const int decode_launches = note(name, log.take());
+    const std::vector<sim::Launch> in_decode = log.take();
+    const int decode_launches = note(name, in_decode);
+    require_quick_mixers(subject, recipe, in_decode);
 
     const bool has_experts = recipe.family == models::Family::qwen3_5_moe;
-    const int most = (has_experts                                   ? 10
-                      : recipe.family == models::Family::rwkv6qwen2 ? 8
-                                                                    : 6) *
-                         std::ssize(model.layers) +
-                     3;
+    const int most = most_decode_launches(recipe);
     if (decode_launches > most) {
       throw std::runtime_error(fmt::format("{}: {} launches a token, not {}", name, decode_launches, most));
     }
@@ -153,7 +234,8 @@ struct Survey {
 
   int note(const std::string& name, const std::vector<sim::Launch>& pass) {
     for (const sim::Launch& launch : pass) {
-      for (const char* general : {"<1>(", "::attend<", "::delta_scan(", "::rwkv6_scan("}) {
+      for (const char* general :
+           {"<1>(", "::attend<", "::delta_scan(", "::mamba2_scan(", "::rwkv6_scan(", "::rwkv7_scan("}) {
         if (launch.kernel.find(general) == std::string::npos) continue;
         throw std::runtime_error(fmt::format("{} takes the general kernel {}", name, launch.kernel));
       }
@@ -179,6 +261,8 @@ int main(int argc, char** argv) try {
   survey.add("Qwen3-4B", models::recipe_of("Qwen3-4B"));
   survey.add("QRWKV6-32B", bench::qrwkv6_32b());
   survey.add("Qwen3.5-35B-A3B", bench::qwen3_5_35b());
+  survey.add("Bamba-9B", bench::bamba_9b());
+  survey.add("RWKV-7 3B", bench::rwkv7_3b());
   if (list) {
     fmt::print("{}\n", fmt::join(survey.launches, "\n"));
   } else {

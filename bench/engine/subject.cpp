@@ -1,5 +1,7 @@
 #include "bench/engine/subject.h"
 
+#include "optimized/plan/fuse.h"
+
 namespace firstdiff::bench {
 namespace {
 
@@ -60,6 +62,7 @@ Subject::Subject(std::string name, Model model, int prompt, int sequences)
                                {keep_plan});
   prefill();
   decode();
+  if (device().switches().tuned) gpu::fuse_neighbours(decode_plan);  // as the engine did after the hook
 }
 
 void Subject::reset() {

@@ -5,10 +5,13 @@
 #include "optimized/kernels/conv.h"
 #include "optimized/kernels/experts.h"
 #include "optimized/kernels/gather.h"
+#include "optimized/kernels/mamba2_scan.h"
 #include "optimized/kernels/matmul.h"
 #include "optimized/kernels/matvec.h"
 #include "optimized/kernels/rope.h"
+#include "optimized/kernels/rwkv7.h"
 #include "optimized/kernels/scan.h"
+#include "optimized/kernels/sequel.h"
 #include "optimized/kernels/swiglu.h"
 #include "optimized/kernels/tiled_products.h"
 #include "optimized/kernels/token_shift.h"
@@ -163,6 +166,27 @@ struct Counter {
                       moved(head * s.map.sources, {p.k, p.v}) +
                           moved(head * s.map.heads, {p.r, p.log_decay, p.gate, p.gated.buffer}));
   }
+  Work operator()(const Mamba2Scan& p) const {
+    const Scan& s = p.scan;
+    return recurrence(s, 5,
+                      moved(1.0 * s.batch.rows * s.map.sources * s.key_size, {p.b, p.c}) +
+                          moved(1.0 * s.batch.rows * s.map.heads * s.value_size, {p.u, s.out.buffer}));
+  }
+  Work operator()(const Rwkv7Scan& p) const {
+    const Scan& s = p.scan;
+    return recurrence(s, 9,
+                      moved(1.0 * s.batch.rows * s.map.heads * s.key_size,
+                            {p.keys.r, p.keys.k, p.keys.a_proj, p.v, p.log_decay, p.first_v, p.first_share,
+                             p.mixed_v.buffer, s.out.buffer}));
+  }
+  Work operator()(const Rwkv7Gate& p) const {
+    return {.activations = moved(1.0 * p.rows * p.heads * p.norm.size,
+                                 {p.y, p.keys.r, p.keys.k, p.keys.a_proj, p.v, p.gate, p.out.buffer})};
+  }
+  Work operator()(const MatVecAndSequel& p) const {
+    return sum_of({(*this)(p.matvec), (*this)(p.sequel.conv), (*this)(p.sequel.argmax)});
+  }
+  Work operator()(const RopeAndAttend& p) const { return sum_of({(*this)(p.rope), (*this)(p.attend)}); }
 };
 
 template <class Params, class... Others>
@@ -185,7 +209,8 @@ Work& Work::operator+=(const Work& other) {
 Work work_of(const gpu::Operation& operation, int position) {
   return count_work<MatMul, MatVec, GatedMatVec, ShiftedMatVec, BlendStep, Blend, Gather, RmsNorm, SwiGlu,
                     Argmax, Conv, StoreWindow, RopeAndCache, Attend, DeltaScan, Rwkv6Scan, TiledProducts,
-                    Route, SortPicks, MixExperts>(operation, {1.0 * position});
+                    Route, SortPicks, MixExperts, Mamba2Scan, Rwkv7Scan, Rwkv7Gate, MatVecAndSequel,
+                    RopeAndAttend>(operation, {1.0 * position});
 }
 
 Work work_of(const Plan& plan, int position) {
