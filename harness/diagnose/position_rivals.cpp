@@ -213,6 +213,17 @@ void propose_reaches(Rivals& rivals, Site site, const Mask& mask) {
                      for (Index t = 0; t < m.segment.rows; ++t)
                        m.begin[t] = (m.end[t] - 1) / m.reach * m.reach;
                    });
+  if (mask.segment.step_end() > mask.reach && mask.segment.step_end() - mask.segment.step_start() > 1) {
+    rivals.add<Mask>(
+        Cause::mask, site,
+        fmt::format(
+            "the step's tokens see only its last {} positions, as if it filled a ring before it attended",
+            mask.reach),
+        [](Mask& m) {
+          for (Index t = 0; t < m.segment.rows; ++t)
+            m.begin[t] = std::clamp(m.segment.step_end() - m.reach, m.begin[t], m.end[t]);
+        });
+  }
   const auto add_length = [&](Index reach) {
     add(reach,
         fmt::format("the sliding window is {} too {}: a token sees {} positions, not {}",
@@ -274,6 +285,12 @@ void propose(Rivals& rivals, Site site, const Mask& mask) {
   if (mask.reach > 0) propose_reaches(rivals, site, mask);
   add(Cause::state_not_read, "attention sees only this step's tokens, not the cache",
       [](Index start, Index at) { return std::pair(start, at + 1); });
+  if (const Index here = mask.segment.position; mask.segment.before > 0) {
+    add(Cause::state_not_read,
+        fmt::format("after the step's first {} tokens, attention sees only the later ones, not the cache",
+                    mask.segment.before),
+        [here](Index, Index at) { return std::pair(at < here ? 0 : here, at + 1); });
+  }
   add(Cause::mask, "the causal mask is not offset by the length of the cache",
       [](Index start, Index at) { return std::pair(0, at - start + 1); });
   add(Cause::mask, "there is no causal mask: tokens see later ones",

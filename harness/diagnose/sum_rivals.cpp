@@ -265,8 +265,16 @@ void propose_reads_at_edges(Rivals& rivals, Site state, Index piece) {
   const std::string name = describe(state);
   add(Cause::state_not_read, "starts from a zero " + name,
       [](Matrix& value, const LaneView&) { value.setZero(); });
-  add(Cause::state_stale, fmt::format("starts from the {} that the step began with", name),
-      [](Matrix& value, const LaneView& lane) { value = lane.notes.at(lane.site); });
+  const std::string stale = fmt::format("starts from the {} that the step began with", name);
+  // The replay of a later piece has not seen the step's start.
+  if (const int parent = history[rivals.target.node].parent; rivals.span().first == 0) {
+    add(Cause::state_stale, stale,
+        [](Matrix& value, const LaneView& lane) { value = lane.notes.at(lane.site); });
+  } else if (rivals.of.evidence->has(parent, rivals.stage(state).id)) {
+    add(Cause::state_stale, stale,
+        [start = read_state(*rivals.of.evidence, parent, rivals.stage(state))](
+            Matrix& value, const LaneView&) { value = start; });
+  }
   if (rivals.stage(state).kind != StageKind::accumulated) return;
   add(Cause::precision, fmt::format("gets {} in bf16", name),
       [](Matrix& value, const LaneView&) { round_to(DType::bf16, elements(value)); });

@@ -103,6 +103,13 @@ class Probe : public Rounding {
     return Matrix::Zero(x.rows(), linear.outputs());
   }
 
+  // A softmax's settings are the same at every position, and far on they would double the judge's work.
+  bool skips_attention() const override {
+    constexpr int kLastProbed = 2048;
+    const Span& span = case_.window.spans[0];
+    return span.length(case_.evidence->history()) - span.rows >= kLastProbed;
+  }
+
   std::map<StateKey, Matrix> values;
   std::set<Stage> changed;
 

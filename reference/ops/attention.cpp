@@ -112,7 +112,7 @@ Matrix attend(Pass& pass, const Attention& m, const Heads& h) {
     const Block values = pass.extend_cache(Stage::v_cache, s, h.v);
     if (s.rows == 0 || pass.rounding().skips_attention()) continue;
     const Mask mask = pass.causal_mask(Stage::attn, s, m.window, m.chunked);
-    const std::vector<Tile> tiles = tiles_of(mask, d);
+    const std::vector<Tile> tiles = tiles_of(mask);
     for (int n = 0; n < map.heads; ++n) {
       const Index g = map.source(n);
       const Scoring scoring{m.scale, m.softcap, m.growth,

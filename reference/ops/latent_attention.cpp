@@ -104,7 +104,7 @@ Matrix forward(Pass& pass, const LatentAttention& m, const Matrix& x, Stage out)
     const Block values = pass.extend_cache(Stage::v_cache, s, v);
     if (latents[i].rows() == 0) continue;
     const Mask mask = pass.causal_mask(Stage::attn, s);
-    const std::vector<Tile> tiles = tiles_of(mask, d);
+    const std::vector<Tile> tiles = tiles_of(mask);
     for (Index n = 0; n < m.heads; ++n) {
       const Matrix w_k = head_of(pass, m.k, n, dn), w_v = head_of(pass, m.v, n, dv);
       for (const Tile& tile : tiles) {

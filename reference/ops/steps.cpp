@@ -34,12 +34,12 @@ double rounded_sink(Pass& pass, double sink, const Block& scores) {
 
 }  // namespace
 
-std::vector<Tile> tiles_of(const Mask& mask, Index head_size) {
+std::vector<Tile> tiles_of(const Mask& mask) {
   const Index rows = mask.segment.rows;
   if (mask.length <= kLongCache) return {{0, rows, 0, mask.length}};
-  // The scores should stay in the processor's cache, but wide keys need more tokens to be worth loading.
-  constexpr Index kScoresAtOnce = 1 << 17;
-  const Index each = std::max(std::clamp<Index>(head_size / 2, 16, 64), kScoresAtOnce / mask.length);
+  // With fewer tokens, loading the keys would cost more than multiplying them.
+  constexpr Index kLeastTokens = 64, kScoresAtOnce = 1 << 17;
+  const Index each = std::max(kLeastTokens, kScoresAtOnce / mask.length);
   std::vector<Tile> tiles;
   for (Index t = 0; t < rows; t += each) {
     const Index count = std::min(each, rows - t);

@@ -18,7 +18,7 @@ struct Tile {
 };
 
 // A short cache has one tile. In a long one, a whole matrix of scores would not fit in memory.
-std::vector<Tile> tiles_of(const Mask& mask, Index head_size);
+std::vector<Tile> tiles_of(const Mask& mask);
 
 // scale · products, and then its softmax over what the mask shows. Both are on the way to `attn`, and are
 // the tile's [token, position].
