@@ -15,6 +15,7 @@
 #include "tests/files/rig.h"
 #include "tests/support/on_model.h"
 #include "tests/support/oracle.h"
+#include "tests/support/rows.h"
 
 namespace firstdiff::test {
 namespace {
@@ -129,6 +130,7 @@ TEST_F(Property, TraceRoundTrip) {
   }
   std::ranges::shuffle(written, random);
   for (const auto& [key, tensor] : written) ASSERT_TRUE(same(trace->read(key), tensor)) << key.event;
+  expect_parts_and_changes_to_fit_the_whole(*trace);
 }
 
 TEST_F(Property, ScenarioRoundTrip) {
