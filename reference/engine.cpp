@@ -45,6 +45,12 @@ class SequenceTaps : public Taps {
     }
     return false;
   }
+  Block append(Stage state, const Segment&, Matrix rows) override {
+    Matrix& cache = sequence_.states[{layer, state}];
+    cache.conservativeResize(cache.rows() + rows.rows(), rows.cols());  // in place, where there is room
+    cache.bottomRows(rows.rows()) = rows;
+    return cache;
+  }
 
  private:
   const Schema& table_;
@@ -101,7 +107,9 @@ class ReferenceEngine : public Engine {
   // Returns the likeliest next token.
   int32_t eval(const Piece& piece, Sink* sink) {
     Sequence& sequence = sequences_[piece.seq];
-    const Segment segment{0, 0, std::ssize(piece.tokens), std::ssize(sequence.tokens)};
+    // Only an edit can change a cache's older rows.
+    const Segment segment{
+        .rows = std::ssize(piece.tokens), .position = std::ssize(sequence.tokens), .appends = !edits_};
     SequenceTaps taps(table_, sequence, piece.seq, sink, taps_);
     Rounding exact;
     Pass pass({&segment, 1}, taps, rounding_ ? *rounding_ : exact, edits_);
