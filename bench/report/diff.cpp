@@ -1,9 +1,11 @@
-// `firstdiff diff` beside `h5diff -d`, on one pair of 500 MB traces in the page cache.
+// `firstdiff diff` beside `h5diff -d`, on one pair of 500 MB traces in the page cache; and its memory on
+// traces of one very large step.
 #include <benchmark/benchmark.h>
 
 #include <algorithm>
 #include <random>
 
+#include "bench/harness/measured_process.h"
 #include "bench/report/rig.h"
 #include "core/temp_dir.h"
 #include "harness/trace/hdf5_trace.h"
@@ -11,10 +13,8 @@
 namespace firstdiff::bench {
 namespace {
 
-// 24 layers; a prefill, then decode steps of one token.
-void write_trace(const std::filesystem::path& path, DType type, double noise) {
-  const int64_t size = byte_size(type, 1), prompt = 512 / size, steps = 340 / size;
-  const Schema table = table_of(24, 1024, 32000);
+// The same values at each call, but for the noise.
+Tensor normal_values(DType type, double noise) {
   std::mt19937 random(1);
   std::normal_distribution<double> normal;
   std::vector<double> pool(1 << 21);
@@ -22,7 +22,15 @@ void write_trace(const std::filesystem::path& path, DType type, double noise) {
     value = normal(random);
     value += noise * normal(random);
   }
-  const Tensor values = Tensor::from_values(type, {std::ssize(pool)}, pool);
+  return Tensor::from_values(type, {std::ssize(pool)}, pool);
+}
+
+// 24 layers; a prefill, then decode steps of one token.
+void write_trace(const std::filesystem::path& path, DType type, double noise) {
+  const int64_t size = byte_size(type, 1), prompt = 512 / size, steps = 340 / size;
+  const Schema table = table_of(24, 1024, 32000);
+  const Tensor values = normal_values(type, noise);
+  std::mt19937 random(2);
 
   const auto sink = create_hdf5_trace(path, table);
   TraceHeader header{"benchmark", "", "cpu", Precision::of(type)};
@@ -66,6 +74,45 @@ void diff_of_500_mb(benchmark::State& state, DType type, double noise) {
   state.counters["times_as_fast"] = best_theirs / best_ours;
 }
 
+struct OneStep {
+  int tokens, vocab;  // It has a row of logits for each token.
+};
+
+void write_step(const std::filesystem::path& path, OneStep step, double noise) {
+  const Schema table = table_of(1, 512, step.vocab);
+  const Tensor values = normal_values(DType::bf16, noise);
+  std::mt19937 random(2);
+  const auto sink = create_hdf5_trace(path, table);
+  for (const StageInfo& stage : table.all()) {
+    for (int row = 0; row < step.tokens; ++row) {
+      const auto bytes = std::span(values.bytes).subspan(2 * (random() % 4096), 2 * stage.width());
+      sink->add_rows({0, 0, stage.id}, row, step.tokens, {DType::bf16, {1, stage.width()}, bytes});
+    }
+  }
+  TraceHeader header{"benchmark", "", "cpu", Precision::of(DType::bf16)};
+  header.events.push_back({header.steps++, Op::eval(0, Tokens(step.tokens, 1))});
+  sink->finish(header);
+}
+
+// With --out, so that the page's pictures are made too. The baseline is a step of a tenth of the tokens.
+void diff_of_one_step(benchmark::State& state, OneStep step) {
+  const TempDir dir;
+  const std::string a = dir.path() / "a.h5", b = dir.path() / "b.h5";
+  const auto cost_of = [&](OneStep size) {
+    write_step(a, size, 0);
+    write_step(b, size, 1e-3);
+    return run_measured({FIRSTDIFF_PROGRAM, "diff", "--atol", "0.1", "--out", dir.path() / "out", a, b});
+  };
+  while (state.KeepRunning()) {
+    state.counters["tenth_peak_MB"] = 1e3 * cost_of({step.tokens / 10, step.vocab}).peak_gb;
+    const Cost cost = cost_of(step);
+    state.SetIterationTime(cost.seconds);
+    state.counters["cpu_s"] = cost.cpu_seconds;
+    state.counters["peak_MB"] = 1e3 * cost.peak_gb;
+  }
+  state.counters["trace_MB"] = static_cast<double>(std::filesystem::file_size(a)) / 1e6;
+}
+
 template <int kRuns>
 void best_of(benchmark::internal::Benchmark* b) {
   b->Iterations(kRuns)->UseManualTime()->Unit(benchmark::kMillisecond);
@@ -75,6 +122,8 @@ void best_of(benchmark::internal::Benchmark* b) {
 BENCHMARK_CAPTURE(diff_of_500_mb, bf16_within_the_bound, DType::bf16, 1e-3)->Apply(best_of<1>);
 BENCHMARK_CAPTURE(diff_of_500_mb, f32_within_the_bound, DType::f32, 1e-5)->Apply(best_of<7>);
 BENCHMARK_CAPTURE(diff_of_500_mb, f32_equal, DType::f32, 0)->Apply(best_of<7>);
+BENCHMARK_CAPTURE(diff_of_one_step, big_logits, OneStep{2000, 250000})->Apply(best_of<1>);
+BENCHMARK_CAPTURE(diff_of_one_step, long_prompt, OneStep{32768, 256})->Apply(best_of<1>);
 
 }  // namespace
 }  // namespace firstdiff::bench

@@ -17,6 +17,7 @@ inline Schema table_of(int layers, int hidden, int vocab) {
   Attention attention{.map = {hidden / 128, hidden / 512}, .head_size = 128, .gated = true};
   attention.q_norm = attention.k_norm = Norm();
   attention.rope.frequencies = {1};
+  attention.out.weight.shape = {hidden, hidden};  // It gives the size of a value head.
   Model model{.hidden = hidden, .vocab = vocab};
   model.layers.resize(layers, {{{Sublayer::mixer, Norm(), {{attention}}}, {Sublayer::mlp, Norm(), {{mlp}}}}});
   return reference::schema_of(model);
