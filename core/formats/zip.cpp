@@ -13,6 +13,7 @@
 
 #include "core/error.h"
 #include "core/formats/limits.h"
+#include "core/interrupt.h"
 #include "core/text.h"
 
 namespace firstdiff {
@@ -106,6 +107,7 @@ std::vector<std::byte> inflated(std::string_view packed, size_t count) {
   const std::unique_ptr<z_stream, int (*)(z_stream*)> end(&stream, inflateEnd);
   std::vector<std::byte> out;
   while (stream.total_out < count) {
+    poll_interrupt();
     out.resize(std::min(count, stream.total_out + kChunk));
     stream.next_out = reinterpret_cast<Bytef*>(out.data()) + stream.total_out;
     stream.avail_out = out.size() - stream.total_out;

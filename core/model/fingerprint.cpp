@@ -39,6 +39,18 @@ std::vector<std::span<const std::byte>> stored_bytes(const TensorView& tensor) {
           std::as_bytes(std::span(m->global_scales))};
 }
 
+// The same as XXH3_64bits_withSeed. One tensor may take seconds to come from a disk.
+uint64_t hash_in_pieces(std::span<const std::byte> bytes, uint64_t seed) {
+  constexpr size_t kBytesBetweenPolls = 4 << 20;
+  XXH3_state_t state{};
+  XXH3_64bits_reset_withSeed(&state, seed);
+  for (size_t at = 0; at < bytes.size(); at += kBytesBetweenPolls) {
+    poll_interrupt();
+    XXH3_64bits_update(&state, &bytes[at], std::min(kBytesBetweenPolls, bytes.size() - at));
+  }
+  return XXH3_64bits_digest(&state);
+}
+
 // All of a small tensor, and evenly spaced pieces of a large one.
 void add_sample(Fingerprint& hash, const TensorView& tensor) {
   constexpr size_t kPieces = 8, kPiece = 512;
@@ -124,9 +136,8 @@ std::string fingerprint_of(const Inventory& record, const LegacySettings& legacy
   }
   uint64_t second = seed.value();
   for (const NamedTensor& tensor : record.tensors) {
-    poll_interrupt();
     for (const std::span<const std::byte> bytes : stored_bytes(tensor.view))
-      second = XXH3_64bits_withSeed(bytes.data(), bytes.size(), second);
+      second = hash_in_pieces(bytes, second);
   }
   return fmt::format("{:016x}{:016x}", first.value(), second);
 }

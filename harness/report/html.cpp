@@ -7,6 +7,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
+#include "core/interrupt.h"
 #include "core/text.h"
 #include "harness/report/layers.h"
 #include "harness/report/terminal.h"
@@ -108,6 +109,7 @@ class PageData {
     Figures tensors, by_moment;
     std::vector<int> counts(result.moments.size());
     for (const Measured& t : result.tensors) {
+      poll_interrupt();
       ++counts.at(t.moment);
       tensors.add_integer(indices_.at(t.id));
       tensors.add_integer(t.status);

@@ -5,6 +5,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
+#include "core/interrupt.h"
 #include "harness/report/wording.h"
 
 namespace firstdiff {
@@ -94,6 +95,7 @@ std::string long_lists(const Report& report) {
           json_number(m.top1));
     }
     for (const Measured& t : s.tensors) {
+      poll_interrupt();
       const Moment& m = s.moments.at(t.moment);
       fmt::format_to(next_item(tensors),
                      R"({{"scenario":{},"at":{},"step":{},"seq":{},"layer":{},"stage":"{}","status":"{}",)"

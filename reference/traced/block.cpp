@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/interrupt.h"
 #include "reference/traced/operations.h"
 
 namespace firstdiff::reference::traced {
@@ -276,6 +277,7 @@ class Evaluation {
   }
 
   std::vector<Matrix> operands_of(Item item) {
+    poll_interrupt();
     Run& run = runs_[item.first];
     const Node& node = node_of(item);
     std::vector<Matrix> all;
