@@ -206,8 +206,9 @@ struct QuantisedFormat {
   static constexpr bool kMinimum = coding_of(type).minimum;
 
   static constexpr bool kQuantised = true;
-  static constexpr bool kWholeCodes = kScales != Scales::f32;              // all but FP8
-  static constexpr bool kWide = kBits > 5 || kLevels != Levels::integers;  // a table takes registers too
+  static constexpr bool kWholeCodes = kScales != Scales::f32;  // all but FP8
+  static constexpr bool kWide =
+      kBits > 5 || (kBits == 5 && kScales != Scales::f16) || kLevels != Levels::integers;  // in registers
   static constexpr int kChunk = QuantisedChunk::kValues;
   using Chunk = QuantisedChunk;
 

@@ -13,12 +13,12 @@
 namespace firstdiff::gpu {
 namespace {
 
-// There is one block for each multiprocessor, since each repeats the norm. With 64 registers a thread it
-// takes five eighths of them. So it can wait beside a small kernel with its weights on their way, but two
+// There is one block for each multiprocessor, since each repeats the norm. With 72 registers a thread it
+// takes seven tenths of them. So it can wait beside a small kernel with its weights on their way, but two
 // blocks that start early cannot land on one multiprocessor, which would then take twice as long as the
 // others.
 constexpr int kMatVecThreads = 640;
-constexpr int kThreadsAt64Registers = 1024;
+constexpr int kThreadsAt72Registers = 896;
 constexpr int kMostPartials = 16 << 10;
 constexpr int64_t kLeastBlockBytes = 8 << 10;
 
@@ -175,7 +175,7 @@ __device__ __forceinline__ void prefetch_next(const Lookahead& next) {
 
 // Without __grid_constant__, each thread would copy the parameters to its stack in order to index them.
 template <int N>
-__global__ void __launch_bounds__(kThreadsAt64Registers, 1) matvec(const __grid_constant__ Work p) {
+__global__ void __launch_bounds__(kThreadsAt72Registers, 1) matvec(const __grid_constant__ Work p) {
   Part& part = *dynamic_shared<Part>();
   float* partials = dynamic_shared<float>() + sizeof(Part) / sizeof(float);
   const Part mine = start_block<N>(p);

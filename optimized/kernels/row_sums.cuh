@@ -96,17 +96,26 @@ constexpr int kMarkOf = [] {
 template <class Format, bool kByCodes>
 __device__ __forceinline__ void sum_rows(const Planes& planes, const Items& items, const RowRange& range,
                                          const float* x, float* partials, int stride) {
-  constexpr int kChunks = Format::kQuantised ? 1 : 2;    // of a row in an item; two lie half a row apart
-  constexpr int kRows = Format::kWide ? 2 : kGroupRows;  // that fit the registers together
+  constexpr int kChunks = Format::kQuantised ? 1 : 2;  // of a row in an item; two lie half a row apart
+  // The rows that fit the registers together. Decoding a weight takes more of them than multiplying its code.
+  constexpr int kRows = Format::kWide || (Format::kQuantised && !kByCodes) ? 2 : kGroupRows;
   const unsigned groups = ceil_div(range.rows, kGroupRows), row_bytes = range.row_bytes;
   const unsigned threads = thread_count(), all = groups * items.span;
   // Thread 0 asks for the range's bytes ahead of the loads, as many in each round as a round reads.
   const unsigned bytes = range.rows * row_bytes, round_bytes = threads * items.bytes;
-  const unsigned to_ask = kept(thread_index() == 0 ? bytes : 0);
+  unsigned to_ask = thread_index() == 0 ? bytes : 0;
   // A span is whole teams, so a thread keeps its place in its team.
-  float* own_partials = kept_shared(partials + thread_index() % kTeam / 2 * stride);
-  const std::byte* data = kept_global(range.data);
-  x = kept_shared(x);
+  float* own_partials = partials + thread_index() % kTeam / 2 * stride;
+  const std::byte* data = range.data;
+  if constexpr (kByCodes) {
+    if constexpr (Format::kType == DType::q4_0 ||
+                  Format::kType == DType::q4_1) {  // these have registers to spare
+      to_ask = kept(to_ask);
+      own_partials = kept_shared(own_partials);
+      data = kept_global(data);
+      x = kept_shared(x);
+    }
+  }
 
 #pragma unroll 1
   for (unsigned first = 0, asked = kBytesAhead; first < all; first += threads, asked += round_bytes) {

@@ -60,18 +60,18 @@ MAY_HAVE_STACK = {"rope_and_cache": 32, "attend_step": 32}
 # chunk of 32 weights from each of 4 rows.
 MOST_A_WEIGHT = {
     "Q4_0": 3.0,
-    "Q4_1": 3.2,
-    "Q5_0": 4.0,
-    "Q5_1": 4.1,
-    "Q8_0": 3.8,
+    "Q4_1": 3.1,
+    "Q5_0": 3.9,
+    "Q5_1": 4.0,
+    "Q8_0": 3.6,
     "Q2_K": 4.2,
-    "Q3_K": 4.6,
+    "Q3_K": 4.4,
     "Q4_K": 3.5,
-    "Q5_K": 4.4,
-    "Q6_K": 4.8,
-    "IQ4_NL": 5.0,
-    "IQ4_XS": 5.2,
-    "MXFP4": 5.2,
+    "Q5_K": 4.9,
+    "Q6_K": 4.9,
+    "IQ4_NL": 5.9,
+    "IQ4_XS": 6.1,
+    "MXFP4": 6.1,
 }
 ROUND_WEIGHTS = 128
 PRODUCT = ("sm_90", "matvec<8>")
