@@ -8,6 +8,7 @@
 #include <stdexcept>
 
 #include "core/load_value.h"
+#include "core/quantised/eights.h"
 #include "core/quantised/lattices.h"
 #include "core/quantised/quantisation.h"
 #include "core/simd.h"
@@ -15,21 +16,10 @@
 namespace firstdiff {
 namespace {
 
+using namespace eights;
 using Bytes = const uint8_t* __restrict;
-using EightInts = int32_t __attribute__((vector_size(32)));
-using EightFloats = float __attribute__((vector_size(32)));
 
 constexpr EightInts kPlaces{0, 1, 2, 3, 4, 5, 6, 7};
-
-EightInts eight_bytes(const uint8_t* bytes) {
-  const auto b = load_value<uint8_t __attribute__((vector_size(8)))>(bytes);
-  return EightInts{b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7]};
-}
-
-EightInts eight_signed_bytes(const void* bytes) {
-  const auto b = load_value<int8_t __attribute__((vector_size(8)))>(static_cast<const uint8_t*>(bytes));
-  return EightInts{b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7]};
-}
 
 // The eight lowest fields of a word, from the lowest up.
 template <int kBits>
@@ -37,29 +27,11 @@ EightInts eight_fields(uint32_t word) {
   return (EightInts{} + static_cast<int32_t>(word)) >> kPlaces * kBits & ((1 << kBits) - 1);
 }
 
-EightFloats as_floats(EightInts levels) { return __builtin_convertvector(levels, EightFloats); }
-
-using LevelTable = std::array<float, 16>;
-
-// By the low nibble of each code.
-EightFloats look_up(const LevelTable& table, EightInts codes) {
-#ifdef __clang__
-  EightFloats levels{};
-  for (int c = 0; c < 8; ++c) levels[c] = table[codes[c] & 15];
-  return levels;
-#else
-  const auto* bytes = reinterpret_cast<const uint8_t*>(table.data());
-  return __builtin_shuffle(load_value<EightFloats>(bytes), load_value<EightFloats>(bytes + 32), codes);
-#endif
-}
-
 struct PutValue {
   using Out = double;
   Out* __restrict out;
 
-  void store(int first, EightFloats values) const {
-    for (int c = 0; c < 8; ++c) out[first + c] = values[c];
-  }
+  void store(int first, EightFloats values) const { store_eight(out + first, values); }
   void operator()(int first, float scale, EightFloats levels) const { store(first, scale * levels); }
   void operator()(int first, float scale, EightFloats levels, float offset) const {
     store(first, scale * levels + offset);
@@ -392,9 +364,9 @@ template <class Put>
 void e4m3(Bytes in, Put put) {
   const EightInts bytes = eight_signed_bytes(in), magnitude = bytes & 0x7f;
   const EightInts normal = ((magnitude << 20) + (120 << 23)) | ((magnitude == 0x7f) & 0x7fc0'0000);
-  const auto subnormal = reinterpret_cast<EightInts>(as_floats(magnitude) * 0x1p-9f);
+  const auto subnormal = std::bit_cast<EightInts>(as_floats(magnitude) * 0x1p-9f);
   const EightInts sign = bytes & INT32_MIN;
-  put(0, 1, reinterpret_cast<EightFloats>((magnitude < 8 ? subnormal : normal) | sign));
+  put(0, 1, std::bit_cast<EightFloats>(choose(magnitude > 7, normal, subnormal) | sign));
 }
 
 template <auto kBlock, int kElements, int kBytes>

@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "core/load_value.h"
+#include "core/quantised/eights.h"
 #include "core/simd.h"
 
 namespace firstdiff {
@@ -20,8 +21,7 @@ namespace {
 
 constexpr int64_t kRun = 1024;  // columns at a time
 
-using Ints = int32_t __attribute__((vector_size(32)));
-using Floats = float __attribute__((vector_size(32)));
+using Ints = eights::EightInts;
 
 const uint8_t* data_of(std::span<const std::byte> bytes) {
   return reinterpret_cast<const uint8_t*>(bytes.data());
@@ -113,7 +113,7 @@ FIRSTDIFF_ALSO_AVX512 void unpack_fields(const uint8_t* __restrict in, int bits,
     Ints words = Ints{} + load_value<int32_t>(in);
     if constexpr (kWide) {  // the last four fields start half way through the bytes of the eight
       const Ints upper = (Ints{} + load_value<int32_t>(in + bits / 2)) >> bits % 2 * 4;
-      words = __builtin_shufflevector(words, upper, 0, 1, 2, 3, 12, 13, 14, 15);
+      words = eights::first_and_last_four(words, upper);
     }
     const Ints code = words >> shifts & mask;
     if constexpr (kE2m1) {  // as the bits of a float; the magnitudes below 2 stand for 0 and 0.5
@@ -122,7 +122,7 @@ FIRSTDIFF_ALSO_AVX512 void unpack_fields(const uint8_t* __restrict in, int bits,
                          ((code > 7) & std::numeric_limits<int32_t>::min());
       std::memcpy(out + i, &level, sizeof level);
     } else {
-      const Floats level = __builtin_convertvector(code + lowest, Floats);
+      const eights::EightFloats level = eights::as_floats(code + lowest);
       std::memcpy(out + i, &level, sizeof level);
     }
   }
