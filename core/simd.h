@@ -13,7 +13,7 @@
 #if defined(__clang__) || !defined(__x86_64__)
 #define FIRSTDIFF_ALSO_AVX512
 #elif defined(FIRSTDIFF_PORTABLE)
-#define FIRSTDIFF_ALSO_AVX512 __attribute__((target_clones("avx512f", "avx2", "default"), flatten))
+#define FIRSTDIFF_ALSO_AVX512 __attribute__((target_clones("avx512f", "arch=x86-64-v3", "default"), flatten))
 #else
 #define FIRSTDIFF_ALSO_AVX512 __attribute__((target_clones("avx512f", "default"), flatten))
 #endif

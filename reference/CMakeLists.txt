@@ -3,30 +3,27 @@ find_package(Eigen3 3.4 REQUIRED NO_MODULE)
 file(GLOB operations CONFIGURE_DEPENDS ops/*.cpp)
 firstdiff_library(reference
   SOURCES builtin.cpp engine.cpp formulas.cpp pass.cpp ${operations}
-    linalg/gemm.cpp linalg/matrix.cpp linalg/parallel.cpp linalg/weights.cpp
+    linalg/matrix.cpp linalg/parallel.cpp linalg/weights.cpp
   PUBLIC core Eigen3::Eigen)
 # `#pragma omp simd` lets a loop sum in vectors. It needs no runtime library.
 target_compile_options(reference PUBLIC -fopenmp-simd)
 # Threads share out weight tiles and noisy lanes; Eigen's own would make results depend on their number.
 target_compile_definitions(reference PUBLIC EIGEN_DONT_PARALLELIZE)
 
-# The linker keeps one copy of each inline function, so Eigen's get another namespace and the others are inlined.
+# The products and exp, once for each instruction set.
 function(add_gemm name)
   add_library(gemm_${name} OBJECT linalg/gemm.cpp)
-  target_link_libraries(gemm_${name} PRIVATE Eigen3::Eigen)
-  target_compile_definitions(gemm_${name} PRIVATE Eigen=Eigen${name} FIRSTDIFF_GEMM=k${name}Gemm)
-  # Eigen's path for small products rounds by alignment, and matrices are not aligned for these packets.
-  target_compile_definitions(gemm_${name} PRIVATE EIGEN_GEMM_TO_COEFFBASED_THRESHOLD=0)
-  target_compile_options(gemm_${name} PRIVATE -O2 -mfma ${ARGN})
+  target_compile_definitions(gemm_${name} PRIVATE FIRSTDIFF_GEMM=k${name}Gemm)
+  target_compile_options(gemm_${name} PRIVATE -O2 -ffp-contract=fast ${ARGN})
   target_sources(reference PRIVATE $<TARGET_OBJECTS:gemm_${name}>)
 endfunction()
 
+add_gemm(BuiltIn)
 if(FIRSTDIFF_PORTABLE)
-  add_gemm(Avx2 -mavx2)
+  add_gemm(Avx2 -mavx2 -mfma)
 endif()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  # GCC 12 warns of the undefined vectors in its own intrinsics.
-  add_gemm(Avx512 -mavx512f $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> -Wno-uninitialized)
+  add_gemm(Avx512 -mavx512f -mfma)
 endif()
 
 # Only the Python package can fill in its graphs.

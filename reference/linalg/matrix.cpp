@@ -63,7 +63,7 @@ FIRSTDIFF_ALSO_AVX512 Matrix inverse_of_unit_lower(const Block& a) {
   return inverse;
 }
 
-void scale_rows(std::span<double> S, std::span<const double> factors) {
+FIRSTDIFF_ALSO_AVX512 void scale_rows(std::span<double> S, std::span<const double> factors) {
   const size_t width = S.size() / factors.size();
   for (size_t i = 0; i < factors.size(); ++i) {
     const double factor = factors[i];

@@ -4,13 +4,15 @@
 
 #include <algorithm>
 #include <array>
-#include <limits>
+#include <cmath>
 #include <memory>
 #include <stdexcept>
 
+#include "core/load_value.h"
 #include "core/simd.h"
 #include "reference/linalg/gemm.h"
 #include "reference/linalg/parallel.h"
+#include "reference/linalg/rough_product.h"
 
 namespace firstdiff::reference {
 namespace {
@@ -22,7 +24,7 @@ constexpr Index kDepth = 1024;  // channels at a time, which are whole blocks of
 constexpr Index kTileTokens = 96;
 constexpr Index kTileRows = 8 * kStripRows, kTileElements = Index{1} << 17;  // the least, and the usual
 
-// With the largest factor scaled to 1, a float32 sum above this has lost nothing that matters to underflow.
+// With the largest factor near 1, a float32 sum above this has lost nothing that matters to underflow.
 constexpr float kLeastSoundSum = 1e-25F;
 
 Index round_up(Index count, Index unit) { return (count + unit - 1) / unit * unit; }
@@ -30,6 +32,16 @@ Index round_up(Index count, Index unit) { return (count + unit - 1) / unit * uni
 template <class T>
 using Strip =
     std::array<std::array<T, kDepth + kPanelWidth<T>>, kStripRows>;  // padded against cache conflicts
+
+FIRSTDIFF_ALSO_AVX512 void widen_bf16(const uint8_t* in, std::span<float> out) {
+#pragma omp simd
+  for (size_t i = 0; i < out.size(); ++i) out[i] = load_bf16(in + 2 * i);
+}
+
+FIRSTDIFF_ALSO_AVX512 void narrow(const double* in, std::span<float> out) {
+#pragma omp simd
+  for (size_t i = 0; i < out.size(); ++i) out[i] = static_cast<float>(in[i]);
+}
 
 class Decoder {
  public:
@@ -49,6 +61,15 @@ class Decoder {
       decode(stored_.dtype, stored_.bytes.subspan(offset(row, channel)), values);
     }
     if (rounded_to_ != DType::f64) round_to(rounded_to_, values);
+  }
+
+  void decode_row(Index row, Index channel, std::span<float> values) const {
+    if (!stored_.codec && stored_.dtype == DType::bf16 && rounded_to_ == DType::f64 &&
+        offset(row, channel) + 2 * std::ssize(values) <= std::ssize(stored_.bytes))
+      return widen_bf16(reinterpret_cast<const uint8_t*>(&stored_.bytes[offset(row, channel)]), values);
+    alignas(64) std::array<double, kDepth> wide;
+    decode_row(row, channel, std::span(wide).first(values.size()));
+    narrow(wide.data(), values);
   }
 
   // The processor does not foresee pieces that are a whole row apart.
@@ -71,8 +92,8 @@ class Panels {
  public:
   static constexpr Index kWidth = kPanelWidth<T>;
 
-  // Each token is multiplied by its factor, if there are any.
-  explicit Panels(const Block& x, const double* factors = nullptr)
+  // Each token is divided by its unit. They are all 1 for float64.
+  Panels(const Block& x, const Eigen::VectorXd& units)
       : tokens_(x.rows()),
         lines_(std::make_unique_for_overwrite<Line[]>(round_up(tokens_, kWidth) / kWidth * x.cols())) {
     Line* out = lines_.get();
@@ -81,22 +102,32 @@ class Panels {
       for (Index first = 0; first < tokens_; first += kWidth, out += depth) {
         if (first + kWidth > tokens_) std::fill_n(out, depth, Line{});
         for (Index t = first; t < std::min(first + kWidth, tokens_); ++t) {
-          const double *in = x.row(t).data() + channel, factor = factors ? factors[t] : 1;
+          const double *in = x.row(t).data() + channel, factor = 1 / units[t];
           for (Index k = 0; k < depth; ++k) out[k][t - first] = static_cast<T>(factor * in[k]);
         }
       }
     }
+    if (tokens_ == 1 && std::is_same_v<T, double>) lone_ = x.data();
   }
 
   Rows<T> zero_sums(Index rows) const {
     return Rows<T>::Zero(round_up(rows, kStripRows), round_up(tokens_, kWidth));
   }
 
-  void add(Gemm::Strip<T> kernel, Rows<T>& sums, Index row, const Strip<T>& strip, Index channel,
-           Index depth) const {
-    kernel({&sums(row, 0), kStripRows, tokens_, sums.cols()},
-           {strip[0].data(), kStripRows, depth, std::ssize(strip[0])},
-           lines_[channel * sums.cols() / kWidth].data());
+  void add(Rows<T>& sums, Index row, const Strip<T>& strip, Index channel, Index depth) const {
+    const Strided<T> y{&sums(row, 0), kStripRows, tokens_, sums.cols()};
+    const Strided<const T> w{strip[0].data(), kStripRows, depth, std::ssize(strip[0])};
+    const T* panels = lines_[channel * sums.cols() / kWidth].data();
+    if constexpr (std::is_same_v<T, float>) {
+      gemm().strip_f32(y, w, panels);
+    } else if (lone_) {
+      std::array<double, kStripRows> dots;
+      gemm().times_transposed({dots.data(), 1, kStripRows, kStripRows}, {lone_ + channel, 1, depth, depth},
+                              w);
+      for (Index i = 0; i < kStripRows; ++i) sums(row + i, 0) += dots[i];
+    } else {
+      gemm().strip(y, w, panels);
+    }
   }
 
  private:
@@ -104,9 +135,11 @@ class Panels {
 
   Index tokens_ = 0;
   std::unique_ptr<Line[]> lines_;
+  const double* lone_ = nullptr;  // a single token, which would leave most of each vector empty
 };
 
-FIRSTDIFF_ALSO_AVX512 void square(const Strip<double>& strip, Index depth, Strip<float>& squares) {
+template <class T>
+FIRSTDIFF_ALSO_AVX512 void square(const Strip<T>& strip, Index depth, Strip<float>& squares) {
   for (Index row = 0; row < kStripRows; ++row) {
 #pragma omp simd
     for (Index i = 0; i < depth; ++i) squares[row][i] = static_cast<float>(strip[row][i] * strip[row][i]);
@@ -133,11 +166,11 @@ FIRSTDIFF_ALSO_AVX512 void add_peaks(std::span<T> squares, size_t group, T share
 }
 
 // Calls use(the strip's first row in the tile, the strip, its first channel, its depth).
-template <class Use>
+template <class T, class Use>
 void for_each_strip(const Weights& weights, Index first, Index rows, Use use) {
   const Decoder decoder(weights);
   const Index channels = weights.stored.row_elements();
-  alignas(64) Strip<double> strip;
+  alignas(64) Strip<T> strip;
   for (Index channel = 0; channel < channels; channel += kDepth) {
     const Index depth = std::min(kDepth, channels - channel);
     for (Index row = 0; row < rows; row += kStripRows) {
@@ -174,6 +207,79 @@ void for_each_group(const Matrix& x, const TensorView& stored, Use use) {
     use(first, std::min(kTileTokens, x.rows() - first));
 }
 
+// What each token is divided by on its way into a T. For float32 that is a power of two near its largest
+// value.
+template <class T>
+Eigen::VectorXd units_of(const Block& x) {
+  if (std::is_same_v<T, double>) return Eigen::VectorXd::Ones(x.rows());
+  return x.cwiseAbs().rowwise().maxCoeff().unaryExpr(
+      [](double peak) { return std::isnormal(peak) ? std::ldexp(1.0, std::ilogb(peak)) : 1; });
+}
+
+// A tile's sums are [row, token], with padding.
+template <class T>
+void put_tile(const Rows<T>& sums, const Eigen::VectorXd& units, Eigen::Block<Matrix> y) {
+  for (Index t = 0; t < y.rows(); ++t) {
+    for (Index row = 0; row < y.cols(); ++row) y(t, row) = units[t] * sums(row, t);
+  }
+}
+
+template <class T>
+Matrix product_in(const Weights& weights, const Matrix& x) {
+  Matrix y(x.rows(), weights.stored.rows());
+  for_each_group(x, weights.stored, [&](Index token, Index tokens) {
+    const Eigen::VectorXd units = units_of<T>(x.middleRows(token, tokens));
+    const Panels<T> panels(x.middleRows(token, tokens), units);
+    for_each_tile(weights.stored, [&](Index first, Index count) {
+      Rows<T> sums = panels.zero_sums(count);
+      for_each_strip<T>(weights, first, count,
+                        [&](Index row, const Strip<T>& strip, Index channel, Index depth) {
+                          panels.add(sums, row, strip, channel, depth);
+                        });
+      put_tile(sums, units, y.block(token, first, tokens, count));
+    });
+  });
+  return y;
+}
+
+// A variance needs few digits, so the product of squares is in float32 wherever that range will do.
+template <class T>
+Matrix product_and_squares(const Weights& weights, const Matrix& x, const Matrix& squares, double of_peak,
+                           Matrix& y_squares) {
+  const TensorView& stored = weights.stored;
+  const Index group = of_peak > 0 ? peak_group(stored) : 0;
+  Matrix y(x.rows(), stored.rows());
+  y_squares.resizeLike(y);
+  for_each_group(x, stored, [&](Index token, Index tokens) {
+    const auto own = squares.middleRows(token, tokens);
+    const Eigen::VectorXd units = units_of<T>(x.middleRows(token, tokens)),
+                          square_units = units_of<float>(own);
+    const Panels<T> panels(x.middleRows(token, tokens), units);
+    const Panels<float> scaled(own, square_units);
+    for_each_tile(stored, [&](Index first, Index count) {
+      Rows<T> sums = panels.zero_sums(count);
+      Rows<float> rough_sums = scaled.zero_sums(count);
+      alignas(64) Strip<float> squared;
+      for_each_strip<T>(weights, first, count,
+                        [&](Index row, const Strip<T>& strip, Index channel, Index depth) {
+                          square(strip, depth, squared);
+                          for (auto& values : std::span(squared).first(group > 0 ? kStripRows : 0))
+                            add_peaks(std::span(values).first(depth), group, static_cast<float>(of_peak));
+                          panels.add(sums, row, strip, channel, depth);
+                          scaled.add(rough_sums, row, squared, channel, depth);
+                        });
+      put_tile(sums, units, y.block(token, first, tokens, count));
+      const auto rough = rough_sums.topLeftCorner(count, tokens);
+      if (std::isfinite(rough.sum()) && rough.minCoeff() > kLeastSoundSum)
+        return put_tile(rough_sums, square_units, y_squares.block(token, first, tokens, count));
+      Matrix wide = weights.rows(first, count).cwiseAbs2();
+      for (Index row = 0; row < count && group > 0; ++row) add_peaks(elements(wide.row(row)), group, of_peak);
+      y_squares.block(token, first, tokens, count) = times_transposed(own, wide);
+    });
+  });
+  return y;
+}
+
 }  // namespace
 
 Matrix Weights::rows(Index first, Index count) const {
@@ -184,58 +290,31 @@ Matrix Weights::rows(Index first, Index count) const {
   return tile;
 }
 
-Matrix Weights::apply(const Matrix& x) const {
-  Matrix y(x.rows(), stored.rows());
-  for_each_group(x, stored, [&](Index token, Index tokens) {
-    const Panels<double> panels(x.middleRows(token, tokens));
-    for_each_tile(stored, [&](Index first, Index count) {
-      Matrix sums = panels.zero_sums(count);
-      for_each_strip(*this, first, count,
-                     [&](Index row, const Strip<double>& strip, Index channel, Index depth) {
-                       panels.add(gemm().strip, sums, row, strip, channel, depth);
-                     });
-      y.block(token, first, tokens, count) = sums.topLeftCorner(count, tokens).transpose();
-    });
-  });
+Matrix Weights::apply(const Matrix& x) const { return product_in<double>(*this, x); }
+
+Matrix Weights::apply(const Matrix& x, Matrix& squares, double of_peak) const {
+  Matrix y_squares, y = product_and_squares<double>(*this, x, squares, of_peak, y_squares);
+  squares = std::move(y_squares);
   return y;
 }
 
-Matrix Weights::apply(const Matrix& x, Matrix& squares, double of_peak) const {
-  const Index group = of_peak > 0 ? peak_group(stored) : 0;
-  Matrix y(x.rows(), stored.rows()), y_squares(x.rows(), stored.rows());
-  for_each_group(x, stored, [&](Index token, Index tokens) {
-    const Panels<double> panels(x.middleRows(token, tokens));
-    // A variance needs few digits, so its product is in float32 wherever that range will do.
-    const auto own = squares.middleRows(token, tokens);
-    const Eigen::VectorXd scale = own.rowwise().maxCoeff().cwiseMax(std::numeric_limits<double>::min());
-    const Panels<float> scaled(own, Eigen::VectorXd(scale.cwiseInverse()).data());
-    for_each_tile(stored, [&](Index first, Index count) {
-      Matrix sums = panels.zero_sums(count);
-      Rows<float> rough_sums = scaled.zero_sums(count);
-      alignas(64) Strip<float> squared;
-      for_each_strip(*this, first, count,
-                     [&](Index row, const Strip<double>& strip, Index channel, Index depth) {
-                       square(strip, depth, squared);
-                       for (auto& values : std::span(squared).first(group > 0 ? kStripRows : 0))
-                         add_peaks(std::span(values).first(depth), group, static_cast<float>(of_peak));
-                       panels.add(gemm().strip, sums, row, strip, channel, depth);
-                       scaled.add(gemm().strip_f32, rough_sums, row, squared, channel, depth);
-                     });
-      y.block(token, first, tokens, count) = sums.topLeftCorner(count, tokens).transpose();
-      const auto rough = rough_sums.topLeftCorner(count, tokens);
-      auto result = y_squares.block(token, first, tokens, count);
-      if (std::isfinite(rough.sum()) && rough.minCoeff() > kLeastSoundSum) {
-        result = scale.asDiagonal() * rough.transpose().cast<double>();
-      } else {
-        Matrix wide = rows(first, count).cwiseAbs2();
-        for (Index row = 0; row < count && group > 0; ++row)
-          add_peaks(elements(wide.row(row)), group, of_peak);
-        result = times_transposed(own, wide);
-      }
-    });
-  });
+Matrix rough_product(const Weights& weights, const Matrix& x) {
+  if (x.rows() < 2 || weights.stored.dtype == DType::f64) return weights.apply(x);
+  Matrix y = product_in<float>(weights, x);
+  return std::isfinite(y.sum()) ? std::move(y) : weights.apply(x);
+}
+
+Matrix rough_product(const Weights& weights, const Matrix& x, Matrix& squares) {
+  if (x.rows() < 2 || weights.stored.dtype == DType::f64) return weights.apply(x, squares);
+  Matrix y_squares, y = product_and_squares<float>(weights, x, squares, 0, y_squares);
   squares = std::move(y_squares);
-  return y;
+  return std::isfinite(y.sum()) ? std::move(y) : weights.apply(x);
+}
+
+bool may_be_rough(DType values, const TensorView& weights) {
+  constexpr Index kFewestWeights = Index{1} << 18;
+  return (values == DType::bf16 || values == DType::f16) &&
+         weights.rows() * weights.row_elements() >= kFewestWeights;
 }
 
 }  // namespace firstdiff::reference

@@ -17,8 +17,10 @@
 #include "harness/trace/hdf5_trace.h"
 #include "reference/linalg/gemm.h"
 #include "reference/linalg/parallel.h"
+#include "reference/linalg/rough_product.h"
 #include "reference/schema.h"
 #include "tests/harness/memory_trace.h"
+#include "tests/reference/gemm_faults.h"
 #include "tests/support/on_model.h"
 #include "tests/support/support.h"
 
@@ -178,40 +180,28 @@ TEST(Shortcuts, AProductWithStoredWeightsEqualsEigens) {
   }
 }
 
-template <class T>
-void expect_strip_product(reference::Gemm::Strip<T> strip, Index tokens) {
-  constexpr Index kRows = reference::kStripRows, kWidth = reference::kPanelWidth<T>, kChannels = 19;
-  using Rows = Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
-  const Index padded = (tokens + kWidth - 1) / kWidth * kWidth;
-  const Rows w = Rows::Random(kRows, kChannels), x = Rows::Random(padded, kChannels);
-  Rows panels(padded / kWidth * kChannels, kWidth), sums = Rows::Ones(kRows, padded);
-  for (Index first = 0; first < padded; first += kWidth)
-    panels.middleRows(first / kWidth * kChannels, kChannels) = x.middleRows(first, kWidth).transpose();
-  strip({sums.data(), kRows, tokens, padded}, {w.data(), kRows, kChannels, kChannels}, panels.data());
-  const Rows error = (sums - w.lazyProduct(x.transpose())).leftCols(tokens).array() - 1;
-  EXPECT_LT(error.cwiseAbs().maxCoeff(), 64 * std::numeric_limits<T>::epsilon()) << tokens;
+TEST(Shortcuts, ARoughProductIsRightToFloat32InAnyRange) {
+  for (const DType type : {DType::bf16, DType::q4_0}) {
+    const Tensor stored = stored_as(type, Matrix::Random(49, 1056));
+    const TensorView view = stored.view();
+    Matrix x = Matrix::Random(17, 1056);
+    x.row(1) *= 1e-60;
+    x.row(2) *= 1e60;
+    const Matrix exact = reference::Weights{view}.apply(x), rough = reference::rough_product({view}, x);
+    for (Index t = 0; t < x.rows(); ++t) EXPECT_TRUE(rough.row(t).isApprox(exact.row(t), 3e-6)) << t;
+    Matrix squares = x.cwiseAbs2(), expected = squares;
+    EXPECT_EQ(reference::rough_product({view}, x, squares), rough);
+    reference::Weights{view}.apply(x, expected);
+    EXPECT_LT((squares.array() / expected.array() - 1).abs().maxCoeff<Eigen::PropagateNaN>(), 1e-5);
+  }
+  const Tensor large = stored_as(DType::bf16, Matrix::Constant(2, 32, 1e38));
+  EXPECT_TRUE(reference::rough_product({large.view()}, Matrix::Ones(2, 32)).allFinite());
 }
 
 // Other tests reach only the best that the CPU has.
 TEST(Shortcuts, EachInstructionSetGivesTheSameProductsAndExp) {
-  const Matrix a = Matrix::Random(33, 33);
-  for (const reference::Gemm* gemm : reference::usable_gemms()) {
-    for (Index tokens = 1; tokens < 50; ++tokens) {
-      expect_strip_product(gemm->strip, tokens);
-      expect_strip_product(gemm->strip_f32, tokens);
-    }
-    Matrix y(33, 33);
-    gemm->times({y.data(), 33, 33, 33}, {a.data(), 33, 33, 33}, {a.data(), 33, 33, 33});
-    EXPECT_TRUE(y.isApprox(a.lazyProduct(a), 1e-14));
-    gemm->times_transposed({y.data(), 33, 33, 33}, {a.data(), 33, 33, 33}, {a.data(), 33, 33, 33});
-    EXPECT_TRUE(y.isApprox(a.lazyProduct(a.transpose()), 1e-14));
-
-    y = 700 * a;
-    y.row(1).head(3) << NAN, HUGE_VAL, -HUGE_VAL;
-    gemm->exp(y.data(), y.size());
-    for (Index i = 0; i < 33; ++i) EXPECT_NEAR(y(0, i) / std::exp(700 * a(0, i)), 1, 1e-14);
-    EXPECT_TRUE(std::isnan(y(1, 0)) && y(1, 1) == HUGE_VAL && y(1, 2) < 1e-300);
-  }
+  for (const reference::Gemm* gemm : reference::usable_gemms())
+    EXPECT_THAT(test::gemm_faults(*gemm), testing::IsEmpty());
 }
 
 // A matrix is aligned only for the build's own instruction set.
