@@ -5,6 +5,7 @@
 #include <numbers>
 #include <numeric>
 
+#include "core/simd.h"
 #include "reference/linalg/gemm.h"
 
 namespace firstdiff::reference {
@@ -15,6 +16,30 @@ Matrix exp_of(Matrix x) {
   return x;
 }
 
+// σ(x), or x σ(x). It goes in runs that stay in the L1 cache.
+FIRSTDIFF_ALSO_AVX512 void apply_gate(std::span<const double> x, double* y, bool times_x) {
+  constexpr size_t kRun = 512;
+  for (size_t first = 0; first < x.size(); first += kRun) {
+    const size_t end = std::min(first + kRun, x.size());
+#pragma omp simd
+    for (size_t i = first; i < end; ++i) y[i] = -x[i];
+    gemm().exp(y + first, static_cast<Index>(end - first));
+    if (times_x) {
+#pragma omp simd
+      for (size_t i = first; i < end; ++i) y[i] = x[i] / (1 + y[i]);
+    } else {
+#pragma omp simd
+      for (size_t i = first; i < end; ++i) y[i] = 1 / (1 + y[i]);
+    }
+  }
+}
+
+Matrix sigmoid_of(const Matrix& x, bool times_x) {
+  Matrix y(x.rows(), x.cols());
+  apply_gate(elements(x), y.data(), times_x);
+  return y;
+}
+
 }  // namespace
 
 Matrix evaluate(Activation function, const Matrix& x) {
@@ -23,9 +48,9 @@ Matrix evaluate(Activation function, const Matrix& x) {
     case Activation::identity:
       break;
     case Activation::sigmoid:
-      return 1 / (1 + exp_of(-x).array());
+      return sigmoid_of(x, false);
     case Activation::silu:
-      return x.array() / (1 + exp_of(-x).array());
+      return sigmoid_of(x, true);
     case Activation::softplus:
       return each([](double v) { return std::max(v, 0.0) + std::log1p(std::exp(-std::abs(v))); });
     case Activation::tanh:
@@ -35,9 +60,9 @@ Matrix evaluate(Activation function, const Matrix& x) {
     case Activation::gelu:
       return each([](double v) { return v * std::erfc(-v / std::numbers::sqrt2) / 2; });
     case Activation::gelu_tanh:
-      return each([](double v) {
-        return v / (1 + std::exp(-2 * std::sqrt(2 / std::numbers::pi) * (v + 0.044715 * v * v * v)));
-      });
+      return x.array() / (1 + exp_of(-2 * std::sqrt(2 / std::numbers::pi) *
+                                     (x.array() + 0.044715 * x.array() * x.array() * x.array()))
+                                  .array());
     case Activation::relu:
       return x.cwiseMax(0);
   }

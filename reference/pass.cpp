@@ -3,6 +3,7 @@
 #include <numeric>
 #include <utility>
 
+#include "reference/given.h"
 #include "reference/linalg/gemm.h"
 
 namespace firstdiff::reference {
@@ -31,10 +32,6 @@ Matrix rotate(Rounding& rounding, Site site, Rotation rotation, Matrix x) {
   rounding.stored(site, elements(sin));
   rounding.stored(site, elements(x));  // each of the two products is rounded before they are added
   return rotation.apply(x, cos, sin);
-}
-
-Matrix Rounding::update(std::span<double>, Index, const Block&, const Block&, const Block&, const Block&) {
-  throw std::logic_error("unused");
 }
 
 Matrix Pass::finish(Site site, const Matrix& input, Matrix value) {
@@ -72,6 +69,7 @@ Matrix Pass::linear(Site site, Linear linear, Matrix x) {
 }
 
 Matrix Pass::normalise(Site site, Normalisation norm, const Matrix& x) {
+  if (site.part.empty() && !taps_.needs(site.stage)) return given(*this, site.stage);
   norm.width = x.cols();
   edit(site, norm);
   Matrix y = x;
@@ -184,18 +182,6 @@ Matrix Pass::inner(Site site, const Matrix& x) {
   edit(site, Result{value, x});
   rounding_.accumulated(site, by_token(value));
   return value;
-}
-
-void Pass::update(std::span<double> S, const Block& w, const Block& k, const Block& v) {
-  constexpr Index kRows = 8;  // they stay in the L1 cache through all four loops
-  for (Index first = 0; first < k.cols(); first += kRows) {
-    const Index count = std::min(kRows, k.cols() - first);
-    const auto rows = S.subspan(first * v.cols(), count * v.cols());
-    scale_rows(rows, elements(w).subspan(first, count));
-    rounding_.accumulated(Stage::scan, rows);
-    add_outer(rows, elements(k).subspan(first, count), elements(v));
-    rounding_.carried(Stage::recurrent_state, rows);
-  }
 }
 
 void Pass::softmax(Site site, std::span<double> scores) {

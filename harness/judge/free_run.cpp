@@ -4,11 +4,30 @@
 #include <cmath>
 
 #include "harness/judge/sliding.h"
+#include "reference/linalg/rough_product.h"
 
 namespace firstdiff {
 
 using reference::elements;
 using reference::Segment;
+
+namespace {
+
+class RoughProducts : public reference::Rounding {
+ public:
+  explicit RoughProducts(const Arithmetics& arithmetics) : arithmetics_(arithmetics) {}
+
+  Matrix product(reference::Site site, const Linear& linear, const Matrix& x) override {
+    return reference::may_be_rough(arithmetics_.of(site.stage).type, linear.weight)
+               ? reference::rough_product({linear.weight}, x)
+               : Rounding::product(site, linear, x);
+  }
+
+ private:
+  const Arithmetics& arithmetics_;
+};
+
+}  // namespace
 
 namespace {
 
@@ -42,7 +61,10 @@ Matrix FreeRun::run(const Case& c) {
     h.middleRows(segments_[i].first, span.rows) = residuals_[span.node].middleRows(span.first, span.rows);
   }
   reference::Rounding exact;
-  reference::Pass pass(segments_, *this, exact, convention_ ? this : nullptr);
+  RoughProducts rough(c.arithmetics);
+  // A written trace and a convention's effect need more digits than the drift of a 16-bit engine does.
+  const bool is_exact = sink_ || !evidence_.conventions.empty();
+  reference::Pass pass(segments_, *this, is_exact ? exact : rough, convention_ ? this : nullptr);
   h = window.run(evidence_, pass, h);
   for (size_t i = 0; i < segments_.size() && window.part <= Window::layer; ++i)
     put_rows(residuals_[segments_[i].id], segments_[i], h);

@@ -7,6 +7,7 @@
 #include "harness/judge/product_noise.h"
 #include "harness/judge/quantiser.h"
 #include "harness/judge/sliding.h"
+#include "reference/linalg/rough_product.h"
 
 namespace firstdiff {
 namespace {
@@ -118,6 +119,22 @@ class Lane : public reference::Taps, public reference::Edits {
 
   void choose(reference::Contest& contest) override {
     if (chooser_.choose) chooser_.choose(lane_, contest);
+  }
+
+  bool needs(Stage stage, const Segment* segment) const override {
+    const StageInfo* info = case_.evidence->schema.find(TensorId{case_.window.index, stage});
+    if (!info || case_.evidence->model.is_lazy()) return true;
+    // An edit may learn from any operation. But a scan takes long, and no edit carries anything out of one.
+    if (options_.edit && info->role != Role::scan && info->kind != StageKind::accumulated) return true;
+    const auto is_wanted = [&](int node) {
+      if (options_.only ? options_.only != stage : options_.unchecked) return false;
+      return !options_.finished || !options_.finished->contains({node, stage});
+    };
+    if (!info->is_state()) return !case_.has_every_row(stage) || is_wanted(kEmpty);
+    return std::ranges::any_of(case_.window.spans, [&](const Span& span) {
+      return (!segment || segment->id == span.node) &&
+             (!case_.states.contains({span.node, stage}) || is_wanted(span.node));
+    });
   }
 
   bool wants(Stage stage) const override {
@@ -374,12 +391,18 @@ Matrix Exact::product(Site site, const Linear& linear, const Matrix& x) {
     return replay_quantised_product(arithmetic, linear, x, shown.value(), case_.tapped.at(site.stage),
                                     variance);
   };
-  if (options_.lanes == 0) return is_named && shown ? replayed(nullptr) : Rounding::product(site, linear, x);
+  if (options_.lanes == 0) {
+    if (is_named && shown) return replayed(nullptr);
+    const reference::Weights weights{linear.weight, weight_type(site)};
+    return options_.multiply ? options_.multiply(site, weights, x) : weights.apply(x);
+  }
 
   const std::optional<DType> input = options_.edited != site.stage ? shown : std::nullopt;
+  // Here the result is only compared, to the noise of a 16-bit input. A fit to one stage needs more digits.
+  const bool is_rough = input && !options_.only && reference::may_be_rough(arithmetic.type, linear.weight);
   Matrix variance;
-  Matrix y =
-      is_named && input ? replayed(&variance) : measure_product(arithmetic, linear, x, input, variance);
+  Matrix y = is_named && input ? replayed(&variance)
+                               : measure_product(arithmetic, linear, x, input, variance, is_rough);
   if (is_named && shown && !input) y = replayed(nullptr);
   noise.skip = input.has_value();
   if (input) {

@@ -9,6 +9,7 @@
 #include "harness/judge/delta_chunk.h"
 #include "harness/judge/product_noise.h"
 #include "harness/judge/quantiser.h"
+#include "reference/linalg/rough_product.h"
 
 namespace firstdiff {
 namespace {
@@ -30,8 +31,10 @@ constexpr double kSquaresLean = 1.0 / 32;
 
 constexpr Index kLongestSolvedChunk = 256;  // the cost of solving a chunk is cubic, for kernels as well
 
+constexpr uint64_t kStateStep = 0x9e3779b97f4a7c15;
+
 uint64_t split_mix(uint64_t& state) {
-  uint64_t z = state += 0x9e3779b97f4a7c15;
+  uint64_t z = state += kStateStep;
   z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9;
   z = (z ^ (z >> 27)) * 0x94d049bb133111eb;
   return z ^ (z >> 31);
@@ -74,12 +77,68 @@ FIRSTDIFF_ALSO_AVX512 void perturb_by(std::span<double> x, const float* table, u
   add_draws(x, table, state, [amplitude](size_t i) { return amplitude[i]; });
 }
 
+// The noise of a sum: y += share · √(squares + y²) · ξ
+FIRSTDIFF_ALSO_AVX512 void perturb_sums(std::span<double> y, const float* table, uint64_t& state,
+                                        const double* squares, double share) {
+  add_draws(y, table, state, [=](size_t i) { return share * std::sqrt(squares[i] + y[i] * y[i]); });
+}
+
+// One token's change to a head's state, and what it reads from the result.
+struct StateUpdate {
+  std::span<const double> w, k, v;
+  const double* q;
+  Roundoff decayed, carried;  // of the state after each half of the update
+};
+
+// S ← diag(w) S + kᵀv with both roundings, and if it reads, y += q S and squares += the squares of those
+// terms. A scan spends its time here, so the state is gone through once. Eight rows at a time draw for one
+// rounding, then for the other.
+template <bool kReads>
+FIRSTDIFF_ALSO_AVX512 void update_state(double* S, const StateUpdate& update, const float* table,
+                                        uint64_t& state, double* y, double* squares) {
+  constexpr size_t kRows = 8;
+  const auto [w, k, v, q, decayed, carried] = update;
+  const Roundoff one = decayed, other = carried;
+  const double* values = v.data();
+  for (size_t first = 0; first < k.size(); first += kRows) {
+    const size_t end = std::min(first + kRows, k.size());
+    uint64_t later = state + ((end - first) * v.size() + kRun - 1) / kRun * kStateStep;
+    const float *xi = nullptr, *eta = nullptr;
+    size_t left = 0;  // of their runs
+    for (size_t i = first; i < end; ++i, S += v.size()) {
+      const double decay = w[i], key = k[i], query = kReads ? q[i] : 0;
+      for (size_t from = 0, count = 0; from < v.size(); from += count, xi += count, eta += count) {
+        if (left == 0) {
+          xi = table + split_mix(state) % kTableSize;
+          eta = table + split_mix(later) % kTableSize;
+          left = kRun;
+        }
+        left -= count = std::min(left, v.size() - from);
+#pragma omp simd
+        for (size_t j = from; j < from + count; ++j) {
+          double s = decay * S[j];
+          s += (one.u * std::abs(s) + one.t) * xi[j - from];
+          s += key * values[j];
+          s += (other.u * std::abs(s) + other.t) * eta[j - from];
+          S[j] = s;
+          if constexpr (kReads) {
+            const double term = query * s;
+            y[j] += term;
+            squares[j] += term * term;
+          }
+        }
+      }
+    }
+    state = later;
+  }
+}
+
 FIRSTDIFF_ALSO_AVX512 void raise_to_floor(Roundoff r, std::span<const double> x, double share,
-                                          double* squares) {
+                                          const double* squares, double* variance) {
 #pragma omp simd
   for (size_t i = 0; i < x.size(); ++i) {
     const double amplitude = r.u * std::abs(x[i]) + r.t, floor = amplitude * amplitude * (1.0 / 3);
-    squares[i] = share * squares[i] < floor ? floor : share * squares[i];
+    variance[i] = share * squares[i] < floor ? floor : share * squares[i];
   }
 }
 
@@ -130,8 +189,16 @@ Array parameter_amplitude(const Arithmetic& arithmetic, std::span<const double> 
   return (rounded == w).select(0, roundoff(type).u * w.abs() + roundoff(type).t);
 }
 
-void add_variance_of(Roundoff r, const Matrix& x, Matrix& variance) {
-  variance.array() += (r.u * x.array().abs() + r.t).square() * (1.0 / 3);
+FIRSTDIFF_ALSO_AVX512 void add_variance_of(Roundoff r, std::span<const double> x, double* variance) {
+#pragma omp simd
+  for (size_t i = 0; i < x.size(); ++i) {
+    const double amplitude = r.u * std::abs(x[i]) + r.t;
+    variance[i] += amplitude * amplitude * (1.0 / 3);
+  }
+}
+
+Roundoff carried_roundoff(const Arithmetic& state) {
+  return roundoff(holds(state.type, state.accumulate) ? state.accumulate : state.type);
 }
 
 }  // namespace
@@ -143,11 +210,13 @@ Matrix rounding_variance(DType type, const Matrix& x) {
 }
 
 void add_rounding_variance(DType type, const Matrix& x, Matrix& variance) {
-  add_variance_of(roundoff(type), x, variance);
+  add_variance_of(roundoff(type), elements(x), variance.data());
 }
 
-void at_least_one_rounding(DType type, const Matrix& x, double share, Matrix& squares) {
-  raise_to_floor(roundoff(type), elements(x), share, squares.data());
+void at_least_one_rounding(DType type, const Matrix& x, double share, const Matrix& squares,
+                           Matrix& variance) {
+  variance.resizeLike(squares);
+  raise_to_floor(roundoff(type), elements(x), share, squares.data(), variance.data());
 }
 
 void add_bias_variance(const Arithmetic& arithmetic, const Linear& linear, const Matrix& y,
@@ -162,8 +231,11 @@ Noise::Noise(const Arithmetics& arithmetics, const ProductNoises& products, uint
     : arithmetics_(arithmetics),
       products_(products),
       state_(split_mix(seed)),
+      of_tokens_(~recurring.seed),
       recurring_{split_mix(recurring.seed), recurring.tokens},
-      exp_bias_(draw(recurring_.seed)) {}
+      exp_bias_(draw(recurring_.seed)) {
+  of_tokens_ = split_mix(of_tokens_);
+}
 
 template <class Add>
 void Noise::in_runs(std::span<double> x, std::span<const int32_t> tokens, Add add) {
@@ -202,9 +274,21 @@ void Noise::add(Values x, std::span<const double> amplitude) {
   });
 }
 
-void Noise::carried(Stage state, Values x) {
-  const Arithmetic& arithmetic = arithmetics_.of(state);
-  round(holds(arithmetic.type, arithmetic.accumulate) ? arithmetic.accumulate : arithmetic.type, x);
+void Noise::carried(Stage state, Values x) { round(carried_roundoff(arithmetics_.of(state)), x); }
+
+// Where a token repeats, a slowly decaying state hardly changes, and is rounded the same way each time. So in
+// the lanes for repeated tokens, its draws depend on the token and the element alone.
+Matrix Noise::update(std::span<double> S, Index row, const reference::Block& w, const reference::Block& k,
+                     const reference::Block& v, const reference::Block& q) {
+  const bool recurs = !recurring_.tokens.empty();
+  uint64_t of_token = of_tokens_ + (recurs ? static_cast<uint64_t>(recurring_.tokens[row]) : 0);
+  Matrix y = Matrix::Zero(q.rows(), v.cols()), squares = y;
+  const auto kernel = q.size() > 0 ? update_state<true> : update_state<false>;
+  kernel(S.data(),
+         {elements(w), elements(k), elements(v), q.data(), roundoff(arithmetics_.of(Stage::scan).accumulate),
+          carried_roundoff(arithmetics_.of(Stage::recurrent_state))},
+         table(), recurs ? of_token : state_, y.data(), squares.data());
+  return q.size() > 0 ? summed(Stage::scan, k.cols(), std::move(y), squares) : Matrix();
 }
 
 // The quantiser's own error comes back wherever a row does, and beside an outlier it is far from uniform. It
@@ -324,7 +408,7 @@ Matrix Noise::inverse(Site site, const reference::Block& unit_lower) {
       stored_roundoff(site.stage).u >= roundoff(DType::f16).u);
 }
 
-Matrix Noise::summed(Site site, Index terms, Matrix y, Matrix squares) {
+Matrix Noise::summed(Site site, Index terms, Matrix y, const Matrix& squares) {
   const Arithmetic& arithmetic = arithmetics_.of(site.stage);
   double share = sum_roundoff(arithmetic, terms);
   // Attention's two products round both factors, as other products do their input.
@@ -332,8 +416,7 @@ Matrix Noise::summed(Site site, Index terms, Matrix y, Matrix squares) {
     const double factor = input && input->block == 0 ? roundoff(*input).u : 0;
     share = std::sqrt(share * share + 2 * factor * factor);
   }
-  squares = share * (squares + y.cwiseAbs2()).cwiseSqrt();
-  add(elements(y), elements(squares));
+  perturb_sums(elements(y), table(), state_, squares.data(), share);
   return y;
 }
 
@@ -361,7 +444,7 @@ Matrix Noise::dot(Site site, const reference::Block& given, const reference::Blo
     return summed(site, a.cols(), reference::times(a, b), reference::times(a.cwiseAbs2(), b.cwiseAbs2()));
   Matrix y = Matrix::Zero(1, b.cols()), squares = y;
   add_terms(elements(a), b.data(), b.outerStride(), elements(y), squares.data());
-  return summed(site, a.cols(), std::move(y), std::move(squares));
+  return summed(site, a.cols(), std::move(y), squares);
 }
 
 Matrix Noise::dot_transposed(Site site, const reference::Block& given, const reference::Block& b) {
@@ -374,7 +457,7 @@ Matrix Noise::dot_transposed(Site site, const reference::Block& given, const ref
   Matrix y(1, b.rows()), squares(1, b.rows());
   for (Index j = 0; j < b.rows(); ++j)
     std::tie(y(0, j), squares(0, j)) = sum_terms(elements(a), b.row(j).data());
-  return summed(site, a.cols(), std::move(y), std::move(squares));
+  return summed(site, a.cols(), std::move(y), squares);
 }
 
 void Noise::positive_sum(Site site, double& total, std::span<const double> values) {
@@ -403,7 +486,9 @@ Matrix Noise::product(Site site, const Linear& linear, const Matrix& x) {
   } else {
     const ProductNoise& noise = products_.at(site);
     if (noise.skip) return {};
-    y = Rounding::product(site, linear, x);
+    const reference::Weights weights{linear.weight, weight_type(site)};
+    y = reference::may_be_rough(arithmetics_.of(site.stage).type, linear.weight) ? rough_product(weights, x)
+                                                                                 : weights.apply(x);
     add({elements(y), y.rows()}, elements(noise.amplitude));
   }
   if (const double share = shrinkage(arithmetics_.of(site.stage), x.cols()); share > 0)

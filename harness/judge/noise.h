@@ -19,8 +19,9 @@ constexpr double kSharedErrorMargin = 1.5;
 // The variance of (u·|x| + t)·ξ, with ξ uniform on [-1, 1].
 Matrix rounding_variance(DType type, const Matrix& x);
 void add_rounding_variance(DType type, const Matrix& x, Matrix& variance);
-// Multiplies the squares by `share`, and raises them to the variance of rounding x. A NaN stays.
-void at_least_one_rounding(DType type, const Matrix& x, double share, Matrix& squares);
+// The squares times `share`, raised to the variance of rounding x. A NaN stays. The last two may be the same.
+void at_least_one_rounding(DType type, const Matrix& x, double share, const Matrix& squares,
+                           Matrix& variance);
 
 // What the exact lane has learnt about a matrix product or a ReLU, for the noisy lanes.
 struct ProductNoise {
@@ -48,6 +49,8 @@ class Noise : public reference::Rounding {
   void stored(Site site, Values x) override;
   void accumulated(Site site, Values x) override { round(arithmetics_.of(site.stage).accumulate, x); }
   void carried(Stage state, Values x) override;
+  Matrix update(std::span<double> S, Index row, const reference::Block& w, const reference::Block& k,
+                const reference::Block& v, const reference::Block& q) override;
   void cached(Stage state, Matrix& rows) override;
   void fed(Site site, Matrix& x) override;
   void parameters(Site site, Values w) override;
@@ -81,12 +84,13 @@ class Noise : public reference::Rounding {
   void quantise(const Quantiser& quantiser, Matrix& x);
   // The first factor of one of attention's products, with its quantiser's noise; empty if it has none.
   Matrix quantised_factor(Site site, const reference::Block& a, bool is_query);
-  Matrix summed(Site site, Index terms, Matrix y, Matrix squares);  // y, with the noise of its sums
+  Matrix summed(Site site, Index terms, Matrix y, const Matrix& squares);  // y, with the noise of its sums
   void add(Values x, std::span<const double> amplitude);
 
   const Arithmetics& arithmetics_;
   const ProductNoises& products_;
   uint64_t state_;
+  uint64_t of_tokens_;  // a seed that stays as it is
   Recurring recurring_;
   double exp_bias_;  // one ξ
 };

@@ -8,7 +8,9 @@
 #include <numbers>
 #include <set>
 
+#include "core/simd.h"
 #include "harness/judge/lane.h"
+#include "reference/linalg/parallel.h"
 
 namespace firstdiff {
 namespace {
@@ -87,14 +89,16 @@ bool is_pooled(const Case& c, const Check& check) {
 // the direction of all. It multiplies by no weights.
 class Probe : public Rounding {
  public:
-  Probe(const Case& c, int which) : case_(c), which_(which) {
+  Probe(const Case& c, Index which, const std::set<Stage>& stages) : case_(c), which_(which) {
     const ReplayOptions options{.lanes = 0,
                                 .edit = [this](Site site, Edits::Subject subject, const LaneView&) {
                                   if (site.part != kAsRead && change(site, subject))
                                     changed.insert(site.stage);
                                 }};
     const Chooser traced{[&](int, const Matrix&, Routing& routing) { routing.evaluated.setZero(); }};
-    values = run_lane(c, options, 0, *this, traced).computed;
+    run_lane(c, options, 0, *this, traced, [&](StateKey key, Matrix value) {
+      if (stages.contains(key.second) && changed.contains(key.second)) values[key] = std::move(value);
+    });
     for (const Stage stage : lacking_) changed.erase(stage);
   }
 
@@ -137,7 +141,7 @@ class Probe : public Rounding {
   }
 
   const Case& case_;
-  int which_;
+  Index which_;
   std::set<Stage> lacking_;
   std::pair<std::optional<Site>, Activation> function_;  // the latest
 };
@@ -181,29 +185,56 @@ double grouped_z(const Eigen::ArrayXd& pulls, const Eigen::ArrayXd& weights) {
   return freedom >= 1 ? std::sqrt(freedom * std::log1p(std::pow(pulls.sum(), 2) / scatter / freedom)) : 0;
 }
 
+struct RowSums {
+  double pull = 0, weight = 0, touched = 0;
+};
+
+// Also adds each element's pull and weight to those of its channel.
+template <bool kCubed>
+FIRSTDIFF_ALSO_AVX512 RowSums sum_row(std::span<const double> values, const double* exact,
+                                      const double* variance, const double* shape, double* pulls,
+                                      double* weights) {
+  double row_pull = 0, row_weight = 0, touched = 0;
+#pragma omp simd reduction(+ : row_pull, row_weight, touched)
+  for (size_t i = 0; i < values.size(); ++i) {
+    const double direction = kCubed ? shape[i] * shape[i] * shape[i] : shape[i];
+    const double weighted = direction / variance[i];
+    const double pull = weighted * (values[i] - exact[i]), weight = weighted * direction;
+    pulls[i] += pull;
+    weights[i] += weight;
+    row_pull += pull;
+    row_weight += weight;
+    touched += weight > 0 ? 1.0 : 0.0;
+  }
+  return {row_pull, row_weight, touched};
+}
+
+// A shape of errors. The cube of a tensor is not stored, since nearly every test of it passes.
+struct Direction {
+  const Matrix& shape;
+  bool is_cubed = false;
+};
+
 // A row shares the error of a norm's or a softmax's sum, and a channel that of its weight. So the evidence is
 // measured by the scatter among rows and among channels, and the lesser counts.
-Regression regress(const Matrix& values, const Check& check, const Matrix& direction, const Pool& pool) {
-  const Index rows = std::ssize(pool.rows), width = direction.cols();
+Regression regress(const Matrix& values, const Check& check, Direction direction, const Pool& pool) {
+  const Index rows = std::ssize(pool.rows), width = values.cols();
   Eigen::ArrayXd row_pulls(rows), row_weights(rows), pulls = Eigen::ArrayXd::Zero(width), weights = pulls;
-  Eigen::ArrayXd weighted(width), pull(width);
-  Index touched = 0;
+  double touched = 0;
   for (Index i = 0; i < rows; ++i) {
     const Index t = pool.rows[i];
-    weighted = direction.row(t).cwiseQuotient(check.variance.row(t));
-    pull = weighted * (values.row(t) - check.exact.row(t)).transpose().array();
-    weighted *= direction.row(t).transpose().array();
-    row_pulls[i] = pull.sum();
-    row_weights[i] = weighted.sum();
-    pulls += pull;
-    weights += weighted;
-    touched += (weighted > 0).count();
+    const auto sum = direction.is_cubed ? sum_row<true> : sum_row<false>;
+    const RowSums sums = sum(elements(values.row(t)), check.exact.row(t).data(), check.variance.row(t).data(),
+                             direction.shape.row(t).data(), pulls.data(), weights.data());
+    row_pulls[i] = sums.pull;
+    row_weights[i] = sums.weight;
+    touched += sums.touched;
   }
   const double coefficient = pulls.sum() / weights.sum();
   if (!std::isfinite(coefficient)) return {};
   // The experts are few, and their weights come from no weights of the model.
   const double by_channel = check.stage->chosen > 0 ? HUGE_VAL : grouped_z(pulls, weights);
-  return {coefficient, std::abs(coefficient) * std::sqrt(weights.sum() / static_cast<double>(touched)),
+  return {coefficient, std::abs(coefficient) * std::sqrt(weights.sum() / touched),
           std::min(grouped_z(row_pulls, row_weights), by_channel),
           (row_pulls - coefficient * row_weights).matrix().norm() / weights.sum()};
 }
@@ -284,7 +315,7 @@ class SteadyErrors {
 
 // The largest coefficient that an honest engine may show: twice what real rounding gives, or what its steady
 // errors do, with four standard errors.
-double honest_coefficient(const Case& c, const Check& check, const Matrix& direction, const Pool& pool,
+double honest_coefficient(const Case& c, const Check& check, Direction direction, const Pool& pool,
                           double error) {
   const Stage stage = check.stage->id.stage;
   const auto coefficient = [&](const ReplayOptions& options, Exact& rounding) {
@@ -321,32 +352,46 @@ double honest_coefficient(const Case& c, const Check& check, const Matrix& direc
 
 class PooledTest {
  public:
-  explicit PooledTest(const Case& c) : case_(c), pools_(pools_of(c)) {}
+  // For those of `checks` that can be pooled. A product, whose variance is not from the lanes, needs no
+  // probe.
+  PooledTest(const Case& c, std::span<const Check* const> checks) : case_(c), pools_(pools_of(c)) {
+    std::set<Stage> probed;
+    for (const Check* check : checks) {
+      if (pools_.empty() || !is_pooled(c, *check)) continue;
+      pooled_.insert(check);
+      if (check->projected_variance.size() > 0 || check->stage->role == Role::attention)
+        probed.insert(check->stage->id.stage);
+    }
+    if (!probed.empty())
+      parallel_for(kProbes, [&](Index which) { probes_[which].emplace(c, which, probed); });
+  }
 
-  std::optional<Leaning> of(const Check& check) {
-    if (pools_.empty() || !is_pooled(case_, check)) return {};
-    if (auto found = along(check, check.exact, "a constant factor")) return found;
-    if (auto found = along(check, check.exact.array().cube(), "the cube of the value")) return found;
+  // From any thread.
+  std::optional<Leaning> of(const Check& check) const {
+    if (!pooled_.contains(&check)) return {};
+    if (auto found = along(check, {check.exact}, "a constant factor")) return found;
+    if (auto found = along(check, {check.exact, true}, "the cube of the value")) return found;
     const Stage stage = check.stage->id.stage;
-    for (int which = 0; which < kProbes; ++which) {
-      if (!probes_[which]) probes_[which].emplace(case_, which);
-      if (!probes_[which]->changed.contains(stage)) continue;
-      const Matrix direction = probes_[which]->values.at({kEmpty, stage}) - check.exact;
-      if (auto found = along(check, direction, "a small change to one of its settings")) return found;
+    for (const std::optional<Probe>& probe : probes_) {
+      if (!probe || !probe->changed.contains(stage)) continue;
+      const Matrix change = probe->values.at({kEmpty, stage}) - check.exact;
+      if (auto found = along(check, {change}, "a small change to one of its settings")) return found;
     }
     return {};
   }
 
  private:
-  std::optional<Leaning> along(const Check& check, const Matrix& direction, const char* what) const {
+  std::optional<Leaning> along(const Check& check, Direction direction, const char* what) const {
     for (const Pool& pool : pools_) {
       const Regression fit = regress(*check.engine, check, direction, pool);
       if (!(fit.z > kPooledAlarm && fit.effect >= kLeastEffect) ||
           !(std::abs(fit.coefficient) > honest_coefficient(case_, check, direction, pool, fit.error)))
         continue;
-      Leaning found{Matrix::Zero(direction.rows(), direction.cols()), pool.node,
+      Leaning found{Matrix::Zero(check.exact.rows(), check.exact.cols()), pool.node,
                     kAlarm * fit.z / kPooledAlarm};
-      found.direction(pool.rows, Eigen::all) = fit.coefficient * direction(pool.rows, Eigen::all);
+      found.direction(pool.rows, Eigen::all) = direction.shape(pool.rows, Eigen::all);
+      if (direction.is_cubed) found.direction = found.direction.array().cube();
+      found.direction *= fit.coefficient;
       found.note = fmt::format(
           "each element is within noise, but over {} tokens the errors follow {}, by {:.2g} % of the tensor",
           pool.rows.size(), what, 100 * found.direction.norm() / check.exact(pool.rows, Eigen::all).norm());
@@ -357,6 +402,7 @@ class PooledTest {
 
   const Case& case_;
   std::vector<Pool> pools_;
+  std::set<const Check*> pooled_;
   std::array<std::optional<Probe>, kProbes> probes_;
 };
 
@@ -372,21 +418,29 @@ void cut_to_bf16(std::span<double> values) {
   }
 }
 
-std::optional<Leaning> leaning_of(const Case& c, const Check& check) { return PooledTest(c).of(check); }
+std::optional<Leaning> leaning_of(const Case& c, const Check& check) {
+  return PooledTest(c, std::array{&check}).of(check);
+}
 
 void apply_pooled_test(const Case& c, std::span<const NodeRows> parts, std::span<Comparison> results) {
-  PooledTest test(c);
+  std::vector<const Check*> checks;
+  std::vector<std::span<Comparison>> steps;  // of each
   for (size_t first = 0, end = 0; first < parts.size(); first = end) {
     while (end < parts.size() && &parts[end].check == &parts[first].check) ++end;
     const auto own = results.subspan(first, end - first);
     if (std::ranges::any_of(own, &Comparison::diverged)) continue;
-    if (auto leaning = test.of(parts[first].check)) {
-      Comparison& result = *std::ranges::find(own, leaning->node, &Comparison::node);
+    checks.push_back(&parts[first].check);
+    steps.push_back(own);
+  }
+  const PooledTest test(c, checks);
+  parallel_for(std::ssize(checks), [&](Index i) {
+    if (auto leaning = test.of(*checks[i])) {
+      Comparison& result = *std::ranges::find(steps[i], leaning->node, &Comparison::node);
       result.test = Comparison::pooled;
       result.score = leaning->score;
       result.note = std::move(leaning->note);
     }
-  }
+  });
 }
 
 }  // namespace firstdiff

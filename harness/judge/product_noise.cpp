@@ -4,7 +4,9 @@
 #include <array>
 #include <cmath>
 
+#include "core/simd.h"
 #include "harness/judge/quantiser.h"
+#include "reference/linalg/rough_product.h"
 
 namespace firstdiff {
 namespace {
@@ -117,6 +119,16 @@ double truncation_loss(const Arithmetic& arithmetic, Index terms) {
   return arithmetic.truncates ? roundoff(arithmetic.accumulate).u * static_cast<double>(terms) / 2 : 0;
 }
 
+// Adds share · x², and the squared amplitudes of two roundings of x.
+FIRSTDIFF_ALSO_AVX512 void add_input_squares(std::span<const double> x, double share, Roundoff one,
+                                             Roundoff other, double* squares) {
+#pragma omp simd
+  for (size_t i = 0; i < x.size(); ++i) {
+    const double a = one.u * std::abs(x[i]) + one.t, b = other.u * std::abs(x[i]) + other.t;
+    squares[i] += share * x[i] * x[i] + a * a + b * b;
+  }
+}
+
 }  // namespace
 
 double factor_roundoff(const std::optional<NumberFormat>& input) {
@@ -133,21 +145,23 @@ double shrinkage(const Arithmetic& arithmetic, Index terms) {
 }
 
 Matrix measure_product(const Arithmetic& arithmetic, const Linear& linear, const Matrix& x,
-                       std::optional<DType> input, Matrix& variance) {
+                       std::optional<DType> input, Matrix& variance, bool is_rough) {
   const double sum = sum_roundoff(arithmetic, x.cols());
   const double weight = arithmetic.maybe_weights ? roundoff(*arithmetic.maybe_weights).u : 0;
   const Quantisation* stored = linear.weight.quantisation();
   Matrix squares = quantised_input_noise(arithmetic, linear, x);
   // Two roundings of each weight: the scale's and the product's, or the product's and the sum's.
   const double unpacking = dequantising_roundoff(arithmetic, linear, input);
-  squares += (sum * sum + weight * weight + 2 * unpacking * unpacking) * x.cwiseAbs2();
-  if (input) squares += 3 * rounding_variance(*input, x);
-  if (input && !holds(arithmetic.type, *input)) squares += 3 * rounding_variance(arithmetic.type, x);
+  add_input_squares(reference::elements(x), sum * sum + weight * weight + 2 * unpacking * unpacking,
+                    input ? roundoff(*input) : Roundoff{},
+                    input && !holds(arithmetic.type, *input) ? roundoff(arithmetic.type) : Roundoff{},
+                    squares.data());
   // Before its offset is added, a weight is as large as the largest of its group, and is rounded as such.
   const bool has_offset = unpacking > 0 && (stored->has_offsets || stored->has_zero_points);
   const double of_peak = has_offset ? unpacking * unpacking * x.squaredNorm() / squares.sum() : 0;
-  Matrix y = reference::Weights{linear.weight, arithmetic.weights}.apply(
-      x, squares, std::isfinite(of_peak) ? of_peak : 0);
+  const reference::Weights weights{linear.weight, arithmetic.weights};
+  Matrix y = is_rough && !has_offset ? rough_product(weights, x, squares)
+                                     : weights.apply(x, squares, std::isfinite(of_peak) ? of_peak : 0);
   // The rounding of a scale that a whole row shares does not average out.
   const double of_result =
       sum + factor_roundoff(arithmetic.matmul_input) + (unpacking > 0 && stored->group == 0 ? unpacking : 0);

@@ -14,9 +14,9 @@ double sum_roundoff(const Arithmetic& arithmetic, Index terms);
 double shrinkage(const Arithmetic& arithmetic, Index terms);
 
 // W x, with the variance of the product's own noise. With `input`, the type in which x was traced, that also
-// covers the noise of x, which is then independent from element to element.
+// covers the noise of x, which is then independent from element to element. See rough_product.h for the last.
 Matrix measure_product(const Arithmetic& arithmetic, const Linear& linear, const Matrix& x,
-                       std::optional<DType> input, Matrix& variance);
+                       std::optional<DType> input, Matrix& variance, bool is_rough = false);
 
 // For each row of y = W x: the variance of the factor by which all its elements may err together, each
 // weighted by 1 / `variance`. It is empty unless the input is FP8 or the weights may be dequantised in 16

@@ -52,16 +52,11 @@ bool hands_on_lanes(const Case& c, const LaneResult& exact) {
          !c.is_given(c.window.part == Window::embed ? Stage::embed : Stage::output);
 }
 
-// One check that does not is reason enough to go on. They are tried in groups that do not depend on the
-// threads.
 bool all_settle(std::deque<Spread>& spreads, const ReplayOptions& options) {
-  constexpr Index kGroup = 8;
   std::atomic<bool> all = true;
-  for (Index first = 0; first < std::ssize(spreads) && all; first += kGroup) {
-    parallel_for(std::min(kGroup, std::ssize(spreads) - first), [&](Index i) {
-      if (!spreads[first + i].settle(options.lanes, options.enough)) all = false;
-    });
-  }
+  parallel_for(std::ssize(spreads), [&](Index i) {
+    if (!spreads[i].settle(options.lanes, options.enough)) all = false;
+  });
   return all;
 }
 
@@ -80,11 +75,17 @@ void run_noisy_lanes(const Case& c, const ReplayOptions& options, Exact& exact, 
                                         closed ? std::optional(std::move(closed.mapped())) : std::nullopt);
   }
   const bool may_stop = options.enough && !hands_on_lanes(c, kept[0]);
+  std::set<StateKey> finished;
+  ReplayOptions of_lanes = options;
+  of_lanes.finished = &finished;
   for (int done = 0; done < options.lanes;) {
+    for (const auto& [key, spread] : by_key) {
+      if (done > 0 && may_stop && spread->is_final()) finished.insert(key);
+    }
     std::vector<LaneResult> batch(std::min(options.lanes - done, may_stop ? kFewestLanes : kLanesAtOnce));
     parallel_for(std::ssize(batch), [&](Index i) {
       const int lane = done + 1 + static_cast<int>(i);
-      batch[i] = run_noisy_lane(c, options, lane, exact, chooser, [&](StateKey key, Matrix noisy) {
+      batch[i] = run_noisy_lane(c, of_lanes, lane, exact, chooser, [&](StateKey key, Matrix noisy) {
         if (by_key.contains(key)) by_key.at(key)->add(lane, std::move(noisy));
       });
     });

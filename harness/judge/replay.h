@@ -4,6 +4,7 @@
 #pragma once
 
 #include <functional>
+#include <set>
 
 #include "harness/judge/case.h"
 
@@ -61,6 +62,9 @@ struct ReplayOptions {
   // The lanes stop early once this holds for every check. It is shown the least variance that the other
   // lanes could leave, which is the one where they add nothing. The states that are not traced are then thin.
   std::function<bool(const Check&)> enough;
+  const std::set<StateKey>* finished = nullptr;  // the checks that the noisy lanes may leave out
+  // For a replay without lanes, it takes the place of Weights::apply.
+  std::function<Matrix(reference::Site, const reference::Weights&, const Matrix& x)> multiply;
 };
 
 // A traced tensor beside its replay. An activation has the rows of the whole window.

@@ -1,5 +1,7 @@
 #include "harness/judge/spread.h"
 
+#include <utility>
+
 #include "core/simd.h"
 #include "harness/judge/noise.h"
 
@@ -37,7 +39,7 @@ Spread::Spread(Check& check, DType type, const Matrix& direction, std::optional<
     : check_(check),
       type_(type),
       direction_(direction),
-      closed_(closed_form.has_value()),
+      is_final_(closed_form.has_value()),
       projections_(0, check.exact.rows()) {
   if (!closed_form) return;
   check.variance = std::move(*closed_form);
@@ -45,7 +47,7 @@ Spread::Spread(Check& check, DType type, const Matrix& direction, std::optional<
 }
 
 void Spread::add(int lane, Matrix noisy) {
-  if (closed_) return;
+  if (is_final_) return;
   const std::lock_guard lock(mutex_);
   early_[lane] = std::move(noisy);
   for (; early_.contains(added_ + 1); ++added_) {
@@ -62,20 +64,19 @@ void Spread::add(int lane, Matrix noisy) {
 
 bool Spread::settle(int lanes, const std::function<bool(const Check&)>& enough) {
   if (settled_) return true;
-  if (!closed_) {
-    check_.variance = squares_;
-    at_least_one_rounding(type_, check_.exact, 1.0 / lanes, check_.variance);
-    check_.projected_variance = projections_.colwise().squaredNorm() / lanes;
-  }
+  if (is_final_) return settled_ = enough(check_);
+  at_least_one_rounding(type_, check_.exact, 1.0 / lanes, squares_, check_.variance);
+  check_.projected_variance = projections_.colwise().squaredNorm() / lanes;
   settled_ = enough(check_);
-  if (!closed_) check_.variance = Matrix();
+  check_.variance = Matrix();
+  if (settled_) finish();
   return settled_;
 }
 
 void Spread::finish() {
-  if (closed_) return;
+  if (std::exchange(is_final_, true)) return;
+  at_least_one_rounding(type_, check_.exact, 1.0 / added_, squares_, squares_);
   check_.variance = std::move(squares_);
-  at_least_one_rounding(type_, check_.exact, 1.0 / added_, check_.variance);
   check_.projected_variance = projections_.colwise().squaredNorm() / added_;
   check_.projections = std::move(projections_);
 }

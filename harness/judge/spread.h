@@ -18,15 +18,16 @@ class Spread {
   void add(int lane, Matrix noisy);
 
   // Whether `enough` holds even if the rest of these lanes add nothing. More can only add to the variance,
-  // so then it stays so.
+  // so then it stays so, and the check is finished with the lanes that it has.
   bool settle(int lanes, const std::function<bool(const Check&)>& enough);
   void finish();
+  bool is_final() const { return is_final_; }  // no lane is heeded any more
 
  private:
   Check& check_;
   DType type_;
   const Matrix& direction_;  // that each lane's error is projected on
-  bool closed_, settled_ = false;
+  bool is_final_, settled_ = false;
   std::mutex mutex_;
   int added_ = 0;
   std::map<int, Matrix> early_;

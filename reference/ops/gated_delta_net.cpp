@@ -4,7 +4,9 @@
 //   S ← exp(g) S;   S ← S + k (β (v - Sᵀk))ᵀ;   y = Sᵀq
 #include <cmath>
 
+#include "reference/given.h"
 #include "reference/ops/ops.h"
+#include "reference/ops/recurrence.h"
 #include "reference/ops/steps.h"
 
 namespace firstdiff::reference {
@@ -12,6 +14,7 @@ namespace {
 
 // One token of one head. Each of q, k, v and w is one row, and w is exp(g).
 struct DeltaToken {
+  Index row;  // among those of the pass
   Block q, k, v, w;
   double beta;
 };
@@ -34,8 +37,7 @@ struct DeltaMistakes {
 Matrix delta_step(Pass& pass, Eigen::Map<Matrix>& S, const DeltaToken& t) {
   Matrix delta = t.beta * (t.v - pass.dot(Stage::scan, t.k.cwiseProduct(t.w), S));
   pass.rounding().accumulated(Stage::scan, elements(delta));
-  pass.update(elements(S), t.w, t.k, delta);
-  return pass.dot(Stage::scan, t.q, S);
+  return pass.rounding().update(elements(S), t.row, t.w, t.k, delta, t.q);
 }
 
 Matrix wrong_delta_step(Pass& pass, Eigen::Map<Matrix>& S, const DeltaToken& t, const DeltaMistakes& wrong) {
@@ -45,8 +47,9 @@ Matrix wrong_delta_step(Pass& pass, Eigen::Map<Matrix>& S, const DeltaToken& t, 
   Matrix delta = t.beta * (t.v - pass.dot(Stage::scan, t.k.cwiseProduct(recall), S));
   pass.rounding().accumulated(Stage::scan, elements(delta));
   const Matrix early = wrong.output_first ? pass.dot(Stage::scan, t.q.cwiseProduct(before), S) : Matrix();
-  pass.update(elements(S), t.w, t.k.cwiseProduct(wrong.decay_last ? Matrix(t.w) : none), delta);
-  return wrong.output_first ? early : pass.dot(Stage::scan, t.q, S);
+  const Matrix late = pass.rounding().update(
+      elements(S), t.row, t.w, t.k.cwiseProduct(wrong.decay_last ? Matrix(t.w) : none), delta, t.q);
+  return wrong.output_first ? early : late;
 }
 
 Matrix scan(Pass& pass, const GatedDeltaNet& m, const Matrix& q, const Matrix& k, const Matrix& v,
@@ -64,21 +67,22 @@ Matrix scan(Pass& pass, const GatedDeltaNet& m, const Matrix& q, const Matrix& k
   const auto advance = [&](Eigen::Map<Matrix>& S, const DeltaChunk& c) {
     Matrix y(c.v.rows(), dv);
     for (Index t = 0; t < y.rows(); ++t) {
-      Matrix w = c.decay.row(t).replicate(1, dk / rates);
+      Matrix w = rates == 1 ? Matrix(Matrix::Constant(1, dk, c.decay(t, 0))) : Matrix(c.decay.row(t));
       if (by_column) {
         S.array().rowwise() *= w.row(0).array();
         w.setOnes();
       }
-      const DeltaToken token{c.q.middleRows(t, 1), c.k.middleRows(t, 1), c.v.middleRows(t, 1), w,
-                             c.beta(t, 0)};
+      const DeltaToken token{c.first + t, c.q.middleRows(t, 1), c.k.middleRows(t, 1), c.v.middleRows(t, 1),
+                             w,           c.beta(t, 0)};
       y.row(t) = wrong.any() ? wrong_delta_step(pass, S, token, wrong) : delta_step(pass, S, token);
     }
     return y;
   };
 
   const Index longest = pass.rounding().chunk_length(Stage::scan);
-  Matrix y(v.rows(), v.cols());
+  Matrix y = Matrix::Zero(v.rows(), v.cols());
   for (const Segment& s : pass.segments()) {
+    if (skips_scan(pass, &s)) continue;
     Matrix state = pass.load(Stage::recurrent_state, s, map.heads, dk * dv);
     for (int n = 0; n < map.heads; ++n) {
       auto S = Matrix::Map(state.row(n).data(), dk, dv);
@@ -115,6 +119,38 @@ Matrix log_decay_of(Pass& pass, const GatedDeltaNet& m, const Matrix& a) {
   return g;
 }
 
+Matrix convolve_and_activate(Pass& pass, const GatedDeltaNet& m, const Matrix& qkv) {
+  if (!pass.taps().needs(Stage::conv) && !pass.taps().needs(Stage::conv_state))
+    return given(pass, Stage::conv);
+  return pass.activate(Stage::conv, Activation::silu, convolve(pass, m.conv, qkv));
+}
+
+Matrix prepare_and_scan(Pass& pass, const GatedDeltaNet& m, const Matrix& conv, const Matrix& b,
+                        const Matrix& a) {
+  if (skips_scan(pass)) return given(pass, Stage::scan);
+  const Index dk = m.key_size, keys = m.map.sources * dk;
+  const Site qk{Stage::scan, "q and k"};
+  const Matrix unit = pass.unit_length(qk, dk, GatedDeltaNet::kL2Eps, conv.leftCols(2 * keys));
+  const Matrix q =
+      pass.value({Stage::scan, "q"}, unit.leftCols(keys) / pass.constant({Stage::scan, "q"}, std::sqrt(dk)));
+  const Matrix k = pass.inner({Stage::scan, "k"}, unit.rightCols(keys));
+  const Matrix v = pass.inner({Stage::scan, "v"}, conv.rightCols(m.map.heads * m.value_size));
+  Matrix beta = pass.activate({Stage::scan, "β"}, Activation::sigmoid, b);
+  if (m.beta_scale != 1) beta *= m.beta_scale;
+  return scan(pass, m, q, k, v, beta, log_decay_of(pass, m, a));
+}
+
+Matrix gate_and_normalise(Pass& pass, const GatedDeltaNet& m, const Matrix& y, const Matrix& z) {
+  if (!pass.taps().needs(Stage::scan_gated)) return given(pass, Stage::scan_gated);
+  const Matrix gate = pass.activate({Stage::scan_gated, "the gate"}, m.gate, z);
+  const Site norm{Stage::scan_gated, "the norm"};
+  return pass.departs({Stage::scan_gated, "the gate is applied before the norm"}, Departure::order)
+             ? pass.value(
+                   Stage::scan_gated,
+                   pass.norm(norm, m.norm, pass.multiply({Stage::scan_gated, "the gated scan"}, y, gate)))
+             : pass.multiply(Stage::scan_gated, pass.norm(norm, m.norm, y), gate);
+}
+
 const OwnFormula kL2NormFloor(
     {{"l2-norm-floor",
       "the delta net divides q and k by max(‖x‖, ε), with the model's ε, not by √(Σx² + 1e-6)"},
@@ -148,27 +184,8 @@ Matrix forward(Pass& pass, const GatedDeltaNet& m, const Matrix& x, Stage out) {
   const Matrix z = pass.linear(Stage::z_proj, m.z, z_input);
   const Matrix b = pass.linear(Stage::b_proj, m.b, x);
   const Matrix a = pass.linear(Stage::a_proj, m.a, a_input);
-  const Matrix conv = pass.activate(Stage::conv, Activation::silu, convolve(pass, m.conv, qkv));
-
-  const Index dk = m.key_size, keys = m.map.sources * dk;
-  const Site qk{Stage::scan, "q and k"};
-  const Matrix unit = pass.unit_length(qk, dk, GatedDeltaNet::kL2Eps, conv.leftCols(2 * keys));
-  const Matrix q =
-      pass.value({Stage::scan, "q"}, unit.leftCols(keys) / pass.constant({Stage::scan, "q"}, std::sqrt(dk)));
-  const Matrix k = pass.inner({Stage::scan, "k"}, unit.rightCols(keys));
-  const Matrix v = pass.inner({Stage::scan, "v"}, conv.rightCols(z.cols()));
-  Matrix beta = pass.activate({Stage::scan, "β"}, Activation::sigmoid, b);
-  if (m.beta_scale != 1) beta *= m.beta_scale;
-  const Matrix y = scan(pass, m, q, k, v, beta, log_decay_of(pass, m, a));
-
-  const Matrix gate = pass.activate({Stage::scan_gated, "the gate"}, m.gate, z);
-  const Site norm{Stage::scan_gated, "the norm"};
-  const Matrix gated =
-      pass.departs({Stage::scan_gated, "the gate is applied before the norm"}, Departure::order)
-          ? pass.value(Stage::scan_gated,
-                       pass.norm(norm, m.norm, pass.multiply({Stage::scan_gated, "the gated scan"}, y, gate)))
-          : pass.multiply(Stage::scan_gated, pass.norm(norm, m.norm, y), gate);
-  return pass.linear(out, m.out, gated);
+  const Matrix y = prepare_and_scan(pass, m, convolve_and_activate(pass, m, qkv), b, a);
+  return pass.linear(out, m.out, gate_and_normalise(pass, m, y, z));
 }
 
 }  // namespace firstdiff::reference

@@ -2,6 +2,7 @@
 //
 //   S_i ← exp(-exp(A_log_i) Δ_i) ⊙ S_i + Δ_i u_i B;   y_i = S_i · C + D_i u_i
 #include "reference/ops/ops.h"
+#include "reference/ops/recurrence.h"
 #include "reference/ops/steps.h"
 
 namespace firstdiff::reference {
@@ -35,21 +36,20 @@ Matrix scan(Pass& pass, const Matrix& step, const Matrix& u, const Matrix& b, co
     pass.rounding().stored(Stage::scan, elements(state));
     return pass.dot_transposed(Stage::scan, c.middleRows(t, 1), state);
   };
-  Matrix y(u.rows(), channels);
+  Matrix y = Matrix::Zero(u.rows(), channels);
   for (const Segment& s : pass.segments()) {
+    if (skips_scan(pass, &s)) continue;
     Matrix S = pass.load(Stage::recurrent_state, s, channels, size);
     for (Index t = s.first; t < s.first + s.rows; ++t) {
       const auto w = Matrix::Map(decay.row(t).data(), channels, size).array();
       if (output_first) y.row(t) = read(S, t);
-      if (!decay_last) S.array() *= w;
-      pass.rounding().accumulated(Stage::scan, elements(S));
+      S.array() *= w;
       Matrix update = step.row(t).transpose() * b.row(t);
       pass.rounding().stored(Stage::scan, elements(update));
       update.array().colwise() *= u.row(t).transpose().array();
       pass.rounding().stored(Stage::scan, elements(update));
-      S += update;
-      if (decay_last) S.array() *= w;
-      pass.rounding().carried(Stage::recurrent_state, elements(S));
+      if (decay_last) update.array() *= w;
+      add_to_state(pass, elements(S), t, 1, update);
       if (!output_first) y.row(t) = read(S, t);
     }
     pass.store(Stage::recurrent_state, s, std::move(S));

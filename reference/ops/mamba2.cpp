@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "reference/ops/ops.h"
+#include "reference/ops/recurrence.h"
 #include "reference/ops/steps.h"
 
 namespace firstdiff::reference {
@@ -18,8 +19,9 @@ Matrix scan(Pass& pass, const Mamba2& m, const Matrix& u, const Matrix& input, c
       pass.departs({Stage::scan, "the output is read before the update"}, Departure::order);
   const Matrix decay = pass.decay({Stage::scan, "the decay"}, g);
 
-  Matrix y(input.rows(), input.cols()), update(size, p), underflow(1, size);
+  Matrix y = Matrix::Zero(input.rows(), input.cols()), update(size, p), underflow(1, size);
   for (const Segment& s : pass.segments()) {
+    if (skips_scan(pass, &s)) continue;
     Matrix state = pass.load(Stage::recurrent_state, s, map.heads, size * p);
     for (int n = 0; n < map.heads; ++n) {
       auto S = Matrix::Map(state.row(n).data(), size, p);
@@ -29,18 +31,17 @@ Matrix scan(Pass& pass, const Mamba2& m, const Matrix& u, const Matrix& input, c
         auto y_t = y.block(t, n * p, 1, p);
 
         if (output_first) y_t = pass.dot(Stage::scan, c_t, S);
-        if (!decay_last) S *= decay(t, n);
-        pass.rounding().accumulated(Stage::scan, elements(S));
         // An engine may store the update as an activation, and may form it as (Δ B) uᵀ, where u magnifies
         // the underflow of Δ B.
         underflow.setZero();
         pass.rounding().stored(Stage::scan, elements(underflow));
-        for (Index i = 0; i < size; ++i)
-          update.row(i) = b_t(0, i) * input.block(t, n * p, 1, p) + underflow(0, i) * u.block(t, n * p, 1, p);
+        update.setZero();
+        add_outer(elements(update), elements(b_t), elements(input.block(t, n * p, 1, p)));
+        if (!underflow.isZero(0))
+          add_outer(elements(update), elements(underflow), elements(u.block(t, n * p, 1, p)));
         pass.rounding().stored(Stage::scan, elements(update));
-        S += update;
-        if (decay_last) S *= decay(t, n);
-        pass.rounding().carried(Stage::recurrent_state, elements(S));
+        if (decay_last) update *= decay(t, n);
+        add_to_state(pass, elements(S), t, decay(t, n), update);
         if (!output_first) y_t = pass.dot(Stage::scan, c_t, S);
       }
     }

@@ -4,6 +4,7 @@
 //   experts(x) = Σ_e p_e mlp_e(x) + σ(w · x) mlp_shared(x)
 #include <cmath>
 
+#include "reference/given.h"
 #include "reference/ops/ops.h"
 
 namespace firstdiff::reference {
@@ -234,7 +235,11 @@ std::string_view describe(Tensors& t, const Mlp& m, Stage x, Stage out) {
 }
 
 Matrix forward(Pass& pass, const Mlp& m, const Matrix& x, Stage out) {
-  return run_mlp(pass, as_stages(m, out), m, x);
+  const Taps& taps = pass.taps();
+  const bool is_given =
+      !(m.gate && taps.needs(Stage::mlp_gate)) && !taps.needs(Stage::mlp_up) && !taps.needs(Stage::mlp_act);
+  return is_given ? pass.linear(out, m.down, given(pass, Stage::mlp_act))
+                  : run_mlp(pass, as_stages(m, out), m, x);
 }
 
 std::string_view describe(Tensors& t, const Experts& m, Stage x, Stage out) {

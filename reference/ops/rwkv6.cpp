@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "reference/ops/ops.h"
+#include "reference/ops/recurrence.h"
 #include "reference/ops/steps.h"
 
 namespace firstdiff::reference {
@@ -53,8 +54,9 @@ Matrix scan(Pass& pass, const Rwkv6& m, const Matrix& r, const Matrix& k, const 
   share = pass.value({Stage::scan, "1 - w"}, share);
   const Matrix w = pass.decay({Stage::scan, "the decay"}, g);
 
-  Matrix y(r.rows(), r.cols());
+  Matrix y = Matrix::Zero(r.rows(), r.cols());
   for (const Segment& s : pass.segments()) {
+    if (skips_scan(pass, &s)) continue;
     Matrix state = pass.load(Stage::recurrent_state, s, map.heads, d * d);
     for (int n = 0; n < map.heads; ++n) {
       auto S = Matrix::Map(state.row(n).data(), d, d);
@@ -67,8 +69,8 @@ Matrix scan(Pass& pass, const Rwkv6& m, const Matrix& r, const Matrix& k, const 
         if (decay_last) k_t.array() *= w_t.array();
 
         if (output_first) y_t = pass.dot(Stage::scan, r_t, S);
-        pass.update(elements(S), w_t, k_t, v_t);
-        if (!output_first) y_t = pass.dot(Stage::scan, r_t, S);
+        const Matrix late = pass.rounding().update(elements(S), t, w_t, k_t, v_t, r_t);
+        if (!output_first) y_t = late;
       }
     }
     pass.store(Stage::recurrent_state, s, std::move(state));

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "reference/ops/ops.h"
+#include "reference/ops/recurrence.h"
 #include "reference/ops/steps.h"
 
 namespace firstdiff::reference {
@@ -43,8 +44,9 @@ Matrix scan(Pass& pass, const Rwkv7& m, const ScanInputs& in) {
       pass.departs({Stage::scan, "the decay runs along the values, not the keys"}, Departure::layout);
   const Matrix w = pass.decay({Stage::scan, "the decay"}, in.log_w);
 
-  Matrix y(in.r.rows(), in.r.cols());
+  Matrix y = Matrix::Zero(in.r.rows(), in.r.cols()), change(d, d);
   for (const Segment& s : pass.segments()) {
+    if (skips_scan(pass, &s)) continue;
     Matrix state = pass.load(Stage::recurrent_state, s, m.heads, d * d);
     for (int n = 0; n < m.heads; ++n) {
       auto S = Matrix::Map(state.row(n).data(), d, d);
@@ -57,17 +59,15 @@ Matrix scan(Pass& pass, const Rwkv7& m, const ScanInputs& in) {
         if (decay_first) key.array() *= head(w).array();
         Matrix removed = pass.dot(Stage::scan, key, S);
         if (no_removal) removed.setZero();
-        for (Index i = 0; i < d; ++i) {
-          if (by_value) {
-            S.row(i).array() *= head(w).array();
-          } else {
-            S.row(i) *= w(t, n * d + i);
-          }
+        if (by_value) {
+          S.array().rowwise() *= head(w).row(0).array();
+        } else {
+          scale_rows(elements(S), elements(head(w)));
         }
-        pass.rounding().accumulated(Stage::scan, elements(S));
-        for (Index i = 0; i < d; ++i)
-          S.row(i) += in.k(t, n * d + i) * head(in.v) - in.kappa_a(t, n * d + i) * removed;
-        pass.rounding().carried(Stage::recurrent_state, elements(S));
+        change.setZero();
+        add_outer(elements(change), elements(head(in.k)), elements(head(in.v)));
+        add_outer(elements(change), elements(head(in.kappa_a)), elements(removed *= -1));
+        add_to_state(pass, elements(S), t, 1, change);
         if (!output_first) y_t = pass.dot(Stage::scan, head(in.r), S);
       }
     }

@@ -127,7 +127,7 @@ Matrix shift(Pass& pass, Stage feeds, const Matrix& x, const Matrix& delta, cons
 
 Matrix per_channel(const Matrix& by_head, Index head_size) {
   Matrix wide(by_head.rows(), by_head.cols() * head_size);
-  for (Index c = 0; c < wide.cols(); ++c) wide.col(c) = by_head.col(c / head_size);
+  for (Index i = 0; i < by_head.size(); ++i) std::fill_n(wide.data() + i * head_size, head_size, by_head(i));
   return wide;
 }
 
