@@ -164,7 +164,7 @@ Diagnosis find_cause(const Trial& trial, const Case& c, const Comparison& first,
   if (first.test == Comparison::bias) return cause_of_bias(trial, first);
 
   if (first.test == Comparison::pooled) {
-    const std::vector<Explanation> found = explain_leaning(c, first);
+    const std::vector<Explanation> found = explain_leaning(c, first, effort);
     Diagnosis diagnosis = found.empty() ? Diagnosis{.message = fmt::format("no hypothesis explains {}", name)}
                                         : diagnosis_of(found);
     diagnosis.message += "; " + first.note;

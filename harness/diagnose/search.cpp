@@ -32,17 +32,26 @@ constexpr Index kLeastExtent = 8;  // elements
 // Of one exact replay of a block, for one of its stages or for all.
 double work_of(const Case& c, std::optional<Stage> only) {
   constexpr double kDecodingRows = 8, kOtherSteps = 30;  // what a weight and an element cost beside a product
+  constexpr double kSoftmaxSteps = 100;                  // and a score
   const Schema& schema = c.evidence->schema;
   const auto rows = static_cast<double>(c.window.rows()), hidden = static_cast<double>(schema.hidden());
   const auto stages = c.window.part == Window::layer   ? schema.layer(c.window.index)
                       : c.window.part == Window::embed ? schema.embedding()
                                                        : schema.head();
+  const auto length = static_cast<double>(c.window.spans.back().length(c.evidence->history()));
   double work = 0;
   for (const StageInfo& stage : stages) {
     const auto width = static_cast<double>(stage.width());
+    if (stage.role == Role::attention) {  // two products, and a softmax for each head
+      double seen = length;
+      for (const TensorId input : stage.inputs) {
+        if (const Index reach = schema.at(input).reach; reach > 0 && c.window.is_long(c.evidence->history()))
+          seen = std::min(seen, static_cast<double>(reach) + rows);
+      }
+      work += rows * seen * (2 * width + kSoftmaxSteps * width / static_cast<double>(stage.head_width()));
+    }
     if (stage.kind == StageKind::cache) {
-      work += (rows + kOtherSteps) * std::max(width, hidden) *
-              c.evidence->history().length(c.window.spans[0].node);
+      work += kOtherSteps * width * length;
     } else if (stage.is_state()) {
       work += kDecodingRows * rows * width * stage.rows;
     } else {
@@ -53,6 +62,10 @@ double work_of(const Case& c, std::optional<Stage> only) {
   const bool routes = std::ranges::any_of(
       stages, [&](const StageInfo& s) { return s.chosen > 0 && !c.has_every_row(s.id.stage); });
   return std::max(work, kLeastWork) * (routes ? kRoutingReplays : 1);
+}
+
+double work_of(const Trial& trial) {
+  return work_of(trial.first_span(), trial.target().check.stage->id.stage);
 }
 
 // Where not all can be tried, the first of each site and cause go before the second of any: those that
@@ -150,18 +163,26 @@ std::string describe_extent(const NodeRows& part, const Flags& wrong, Index posi
   return fmt::format("{}", fmt::join(parts, "; "));
 }
 
+void keep_affordable(std::vector<Rival>& rivals, const Trial& trial, Effort effort) {
+  keep_affordable(rivals, (effort == Effort::full ? kFullWork : kBriefWork) / work_of(trial));
+}
+
+std::vector<Trial::Screened> Search::screen(std::span<const Rival> rivals) {
+  if (!preview_) preview_ = work_of(trial_) > kLeastWork ? Preview::of(trial_) : nullptr;
+  return *preview_ ? (*preview_)->screen(rivals) : trial_.screen(rivals);
+}
+
 std::vector<Explanation> Search::usual() {
-  usual_ = trial_.rivals(false).usual;
-  screened_ = trial_.screen(usual_);
+  usual_ = trial_.rivals(Survey::only_usual).usual;
+  screened_ = screen(usual_);
   return trial_.confirm(screened_);
 }
 
 bool Search::survey_further() {
-  const double work = work_of(trial_.first_span(), trial_.target().check.stage->id.stage);
-  const double replays = (effort_ == Effort::full ? kFullWork : kBriefWork) / work;
-  if (effort_ == Effort::usual || (effort_ == Effort::brief && replays < 100)) return false;
-  further_ = trial_.rivals(true).further;
-  keep_affordable(further_, replays);
+  if (effort_ == Effort::usual || (effort_ == Effort::brief && kBriefWork / work_of(trial_) < 100))
+    return false;
+  further_ = trial_.rivals(Survey::only_further).further;
+  keep_affordable(further_, trial_, effort_);
   return true;
 }
 
@@ -169,7 +190,7 @@ std::vector<Explanation> Search::better_than(const std::vector<Explanation>& fou
   const Explanation& best = *std::ranges::min_element(found, {}, &Explanation::misfit);
   const bool is_unproven = best.factor && best.factor->kind == Factor::unproven;
   if ((best.misfit < kBeyondDoubt && !is_unproven) || !survey_further()) return {};
-  std::vector<Trial::Screened> screened = trial_.screen(further_);
+  std::vector<Trial::Screened> screened = screen(further_);
   std::erase_if(screened, [&](const Trial::Screened& s) {
     return s.rival->loose || s.misfit > kBetterFit * best.misfit;
   });
@@ -178,7 +199,7 @@ std::vector<Explanation> Search::better_than(const std::vector<Explanation>& fou
 
 std::vector<Explanation> Search::further() {
   if (!survey_further()) return {};
-  const std::vector<Trial::Screened> screened = trial_.screen(further_);
+  const std::vector<Trial::Screened> screened = screen(further_);
   screened_.insert(screened_.end(), screened.begin(), screened.end());
   std::vector<Explanation> found = best_of(trial_.confirm(screened), 1);
   // A loose rival may copy what a plain one does to a part of the tensor.
@@ -205,8 +226,7 @@ std::vector<Explanation> Search::confined() const {
       return !r.loose && (!is_blank || r.cause == Cause::state_not_written);
     });
   }
-  keep_affordable(
-      rivals, (effort_ == Effort::full ? kFullWork : kBriefWork) / work_of(c, target.check.stage->id.stage));
+  keep_affordable(rivals, trial_, effort_);
   for (Rival& rival : rivals) rival.extent = shared;
   std::vector<Trial::Screened> screened = trial_.screen(rivals);
   // The usual rivals go first, as they do on the whole tensor.
@@ -255,7 +275,7 @@ std::vector<Explanation> Search::together() const {
         pairs.push_back(joined(*best[i].rival, other));
     }
   }
-  keep_affordable(pairs, kFullWork / 4 / work_of(trial_.first_span(), trial_.target().check.stage->id.stage));
+  keep_affordable(pairs, kFullWork / 4 / work_of(trial_));
   // The second must do its part: a poor fit is not mended by adding any other.
   const double most = std::min(kBeyondDoubt, best[0].misfit / 10);
   std::vector<Trial::Screened> screened = trial_.screen(pairs);

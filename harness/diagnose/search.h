@@ -3,7 +3,7 @@
 #pragma once
 
 #include "harness/diagnose/diagnose.h"
-#include "harness/diagnose/trial.h"
+#include "harness/diagnose/preview.h"
 
 namespace firstdiff {
 
@@ -22,6 +22,8 @@ class Search {
 
  private:
   bool survey_further();
+  std::vector<Trial::Screened> screen(
+      std::span<const Rival> rivals);  // on the first rows first, if that pays
   std::vector<Explanation> close_fits();
   std::vector<Explanation> confined() const;
   std::vector<Explanation> together() const;
@@ -31,9 +33,13 @@ class Search {
 
   const Trial& trial_;
   Effort effort_;
+  std::optional<std::unique_ptr<Preview>> preview_;
   std::vector<Rival> usual_, further_;
   std::vector<Trial::Screened> screened_;  // of both
 };
+
+// Leaves as many of the rivals as one round of this effort pays for.
+void keep_affordable(std::vector<Rival>& rivals, const Trial& trial, Effort effort);
 
 // "positions 3, 4; head 2; 16 of 64 channels". `position` is that of an activation's first row.
 std::string describe_extent(const NodeRows& part, const reference::Flags& wrong, Index position);

@@ -49,7 +49,8 @@ std::vector<Rival> Stretch::rivals(const NodeRows& target) const {
   for (const Case& block : blocks_) {
     const int layer = block.window.index;
     if (layer != kNoLayer && !kinds.insert(evidence_.schema.layer_names()[layer]).second) continue;
-    Survey found = survey(block, block, target, layer == kNoLayer ? Stage::embed : Stage::output, true);
+    Survey found =
+        survey(block, block, target, layer == kNoLayer ? Stage::embed : Stage::output, Survey::both);
     for (auto [from, to] : {std::pair(&found.usual, &usual), std::pair(&found.further, &further)}) {
       for (Rival& rival : *from) {
         // These hold something of one layer alone.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "harness/diagnose/search.h"
 #include "harness/judge/pooled.h"
 
 namespace firstdiff {
@@ -27,7 +28,7 @@ bool is_steady(const NodeRows& part, const Matrix& change, const Matrix& left) {
 
 }  // namespace
 
-std::vector<Explanation> explain_leaning(const Case& c, const Comparison& first) {
+std::vector<Explanation> explain_leaning(const Case& c, const Comparison& first, Effort effort) {
   const Replay replayed = replay(c, {.only = first.id.stage});
   const auto leaning = leaning_of(c, replayed.checks.at(0));
   if (!leaning) return {};
@@ -42,7 +43,8 @@ std::vector<Explanation> explain_leaning(const Case& c, const Comparison& first)
   const Matrix direction = leaning->direction.topRows(target.rows),
                weighted = direction.cwiseQuotient(target.variance());
 
-  Survey rivals = trial.rivals(true);
+  Survey rivals = trial.rivals(Survey::both);
+  keep_affordable(rivals.further, trial, effort);
   std::ranges::move(rivals.further, std::back_inserter(rivals.usual));
   std::vector<Trial::Screened> screened = trial.screen(rivals.usual);
   screened.resize(std::min(screened.size(), kMostCompared));

@@ -130,7 +130,9 @@ std::vector<Rival> further_rivals(const Case& whole, const NodeRows& target, std
 
 }  // namespace
 
-Survey survey(const Case& first_span, const Case& whole, const NodeRows& target, Stage stage, bool further) {
+Survey survey(const Case& first_span, const Case& whole, const NodeRows& target, Stage stage,
+              Survey::Part part) {
+  const bool further = part != Survey::only_usual;
   Rivals rivals(whole, target);
   const Schema& schema = whole.evidence->schema;
   const TensorId id{whole.window.index, stage};
@@ -156,7 +158,9 @@ Survey survey(const Case& first_span, const Case& whole, const NodeRows& target,
     if (auto* const* found = std::get_if<Rotation*>(&subject)) rotation = **found;
     if (further && (lineage.has(site, subject) || (is_lazy && reaches_target(site, subject))))
       log.add(site, subject);
-    if (!reaches_target(site, subject) || !seen.emplace(site, subject.index()).second) return;
+    if (part == Survey::only_further || !reaches_target(site, subject) ||
+        !seen.emplace(site, subject.index()).second)
+      return;
     std::visit(
         [&](const auto* operation) {
           if constexpr (requires { propose(rivals, site, *operation); }) propose(rivals, site, *operation);

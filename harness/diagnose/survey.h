@@ -6,11 +6,14 @@
 namespace firstdiff {
 
 struct Survey {
+  enum Part { only_usual, only_further, both };
+
   std::vector<Rival> usual, further;
 };
 
 // `stage` is the tensor that the operations lead to. It is the target's own, unless that lies in a later
-// block. The further rivals are made only if asked for.
-Survey survey(const Case& first_span, const Case& whole, const NodeRows& target, Stage stage, bool further);
+// block.
+Survey survey(const Case& first_span, const Case& whole, const NodeRows& target, Stage stage,
+              Survey::Part part);
 
 }  // namespace firstdiff

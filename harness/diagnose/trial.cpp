@@ -16,10 +16,11 @@ constexpr double kScreenShare =
 constexpr size_t kConfirmEach = 4;  // the best rivals of each cause get them,
 constexpr size_t kConfirmFitted =
     8;  // and more factors, since one fits anywhere along a chain of linear steps
-constexpr double kLeftShare = 0.25;     // an explanation leaves no more of the squared error than this,
-constexpr double kMaxMeanSquare = 2;    // and what it leaves looks like noise, where mean z² is 1 or less
-constexpr double kStrongShare = 0.02;   // a fit that leaves less than this is no accident
-constexpr size_t kScreenedAtOnce = 32;  // an interrupt is seen between batches
+constexpr double kLeftShare = 0.25;       // an explanation leaves no more of the squared error than this,
+constexpr double kMaxMeanSquare = 2;      // and what it leaves looks like noise, where mean z² is 1 or less
+constexpr double kSettledMeanSquare = 1;  // if it is this even without the lanes to come, those are skipped
+constexpr double kStrongShare = 0.02;     // a fit that leaves less than this is no accident
+constexpr size_t kScreenedAtOnce = 32;    // an interrupt is seen between batches
 constexpr int kFitSteps = 8;
 // A factor below this, or above its inverse, must be pinned down by the data. Otherwise the scaled value, or
 // all that is added to it, is simply missing.
@@ -133,7 +134,9 @@ std::vector<Matrix> Trial::elementwise_inputs() const {
 }
 
 Matrix Trial::predict(const Rival& rival, double factor, const NearTies& near_ties) const {
-  return under(first_, rival, factor, {.lanes = 0, .only = stage_, .near_ties = &near_ties},
+  ReplayOptions options{.lanes = 0, .only = stage_, .near_ties = &near_ties};
+  if (products_) options.multiply = std::bind_front(&KnownProducts::recall, &*products_);
+  return under(first_, rival, factor, std::move(options),
                [&](const Case& c, const Replay& replayed) { return Matrix(part_of(c, replayed).exact()); });
 }
 
@@ -244,33 +247,65 @@ Factor Trial::factor_by_row(const Screened& screened) const {
   const Eigen::VectorXd& of_rows = target_.check.factor_variance;
   const double shared = of_rows.size() > 0 ? factor * factor * of_rows.mean() : 0;
   std::vector<double> factors, weights;  // by row; a weight is one over the factor's variance in the lanes
-  under(rows, rival, factor, {.only = stage_, .directions = &slopes},
-        [&](const Case& c, const Replay& replayed) {
-          for (const NodeRows& part : split_by_node(c, replayed)) {
-            if (part.node != target_.node && !before.at({part.node, stage_}).diverged()) continue;
-            for (Index t = 0; t < part.rows; ++t) {
-              const auto slope = slopes.at({part.check.node, stage_}).row(part.first + t);
-              const double size = slope.squaredNorm(),
-                           variance = part.check.projected_variance[part.first + t];
-              if (!(size > 0 && variance > 0)) continue;
-              factors.push_back(factor + slope.dot(part.engine().row(t) - part.exact().row(t)) / size);
-              weights.push_back(1 / (variance / (size * size) + shared));
-            }
-          }
-        });
+  const auto add_rows = [&](const Check& check) {
+    for (const NodeRows& part : split_by_node(rows, check)) {
+      if (part.node != target_.node && !before.at({part.node, stage_}).diverged()) continue;
+      for (Index t = 0; t < part.rows; ++t) {
+        const auto slope = slopes.at({check.node, stage_}).row(part.first + t);
+        const double size = slope.squaredNorm(), variance = check.projected_variance[part.first + t];
+        if (!(size > 0 && variance > 0)) continue;
+        factors.push_back(factor + slope.dot(part.engine().row(t) - part.exact().row(t)) / size);
+        weights.push_back(1 / (variance / (size * size) + shared));
+      }
+    }
+  };
+  // For a constant, this is χ² with one degree of freedom fewer than the rows.
+  const auto scatter = [&] {
+    const auto f = Eigen::ArrayXd::Map(factors.data(), std::ssize(factors));
+    const auto w = Eigen::ArrayXd::Map(weights.data(), std::ssize(weights));
+    return (w * (f - (w * f).sum() / w.sum()).square()).sum();
+  };
+  const auto bound = [&] { return 2 * static_cast<double>(factors.size() - 1) + 20; };
+  ReplayOptions noisily{.only = stage_, .directions = &slopes};
+  // More lanes can only lessen the scatter.
+  if (rival.norm_group == 0 && !rival.extent && !target_.check.stage->is_state()) {
+    noisily.enough = [&](const Check& check) {
+      add_rows(check);
+      const bool is_constant = factors.size() < 2 || scatter() <= bound();
+      factors = weights = {};
+      return is_constant;
+    };
+  }
+  under(rows, rival, factor, std::move(noisily),
+        [&](const Case&, const Replay& replayed) { std::ranges::for_each(replayed.checks, add_rows); });
   if (factors.size() < 2) return {rival.norm_group > 0 ? Factor::unproven : Factor::constant, factor};
 
-  const auto f = Eigen::ArrayXd::Map(factors.data(), std::ssize(factors));
-  const auto w = Eigen::ArrayXd::Map(weights.data(), std::ssize(weights));
-  // For a constant, this is χ² with one degree of freedom fewer than the rows.
-  const auto freedom = static_cast<double>(f.size() - 1);
-  const double scatter = (w * (f - (w * f).sum() / w.sum()).square()).sum(), bound = 2 * freedom + 20;
-  Factor found{scatter > bound ? Factor::varies : Factor::constant, factor, f.minCoeff(), f.maxCoeff()};
+  const auto [least, most] = std::ranges::minmax(factors);
+  Factor found{scatter() > bound() ? Factor::varies : Factor::constant, factor, least, most};
+  const double weight = Eigen::ArrayXd::Map(weights.data(), std::ssize(weights)).mean();
+  const auto freedom = static_cast<double>(factors.size() - 1);
   // What a sum of n squares lacks varies from row to row by at least √(2/n) of itself.
   if (found.kind == Factor::constant && rival.norm_group > 0 &&
-      2 * std::pow(factor - 1, 2) / static_cast<double>(rival.norm_group) * w.mean() * freedom < bound)
+      2 * std::pow(factor - 1, 2) / static_cast<double>(rival.norm_group) * weight * freedom < bound())
     found.kind = Factor::unproven;
   return found;
+}
+
+// Unless `all` are wanted, the lanes stop once those pass that a rival's merit is counted on: the ones that
+// diverged, and the target's step.
+Trial::Scores Trial::scores_under(const Screened& screened, bool all) const {
+  const Scores& before = plain().scores;
+  ReplayOptions options;
+  if (!all) {
+    options.enough = [&](const Check& check) {
+      return std::ranges::all_of(split_by_node(whole_, check), [&](const NodeRows& part) {
+        const bool counts =
+            part.node == target_.node || before.at({part.node, check.stage->id.stage}).diverged();
+        return !counts || !compare_noise(whole_, part).diverged();
+      });
+    };
+  }
+  return under(whole_, *screened.rival, screened.factor, std::move(options), scores);
 }
 
 std::optional<Explanation> Trial::confirm(const Screened& screened) const {
@@ -285,9 +320,17 @@ std::optional<Explanation> Trial::confirm(const Screened& screened) const {
   if (rival.tell) found.message = rival.tell(screened.factor);
   if (rival.tell && found.message.empty()) return std::nullopt;
   double left_share = 1;
-  const bool explains = under(
-      first_, rival, screened.factor, {.lanes = 2 * kLanes, .only = stage_},
-      [&](const Case& c, const Replay& replayed) {
+  ReplayOptions noisily{.lanes = 2 * kLanes, .only = stage_};
+  if (!rival.extent) {
+    noisily.enough = [&](const Check& check) {
+      return std::ranges::all_of(split_by_node(first_, check), [&](const NodeRows& part) {
+        const Comparison result = compare_noise(first_, part);
+        return !result.diverged() && result.mean_square <= kSettledMeanSquare;
+      });
+    };
+  }
+  const bool explains =
+      under(first_, rival, screened.factor, std::move(noisily), [&](const Case& c, const Replay& replayed) {
         const NodeRows part = part_of(c, replayed);
         const Comparison result = compare_noise(c, part);
         found.mean_square = result.mean_square;
@@ -302,10 +345,10 @@ std::optional<Explanation> Trial::confirm(const Screened& screened) const {
   if (rival.is_argument && left_share > kStrongShare) return std::nullopt;
 
   if (!rival.extent) {
-    const Scores after = under(whole_, rival, screened.factor, {}, scores);
     // Pads differ from step to step, and must account for all that have the mistake.
-    if ((rival.fitted || rival.cause == Cause::padding) && !holds_later(after, left_share < kStrongShare))
-      return std::nullopt;
+    const bool must_hold = rival.fitted || rival.cause == Cause::padding, strong = left_share < kStrongShare;
+    const Scores after = scores_under(screened, must_hold && !strong);
+    if (must_hold && !holds_later(after, strong)) return std::nullopt;
     for (const auto& [key, was] : plain().scores) {
       const bool diverges = after.at(key).diverged();
       if (was.diverged() && !diverges) ++found.merit;
@@ -329,7 +372,7 @@ std::vector<Explanation> Trial::explanations_of_choice(bool further) const {
     return under(c, rival, 1, {.only = stage_}, all_pass);
   };
   std::vector<Explanation> found;
-  const Survey all = rivals(further);
+  const Survey all = rivals(further ? Survey::only_further : Survey::only_usual);
   for (const Rival& rival : further ? all.further : all.usual) {
     poll_interrupt();
     const bool chooses = rival.site && (rival.site->stage == stage_ || rival.site->stage == scores_stage);
@@ -340,16 +383,29 @@ std::vector<Explanation> Trial::explanations_of_choice(bool further) const {
 }
 
 std::vector<Trial::Screened> Trial::screen(std::span<const Rival> rivals) const {
+  std::vector<const Rival*> each(rivals.size());
+  std::ranges::transform(rivals, each.begin(), [](const Rival& rival) { return &rival; });
+  return screen(each);
+}
+
+std::vector<Trial::Screened> Trial::screen(std::span<const Rival* const> rivals) const {
   // Fitting a traced model's choices takes several replays, so a rival is first tried with those that fit
   // now.
   const NearTies as_they_are{base_.near_ties.of_router, {}, base_.near_ties.swaps};
+  // A traced model's weights may be made for one replay, and another's may then lie at the same address.
+  if (!products_ && !rivals.empty() && !first_.evidence->model.is_lazy()) {
+    replay(first_, {.lanes = 0,
+                    .only = stage_,
+                    .near_ties = &as_they_are,
+                    .multiply = std::bind_front(&KnownProducts::learn, &products_.emplace())});
+  }
   std::vector<Screened> passed;
   for (size_t first = 0; first < rivals.size(); first += kScreenedAtOnce) {
     std::vector<std::optional<Screened>> batch(std::min(kScreenedAtOnce, rivals.size() - first));
     reference::parallel_for(std::ssize(batch), [&](Index i) {
-      batch[i] = screen(rivals[first + i], as_they_are);
+      batch[i] = screen(*rivals[first + i], as_they_are);
       if (batch[i] && batch[i]->misfit < kScreenShare && !base_.near_ties.of_contests.empty())
-        batch[i] = screen(rivals[first + i], base_.near_ties);
+        batch[i] = screen(*rivals[first + i], base_.near_ties);
     });
     poll_interrupt();
     for (const auto& screened : batch) {

@@ -1,6 +1,7 @@
 // Tries rivals against the first diverging tensor.
 #pragma once
 
+#include "harness/diagnose/known_products.h"
 #include "harness/diagnose/survey.h"
 
 namespace firstdiff {
@@ -63,9 +64,10 @@ class Trial {
   // Whether the tensor is beyond its noise in another node. Nothing if the case does not have that.
   std::optional<bool> diverges_in(int node) const;
 
-  Survey rivals(bool further) const { return survey(first_, whole_, target_, stage_, further); }
+  Survey rivals(Survey::Part part) const { return survey(first_, whole_, target_, stage_, part); }
   std::vector<Screened> screen(
       std::span<const Rival> rivals) const;  // those that lessen the error, best first
+  std::vector<Screened> screen(std::span<const Rival* const> rivals) const;
   std::vector<Explanation> confirm(std::span<const Screened> screened) const;  // those that leave only noise
   Matrix predict(const Screened& screened) const {
     return predict(*screened.rival, screened.factor, base_.near_ties);
@@ -104,6 +106,7 @@ class Trial {
   bool foretells(const Rival& rival, double factor, const NearTies& near_ties) const;
   std::optional<Explanation> confirm(const Screened& screened) const;
   Factor factor_by_row(const Screened& screened) const;
+  Scores scores_under(const Screened& screened, bool all) const;
   bool holds_later(const Scores& after, bool strong) const;
 
   const Case& whole_;
@@ -115,6 +118,7 @@ class Trial {
   NodeRows target_;
   Matrix weights_;  // of each element's squared error, for fits
   mutable std::optional<Plain> plain_;
+  mutable std::optional<KnownProducts> products_;  // of the first span, once rivals are screened
 };
 
 }  // namespace firstdiff
