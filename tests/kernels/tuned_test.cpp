@@ -247,7 +247,8 @@ void try_scenario_three_ways(Subject& subject, const Scenario& scenario, Probe& 
 
 void try_case(const Mixing& mixing, const Case& c) {
   Recipe recipe = with_heads(models::recipe_of(mixing.preset), c.group, c.sources, c.size, c.size);
-  recipe.layers = std::string(mixing.letter == '7' ? 2 : 1, mixing.letter);  // its second mixes the values
+  recipe.layers = std::string(1, mixing.letter);
+  if (mixing.letter == '7' && (full() || c.scenario == &kShort)) recipe.layers += '7';  // it mixes the values
   recipe.extreme = c.extreme;
   Subject subject(recipe, c.precision);
 
@@ -265,6 +266,8 @@ void try_case(const Mixing& mixing, const Case& c) {
 class Tuned : public testing::TestWithParam<Mixing> {};
 
 TEST_P(Tuned, PassesTheJudgeWithTheSameBitsInAnyOrderAndWithoutTaps) {
+  if (sanitizer() == "_tsan" && !full() && GetParam().letter == '7')
+    GTEST_SKIP() << "only in the full run, as this sanitizer is slow";
   for (const Case& c : cases(GetParam())) {
     SCOPED_TRACE(testing::Message() << "size " << c.size << ", " << info(c.precision).name << ", "
                                     << c.scenario->steps.size() << " steps, extreme "
