@@ -14,7 +14,7 @@ namespace {
 constexpr int kWarpRows = kLanes / kFewRows;
 constexpr int kSlab = kLanes * QuantisedChunk::kValues;  // columns
 constexpr int kSlabStride = spread<kPack>(kSlab);
-constexpr int kLeastRowWarps = 4, kMostRowWarps = 8;
+constexpr int kLeastRowWarps = 4, kMostRowWarps = 6;  // two such blocks leave a thread 168 registers
 static_assert(kWarpRows <= Matrix::kSpareRows + 1);
 
 using WarpSums = Pack<kLanes>;  // [input, row of the matrix]
