@@ -91,18 +91,30 @@ RowLayout PairedTensor::layout_of(const Source& source, int n) const {
   return {rows, row_of(shape, count / rows)};
 }
 
+const RowLayout& PairedTensor::activation_layout(Source& source, int node) const {
+  const int tokens = source.side.history[node].rows();  // Only nodes that evaluate tokens overlap.
+  if (!source.laid_out || *source.laid_out != *source.shapes[node] || source.tokens != tokens) {
+    source.layout = layout_of(source, node);
+    source.laid_out = source.shapes[node];
+    source.tokens = tokens;
+  }
+  return source.layout;
+}
+
 // The first of `rows` is row `a_first` of A's tensor, and `b_first` of B's. Each reader holds only a few.
 void PairedTensor::visit_rows(int a_node, int64_t a_first, int b_node, int64_t b_first, int64_t width,
                               Trace::Rows rows, const Visitor& visitor) {
   const int64_t end = std::min(rows.end, wanted_.end);
   struct Held {
-    TensorView rows{.shape = {0}};
-    int64_t next = 0;
+    TensorView rows;
+    int64_t row_bytes = 0;
   } a, b;
   const auto next_of = [&](Source& source, int node, Held& held, int64_t index, int64_t left) {
-    if (held.next == held.rows.rows())
-      held = {source.reader->view_rows(source.side.key(node, id_), width, index, left)};
-    return row_at(held.rows, held.next++, width);
+    if (held.rows.bytes.empty()) {
+      held.rows = source.reader->view_rows(source.side.key(node, id_), width, index, left);
+      held.row_bytes = byte_size(held.rows.dtype, width);
+    }
+    return std::exchange(held.rows.bytes, held.rows.bytes.subspan(held.row_bytes)).data();
   };
   for (int64_t row = std::max(rows.first, wanted_.first); row < end && width > 0; ++row) {
     const std::byte* in_a = next_of(a_, a_node, a, a_first + row - rows.first, end - row);
@@ -112,11 +124,10 @@ void PairedTensor::visit_rows(int a_node, int64_t a_first, int b_node, int64_t b
 }
 
 bool PairedTensor::visit_tokens(int b_node, const Visitor& visitor) {
-  const RowLayout in_b = layout_of(b_, b_node);
   bool met = false;
   for (const Overlap& overlap : alignment_.overlaps[b_node]) {
     if (!a_.shapes[overlap.a_node]) continue;
-    const RowLayout in_a = layout_of(a_, overlap.a_node);
+    const RowLayout &in_a = activation_layout(a_, overlap.a_node), &in_b = activation_layout(b_, b_node);
     if (!are_alike(in_a.row, in_b.row)) throw ShapeMismatch{*a_.shapes[overlap.a_node], *b_.shapes[b_node]};
     const int64_t skipped = std::max({int64_t{0}, in_a.first - overlap.a_row, in_b.first - overlap.b_row});
     if (skipped >= overlap.rows || in_b.width() == 0) continue;

@@ -46,6 +46,10 @@ class PairedTensor {
     const Side& side;
     const std::vector<const Shape*>& shapes;
     std::unique_ptr<Trace::Reader> reader = side.trace.reader();
+    // Most steps are like the one before, so an activation's last layout is kept, with what it follows from.
+    const Shape* laid_out = nullptr;
+    int tokens = 0;
+    RowLayout layout;
   };
   // The last visit to one sequence's cache.
   struct Visit {
@@ -54,6 +58,7 @@ class PairedTensor {
   };
 
   RowLayout layout_of(const Source& source, int node) const;
+  const RowLayout& activation_layout(Source& source, int node) const;
   void visit_rows(int a_node, int64_t a_first, int b_node, int64_t b_first, int64_t width, Trace::Rows rows,
                   const Visitor& visitor);
   std::vector<Trace::Rows> rows_due(const Visit& now, int64_t width);

@@ -38,15 +38,15 @@ class Hdf5Reader : public Trace::Reader {
     const Place place = enter(key);
     int64_t fresh = 0;
     for (const Run& run : place.runs) fresh += run.count;
-    if (fresh == place.rows()) return Reader::read(key);
+    if (fresh == place.rows) return Reader::read(key);
 
     Cursor& cursor = cursors_[{key.id, key.seq}];
     if (cursor.event > key.event) cursor = {};
     const int since = std::exchange(cursor.event, kNoEvent);  // in case this throws
-    cursor.bytes.resize(place.rows() * place.row_bytes());
-    copy(place, since, {0, place.rows()}, cursor.bytes.data());
+    cursor.bytes.resize(place.rows * place.row_bytes);
+    copy(place, since, {0, place.rows}, cursor.bytes.data());
     cursor.event = key.event;
-    return {place.dtype(), place.series.shape(place.rows()), cursor.bytes};
+    return {place.dtype, place.series.shape(place.rows), cursor.bytes};
   }
 
   // Those that lie in one chunk need no copy.
@@ -54,11 +54,11 @@ class Hdf5Reader : public Trace::Reader {
     const Place place = enter(key);
     const auto run = std::ranges::upper_bound(place.runs, first, {},
                                               [](const Run& each) { return each.first + each.count; });
-    if (width != place.width() || run == place.runs.end() || run->first > first)
+    if (width != place.width || run == place.runs.end() || run->first > first)
       return Reader::view_rows(key, width, first, most);
     const int64_t skipped = first - run->first;
     const auto bytes = stored(place, run->offset + skipped, std::min(most, run->count - skipped));
-    return {place.dtype(), {std::ssize(bytes) / place.row_bytes(), width}, bytes};
+    return {place.dtype, {std::ssize(bytes) / place.row_bytes, width}, bytes};
   }
 
   std::vector<Trace::Rows> changed_rows(const TensorKey& key, int64_t width) override {
@@ -66,10 +66,10 @@ class Hdf5Reader : public Trace::Reader {
     std::vector<Trace::Rows> all;
     for (const Run& run : place.runs) {
       if (run.count > 0)
-        all.push_back({run.first * place.width() / width,
-                       ((run.first + run.count) * place.width() + width - 1) / width});
+        all.push_back(
+            {run.first * place.width / width, ((run.first + run.count) * place.width + width - 1) / width});
     }
-    return merged(std::move(all), place.rows() * place.width() / width);
+    return merged(std::move(all), place.rows * place.width / width);
   }
 
  private:
@@ -81,10 +81,8 @@ class Hdf5Reader : public Trace::Reader {
     const Series& series;
     std::span<const Run> runs;  // of its own event
 
-    DType dtype() const { return static_cast<DType>(runs[0].dtype); }
-    int64_t rows() const { return runs[0].rows; }
-    int64_t width() const { return element_count(series.row); }
-    int64_t row_bytes() const { return byte_size(dtype(), width()); }
+    DType dtype = static_cast<DType>(runs[0].dtype);
+    int64_t rows = runs[0].rows, width = element_count(series.row), row_bytes = byte_size(dtype, width);
   };
 
   // A state as it was at one event.
@@ -95,8 +93,8 @@ class Hdf5Reader : public Trace::Reader {
 
   Tensor read_values(const TensorKey& key, int64_t first, int64_t count) override {
     const Place place = enter(key);
-    return values_among_rows(place.width(), first, count, [&](int64_t row, int64_t rows) {
-      Tensor tensor{place.dtype(), {}, std::vector<std::byte>(rows * place.row_bytes())};
+    return values_among_rows(place.width, first, count, [&](int64_t row, int64_t rows) {
+      Tensor tensor{place.dtype, {}, std::vector<std::byte>(rows * place.row_bytes)};
       copy(place, kNoEvent, {row, row + rows}, tensor.bytes.data());
       return tensor;
     });
@@ -117,7 +115,7 @@ class Hdf5Reader : public Trace::Reader {
 
   // Those of the rows that were written after the event `since`.
   void copy(const Place& place, int since, Trace::Rows rows, std::byte* into) {
-    const int64_t row_bytes = place.row_bytes();
+    const int64_t row_bytes = place.row_bytes;
     for (const Series::Piece& piece : place.series.latest(since, place.key.event, rows)) {
       for (int64_t done = 0; done < piece.count;) {
         const auto bytes = stored(place, piece.offset + done, piece.count - done);
@@ -144,7 +142,7 @@ class Hdf5Reader : public Trace::Reader {
     const TensorId id = place.key.id;
     poll_interrupt();
     try {
-      return rows_of(id, place.dtype()).read(offset, most);
+      return rows_of(id, place.dtype).read(offset, most);
     } catch (const hdf5::Error& error) {
       throw InputError(source_.file.path(), fmt::format("{} cannot be read: {}", name_of(id), error.what()));
     }

@@ -59,13 +59,6 @@ bool has_usual_filters(hid_t properties, size_t value_bytes) {
   return options == 0;
 }
 
-// Some releases count a chunk's address from the end of the user block, and others from the file's start.
-bool has_user_block(hid_t dataset) {
-  hsize_t bytes = 0;
-  check(H5Pget_userblock(Id(H5Fget_create_plist(Id(H5Iget_file_id(dataset)))), &bytes));
-  return bytes > 0;
-}
-
 // The address of each block's chunk. Nothing if that would take too long, or if any chunk is not in its
 // place.
 std::vector<int64_t> chunk_addresses(hid_t dataset, const StoredLayout& layout) {
@@ -218,13 +211,12 @@ void Dataset::require_stored(uint64_t stored, uint64_t file_bytes) const {
     throw Error(fmt::format("{} claims {} bytes, which the file does not hold", path_, claimed));
 }
 
-void Dataset::locate_rows(uint64_t file_bytes, const std::function<void()>& progressed) {
+void Dataset::locate_rows(uint64_t file_bytes, bool by_address, const std::function<void()>& progressed) {
   constexpr int64_t kChunksAtOnce = 1 << 10;
   Storage& storage = layout_.storage;
   require_stored(storage == Storage::own ? file_bytes : H5Dget_storage_size(dataset_), file_bytes);
   if (layout_.rows == 0) return;
-  if (storage == Storage::own && !has_user_block(dataset_))
-    layout_.chunks = chunk_addresses(dataset_, layout_);
+  if (storage == Storage::own && by_address) layout_.chunks = chunk_addresses(dataset_, layout_);
   if (!layout_.chunks.empty()) return;
   for (int64_t block = 0; block * layout_.block_rows < layout_.rows; ++block) {
     if (storage == Storage::own) {

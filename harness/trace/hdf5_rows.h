@@ -63,9 +63,9 @@ class Dataset {
   Dataset(const Group& group, const std::string& name, Id type);
 
   const StoredLayout& layout() const { return layout_; }
-  // Notes where the chunks are, if HDF5 can tell that quickly. Throws Error if the dataset claims more than
-  // it stores.
-  void locate_rows(uint64_t file_bytes, const std::function<void()>& progressed);
+  // With `by_address`, notes where the chunks are, if HDF5 can tell that quickly. Throws Error if the dataset
+  // claims more than it stores.
+  void locate_rows(uint64_t file_bytes, bool by_address, const std::function<void()>& progressed);
   // The chunk that starts at row `first`, with its checksum, which is not verified. It is for Storage::own.
   void read_chunk(int64_t first, std::span<std::byte> into) const;
   // The same for Storage::filtered. Returns the filters that it has been through.

@@ -50,6 +50,13 @@ std::vector<std::string> tensor_names(hid_t file) {
   return names;
 }
 
+// Some releases count a chunk's address from the end of the user block, and others from the file's start.
+bool has_user_block(hid_t file) {
+  hsize_t bytes = 0;
+  check(H5Pget_userblock(Id(H5Fget_create_plist(file)), &bytes));
+  return bytes > 0;
+}
+
 class Surveyor {
  public:
   Surveyor(const platform::InputFile& source, const Send& send)
@@ -70,7 +77,7 @@ class Surveyor {
 
   Dataset open(const Group& group, const std::string& name, Id type) const {
     Dataset dataset(group, name, std::move(type));
-    dataset.locate_rows(source_.size(), [this] { tell(News::progress); });
+    dataset.locate_rows(source_.size(), by_address_, [this] { tell(News::progress); });
     return dataset;
   }
 
@@ -126,6 +133,7 @@ class Surveyor {
   const platform::InputFile& source_;
   const Send& send_;
   Id file_;
+  bool by_address_ = !has_user_block(file_);
 };
 
 }  // namespace
