@@ -4,7 +4,7 @@ set_target_properties(toy_plugin PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY $
 
 firstdiff_test(cli_test SOURCES cli.cpp commands_test.cpp console_test.cpp verdict_test.cpp watchdog_test.cpp
   released_test.cpp
-  PRIVATE core nlohmann_json::nlohmann_json)
+  PRIVATE cli core nlohmann_json::nlohmann_json)
 add_dependencies(cli_test product toy_plugin)
 
 add_library(wayward_plugin MODULE wayward_plugin.cpp)

@@ -6,6 +6,7 @@
 
 #include <array>
 
+#include "harness/cli/console.h"
 #include "tests/cli/cli.h"
 #include "tests/support/support.h"
 
@@ -46,6 +47,16 @@ TEST(Console, ColourAndProgressAreForTerminals) {
   EXPECT_THAT(on_terminal("TERM=dumb", kFaultyRun), AllOf(Not(HasSubstr("running")), Not(HasSubstr("\033"))));
   const Outcome piped = firstdiff(kFaultyRun);
   EXPECT_EQ((piped.out + piped.err).find_first_of("\033\r"), std::string::npos);
+}
+
+TEST(Console, ALogGetsNoLineForAShortJobAndThenOneAtGrowingGaps) {
+  cli::ProgressLog log;
+  std::string lines;
+  for (int second = 0; second <= 200; ++second) lines += log.line_at(second, "judging").value_or("");
+  EXPECT_EQ(lines,
+            "firstdiff: [0:10] judging\nfirstdiff: [0:20] judging\nfirstdiff: [0:40] judging\n"
+            "firstdiff: [1:20] judging\nfirstdiff: [2:20] judging\nfirstdiff: [3:20] judging\n");
+  EXPECT_FALSE(log.line_at(1000, ""));  // The job has ended, and is printing its result.
 }
 
 TEST(Console, TheTableHasARowForEachLayer) {
