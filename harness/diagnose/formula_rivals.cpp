@@ -255,8 +255,9 @@ void propose_softmaxes(Rivals& rivals, const Call& op) {
           });
     }
   }
-  constexpr Index kMostSkipped = 64;  // runs of one size
-  for (Index tile = 1; tile < op.softmax && tile <= kLargestTile; tile *= 2) {
+  constexpr Index kMostSkipped = 64;     // runs of one size
+  constexpr Index kLargestSplit = 4096;  // of a long cache among the blocks of a kernel
+  for (Index tile = 1; tile < op.softmax && tile <= kLargestSplit; tile *= 2) {
     const auto skips = [&](const char* what, bool in_weights, bool in_sum) {
       add(Cause::update_order,
           fmt::format("goes in tiles of {}, and does not rescale {} when the maximum grows", tile, what),
