@@ -10,6 +10,7 @@
 
 #include "core/error.h"
 #include "core/suggest.h"
+#include "harness/jobs/merge_state.h"
 #include "harness/jobs/result_folder.h"
 
 namespace firstdiff::cli {
@@ -22,7 +23,8 @@ struct Typed : Arguments {
   std::string precision, which_scenario = "basic", waivers, mapping;
   std::vector<std::string> trace_paths;
   std::vector<std::string> engine_options;
-  std::optional<std::string> token_list, stop_list, tokenizer, layers, stages;
+  std::optional<std::string> token_list, stop_list, tokenizer, layers, stages, steps, positions, share;
+  std::optional<int> last;
 };
 
 void add_reference(CLI::App& command, Typed& a) {
@@ -121,6 +123,20 @@ void add_capture(CLI::App& command, Typed& a) {
       .add_option("--states-every", a.capture.states_every,
                   "Trace states at every Nth step and the last; 0 for never")
       ->type_name("N");
+  add_list(command, "--steps", a.steps, "Trace only these steps, and the states that they start from",
+           "5,9-");
+  command.add_option("--last", a.last, "The same for the steps with the last N tokens of each sequence")
+      ->type_name("N");
+}
+
+// Each takes one word, since the trace may follow it.
+void add_part(CLI::App& command, Typed& a) {
+  command.add_option("--steps", a.steps, "Judge only these steps")->type_name("5,9-");
+  command.add_option("--positions", a.positions, "Judge only the tokens at these positions")
+      ->type_name("4096-4200");
+  command.add_option("--layers", a.layers, "Judge only these layers")->type_name("0,3-5");
+  command.add_option("--last", a.last, "Judge only the last N tokens of each sequence")->type_name("N");
+  command.add_option("--part", a.share, "Judge one of N shares, from 1 to N; see `merge`")->type_name("I/N");
 }
 
 CLI::App& add_pair_command(CLI::App& app, Typed& a, const char* name, const char* summary, const char* first,
@@ -186,7 +202,15 @@ void add_commands(CLI::App& app, Typed& a) {
   check.add_option("--out", a.out, "Keep the reports here")->type_name("DIR");
   add_allowances(check, a);
   add_max_kl(check, a);
+  add_part(check, a);
   add_json(check, a);
+
+  CLI::App& merge = *app.add_subcommand("merge", "Make one report of those of a trace's parts");
+  merge.add_option("report", a.trace_paths, "The --out of a part's check, or its report.json")
+      ->required()
+      ->type_name("PATH");
+  merge.add_option("--out", a.out, "Keep the reports here")->type_name("DIR");
+  add_json(merge, a);
 
   add_comparisons(app, a);
   app.add_subcommand("import", "Turn another tool's tensor dump into a dump folder (needs Python)")
@@ -233,7 +257,8 @@ void add_commands(CLI::App& app, Typed& a) {
 
 // An unset variable in a script must not look like an option that was left out.
 void refuse_empty_values(const CLI::App& command) {
-  for (const char* name : {"--out", "--model", "--reference", "--precision", "--like", "--mapping"}) {
+  for (const char* name : {"--out", "--model", "--reference", "--precision", "--like", "--mapping", "--steps",
+                           "--positions", "--layers", "--last", "--part"}) {
     const CLI::Option* option = command.get_option_no_throw(name);
     if (option && std::ranges::count(option->results(), "") > 0)
       throw InputError(std::string(name) + " is empty");
@@ -268,7 +293,11 @@ void read_texts(Typed& a) {
   if (needs_model && !a.has_model())
     throw InputError(fmt::format("--model is required; see firstdiff {} --help", a.command));
   if (!a.precision.empty()) a.engine.precision = parse_precision(a.precision);
-  a.capture = parse_capture(a.layers, a.stages, a.capture.states_every);
+  if (a.command == "check") {
+    a.part = parse_part_choice(a.steps, a.positions, a.layers, a.last, a.share);
+  } else {
+    a.capture = parse_capture(a.layers, a.stages, a.capture.states_every, a.steps, a.last);
+  }
   for (const std::string& option : a.engine_options) {
     const size_t equals = option.find('=');
     if (equals == std::string::npos)
@@ -302,8 +331,12 @@ void withdraw_after_refusal(const CLI::App& app) {
   for (const CLI::App* command : app.get_subcommands()) {
     const CLI::Option* out = command->get_option_no_throw("--out");
     const std::string& name = command->get_name();
-    const bool keeps_reports = name == "run" || name == "check" || name == "diff";
-    if (keeps_reports && out->count() == 1 && !out->results()[0].empty()) withdraw_reports(out->results()[0]);
+    const bool keeps_reports = name == "run" || name == "check" || name == "diff" || name == "merge";
+    if (!keeps_reports || out->count() != 1 || out->results()[0].empty()) continue;
+    if (const CLI::Option* parts = command->get_option_no_throw("report");
+        parts && is_among_parts(out->results()[0], {parts->results().begin(), parts->results().end()}))
+      continue;
+    withdraw_reports(out->results()[0]);
   }
 }
 

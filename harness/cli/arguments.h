@@ -16,13 +16,14 @@ struct Arguments {
   ScenarioChoice scenario;  // other commands use its prompt or its seed
   Allowances allowances;
   Capture capture;
+  PartChoice part;
   std::optional<TokenNumbers> stop;
   std::optional<double> max_kl;
   double atol = 0, rtol = 0;
   bool require_all = false;
   bool json = false;
   std::string out;
-  std::vector<std::filesystem::path> traces;  // of check
+  std::vector<std::filesystem::path> traces;  // of check; the reports of merge
   std::string subject;                        // make-model: the preset; list: what; diff and weights: A
   std::string other;                          // diff and weights: B
 

@@ -17,7 +17,7 @@ int run_command_line(int argc, const char* const* argv, Host host) {
       {"run", run_command},           {"record", record_command},     {"check", check_command},
       {"diff", diff_command},         {"weights", weights_command},   {"shrink", shrink_command},
       {"generate", generate_command}, {"selftest", selftest_command}, {"make-model", make_model_command},
-      {"list", list_command},         {"import", import_command}};
+      {"list", list_command},         {"import", import_command},     {"merge", merge_command}};
   host.program = argv[0];
   for (const char* word : std::span(argv, argc).subspan(1))
     host.pytorch.arguments += (host.pytorch.arguments.empty() ? "" : " ") + shell_word(word);

@@ -80,8 +80,10 @@ int record_command(const Arguments& a) {
 }
 
 int check_command(const Arguments& a) {
-  return print_report(a, check_job({a.model, a.traces, a.allowances, a.max_kl, a.out}, *a.host));
+  return print_report(a, check_job({a.model, a.traces, a.allowances, a.max_kl, a.out, a.part}, *a.host));
 }
+
+int merge_command(const Arguments& a) { return print_report(a, merge_job({a.traces, {}, a.out}, *a.host)); }
 
 int diff_command(const Arguments& a) {
   const auto model = a.has_model() ? std::optional(a.model) : std::nullopt;

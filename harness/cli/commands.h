@@ -8,6 +8,7 @@ namespace firstdiff::cli {
 int run_command(const Arguments& a);
 int record_command(const Arguments& a);
 int check_command(const Arguments& a);
+int merge_command(const Arguments& a);
 int diff_command(const Arguments& a);
 int import_command(const Arguments& a);
 int weights_command(const Arguments& a);

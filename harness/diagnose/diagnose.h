@@ -25,7 +25,8 @@ enum class Effort {
 
 Diagnosis diagnose(const Case& c, const Comparison& first, Effort effort);
 
-// For a run's first divergence, where that is unexplained: what the whole step says of the engine's weights.
-void suspect_other_weights(const Case& c, const Judgement& judgement, Diagnosis& diagnosis);
+// For a run's first divergence, where that is unexplained and every layer diverges in its step: what that
+// says of the engine's weights.
+void suspect_other_weights(const Case& c, const Comparison& first, Diagnosis& diagnosis);
 
 }  // namespace firstdiff

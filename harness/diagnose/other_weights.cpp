@@ -50,17 +50,6 @@ TensorView* weights_in(Rival::Subject subject) {
   return lookup ? &lookup->table : nullptr;
 }
 
-// Whether every layer that shows anything at the first divergence's step also diverges there.
-bool is_in_every_layer(const Judgement& judgement) {
-  std::set<int> seen, wrong;
-  for (const Comparison& each : judgement.comparisons) {
-    if (each.node != judgement.first()->node || each.id.layer == kNoLayer) continue;
-    seen.insert(each.id.layer);
-    if (each.diverged()) wrong.insert(each.id.layer);
-  }
-  return seen.size() > 1 && wrong == seen;
-}
-
 std::optional<std::string> quantiser_of_weights(const Trial& trial, const Case& c) {
   std::vector<Quantiser> all{quantiser_for({NumberFormat::e4m3, NumberFormat::kWholeRow}),
                              quantiser_for({NumberFormat::int8, NumberFormat::kWholeRow})};
@@ -128,9 +117,8 @@ bool is_another_embedding(const NodeRows& target) {
 
 }  // namespace
 
-void suspect_other_weights(const Case& c, const Judgement& judgement, Diagnosis& diagnosis) {
-  const Comparison& first = *judgement.first();
-  if (first.test != Comparison::noise || !is_in_every_layer(judgement)) return;
+void suspect_other_weights(const Case& c, const Comparison& first, Diagnosis& diagnosis) {
+  if (first.test != Comparison::noise) return;
   const Trial trial(c, first.id);
   std::optional<TensorView> own;  // the weights that make the diverging tensor
   bool any_quantised = false;

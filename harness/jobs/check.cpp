@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/error.h"
 #include "harness/diagnose/diagnose.h"
 #include "harness/diagnose/suspects.h"
 #include "harness/jobs/reach.h"
@@ -15,8 +16,8 @@
 namespace firstdiff {
 namespace {
 
-// Beside the first divergence: a diagnosis takes seconds on a real model, and a list must end somewhere.
-constexpr size_t kMostDiagnosed = 6, kMostListed = 100;
+// A diagnosis takes seconds on a real model.
+constexpr size_t kMostDiagnosed = 6;
 
 Finding finding_of(const Failure& failure) {
   return {.step = failure.step, .seq = failure.seq, .cause = failure.cause, .message = failure.message};
@@ -32,8 +33,26 @@ Diagnosis diagnose_or_say_why_not(const Case& c, const Comparison& first, Effort
   }
 }
 
+// Where every layer diverges, the engine may have other weights. Only some of the layers cannot show that, so
+// such a part just notes what would follow.
+void weigh_other_weights(const Case& c, const Comparison& first, ScenarioResult& result,
+                         Diagnosis& diagnosis) {
+  const std::optional<int> layers = layers_all_diverging(result.tensors, first.node);
+  if (!layers || diagnosis.cause != Cause::unexplained || !diagnosis.candidates.empty()) return;
+  if (!result.part || result.part->has_every_block()) {
+    if (*layers > 1) suspect_other_weights(c, first, diagnosis);
+    return;
+  }
+  Diagnosis everywhere = diagnosis;
+  suspect_other_weights(c, first, everywhere);
+  MergeFacts& facts = result.part->for_merge;
+  facts.cause_if_everywhere = everywhere.cause;
+  facts.message_if_everywhere = std::move(everywhere.message);
+  facts.candidates_if_everywhere = std::move(everywhere.candidates);
+}
+
 Finding finding_of(const Evidence& evidence, const Judgement& judgement, const Comparison& first,
-                   Effort effort) {
+                   Effort effort, ScenarioResult& result) {
   const Node& node = evidence.history()[first.node];
   Finding finding = locate(evidence.model, evidence.trace.header(), node, first.id);
   finding.moment = first.node;
@@ -41,8 +60,7 @@ Finding finding_of(const Evidence& evidence, const Judgement& judgement, const C
   if (const auto scene = judgement.scenes.find(first.id); scene != judgement.scenes.end()) {
     const Case c(evidence, scene->second);
     Diagnosis diagnosis = diagnose_or_say_why_not(c, first, effort);
-    if (&first == judgement.first() && diagnosis.cause == Cause::unexplained && diagnosis.candidates.empty())
-      suspect_other_weights(c, judgement, diagnosis);
+    if (&first == judgement.first()) weigh_other_weights(c, first, result, diagnosis);
     finding.cause = diagnosis.cause;
     finding.message = std::move(diagnosis.message);
     finding.candidates = std::move(diagnosis.candidates);
@@ -66,23 +84,10 @@ Finding finding_of(const Evidence& evidence, const Judgement& judgement, const C
   return finding;
 }
 
-// The layers that show a tensor's stage in its step, if there are several and it diverges in all of them.
-std::vector<int> layers_alike(const Judgement& judgement, const Comparison& first) {
-  std::vector<int> layers;
-  for (const Comparison& c : judgement.comparisons) {
-    if (c.node != first.node || c.id.stage != first.id.stage || c.id.layer == kNoLayer) continue;
-    if (!c.diverged()) return {};
-    layers.push_back(c.id.layer);
-  }
-  return layers.size() > 1 ? layers : std::vector<int>();
-}
-
-bool is_named(Cause cause) { return cause != Cause::unexplained && cause != Cause::undiagnosed; }
-
 // The earliest divergence of each tensor name. One that is in every layer is listed once, and so are several
 // such stages that have one cause.
 std::vector<Finding> divergences(const Evidence& evidence, const Judgement& judgement, const Waiving& waiving,
-                                 size_t most) {
+                                 size_t most, ScenarioResult& result) {
   std::vector<Finding> found;
   std::set<TensorId> seen;
   std::map<TensorId, size_t> listed_as;  // the place of the finding that stands for a tensor
@@ -95,11 +100,13 @@ std::vector<Finding> divergences(const Evidence& evidence, const Judgement& judg
     Finding finding = finding_of(evidence, judgement, c,
                                  is_repeat       ? Effort::usual
                                  : found.empty() ? Effort::full
-                                                 : Effort::brief);
+                                                 : Effort::brief,
+                                 result);
     if (is_repeat && (!is_named(finding.cause) || finding.cause == found[like->second].cause)) continue;
     if (const std::string why = waiving.refusal(c); !why.empty()) finding.message += "; " + why;
 
-    const std::vector<int> layers = is_repeat ? std::vector<int>() : layers_alike(judgement, c);
+    const std::vector<int> layers =
+        is_repeat ? std::vector<int>() : layers_alike(result.tensors, c.node, c.id.stage);
     const auto same = std::ranges::find_if(found, [&](const Finding& other) {
       return !layers.empty() && other.layers == layers && is_named(other.cause) &&
              other.cause == finding.cause;
@@ -149,26 +156,43 @@ ScenarioResult check_trace(const Reference& model, const Trace& trace, const Che
     result.reason = "the engine never ran: " + failure->message;
     return result;
   }
+  const std::optional<ChosenPart> chosen = choose_part(evidence, options.part);
+  if (chosen && options.max_kl) throw InputError(trace.file(), kNoKlOfPart);
+  if (chosen && options.note && !chosen->part.replayed.empty()) options.note(chosen->part.replayed);
   std::optional<FreeRun> free_run;
-  if (options.impact) free_run.emplace(evidence, reference);
+  if (options.impact && !chosen) free_run.emplace(evidence, reference);
   Waiving waiving(evidence, options.waivers);
-  Judgement judgement = judge(evidence, {.excuse = std::bind_front(&Waiving::excuses, &waiving),
-                                         .free_run = free_run ? &*free_run : nullptr,
-                                         .scenes = options.impact ? kMostDiagnosed : 1,
-                                         .details = options.impact,
-                                         .progress = options.progress});
-  summarise(evidence, judgement, result);
-  result.waived = waiving.by_waiver();
+  JudgeOptions how{.excuse = std::bind_front(&Waiving::excuses, &waiving),
+                   .free_run = free_run ? &*free_run : nullptr,
+                   .scenes = options.impact ? kMostDiagnosed : 1,
+                   .details = options.impact,
+                   .progress = options.progress};
+  if (chosen) how.selection = &chosen->judged;
+  Judgement judgement = chosen && is_empty(chosen->part.judged) ? Judgement() : judge(evidence, how);
+  Doubts doubts = summarise(evidence, chosen ? chosen->judged : Selection::all(evidence), judgement, result);
+  result.waived = tally_waived(waiving.waived(), options.waivers.size());
+  if (chosen) {
+    summarise_part(evidence, *chosen, result);
+    result.part->for_merge.doubts = {doubts.gap,
+                                     doubts.other.empty() ? trace.header().second_run.doubt : doubts.other};
+    result.part->for_merge.waived = waiving.waived();
+  }
+  for (const Comparison& c : judgement.comparisons) {
+    result.tensors.push_back(c.measured());
+    if (free_run) result.tensors.back().accumulated = free_run->drift(c.node, c.id);
+  }
   if (options.progress && judgement.first()) options.progress("looking for the cause");
-  result.divergences = divergences(evidence, judgement, waiving, options.impact ? kMostListed : 1);
-  if (free_run) {
+  result.divergences = divergences(evidence, judgement, waiving, options.impact ? kMostListed : 1, result);
+  if (options.impact) {
     result.moments = moments_of(trace.header(), evidence.history());
+    result.details = std::move(judgement.details);
+  } else {
+    result.tensors = {};
+  }
+  if (free_run) {
     result.impact = measure_impact(evidence, *free_run, result.moments);
     for (const size_t convention : evidence.conventions)
       result.convention_effects[model.conventions[convention].name] = free_run->effect_of(convention);
-    result.details = std::move(judgement.details);
-    for (const Comparison& c : judgement.comparisons)
-      result.tensors.emplace_back(c.measured()).accumulated = free_run->drift(c.node, c.id);
   }
 
   // Within a step, a wrong tensor comes before what it leads to.
@@ -188,12 +212,9 @@ ScenarioResult check_trace(const Reference& model, const Trace& trace, const Che
             "no tensor is beyond its rounding noise, but the logits' KL of {:.3g} is over --max-kl {:g}",
             result.impact->max_kl, *options.max_kl)};
   }
-  if (!result.first) result.reason = doubt(evidence, judgement, result);
-  if (!result.first && result.reason.empty() && options.max_kl && !result.impact)
-    result.reason = "--max-kl needs logits, and the trace has none";
-  result.verdict = result.first            ? Verdict::diverged
-                   : result.reason.empty() ? Verdict::pass
-                                           : Verdict::inconclusive;
+  if (doubts.other.empty() && options.max_kl && !result.impact)
+    doubts.other = "--max-kl needs logits, and the trace has none";
+  settle_verdict(doubts, result);
   if (options.review) options.review(evidence, judgement, result);
   return result;
 }

@@ -1,6 +1,7 @@
 // From a trace to a verdict.
 #pragma once
 
+#include "harness/jobs/part_choice.h"
 #include "harness/result/report.h"
 #include "harness/trace/trace.h"
 #include "reference/reference.h"
@@ -9,6 +10,12 @@ namespace firstdiff {
 
 class Evidence;
 struct Judgement;
+
+constexpr size_t kMostListed = 100;  // of a result's divergences
+constexpr const char* kNoKlOfPart =
+    "--max-kl needs the reference's own run from the first token, so it cannot go with a part of a trace";
+
+inline bool is_named(Cause cause) { return cause != Cause::unexplained && cause != Cause::undiagnosed; }
 
 struct CheckOptions {
   bool impact = true;  // without it, nothing is worked out but the verdict and the first divergence
@@ -19,9 +26,11 @@ struct CheckOptions {
   Progress progress;
   // Sees the result while the judge's own findings are still at hand, and may add to it.
   std::function<void(const Evidence&, const Judgement&, ScenarioResult&)> review;
+  PartChoice part;  // a part has no impact
+  Progress note;    // is told if a part is slow to reach
 };
 
-// The reference's own trace of the same events goes to `reference`, if given.
+// The reference's own trace of the same events goes to `reference`, if given, unless only a part is judged.
 ScenarioResult check_trace(const Reference& model, const Trace& trace, const CheckOptions& options = {},
                            TraceSink* reference = nullptr);
 

@@ -60,6 +60,7 @@ class Views {
     if (!replicas_) return earliest;
     CheckOptions quick = options;
     quick.impact = false;
+    quick.note = {};
     quick.max_kl.reset();
     int view = 0;
     for (const int rank : replicas_->distinct) {
@@ -204,6 +205,8 @@ void explain(const Ranks& ranks, const OwnLayout& layout, const Round& under, Ro
     if (is_broken && first.cause != Cause::unexplained && first.cause != Cause::layout) return;
   } else if (under.result.verdict != Verdict::pass) {
     outcome = "Under the mapping nothing diverges, but the result is inconclusive: " + under.result.reason;
+  } else if (under.result.is_of_a_part()) {
+    outcome = "Under the mapping every tensor of this part passes; judge the whole trace under it to be sure";
   } else if (const std::string gap = unproven(differences, as_declared); !gap.empty()) {
     outcome = "Under the mapping every tensor passes, but " + gap;
   } else {
@@ -229,6 +232,7 @@ void explain(const Ranks& ranks, const OwnLayout& layout, const Round& under, Ro
 // next.
 void try_layouts(const Reference& model, const Ranks& ranks, CheckOptions options, Round& as_declared) {
   options.impact = options.max_kl.has_value();
+  options.note = {};
   std::vector<OwnLayout> tried{ranks.mapping().layout};
   std::optional<std::pair<OwnLayout, Round>> best;
   for (std::optional<OwnLayout> layout = as_declared.layout; layout && tried.size() <= kMostLayouts;) {

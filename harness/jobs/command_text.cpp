@@ -12,18 +12,6 @@
 namespace firstdiff {
 namespace {
 
-// "0,3-5"
-std::string layer_ranges(const std::set<int>& layers) {
-  std::vector<std::string> ranges;
-  for (const int first : layers) {
-    if (layers.contains(first - 1)) continue;
-    int last = first;
-    while (layers.contains(last + 1)) ++last;
-    ranges.push_back(first == last ? std::to_string(first) : fmt::format("{}-{}", first, last));
-  }
-  return fmt::format("{}", fmt::join(ranges, ","));
-}
-
 // Writes a command twice: whole, and as it may be posted. An option that has its default value is left out.
 class CommandWriter {
  public:
@@ -134,9 +122,21 @@ void write_allowances(CommandWriter& line, const Allowances& allowances) {
 void write_capture(CommandWriter& line, const Capture& capture) {
   std::vector<std::string_view> stages(capture.stages.size());
   std::ranges::transform(capture.stages, stages.begin(), [](Stage stage) { return name_of(stage); });
-  line.option("--layers", layer_ranges(capture.layers));
+  Ranges layers;
+  for (const int layer : capture.layers) layers.add(layer);
+  line.option("--layers", layers.text());
   line.option("--stages", fmt::format("{}", fmt::join(stages, ",")));
   line.option("--states-every", capture.states_every, Capture().states_every);
+  line.option("--steps", capture.steps.text());
+  line.option("--last", capture.last);
+}
+
+void write_part(CommandWriter& line, const PartChoice& part) {
+  line.option("--steps", part.steps.text());
+  line.option("--positions", part.positions.text());
+  line.option("--layers", part.layers.text());
+  line.option("--last", part.last);
+  if (part.shares > 0) line.option("--part", fmt::format("{}/{}", part.share, part.shares));
 }
 
 }  // namespace
@@ -181,6 +181,13 @@ Reproduction reproduction(const CheckRequest& request, const Host& host) {
   write_allowances(line, request.allowances);
   line.option("--max-kl", request.max_kl);
   for (const std::filesystem::path& trace : request.traces) line.operand(trace);
+  write_part(line, request.part);
+  return std::move(line).finish(request.out);
+}
+
+Reproduction reproduction(const MergeRequest& request, const Host& host) {
+  CommandWriter line(host, "merge");
+  for (const std::filesystem::path& file : request.files) line.operand(file);
   return std::move(line).finish(request.out);
 }
 

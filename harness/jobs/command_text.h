@@ -15,6 +15,7 @@ struct Reproduction {
 
 Reproduction reproduction(const RunRequest& request, const Host& host);
 Reproduction reproduction(const CheckRequest& request, const Host& host);
+Reproduction reproduction(const MergeRequest& request, const Host& host);
 Reproduction reproduction(const DiffRequest& request, const Host& host);
 
 }  // namespace firstdiff

@@ -12,14 +12,38 @@ namespace {
 
 constexpr double kBlind = 0.5;  // an error of this share of a tensor must not be able to pass
 
-// The tensors that each eval has, in dataflow order.
-std::map<int, std::vector<TensorId>> taps_by_eval(const Evidence& evidence, const Judgement& judgement) {
-  std::map<int, std::vector<TensorId>> taps;
+using TapsByEval = std::map<int, std::vector<TensorId>>;  // in dataflow order
+
+bool is_selected_eval(const Evidence& evidence, const Selection& selection, int node) {
+  return selection.rows[node] && evidence.history()[node].kind == Node::eval;
+}
+
+// Whether the trace has any of a tensor's selected rows.
+bool shows_rows(const Evidence& evidence, const Selection& selection, int node, const StageInfo& stage) {
+  const int unselected = evidence.history()[node].rows() - selection.rows[node]->end;
+  if (unselected == 0 || stage.kind == StageKind::cache) return true;
+  return !stage.is_state() && evidence.rows(node, stage.id) > unselected;
+}
+
+TapsByEval compared_taps(const Evidence& evidence, const Selection& selection, const Judgement& judgement) {
+  TapsByEval taps;
   for (int n = 0; n < evidence.history().size(); ++n) {
-    if (evidence.history()[n].kind == Node::eval) taps[n];
+    if (is_selected_eval(evidence, selection, n)) taps[n];
   }
   for (const Comparison& c : judgement.comparisons) {
-    if (taps.contains(c.node)) taps[c.node].push_back(c.id);
+    if (taps.contains(c.node) && shows_rows(evidence, selection, c.node, evidence.schema.at(c.id)))
+      taps[c.node].push_back(c.id);
+  }
+  return taps;
+}
+
+// The same for steps that are not all judged, in every block.
+TapsByEval traced_taps(const Evidence& evidence, const Selection& selection) {
+  TapsByEval taps = compared_taps(evidence, selection, {});
+  for (auto& [n, ids] : taps) {
+    for (const StageInfo& stage : evidence.schema.all()) {
+      if (evidence.has(n, stage.id)) ids.push_back(stage.id);
+    }
   }
   return taps;
 }
@@ -39,21 +63,48 @@ std::set<int> early_pieces(const Evidence& evidence) {
   return early;
 }
 
+// A run of selected layers must be seen to its end, if what follows it is not selected.
+std::string unseen_end_of_part(const Evidence& evidence, const Selection& selection, int node,
+                               const std::vector<TensorId>& taps, bool is_early) {
+  const int layers = evidence.schema.layers();
+  for (int layer = 0; layer < layers; ++layer) {
+    if (!selection.blocks[layer + 1] || selection.blocks[layer + 2]) continue;
+    const bool is_seen = std::ranges::any_of(taps, [&](TensorId id) {
+      return id.layer == layer &&
+             (id == evidence.schema.layer(layer).back().id || (is_early && layer + 1 == layers));
+    });
+    if (!is_seen) {
+      return fmt::format(
+          "step {0} lacks the chosen rows of layers.{1}.output, so an error late in that layer would pass; "
+          "tap "
+          "it, or judge the layers after it too",
+          evidence.history()[node].step, layer);
+    }
+  }
+  return {};
+}
+
 // A bug may show in one step only, so each must be seen to the end of the model. None vouches for another.
-std::string unseen_end(const Evidence& evidence, const Judgement& judgement) {
+std::string unseen_end(const Evidence& evidence, const Selection& selection, const TapsByEval& taps_by_eval) {
+  if (evidence.trace.header().is_partial()) return "the trace is partial: it ends before its last step";
   const int last_layer = evidence.schema.layers() - 1;
   const std::set<int> early = early_pieces(evidence);
-  for (const auto& [n, taps] : taps_by_eval(evidence, judgement)) {
+  for (const auto& [n, taps] : taps_by_eval) {
     const Node& node = evidence.history()[n];
-    if (taps.empty())
-      return fmt::format("the trace is partial: step {} has no tensors for sequence {}", node.step, node.seq);
+    if (std::string unseen = unseen_end_of_part(evidence, selection, n, taps, early.contains(n));
+        !unseen.empty())
+      return unseen;
+    if (!selection.blocks[last_layer + 1] || !selection.blocks.back()) continue;
+    if (taps.empty()) {
+      return fmt::format("the trace is partial: step {} has no tensors for {}sequence {}", node.step,
+                         selection.rows[n]->end < node.rows() ? "the chosen rows of " : "", node.seq);
+    }
     const auto stages = evidence.schema.layer(last_layer);
     const TensorId needed = early.contains(n) ? stages.front().id : stages.back().id;
     if (evidence.schema.order(taps.back()) < evidence.schema.order(needed)) {
       return fmt::format(
           "step {} has nothing after {}, so any later error would pass; tap layers.{}.output, final_norm or "
-          "logits in "
-          "every step",
+          "logits in every step",
           node.step, name_of(taps.back()), last_layer);
     }
   }
@@ -62,13 +113,14 @@ std::string unseen_end(const Evidence& evidence, const Judgement& judgement) {
 
 // A trace may stop at the last layer, or at the final norm. What follows is then not judged, and a pass says
 // so.
-std::string unchecked_head(const Evidence& evidence) {
+std::string unchecked_head(const Evidence& evidence, const Selection& selection) {
+  if (!selection.blocks.back()) return {};
   std::set<int> exempt = early_pieces(evidence);
   for (const Choice& choice : evidence.history().choices())
     exempt.insert(choice.node);  // its token was judged
   int evals = 0, without_logits = 0, without_norm = 0;
   for (int n = 0; n < evidence.history().size(); ++n) {
-    if (evidence.history()[n].kind != Node::eval) continue;
+    if (!is_selected_eval(evidence, selection, n)) continue;
     const bool has_logits = evidence.has(n, {kNoLayer, Stage::logits});
     if (!has_logits && exempt.contains(n)) continue;
     ++evals;
@@ -82,9 +134,10 @@ std::string unchecked_head(const Evidence& evidence) {
                               : fmt::format(" in {} of {} passes, which have", without_logits, evals));
 }
 
-std::string unchecked_last_layer(const Evidence& evidence) {
+std::string unchecked_last_layer(const Evidence& evidence, const Selection& selection) {
   const int last_layer = evidence.schema.layers() - 1;
   for (const int n : early_pieces(evidence)) {
+    if (!selection.rows[n] || !selection.blocks[last_layer + 1]) continue;
     if (!evidence.has(n, {last_layer, Stage::output}) && !evidence.has(n, {kNoLayer, Stage::final_norm}) &&
         !evidence.has(n, {kNoLayer, Stage::logits}))
       return fmt::format(
@@ -96,7 +149,9 @@ std::string unchecked_last_layer(const Evidence& evidence) {
 
 // The head's tensors do not count: no later row is computed from their earlier ones.
 bool lacks_earlier_rows(const Evidence& evidence, int node, const StageInfo& stage) {
+  const Ranges& kept = evidence.trace.header().kept_steps;
   return !stage.is_state() && !stage.in_head && evidence.has(node, stage.id) &&
+         (kept.empty() || kept.contains(evidence.history()[node].step)) &&
          evidence.rows(node, stage.id) < evidence.history()[node].rows();
 }
 
@@ -119,9 +174,19 @@ std::string last_rows_only(const Evidence& evidence, const std::function<bool(in
                      *steps.begin(), steps.size() > 1 ? fmt::format(" and {} more", steps.size() - 1) : "");
 }
 
-std::string unchecked_rows(const Evidence& evidence) {
-  const std::string rows = last_rows_only(evidence, [](int, TensorId) { return true; });
+std::string unchecked_rows(const Evidence& evidence, const Selection& selection) {
+  const std::string rows = last_rows_only(evidence, [&](int n, TensorId id) {
+    return selection.rows[n] && selection.blocks[block_of(evidence.schema, id)];
+  });
   return rows.empty() ? rows : rows + ", so an error in an earlier row shows only if it reaches a tapped one";
+}
+
+std::string unchecked_in(const Evidence& evidence, const Selection& selection) {
+  std::vector<std::string> gaps{unchecked_rows(evidence, selection),
+                                unchecked_last_layer(evidence, selection),
+                                unchecked_head(evidence, selection)};
+  std::erase(gaps, "");
+  return fmt::format("{}", fmt::join(gaps, "; "));
 }
 
 // Noise comes from the stages since the last tap. If there are none, it is the tensor's own.
@@ -152,8 +217,9 @@ std::string too_much_noise(const Evidence& evidence, TensorId id, double sensiti
 
 }  // namespace
 
-void summarise(const Evidence& evidence, const Judgement& judgement, ScenarioResult& result) {
-  const auto taps = taps_by_eval(evidence, judgement);
+Doubts summarise(const Evidence& evidence, const Selection& selection, const Judgement& judgement,
+                 ScenarioResult& result) {
+  const TapsByEval taps = compared_taps(evidence, selection, judgement);
   std::map<TensorId, size_t> evals;  // that have it
   // Steps are alike if they share a phase and a number of taps. Fine ones must not vouch for coarse ones.
   std::map<std::tuple<TensorId, Phase, size_t>, std::vector<double>> sensitivities;
@@ -170,16 +236,39 @@ void summarise(const Evidence& evidence, const Judgement& judgement, ScenarioRes
   if (!judgement.token_sensitivities.empty())
     sensitivities[{{kNoLayer, Stage::logits}, Phase::unknown, 0}] = judgement.token_sensitivities;
 
-  std::vector<std::string> gaps{unchecked_rows(evidence), unchecked_last_layer(evidence),
-                                unchecked_head(evidence)};
-  std::erase(gaps, "");
-  result.unchecked = fmt::format("{}", fmt::join(gaps, "; "));
+  result.unchecked = unchecked_in(evidence, selection);
   result.tokens = static_cast<int>(evidence.history().choices().size());
   for (const auto& [id, count] : evals) result.tapped[id] = count == taps.size();
   for (const auto& [steps, values] : sensitivities) {
     double& worst = result.sensitivity[std::get<TensorId>(steps)];
     worst = std::max(worst, median(values));
   }
+  Doubts doubts{unseen_end(evidence, selection, taps)};
+  for (const auto& [id, value] : result.sensitivity) {
+    if (value >= kBlind && doubts.other.empty()) doubts.other = too_much_noise(evidence, id, value);
+  }
+  return doubts;
+}
+
+void summarise_part(const Evidence& evidence, const ChosenPart& chosen, ScenarioResult& result) {
+  JudgedPart& part = result.part.emplace(chosen.part);
+  MergeFacts& facts = part.for_merge;
+  const CellsByBlock kept = cells_of(part, chosen.kept);
+  facts.kept = kept.front();
+  facts.wanted = part.share.empty() ? kept : cells_of(part, chosen.asked);
+  for (const Choice& choice : evidence.history().choices())
+    facts.choices.push_back(part.pieces[choice.node].cell + choice.row);
+  facts.whole_gap = unseen_end(evidence, chosen.kept, traced_taps(evidence, chosen.kept));
+  facts.whole_unchecked = unchecked_in(evidence, chosen.kept);
+  result.tokens = part.tokens_checked();
+
+  // A layer that is not judged may be tapped all the same.
+  const TapsByEval taps = traced_taps(evidence, chosen.asked);
+  std::map<TensorId, size_t> evals;
+  for (const auto& [n, ids] : taps) {
+    for (const TensorId id : ids) ++evals[id];
+  }
+  for (const auto& [id, count] : evals) result.tapped[id] = count == taps.size();
 }
 
 std::string unseen_rows(const Evidence& evidence, int node, TensorId id) {
@@ -190,16 +279,20 @@ std::string unseen_rows(const Evidence& evidence, int node, TensorId id) {
   return rows.empty() ? rows : rows + ", so the bug may also be in an earlier row, in any layer up to here";
 }
 
-std::string doubt(const Evidence& evidence, const Judgement& judgement, const ScenarioResult& summary) {
-  if (summary.compared + summary.tokens == 0) return "the trace has no tensors, so nothing was compared";
-  if (!summary.worst && summary.tokens == 0) return "every tensor was waived";
-  if (evidence.trace.header().is_partial()) return "the trace is partial: it ends before its last step";
-  if (std::string unseen = unseen_end(evidence, judgement); !unseen.empty()) return unseen;
-  if (summary.sensitivity.empty()) return "no step that evaluates tokens has a tensor to judge";
-  for (const auto& [id, value] : summary.sensitivity) {
-    if (value >= kBlind) return too_much_noise(evidence, id, value);
-  }
-  return {};
+void settle_verdict(const Doubts& doubts, ScenarioResult& result) {
+  const auto reason = [&]() -> std::string {
+    if (result.compared + result.tokens == 0)
+      return fmt::format("{} has no tensors, so nothing was compared",
+                         result.is_of_a_part() ? "this part" : "the trace");
+    if (!result.worst && result.tokens == 0) return "every tensor was waived";
+    if (!doubts.gap.empty()) return doubts.gap;
+    if (result.sensitivity.empty()) return "no step that evaluates tokens has a tensor to judge";
+    return doubts.other;
+  };
+  result.reason = result.first ? "" : reason();
+  result.verdict = result.first            ? Verdict::diverged
+                   : result.reason.empty() ? Verdict::pass
+                                           : Verdict::inconclusive;
 }
 
 }  // namespace firstdiff

@@ -14,6 +14,7 @@
 #include "harness/compare/diff.h"
 #include "harness/jobs/check_ranks.h"
 #include "harness/jobs/command_text.h"
+#include "harness/jobs/merge.h"
 #include "harness/jobs/model_source.h"
 #include "harness/jobs/model_watch.h"
 #include "harness/jobs/repeat.h"
@@ -35,14 +36,17 @@ constexpr auto kPythonEngines =
 // From the parts of a request to what the harness takes.
 
 CheckOptions check_options(const Allowances& allowances, std::optional<double> max_kl = {},
-                           Progress progress = {}) {
+                           const Host& host = {}, const PartChoice& part = {}) {
+  if (max_kl && part != PartChoice()) throw InputError(kNoKlOfPart);
   if (max_kl && !(*max_kl >= 0)) throw InputError("--max-kl must be 0 or more");
   const auto* file = std::get_if<fs::path>(&allowances.waivers);
   return {.max_kl = max_kl,
           .no_conventions = allowances.no_conventions,
           .conventions = allowances.conventions,
           .waivers = file ? read_waivers(*file) : std::get<std::vector<Waiver>>(allowances.waivers),
-          .progress = std::move(progress)};
+          .progress = host.progress,
+          .part = part,
+          .note = host.note};
 }
 
 GivenMapping given_mapping(const MappingChoice& choice) {
@@ -189,7 +193,7 @@ Report comparing(const Request& request, const Host& host, const std::string& mo
 // The work itself.
 
 Report judge_trace(const CheckRequest& request, const Host& host) {
-  const CheckOptions options = check_options(request.allowances, request.max_kl, host.progress);
+  const CheckOptions options = check_options(request.allowances, request.max_kl, host, request.part);
   const auto reference = open_reference(request.model, host.pytorch);
   const Reference& model = *reference;
   const Ranks ranks(request.traces, as_mapped(model), given_mapping(request.allowances.mapping));
@@ -199,6 +203,12 @@ Report judge_trace(const CheckRequest& request, const Host& host) {
   report.engine.tensor_ranks = ranks.tp_size();
   report.engine.pipeline_stages = ranks.size() / ranks.tp_size();
   weigh_second_run(model, trace->header(), report.scenarios.emplace_back(check_ranks(model, ranks, options)));
+  if (report.scenarios[0].part) {
+    const Reproduction again = reproduction(request, host);
+    report.command = again.command;
+    report.merge_state = to_merge_state({report, again.private_texts, trace_digest(*trace, model.schema),
+                                         to_json_text(ranks.mapping().layout, {}, model.schema)});
+  }
   return report;
 }
 
@@ -331,7 +341,8 @@ Report run_job(const RunRequest& request, const Host& host) {
   return reporting(request.model.name, request.out, [&](std::function<void()> confirm) {
     require_sound(request.scenario.prompt, host);
     const Reproduction again = reproduction(request, host);
-    RunOptions options{.check = check_options(request.allowances, request.max_kl, host.progress),
+    RunOptions options{.check = check_options(request.allowances, request.max_kl, host,
+                                              {.steps = request.capture.steps, .last = request.capture.last}),
                        .out = request.out,
                        .require_all = request.require_all,
                        .progress = host.progress,
@@ -350,6 +361,23 @@ Report run_job(const RunRequest& request, const Host& host) {
 
 Report check_job(const CheckRequest& request, const Host& host) {
   return comparing(request, host, request.model.name, request.traces, judge_trace);
+}
+
+Report merge_job(const MergeRequest& request, const Host& host) {
+  if (is_among_parts(request.out, request.files))
+    throw InputError(request.out,
+                     "holds one of the reports to merge, which would be lost; give --out another folder");
+  return reporting({}, request.out, [&](const auto&) {
+    if (!request.out.empty()) require_result_names(request.out, {});
+    std::vector<SavedPart> parts;
+    for (const fs::path& file : request.files) parts.push_back(read_saved_part(file));
+    for (const std::string& text : request.texts)
+      parts.push_back(parse_saved_part(text, fmt::format("report {} of the list", parts.size())));
+    SavedPart merged = merge_parts(std::move(parts), reproduction(request, host));
+    merged.report.merge_state = to_merge_state(merged);
+    if (!request.out.empty()) save_report(merged.report, request.out, {merged.private_texts});
+    return std::move(merged.report);
+  });
 }
 
 Report diff_job(const DiffRequest& request, const Host& host) {

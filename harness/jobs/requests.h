@@ -8,6 +8,7 @@
 
 #include "harness/compare/weights.h"
 #include "harness/jobs/model_source.h"
+#include "harness/jobs/part_choice.h"
 #include "harness/jobs/record.h"
 
 namespace firstdiff {
@@ -81,7 +82,7 @@ DType parse_precision(const std::string& text);
 // For the commands that start an engine outside these jobs.
 EngineOptions engine_options(const EngineChoice& engine, const Host& host);
 
-// These three judge, and keep their reports in `out` unless that is empty. If one throws, it leaves no
+// These four judge, and keep their reports in `out` unless that is empty. If one throws, it leaves no
 // earlier report there.
 
 struct RunRequest {
@@ -102,8 +103,17 @@ struct CheckRequest {
   Allowances allowances;
   std::optional<double> max_kl;
   std::filesystem::path out;
+  PartChoice part;
 };
 Report check_job(const CheckRequest& request, const Host& host);
+
+// Makes one report of those of a trace's parts.
+struct MergeRequest {
+  std::vector<std::filesystem::path> files;  // each a result's folder or its report.json
+  std::vector<std::string> texts;            // of more such files
+  std::filesystem::path out;
+};
+Report merge_job(const MergeRequest& request, const Host& host);
 
 struct DiffRequest {
   std::filesystem::path a, b;  // the baseline, and the trace to compare with it

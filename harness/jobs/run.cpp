@@ -83,6 +83,9 @@ class Runs {
   }
 
  private:
+  // The reference then makes no run of its own, and so no trace.
+  bool judges_a_part() const { return options_.check.part != PartChoice(); }
+
   // A divergence stands, even if a later scenario cannot be tested.
   ScenarioResult try_one(const Scenario& scenario, const fs::path& folder, EngineFacts& engine) {
     try {
@@ -112,7 +115,7 @@ class Runs {
 
     const Ranks trace(open_hdf5_trace(folder / kCandidate, true), mapping_);
     std::optional<CapturedSink> reference;
-    if (!options_.out.empty())
+    if (!options_.out.empty() && !judges_a_part())
       reference.emplace(folder / kReference, table_, capture_for(launcher_, scenario), recording.header);
     ScenarioResult result = check_ranks(model_, trace, options_.check, reference ? &*reference : nullptr);
     weigh_second_run(model_, recording.header, result);
@@ -134,11 +137,16 @@ class Runs {
           std::max(passing, (kept ? 0 : bytes) + (scenario.repeat == Scenario::Repeat::bitwise ? bytes : 0));
       if (!kept) continue;
       candidates += bytes;
-      references += trace_bytes(model_, scenario, capture, exact);
+      if (!judges_a_part()) references += trace_bytes(model_, scenario, capture, exact);
     }
     const fs::path folder = kept ? options_.out : fs::temp_directory_path();
     require_room(folder, candidates + references + passing);
     if (!options_.note) return;
+    if (kept && judges_a_part()) {
+      options_.note(
+          fmt::format("the trace will take about {} in {}", size_text(candidates), folder.string()));
+      return;
+    }
     options_.note(kept ? fmt::format("the traces will take about {} in {}: {} for {} and {} for {}",
                                      size_text(candidates + references), folder.string(),
                                      size_text(candidates), kCandidate, size_text(references), kReference)

@@ -57,7 +57,7 @@ void require_tensors(const std::vector<Waiver>& waivers, const Schema& schema) {
 }
 
 Waiving::Waiving(const Evidence& evidence, const std::vector<Waiver>& waivers)
-    : evidence_(evidence), waivers_(waivers), by_waiver_(waivers.size()) {
+    : evidence_(evidence), waivers_(waivers) {
   require_tensors(waivers, evidence.schema);
 }
 
@@ -83,7 +83,8 @@ bool Waiving::excuses(const Comparison& comparison, const std::function<Case()>&
     if (const auto layer = located ? std::nullopt : foreign_layer(evidence_, waiver, comparison))
       refusal = fmt::format("the error may come from layer {}, whose output is not tapped", *layer);
     if (refusal.empty()) {
-      by_waiver_[i] += {1, comparison.errors.relative_l2()};
+      waived_.push_back(
+          {comparison.node, comparison.id, static_cast<int>(i), comparison.errors.relative_l2()});
       return true;
     }
     refusals_[{comparison.node, comparison.id}] =

@@ -17,14 +17,14 @@ class Waiving {
   // As JudgeOptions::excuse.
   bool excuses(const Comparison& comparison, const std::function<Case()>& make_case);
 
-  const std::vector<Waived>& by_waiver() const { return by_waiver_; }
+  const std::vector<WaivedTensor>& waived() const { return waived_; }
   // Why a waiver for this tensor did not let it pass; empty if there is none.
   std::string refusal(const Comparison& comparison) const;
 
  private:
   const Evidence& evidence_;
   const std::vector<Waiver>& waivers_;
-  std::vector<Waived> by_waiver_;
+  std::vector<WaivedTensor> waived_;
   std::map<std::pair<int, TensorId>, std::string> refusals_;  // by node
 };
 

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "harness/judge/ring.h"
 #include "harness/judge/sliding.h"
 #include "reference/linalg/parallel.h"
 
@@ -61,7 +62,7 @@ bool take_part_of_state(Case& c, const Span& span, const StageInfo& stage) {
     c.states[before] = as_traced(read_rows(evidence, span.node, stage, 0, node.position + span.first));
   } else if (span.first == 0 && !c.states.contains(before) && evidence.has(node.parent, stage.id) &&
              !c.window.has(node.parent)) {
-    c.states[before] = as_traced(read_state(evidence, node.parent, stage));
+    c.states[before] = as_traced(read_start(evidence, node.parent, stage));
   }
   if (span.ends_step(history)) return !evidence.has(span.node, stage.id);
   if (is_whole) c.states[own] = as_traced(read_rows(evidence, span.node, stage, 0, span.length(history)));

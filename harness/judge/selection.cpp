@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "harness/judge/ring.h"
 #include "harness/judge/sliding.h"
 
 namespace firstdiff {
@@ -76,10 +77,10 @@ bool is_whole_cache(const Evidence& evidence, int node, const StageInfo& stage) 
          first_judged_row(evidence, node, stage) == 0 && !(quantiser && quantiser->fresh_exact);
 }
 
-// A sliding cache that has dropped rows may be a ring, whose turn only a replay of its step finds.
 bool can_start_from(const Evidence& evidence, int node, const StageInfo& state) {
   return evidence.has(node, state.id) &&
-         (state.reach == 0 || evidence.rows(node, state.id) >= evidence.history().length(node));
+         (state.reach == 0 || evidence.rows(node, state.id) >= evidence.history().length(node) ||
+          shows_turn(evidence, node, state));
 }
 
 std::vector<RowsByNode> rows_to_replay(const Evidence& evidence, const Selection& selection) {

@@ -1,5 +1,5 @@
 harness_library(report
-  SOURCES files html json layers markdown postable terminal wording xml PUBLIC result)
+  SOURCES files html json layers markdown part_text postable terminal wording xml PUBLIC result)
 
 set(page ${CMAKE_CURRENT_SOURCE_DIR}/page)
 set(scripts data.js dom.js colours.js map.js tensor.js main.js)

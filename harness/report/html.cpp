@@ -82,7 +82,7 @@ class PageData {
     PageJson names = PageJson::array(), scenarios = PageJson::array();
     for (const TensorId id : report_.tensors) {
       names.push_back(
-          {name_of(id), name_of(id.stage), summary_row(id, layers),
+          {name_of(id), name_of(id.stage), block_of(id, layers),
            kRowAxes.at(static_cast<size_t>(report_.states.contains(id.stage) ? report_.states.at(id.stage)
                                                                              : StageKind::activation))});
     }
@@ -108,7 +108,10 @@ class PageData {
   PageJson scenario(const ScenarioResult& result) const {
     Figures tensors, by_moment;
     std::vector<int> counts(result.moments.size());
-    for (const Measured& t : result.tensors) {
+    // The page takes each moment's tensors as one run, and those of a batch come by dataflow first.
+    std::vector<Measured> in_order = result.tensors;
+    std::ranges::stable_sort(in_order, {}, &Measured::moment);
+    for (const Measured& t : in_order) {
       poll_interrupt();
       ++counts.at(t.moment);
       tensors.add_integer(indices_.at(t.id));
@@ -128,6 +131,7 @@ class PageData {
             {"verdict", name_of(result.verdict)},
             {"outline", one_line(outline_of(report_, result))},
             {"steps", result.steps},
+            {"absent", result.is_of_a_part() ? "not judged" : "not tapped"},
             {"moments", std::move(moments)},
             {"impact", by_moment.base64()},
             {"tensors", tensors.base64()},

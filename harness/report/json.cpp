@@ -2,11 +2,12 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
 
 #include "core/interrupt.h"
-#include "harness/report/wording.h"
+#include "harness/report/part_text.h"
 
 namespace firstdiff {
 namespace {
@@ -15,8 +16,54 @@ using Json = nlohmann::ordered_json;
 
 Json or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
+Json finding_json(const ScenarioResult& result, const Finding& finding) {
+  Json json = to_json(result.name, finding);
+  json["follows_omitted"] = may_follow_unjudged(result, finding);
+  return json;
+}
+
 Json first_of(const ScenarioResult* result) {
-  return result && result->first ? to_json(result->name, *result->first) : Json();
+  return result && result->first ? finding_json(*result, *result->first) : Json();
+}
+
+Json regions_json(const JudgedPart& part, const CellsByBlock& cells) {
+  const auto first_and_last = [](Ranges::Run run) {
+    return run.second > run.first ? Json::array({run.first, run.second - 1}) : Json();
+  };
+  Json all = Json::array();
+  for (const Region& region : part.regions(cells)) {
+    Json layers = Json::array(), rows = Json::array();
+    for (int layer = 0; layer < part.layers(); ++layer) {
+      if (region.blocks.contains(layer + 1)) layers.push_back(layer);
+    }
+    for (const StepRun& run : region.runs)
+      rows.push_back({{"seq", run.seq},
+                      {"steps", first_and_last(run.steps)},
+                      {"positions", first_and_last(run.positions)}});
+    all.push_back({{"embed", region.blocks.contains(0)},
+                   {"layers", layers},
+                   {"head", region.blocks.contains(part.layers() + 1)},
+                   {"rows", rows}});
+  }
+  return all;
+}
+
+Json part_json(const ScenarioResult* result) {
+  if (!result || !result->part) return {};
+  const JudgedPart& part = *result->part;
+  return {{"scenario", result->name},
+          {"judged", regions_json(part, part.judged)},
+          {"omitted", regions_json(part, part.omitted())},
+          {"share", or_null(part.share)},
+          {"merged", part.reports},
+          {"slow", or_null(part.replayed)}};
+}
+
+const ScenarioResult* scenario_for_part(const Report& report) {
+  if (const ScenarioResult* diverged = report.first_diverged()) return diverged;
+  const auto found =
+      std::ranges::find_if(report.scenarios, [](const ScenarioResult& s) { return s.part.has_value(); });
+  return found == report.scenarios.end() ? nullptr : &*found;
 }
 
 Json impact_json(const std::optional<Impact>& impact) {
@@ -153,7 +200,7 @@ std::string to_json_text(const Report& report, size_t most_tensors) {
   size_t tensors = 0;
   for (const ScenarioResult& s : report.scenarios) {
     tensors += s.tensors.size();
-    for (const Finding* finding : divergences_of(s)) divergences.push_back(to_json(s.name, *finding));
+    for (const Finding* finding : divergences_of(s)) divergences.push_back(finding_json(s, *finding));
     scenarios.push_back({{"name", s.name},
                          {"verdict", name_of(s.verdict)},
                          {"reason", or_null(s.reason)},
@@ -164,7 +211,8 @@ std::string to_json_text(const Report& report, size_t most_tensors) {
                          {"tokens_checked", s.tokens},
                          {"first", first_of(&s)},
                          {"impact", impact_json(s.impact)},
-                         {"worst_passing", worst_json(s.worst)}});
+                         {"worst_passing", worst_json(s.worst)},
+                         {"part", part_json(&s)}});
   }
   const Coverage coverage = report.coverage();
   Json sensitivity;
@@ -188,6 +236,7 @@ std::string to_json_text(const Report& report, size_t most_tensors) {
                                   {"partly_tapped", coverage.partly},
                                   {"untapped", coverage.nowhere}}},
                                 {"unchecked", or_null(report.unchecked())},
+                                {"part", part_json(scenario_for_part(report))},
                                 {"conventions", conventions_json(report)},
                                 {"waivers", waivers_json(report)},
                                 {"engine", to_json(report.engine)},
@@ -205,7 +254,9 @@ std::string to_json_text(const Report& report, size_t most_tensors) {
                                 {"tensors", nullptr}});
   if (tensors > most_tensors) return text;
   text.resize(text.rfind("\"timeline\""));
-  return text + long_lists(report) + "\n}\n";
+  text += long_lists(report);
+  if (!report.merge_state.empty()) text += ",\n  \"merge\": " + report.merge_state;
+  return text + "\n}\n";
 }
 
 }  // namespace firstdiff

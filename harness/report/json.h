@@ -7,7 +7,7 @@
 namespace firstdiff {
 
 // The schema firstdiff-report/1; see docs/report.schema.json. With more than `most_tensors` compared tensors,
-// `timeline` and `tensors` are null.
+// `timeline` and `tensors` are null, and `merge` is left out.
 std::string to_json_text(const Report& report, size_t most_tensors = SIZE_MAX);
 
 nlohmann::ordered_json to_json(const EngineFacts& engine);

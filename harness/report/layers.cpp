@@ -22,7 +22,7 @@ bool replaces(const Measured& tensor, const Measured* shown) {
 }
 
 std::vector<std::string> cells_of(const LayerSummary& layer) {
-  if (!layer.shown) return {layer.name, layer.mixer, "not tapped", "", "", "", "", "", "", ""};
+  if (!layer.shown) return {layer.name, layer.mixer, layer.absence, "", "", "", "", "", "", ""};
   std::string result = std::to_string(layer.compared) + " ok";
   if (layer.waived > 0) result = std::to_string(layer.waived) + " waived";
   if (layer.diverged > 0) result = std::to_string(layer.diverged) + " DIVERGED";
@@ -47,10 +47,6 @@ int layer_count(const Report& report) {
   return layers;
 }
 
-int summary_row(TensorId id, int layers) {
-  return id.layer != kNoLayer ? id.layer + 1 : id.stage == Stage::embed ? 0 : layers + 1;
-}
-
 std::vector<LayerSummary> summarise_layers(const Report& report, std::span<const ScenarioResult> results) {
   size_t moments = 0, earlier = 0;
   for (const ScenarioResult& result : results) moments += result.moments.size();
@@ -65,8 +61,11 @@ std::vector<LayerSummary> summarise_layers(const Report& report, std::span<const
   }
 
   for (const ScenarioResult& result : results) {
+    for (size_t block = 0; result.part && block < rows.size(); ++block) {
+      if (result.part->judged.at(block).empty()) rows[block].absence = "not judged";
+    }
     for (const Measured& tensor : result.tensors) {
-      LayerSummary& row = rows.at(summary_row(tensor.id, layers));
+      LayerSummary& row = rows.at(block_of(tensor.id, layers));
       ++row.compared;
       row.diverged += tensor.status == Measured::diverged ? 1 : 0;
       row.waived += tensor.status == Measured::waived ? 1 : 0;

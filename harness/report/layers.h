@@ -14,10 +14,10 @@ struct LayerSummary {
   int step = 0;                      // of `shown`
   std::optional<float> accumulated;  // the largest
   std::string timeline;  // a character for each run of moments: X diverged, ~ waived, . passed, or a space
+  std::string absence = "not tapped";  // why it has no tensor, if so
 };
 
 int layer_count(const Report& report);
-int summary_row(TensorId id, int layers);  // 0 for the embedding, layers + 1 for the head
 
 std::vector<LayerSummary> summarise_layers(const Report& report, std::span<const ScenarioResult> results);
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "harness/report/part_text.h"
 #include "harness/trace/conventions.h"
 
 namespace firstdiff {
@@ -35,7 +36,9 @@ std::string coverage_text(const Report& report) {
   }
   if (report.baseline)
     return fmt::format("{} of {} tensor names in both traces{}", coverage.tapped, coverage.tensors, gaps);
-  return fmt::format("{} of the model's {} tensors in every step{}", coverage.tapped, coverage.tensors, gaps);
+  const bool of_a_part = std::ranges::any_of(report.scenarios, &ScenarioResult::is_of_a_part);
+  return fmt::format("{} of the model's {} tensors in every {}step{}", coverage.tapped, coverage.tensors,
+                     of_a_part ? "chosen " : "", gaps);
 }
 
 std::string impact_text(const Impact& impact) {
@@ -63,10 +66,11 @@ Conclusion first_conclusion(const Report& report, const ScenarioResult& result) 
   const Finding& first = *result.first;
   Conclusion c = conclusion_of(report, result, first);
   const std::string sound = report.baseline ? passing(report) : "within noise";
+  const bool has_gap = may_follow_unjudged(result, first);
   if (first.last_sound) {
-    c.facts.push_back(
-        {"before", fmt::format("every tapped tensor up to {} is {}", name_of(*first.last_sound), sound)});
-  } else if (first.step > 0 && result.compared > 0) {
+    c.facts.push_back({"before", fmt::format("every {} tensor up to {} is {}", has_gap ? "judged" : "tapped",
+                                             name_of(*first.last_sound), sound)});
+  } else if (first.step > 0 && result.compared > 0 && !has_gap) {
     c.facts.push_back({"before", "every tensor of the earlier steps is " + sound});
   }
   const auto all = divergences_of(result);
@@ -126,6 +130,16 @@ Conclusion pass_conclusion(const Report& report) {
   return c;
 }
 
+std::string result_in_brief(const Report& report, const ScenarioResult& result) {
+  if (const auto& first = result.first) {
+    return fmt::format("{}: {}{}", place_of(*first), name_of(first->cause),
+                       first->layers.size() > 1 ? ", in " + numbered("layer", first->layers) : "");
+  }
+  if (result.verdict != Verdict::pass) return result.reason;
+  if (!result.worst) return fmt::format("{} tensors are {}", result.compared, passing(report));
+  return fmt::format("{} tensors, worst score {:.2f}", result.compared, result.worst->value);
+}
+
 }  // namespace
 
 Facts setting_of(const Report& report) {
@@ -170,6 +184,10 @@ Conclusion conclusion_of(const Report& report) {
   } else if (report.verdict() == Verdict::pass) {
     c = pass_conclusion(report);
   }
+  if (const ScenarioResult* result =
+          report.scenarios.size() == 1 ? report.scenarios.data() : report.first_diverged()) {
+    for (Fact& fact : part_facts(*result)) c.facts.push_back(std::move(fact));
+  }
   if (const auto impact = report.impact()) {
     c.facts.push_back(
         {"impact",
@@ -202,17 +220,15 @@ Conclusion conclusion_of(const Report& report, const ScenarioResult& result, con
     c.facts.push_back({"next", "tap " + tap_list(finding.next_taps)});
   }
   if (!finding.unseen.empty()) c.facts.push_back({"unseen", finding.unseen});
+  if (may_follow_unjudged(result, finding))
+    c.facts.push_back({"caution", "only a part was judged, so an earlier divergence may lie outside it"});
   return c;
 }
 
 std::string outline_of(const Report& report, const ScenarioResult& result) {
-  if (const auto& first = result.first) {
-    return fmt::format("{}: {}{}", place_of(*first), name_of(first->cause),
-                       first->layers.size() > 1 ? ", in " + numbered("layer", first->layers) : "");
-  }
-  if (result.verdict != Verdict::pass) return result.reason;
-  if (!result.worst) return fmt::format("{} tensors are {}", result.compared, passing(report));
-  return fmt::format("{} tensors, worst score {:.2f}", result.compared, result.worst->value);
+  std::string outline = result_in_brief(report, result);
+  if (result.is_of_a_part()) outline += "; judged only " + describe(*result.part, result.part->judged);
+  return outline;
 }
 
 std::string describe(const EngineFacts& engine) {

@@ -6,6 +6,7 @@
 
 #include "core/text.h"
 #include "harness/report/layers.h"
+#include "harness/report/part_text.h"
 #include "harness/report/terminal.h"
 
 namespace firstdiff {
@@ -50,24 +51,38 @@ TestCase verdict_case(const Report& report, const ScenarioResult& result) {
 
 std::vector<TestCase> cases_of(const Report& report, const ScenarioResult& result) {
   std::vector<TestCase> cases{verdict_case(report, result)};
-  if (result.tensors.empty()) return cases;
+  const auto with_the_rest = [&] {
+    if (result.is_of_a_part()) {
+      cases.push_back({"the rest", Verdict::skipped, "",
+                       "not judged: " + describe(*result.part, result.part->omitted())});
+    }
+    return std::move(cases);
+  };
+  if (result.tensors.empty()) return with_the_rest();
   const int layers = layer_count(report);
   for (const LayerSummary& layer : summarise_layers(report, std::span(&result, 1))) {
     const int row = static_cast<int>(cases.size()) - 1;
     TestCase& test =
         cases.emplace_back(TestCase{row == 0 || row > layers ? layer.name : "layer " + layer.name});
-    if (!layer.shown) test = {test.name, Verdict::skipped, "", "not tapped"};
+    if (!layer.shown) test = {test.name, Verdict::skipped, "", layer.absence};
     if (layer.diverged == 0) continue;
     test = {test.name, Verdict::diverged, "diverged",
             fmt::format("{} at step {}, with score {}; {} of {} tensors diverged", name_of(layer.shown->id),
                         layer.step, three_digits(layer.shown->score), layer.diverged, layer.compared)};
     for (const Finding* finding : divergences_of(result)) {
-      if ((finding->tensor && summary_row(*finding->tensor, layers) == row) ||
+      if ((finding->tensor && block_of(*finding->tensor, layers) == row) ||
           std::ranges::count(finding->layers, row - 1) > 0)
         test.body += finding_lines(report, result, *finding);
     }
   }
-  return cases;
+  return with_the_rest();
+}
+
+std::string properties_of(const Facts& facts) {
+  std::string lines;
+  for (const Fact& fact : facts)
+    lines += fmt::format("      <property name=\"{}\" value=\"{}\"/>\n", fact.label, attribute(fact.text));
+  return lines;
 }
 
 std::string case_xml(const std::string& suite, const TestCase& test) {
@@ -100,10 +115,8 @@ std::string xml_escaped(std::string_view text) {
 }
 
 std::string to_junit_text(const Report& report) {
-  std::string properties, suites;
-  for (const Fact& fact : setting_of(report))
-    properties +=
-        fmt::format("      <property name=\"{}\" value=\"{}\"/>\n", fact.label, attribute(fact.text));
+  const std::string setting = properties_of(setting_of(report));
+  std::string suites;
   Counts all;
   for (const ScenarioResult& result : report.scenarios) {
     const std::string name = attribute(result.name);
@@ -121,7 +134,7 @@ std::string to_junit_text(const Report& report) {
     suites += fmt::format(
         "  <testsuite name=\"{}\" {} skipped=\"{}\">\n    <properties>\n{}    </properties>\n{}  "
         "</testsuite>\n",
-        name, own.attributes(), own.skipped, properties, cases);
+        name, own.attributes(), own.skipped, setting + properties_of(part_facts(result)), cases);
   }
   return fmt::format(
       "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites name=\"firstdiff\" {}>\n{}</testsuites>\n",

@@ -158,6 +158,26 @@ Detail Detail::of(const ValuePair& values) {
   return d;
 }
 
+std::vector<int> layers_alike(std::span<const Measured> tensors, int moment, Stage stage) {
+  std::vector<int> layers;
+  for (const Measured& each : tensors) {
+    if (each.moment != moment || each.id.stage != stage || each.id.layer == kNoLayer) continue;
+    if (each.status != Measured::diverged) return {};
+    layers.push_back(each.id.layer);
+  }
+  return layers.size() > 1 ? layers : std::vector<int>();
+}
+
+std::optional<int> layers_all_diverging(std::span<const Measured> tensors, int moment) {
+  std::map<int, bool> diverges;  // by layer
+  for (const Measured& each : tensors) {
+    if (each.moment == moment && each.id.layer != kNoLayer)
+      diverges[each.id.layer] |= each.status == Measured::diverged;
+  }
+  if (std::ranges::any_of(diverges, [](const auto& layer) { return !layer.second; })) return std::nullopt;
+  return static_cast<int>(diverges.size());
+}
+
 void DetailKeeper::offer(const Measured& tensor, const std::function<Detail()>& make) {
   const auto made = [&] {
     Kept kept{tensor.score, make()};

@@ -46,6 +46,11 @@ struct Measured {
   static Measured of(int moment, TensorId id, Status status, double score, const ErrorSums& sums);
 };
 
+// These look at the tensors of one moment. The first gives the layers that show a stage, if there are several
+// and it diverges in all. The second counts the layers that show anything, if something diverges in each.
+std::vector<int> layers_alike(std::span<const Measured> tensors, int moment, Stage stage);
+std::optional<int> layers_all_diverging(std::span<const Measured> tensors, int moment);
+
 // Row-major values beside the expected ones.
 struct ValuePair {
   std::span<const double> actual, expected;

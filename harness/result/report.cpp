@@ -61,13 +61,16 @@ Waived Report::waived(size_t waiver) const {
 }
 
 std::string Report::unchecked() const {
+  const bool of_a_part = std::ranges::any_of(scenarios, &ScenarioResult::is_of_a_part);
+  std::string part = of_a_part ? "only a part of the trace was judged" : "";
   const auto partly =
       std::ranges::find_if(scenarios, [](const ScenarioResult& s) { return !s.unchecked.empty(); });
-  if (partly == scenarios.end()) return {};
+  if (partly == scenarios.end()) return part;
   const bool everywhere = std::ranges::all_of(scenarios, [&](const ScenarioResult& s) {
     return s.verdict == Verdict::skipped || s.unchecked == partly->unchecked;
   });
-  return everywhere ? partly->unchecked : fmt::format("in {}, {}", partly->name, partly->unchecked);
+  return part + (of_a_part ? "; " : "") +
+         (everywhere ? partly->unchecked : fmt::format("in {}, {}", partly->name, partly->unchecked));
 }
 
 std::map<std::string, std::optional<double>> Report::conventions() const {

@@ -9,7 +9,7 @@
 
 #include "core/schema.h"
 #include "harness/result/measure.h"
-#include "harness/result/waiver.h"
+#include "harness/result/part.h"
 
 namespace firstdiff {
 
@@ -88,6 +88,9 @@ struct ScenarioResult {
   std::vector<Detail> details;       // from a DetailKeeper
   std::string remark;                // on the reference
   bool required = true;              // if not, --require-all lets it be skipped
+  std::optional<JudgedPart> part;    // unless the whole trace was judged at once
+
+  bool is_of_a_part() const { return part && !part->is_whole(); }
 };
 
 struct EngineFacts {
@@ -134,6 +137,7 @@ struct Report {
   std::vector<Convention> known_conventions;  // of the reference
   bool has_choices = false;                   // among experts
   std::string reference;                      // as --reference takes it; empty for `diff`
+  std::string merge_state;                    // JSON: all that `merge` reads; only in the report of a part
 
   // These sum up the scenarios.
   Verdict verdict() const;

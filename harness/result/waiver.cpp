@@ -5,6 +5,7 @@
 
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "core/error.h"
 #include "core/json.h"
@@ -68,6 +69,14 @@ Waived& Waived::operator+=(const Waived& more) {
   count += more.count;
   largest_error = std::fmax(largest_error, more.largest_error);
   return *this;
+}
+
+std::vector<Waived> tally_waived(const std::vector<WaivedTensor>& tensors, size_t waivers) {
+  std::vector<Waived> all(waivers);
+  std::set<std::pair<int, TensorId>> counted;
+  for (const WaivedTensor& each : tensors)
+    all.at(each.waiver) += {counted.emplace(each.moment, each.id).second ? 1 : 0, each.error};
+  return all;
 }
 
 std::string Waiver::describe() const {

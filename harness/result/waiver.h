@@ -36,6 +36,16 @@ struct Waived {
   Waived& operator+=(const Waived& more);
 };
 
+struct WaivedTensor {
+  int moment = 0;
+  TensorId id;
+  int waiver = 0;
+  double error = 0;  // relative L2
+};
+
+// By waiver. A tensor that was judged in several pieces counts once.
+std::vector<Waived> tally_waived(const std::vector<WaivedTensor>& tensors, size_t waivers);
+
 // From {"waivers": [...]}. Both throw InputError.
 std::vector<Waiver> parse_waivers(const nlohmann::json& json, const std::string& origin);
 std::vector<Waiver> read_waivers(const std::filesystem::path& path);

@@ -87,6 +87,13 @@ bool Capture::keeps(TensorId id) const {
          (stages.empty() || stages.contains(id.stage));
 }
 
+bool Capture::keeps_last_row(const Schema& table, TensorId id, int step) const {
+  return starts.contains(step) && id.layer != kNoLayer && !table.at(id).is_state() &&
+         std::ranges::any_of(table.layer(id.layer), [&](const StageInfo& cache) {
+           return cache.reach > 0 && cache.source == id && keeps(cache.id);
+         });
+}
+
 void Capture::check(const Schema& table) const {
   for (const int layer : layers) {
     if (layer >= table.layers())

@@ -28,6 +28,8 @@ struct Capture {
   bool keeps(const StageInfo& stage, int step) const {
     return keeps(stage.id) && (keeps_step(step) || (stage.is_state() && starts.contains(step)));
   }
+  // In a step that the kept ones start from, the newest row of a sliding cache shows how a ring is turned.
+  bool keeps_last_row(const Schema& table, TensorId id, int step) const;
   // An event is `inner` if more of its step follows.
   bool states_due(int event, bool is_last, int step, bool inner) const {
     return states_every > 0 && ((keeps_step(step) && (is_last || event % states_every == 0)) ||

@@ -65,6 +65,13 @@ class Recorder : public Driver::Listener {
                         })};
     if (types_) types_->add(table_.at(key.id), value);
     if (capture_.keeps(table_.at(key.id), outer_.step)) sink_.add(key, value);
+    if (capture_.keeps_last_row(table_, key.id, outer_.step)) {
+      const StageInfo& stage = table_.at(key.id);
+      Shape shape = stage.row;
+      shape.insert(shape.begin(), 1);
+      const size_t bytes = byte_size(value.dtype, stage.width());
+      if (value.bytes.size() >= bytes) sink_.add(key, {value.dtype, shape, value.bytes.last(bytes)});
+    }
   }
 
   void recomputed(int position) override { recomputed_ = std::max(position, 0); }

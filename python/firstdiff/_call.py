@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from ._host import Host, is_python_engine
 from ._scenario import Scenario, as_json_text
 
 
-def _encoded(value: object) -> bytes:
+def encoded(value: object) -> bytes:
     """A path or any other text, as C++ takes it."""
     text = os.fsencode(value if isinstance(value, str | bytes | os.PathLike) else str(value))
     if b"\0" in text:
@@ -37,13 +37,13 @@ class Call:
         )
 
     def path(self, name: str) -> bytes:
-        return _encoded(os.fspath(self._given[name]))
+        return encoded(os.fspath(self._given[name]))
 
     def paths(self, name: str) -> list[bytes]:
         """One path, or several."""
         given = self._given[name]
         several = [given] if isinstance(given, str | bytes | os.PathLike) else given
-        return [_encoded(os.fspath(each)) for each in several]
+        return [encoded(os.fspath(each)) for each in several]
 
     def text(self, name: str) -> bytes:
         text = self.optional_text(name)
@@ -54,7 +54,7 @@ class Call:
     def optional_text(self, name: str) -> bytes | None:
         if self._given[name] is None:
             return None
-        if text := _encoded(self._given[name]):
+        if text := encoded(self._given[name]):
             return text
         raise InputError(f"{name} is empty")
 
@@ -83,7 +83,7 @@ class Call:
             name=b"" if callable(model) else self.optional_text("model") or b"",
             reference=self.optional_text("reference") or b"auto"
             if own is None
-            else _encoded(":" + _source(own)),
+            else encoded(":" + _source(own)),
             trust_remote_code=bool(self._given["trust_remote_code"]),
         )
 
@@ -93,7 +93,7 @@ class Call:
     def engine(self) -> _native.EngineChoice:
         engine, timeout = self._given["engine"], self.real("timeout")
         if callable(engine):
-            name = _encoded(getattr(engine, "__qualname__", "a Python engine"))
+            name = encoded(getattr(engine, "__qualname__", "a Python engine"))
         elif isinstance(engine, str | os.PathLike):
             name = self.text("engine")
         else:
@@ -108,7 +108,7 @@ class Call:
         return _native.EngineChoice(
             name=name,
             precision=self.optional_text("precision"),
-            options={_encoded(k): _encoded(v) for k, v in (self._given["engine_options"] or {}).items()},
+            options={encoded(k): encoded(v) for k, v in (self._given["engine_options"] or {}).items()},
             fault=self.optional_text("fault") or b"",
             timeout=timeout,
         )
@@ -117,7 +117,7 @@ class Call:
         scenario = self._given["scenario"]
         is_object = isinstance(scenario, Scenario)
         return _native.ScenarioChoice(
-            name=_encoded(scenario.name) if is_object else self.optional_text("scenario") or b"basic",
+            name=encoded(scenario.name) if is_object else self.optional_text("scenario") or b"basic",
             json=as_json_text(scenario) if is_object else None,
             tokens=self._tokens(),
             decode=self._whole("decode"),
@@ -131,7 +131,7 @@ class Call:
         is_file = isinstance(waivers, str | os.PathLike)
         items = [] if is_file or waivers is None else [dataclasses.asdict(each) for each in waivers]
         return _native.Allowances(
-            conventions=[] if conventions is None else [_encoded(name) for name in conventions],
+            conventions=[] if conventions is None else [encoded(name) for name in conventions],
             no_conventions=bool(self._given["no_conventions"]),
             waivers_file=self.text("waivers") if is_file else None,
             waivers_json=json.dumps(
@@ -155,6 +155,20 @@ class Call:
             layers=self._selection("layers"),
             stages=self._selection("stages"),
             states_every=1 if every is None else every,
+            steps=self._selection("steps"),
+            last=self._whole("last"),
+        )
+
+    def part(self) -> _native.PartChoice:
+        share = self._given["part"]
+        return _native.PartChoice(
+            steps=self._selection("steps"),
+            positions=self._selection("positions"),
+            layers=self._selection("layers"),
+            last=self._whole("last"),
+            part=b"/".join(map(encoded, share))
+            if isinstance(share, tuple | list)
+            else self.optional_text("part"),
         )
 
     def _whole(self, name: str, bits: int = 31) -> int | None:
@@ -177,11 +191,13 @@ class Call:
         return tokens
 
     def _selection(self, name: str) -> bytes | None:
-        """A list of layers or of stages as one text, which is how it may also be given."""
+        """A list of numbers or of stages as one text, which is how it may also be given."""
         value = self._given[name]
-        if value is None or isinstance(value, str):
+        if value is None or isinstance(value, str) or not isinstance(value, Iterable):
             return self.optional_text(name)
-        return b",".join(map(_encoded, _as_list(value)))
+        if isinstance(value, range) and value and value.step == 1:
+            return b"%d-%d" % (value[0], value[-1])
+        return b",".join(map(encoded, _as_list(value)))
 
     def _as_python(self, function: Callable[..., object]) -> str:
         """The call that reproduces a job, since a command line cannot name an engine that is an object."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from . import _native
-from ._call import calling
+from ._call import calling, encoded
 from ._engine import EngineFactory, Precision
 from ._errors import EngineError
 from ._report import Report, Waiver, WeightsReport
@@ -15,6 +15,7 @@ from ._scenario import Scenario
 from ._trace import Trace
 
 StrPath = str | os.PathLike[str]
+Numbers = str | int | Iterable[int]  # a text is as the option takes it, such as "0,3-5,9-"
 Module = Callable[..., Any]  # a torch.nn.Module, or a class or function that makes one
 
 
@@ -41,6 +42,8 @@ def run(
     layers: str | Iterable[int] | None = None,
     stages: str | Iterable[str] | None = None,
     states_every: int = 1,
+    steps: Numbers | None = None,
+    last: int | None = None,
     out: StrPath | None = None,
 ) -> Report:
     """Runs an engine beside the reference, and judges it.
@@ -83,6 +86,8 @@ def record(
     layers: str | Iterable[int] | None = None,
     stages: str | Iterable[str] | None = None,
     states_every: int = 1,
+    steps: Numbers | None = None,
+    last: int | None = None,
     mapping: StrPath | Mapping[str, Any] | None = None,
 ) -> Trace:
     """Runs one engine and writes its trace to the file `out`.
@@ -116,9 +121,18 @@ def check(
     waivers: StrPath | Iterable[Waiver] = (),
     mapping: StrPath | Mapping[str, Any] | None = None,
     max_kl: float | None = None,
+    steps: Numbers | None = None,
+    positions: Numbers | None = None,
+    layers: Numbers | None = None,
+    last: int | None = None,
+    part: str | tuple[int, int] | None = None,
     out: StrPath | None = None,
 ) -> Report:
-    """Judges a trace file or a dump folder; for a parallel engine, a list with one for each rank."""
+    """Judges a trace file or a dump folder; for a parallel engine, a list with one for each rank.
+
+    `steps`, `positions`, `layers` and `last` choose a part of it, and `part=(i, n)` takes one of n shares of
+    that, counted from 1.
+    """
     with calling(check, dict(locals()), out) as call:
         texts = _native.check(
             call.host,
@@ -127,7 +141,19 @@ def check(
             call.allowances(),
             call.real("max_kl"),
             call.optional_text("out"),
+            call.part(),
         )
+    return Report(*texts, None)
+
+
+def merge(reports: StrPath | Iterable[StrPath | Report], *, out: StrPath | None = None) -> Report:
+    """One report from those of a trace's parts. Each is a Report, a check's `out`, or its report.json."""
+    reports = [reports] if isinstance(reports, str | os.PathLike) else list(reports)
+    # `out` may be one of the parts, so only the job, which can tell, withdraws what is there.
+    with calling(merge, dict(locals())) as call:
+        files = [encoded(os.fspath(each)) for each in reports if not isinstance(each, Report)]
+        documents = [each.json for each in reports if isinstance(each, Report)]
+        texts = _native.merge(call.host, files, documents, call.optional_text("out"))
     return Report(*texts, None)
 
 

@@ -80,7 +80,26 @@ class Allowances:
     ) -> None: ...
 
 class Capture:
-    def __init__(self, *, layers: bytes | None, stages: bytes | None, states_every: int) -> None: ...
+    def __init__(
+        self,
+        *,
+        layers: bytes | None,
+        stages: bytes | None,
+        states_every: int,
+        steps: bytes | None,
+        last: int | None,
+    ) -> None: ...
+
+class PartChoice:
+    def __init__(
+        self,
+        *,
+        steps: bytes | None,
+        positions: bytes | None,
+        layers: bytes | None,
+        last: int | None,
+        part: bytes | None,
+    ) -> None: ...
 
 # reference/traced/graph.h describes these.
 
@@ -195,8 +214,10 @@ def check(
     allowances: Allowances,
     max_kl: float | None,
     out: bytes | None,
+    part: PartChoice,
     /,
 ) -> tuple[str, str]: ...
+def merge(host: Host, files: list[bytes], texts: list[str], out: bytes | None, /) -> tuple[str, str]: ...
 def diff(
     host: Host, a: bytes, b: bytes, atol: float, rtol: float, model: ModelChoice | None, out: bytes | None, /
 ) -> tuple[str, str]: ...

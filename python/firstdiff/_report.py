@@ -38,6 +38,37 @@ class Finding:
     ranks: list[int]  # of a parallel engine, those at fault
     mapping: dict[str, Any] | None  # the engine's own layout, under which the tensor passes
     unseen: str | None  # earlier rows that were not tapped, and may hold the bug
+    follows_omitted: bool = False  # only a part was judged, and an earlier divergence may lie outside it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rows:
+    """Consecutive steps of one sequence, and the positions of the tokens that are meant."""
+
+    seq: int
+    steps: range
+    positions: range
+
+
+@dataclass(frozen=True, kw_only=True)
+class Region:
+    """Some rows of some layers."""
+
+    embed: bool
+    layers: list[int]
+    head: bool  # the final norm and the logits
+    rows: list[Rows]
+
+
+@dataclass(frozen=True, kw_only=True)
+class JudgedPart:
+    """What was and was not judged of a trace."""
+
+    judged: list[Region]
+    omitted: list[Region]
+    share: str | None  # such as "2/4"
+    merged: int  # how many parts it was made of; 0 if it is one itself
+    slow: str | None  # if much had to be replayed to reach it: what to trace to avoid that
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +87,7 @@ class ScenarioResult:
     compared: int  # tensors
     first: Finding | None
     impact: Impact | None
+    part: JudgedPart | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,13 +121,28 @@ class WrongWeight:
     name_in_b: str | None
 
 
-def _select(kind: Any, data: dict[str, Any] | None) -> Any:
-    """A dataclass from the JSON fields that it has."""
+def _select(kind: Any, data: Any) -> Any:
+    """A dataclass from the JSON fields that it has, or a list of them."""
+    if kind is range:  # from the first and the last
+        return range(data[0], data[1] + 1) if data else range(0)
     if data is None:
         return None
-    nested = {"first": Finding, "impact": Impact}
+    if isinstance(data, list):
+        return [_select(kind, item) for item in data]
     names = [field.name for field in fields(kind)]
-    return kind(**{n: _select(nested[n], data[n]) if n in nested else data[n] for n in names})
+    return kind(**{n: _select(_NESTED[n], data[n]) if n in _NESTED else data[n] for n in names})
+
+
+_NESTED = {
+    "first": Finding,
+    "impact": Impact,
+    "part": JudgedPart,
+    "judged": Region,
+    "omitted": Region,
+    "rows": Rows,
+    "steps": range,
+    "positions": range,
+}
 
 
 class _Judged:
@@ -103,7 +150,8 @@ class _Judged:
 
     def __init__(self, document: str, text: str, exception: BaseException | None) -> None:
         self._text = text.rstrip()
-        #: The whole JSON report.
+        #: The whole JSON report, as text and as a dict.
+        self.json = document
         self.data: dict[str, Any] = json.loads(document)
         self.verdict: Verdict = self.data["verdict"]
         self.compared: int = self.data["compared"]
@@ -139,7 +187,7 @@ class WeightsReport(_Judged):
 
 
 class Report(_Judged):
-    """What `run`, `check` and `diff` return. It is true only if it is a pass."""
+    """What `run`, `check`, `merge` and `diff` return. It is true only if it is a pass."""
 
     def __init__(self, document: str, text: str, exception: BaseException | None) -> None:
         super().__init__(document, text, exception)
@@ -147,6 +195,8 @@ class Report(_Judged):
         self.reason: str | None = self.data["reason"]
         #: What a pass has not seen.
         self.unchecked: str | None = self.data["unchecked"]
+        #: None, unless a part of the trace was chosen, or parts were merged.
+        self.part: JudgedPart | None = _select(JudgedPart, self.data["part"])
         #: The conventions in force, each with its relative effect on the last layer's output, if measured.
         self.conventions: dict[str, float | None] = {c["name"]: c["effect"] for c in self.data["conventions"]}
         self.first: Finding | None = _select(Finding, self.data["first"])
@@ -161,9 +211,9 @@ class Report(_Judged):
         return [_select(ComparedTensor, tensor) for tensor in self.data["tensors"]]
 
     def __repr__(self) -> str:
-        first = self.first
+        first, part = self.first, " in a part" * bool(self.part and self.part.omitted)
         if first is None:
-            return f"<Report {self.verdict}: {self.reason or f'{self.compared} tensors'}>"
+            return f"<Report {self.verdict}{part}: {self.reason or f'{self.compared} tensors'}>"
         layer = "" if first.layer is None else f"layers.{first.layer}."
         tensor = f", {layer}{first.stage}" if first.stage else ""
-        return f"<Report diverged: {first.scenario}, step {first.step}{tensor}: {first.cause}>"
+        return f"<Report diverged{part}: {first.scenario}, step {first.step}{tensor}: {first.cause}>"

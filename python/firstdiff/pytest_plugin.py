@@ -3,9 +3,7 @@
 import contextlib
 import ctypes
 import functools
-import hashlib
 import itertools
-import re
 import shutil
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
@@ -14,6 +12,8 @@ from typing import Any
 import pytest
 
 import firstdiff
+
+from ._pytest_parts import PART, Merging, Part, attach, folder_name, part_id
 
 # A fixed list, so that a release with a new family does not fail an engine that lacks it.
 _DEFAULT_FAMILIES = (
@@ -28,6 +28,8 @@ _DEFAULT_FAMILIES = (
     "qwen3_5_moe",
 )
 
+_DEFAULT_PARTS = 4
+
 _FOLDER = pytest.StashKey[Path]()
 _FAILED = pytest.StashKey[bool]()
 
@@ -40,24 +42,31 @@ def pytest_addoption(parser: pytest.Parser) -> None:
             f"--firstdiff-{what}", action="append", metavar=what.upper(), help=f"a {what} {about}"
         )
         parser.addini(f"firstdiff_{what}s", f"{what}s {about}", type="args")
+    about = f"the number of shares for the fixture firstdiff_part; by default, {_DEFAULT_PARTS}"
+    group.addoption("--firstdiff-parts", metavar="N", help=about)
+    parser.addini("firstdiff_parts", about)
     group.addoption(
         "--firstdiff-reports",
         metavar="DIR",
-        help="where the traces and reports of failed tests are kept; by default, firstdiff-reports",
+        help="where merged reports and the files of failed tests are kept; by default, firstdiff-reports",
     )
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
-        "markers", "firstdiff(models=, scenarios=): the values of firstdiff_model and firstdiff_scenario"
+        "markers",
+        "firstdiff(models=, scenarios=, parts=): "
+        "the values of firstdiff_model and firstdiff_scenario, and the number of firstdiff_part's",
     )
     config.addinivalue_line("markers", "firstdiff_gpu: skips the test where there is no NVIDIA GPU")
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Merging(config, lambda: _reports(config)), "firstdiff-merging")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     markers = list(metafunc.definition.iter_markers("firstdiff"))
-    if any(marker.args or marker.kwargs.keys() - {"models", "scenarios"} for marker in markers):
-        pytest.fail("the firstdiff marker takes only models= and scenarios=", pytrace=False)
+    if any(marker.args or marker.kwargs.keys() - {"models", "scenarios", "parts"} for marker in markers):
+        pytest.fail("the firstdiff marker takes only models=, scenarios= and parts=", pytrace=False)
     for what in ("model", "scenario"):
         if f"firstdiff_{what}" not in metafunc.fixturenames:
             continue
@@ -71,6 +80,18 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         if isinstance(values, str | Path | firstdiff.Scenario):
             values = [values]
         metafunc.parametrize(f"firstdiff_{what}", values, indirect=True, ids=_name)
+    if "firstdiff_part" in metafunc.fixturenames:
+        count = _part_count(metafunc.config, markers)
+        shares = [(index + 1, count) for index in range(count)]
+        metafunc.parametrize("firstdiff_part", shares, indirect=True, ids=part_id)
+
+
+def _part_count(config: pytest.Config, markers: list[pytest.Mark]) -> int:
+    given = [marker.kwargs["parts"] for marker in markers if "parts" in marker.kwargs]
+    given.append(config.getoption("firstdiff_parts") or config.getini("firstdiff_parts") or _DEFAULT_PARTS)
+    if not str(given[0]).isdecimal() or int(given[0]) < 1:
+        pytest.fail(f"firstdiff's number of parts must be 1 or more, not {given[0]!r}", pytrace=False)
+    return int(given[0])
 
 
 def _defaults(what: str) -> list[str]:
@@ -96,12 +117,17 @@ def firstdiff_scenario(request: pytest.FixtureRequest) -> Any:
 
 
 @pytest.fixture
+def firstdiff_part(request: pytest.FixtureRequest) -> Part:
+    """Each share of a trace in turn. The results of its method `check` are merged when all have run."""
+    part = request.node.stash[PART] = Part(*request.param)
+    return part
+
+
+@pytest.fixture
 def firstdiff_run(request: pytest.FixtureRequest) -> Iterator[Callable[..., firstdiff.Report]]:
     """firstdiff.run, but it keeps the files if the test fails, and skips what the engine cannot run."""
     node = request.node
-    digest = hashlib.sha256(node.nodeid.encode()).hexdigest()[:8]
-    name = re.sub(r"[^\w.-]+", "-", node.name).strip("-")[:100]
-    folder = node.stash[_FOLDER] = _reports(request.config) / f"{name}-{digest}"
+    folder = node.stash[_FOLDER] = _reports(request.config) / folder_name(node.nodeid, node.name)
     node.stash[_FAILED] = False
     shutil.rmtree(folder, ignore_errors=True)
     numbers = itertools.count()
@@ -128,6 +154,7 @@ def _reports(config: pytest.Config) -> Path:
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
     report = (yield).get_result()
+    attach(item, report)
     if report.failed and _FOLDER in item.stash and item.stash[_FOLDER].exists():
         item.stash[_FAILED] = True
         folder = item.stash[_FOLDER]

@@ -88,7 +88,11 @@ void bind_request_parts(py::module_& module) {
       .def(py::init(&allowances_of), py::kw_only(), "conventions"_a, "no_conventions"_a, "waivers_file"_a,
            "waivers_json"_a, "mapping"_a);
   py::class_<Capture>(module, "Capture")
-      .def(py::init(&parse_capture), py::kw_only(), "layers"_a, "stages"_a, "states_every"_a);
+      .def(py::init(&parse_capture), py::kw_only(), "layers"_a, "stages"_a, "states_every"_a, "steps"_a,
+           "last"_a);
+  py::class_<PartChoice>(module, "PartChoice")
+      .def(py::init(&parse_part_choice), py::kw_only(), "steps"_a, "positions"_a, "layers"_a, "last"_a,
+           "part"_a);
 }
 
 template <class Request, class Result>
@@ -112,9 +116,14 @@ py::tuple run_request(py::handle host, const ModelChoice& model, const EngineCho
 }
 
 py::tuple check_request(py::handle host, const ModelChoice& model, const Words& traces,
-                        const Allowances& allowances, std::optional<double> max_kl, const MaybeText& out) {
+                        const Allowances& allowances, std::optional<double> max_kl, const MaybeText& out,
+                        const PartChoice& part) {
   return texts_of(perform(
-      check_job, {model, {traces.begin(), traces.end()}, allowances, max_kl, out.value_or("")}, host));
+      check_job, {model, {traces.begin(), traces.end()}, allowances, max_kl, out.value_or(""), part}, host));
+}
+
+py::tuple merge_request(py::handle host, const Words& files, const Words& texts, const MaybeText& out) {
+  return texts_of(perform(merge_job, {{files.begin(), files.end()}, texts, out.value_or("")}, host));
 }
 
 py::tuple diff_request(py::handle host, const std::string& a, const std::string& b, double atol, double rtol,
@@ -220,6 +229,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("main", command_line);
   module.def("run", run_request);
   module.def("check", check_request);
+  module.def("merge", merge_request);
   module.def("diff", diff_request);
   module.def("weights", weights_request);
   module.def("record", record_request);

@@ -92,6 +92,29 @@ TEST_P(Sliding, ARowThatALaterTokenSeesIsJudged) {
               testing::StartsWith("3 layers.2.v_cache"));
 }
 
+TEST_P(Sliding, APartStartsFromItWithoutAReplay) {
+  const Model model = sliding_model();
+  const auto part_of = [&](const MemoryTrace& trace, int step, const std::set<Stage>& stages) {
+    return check_with(model, held(trace, GetParam()), stages, {.part = {.steps = Ranges(step, step + 1)}});
+  };
+  // The second step writes every row, so only the first one's own keys show how they lie.
+  const MemoryTrace trace =
+      simulate(model, {.steps = {Op::eval(0, {3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8, 9, 7, 9, 3, 2, 3, 8}),
+                                 Op::eval(0, {4, 6, 2, 6, 4, 3, 3, 8, 3, 2, 7, 9, 5, 2}), Op::eval(0, {8, 8}),
+                                 Op::eval(0, {4})}});
+  for (const int step : {1, 2, 3}) {
+    for (const std::set<Stage>& stages : {std::set<Stage>(), kCachesAndOutputs}) {
+      const ScenarioResult result = part_of(trace, step, stages);
+      EXPECT_EQ(outcome_of(result), "pass") << step;
+      EXPECT_TRUE(result.part->replayed.empty() || (step == 1 && !stages.empty())) << result.part->replayed;
+    }
+  }
+  MemoryTrace spoilt = trace;
+  spoilt.change({3, 0, {2, Stage::v_cache}},
+                [](std::vector<double>& values) { values[values.size() * 33 / 36] += 1; });
+  EXPECT_THAT(outcome_of(part_of(spoilt, 3, kCachesAndOutputs)), testing::StartsWith("3 layers.2.v_cache"));
+}
+
 TEST_P(Sliding, DiffComparesItWithAWholeCache) {
   const Model model = sliding_model();
   const Schema schema = reference::schema_of(model);

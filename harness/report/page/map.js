@@ -168,7 +168,7 @@ class LayerMap {
       : [key(`relative L2: ${digits(this.floor)}`, swatch(SPREAD), "1"), key(swatch(["over"], cross), "diverges here")];
     if (byScore && this.scenario.cells.some((t) => t >= 0 && this.scenario.status(t) === "waived"))
       keys.push(key(swatch(["waived"], "~"), "waived"));
-    keys.push(key(h("span", { className: "swatch hatched" }), byScore ? "not tapped" : "not measured"));
+    keys.push(key(h("span", { className: "swatch hatched" }), byScore ? this.scenario.data.absent : "not measured"));
     if (this.scenario.moments.some(({ changed }) => changed > 0)) keys.push(key("■ top token changes"));
     $("#legend").replaceChildren(...keys);
   }
@@ -176,7 +176,7 @@ class LayerMap {
   describe({ moment, row }) {
     const s = this.scenario;
     const [t, spread, { kl, changed }] = [s.cell(moment, row), s.spread[moment * ROWS + row], s.moments[moment]];
-    const parts = [t < 0 ? "not tapped" : `${s.name(t).stage} scores ${digits(s.figure(t, "score"))} (${s.status(t)})`];
+    const parts = [t < 0 ? s.data.absent : `${s.name(t).stage} scores ${digits(s.figure(t, "score"))} (${s.status(t)})`];
     if (spread >= 0) parts.push(`accumulated ${digits(valueOf(spread))}`);
     if (kl !== null) parts.push(`KL ${digits(kl)}${changed > 0 ? ", top token changes" : ""}`);
     const text = `${rowName(row)}, ${momentText(s.moments[moment])}: ${parts.join(" · ")}`;

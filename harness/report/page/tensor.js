@@ -8,7 +8,7 @@ function showLayer(view, choose) {
   const mixer = report.mixers[view.row - 1];
   const rows = names.filter((name) => name.row === view.row).map((name) => {
     const t = s.find(view.moment, name);
-    if (t < 0) return { className: "untapped", cells: [h("span", { className: "name" }, name.stage), "not tapped", "", "", "", "", ""] };
+    if (t < 0) return { className: "untapped", cells: [h("span", { className: "name" }, name.stage), s.data.absent, "", "", "", "", ""] };
     const figure = (which) => digits(s.figure(t, which));
     return {
       className: s.status(t),
