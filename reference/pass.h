@@ -46,8 +46,6 @@ class Pass {
   Matrix dot_transposed(Site site, const Block& a, const Block& b) {
     return rounding_.dot_transposed(site, a, b);
   }
-  // S ← diag(w) S + kᵀv, for one head of the recurrent state. Each of w, k and v is one row.
-  void update(std::span<double> S, const Block& w, const Block& k, const Block& v);
   void softmax(Site site, std::span<double> scores);
   Matrix decay(Site site, Matrix log_decay);
 

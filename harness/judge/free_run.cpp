@@ -27,10 +27,6 @@ class RoughProducts : public reference::Rounding {
   const Arithmetics& arithmetics_;
 };
 
-}  // namespace
-
-namespace {
-
 // Copies a segment's rows of a pass to their place among those of its step.
 void put_rows(Matrix& of_step, const Segment& segment, const Matrix& of_pass) {
   of_step.resize(segment.step_end() - segment.step_start(), of_pass.cols());
