@@ -36,7 +36,10 @@ _FAILED = pytest.StashKey[bool]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("firstdiff")
-    for what, default in (("model", "a fixed list of nine tiny presets"), ("scenario", "each one of the set all")):
+    for what, default in (
+        ("model", "a fixed list of nine tiny presets"),
+        ("scenario", "each one of the set all"),
+    ):
         about = f"for the fixture firstdiff_{what}; by default, {default}"
         group.addoption(
             f"--firstdiff-{what}", action="append", metavar=what.upper(), help=f"a {what} {about}"

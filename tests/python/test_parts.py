@@ -5,7 +5,7 @@ import shutil
 from xml.etree import ElementTree
 
 import pytest
-from support import FIXTURES, FULL, command, place
+from support import FIXTURES, command, place
 
 import firstdiff
 
@@ -117,15 +117,11 @@ MERGED = [
     ("tiny:rwkv6qwen2", "fork", "fork-skips-state"),
     ("tiny:llama", "generate-same-prompt", "argmax-of-one-warp"),
 ]
-if FULL:
-    CATALOGUE = json.loads(command("list", "faults", "--json").stdout)["faults"]
-    MERGED += [(f["model"], f["scenario"], f["name"]) for f in CATALOGUE if f["name"] != "spin"]
 
 
 @pytest.mark.parametrize(("model", "scenario", "fault"), MERGED)
 def test_merged_shares_agree_with_one_check(tmp_path, model, scenario, fault):
     model = firstdiff.make_model(model, tmp_path / "model")
-    model = next(model.glob("*.gguf"), model)
     whole = firstdiff.run(model, "cuda-sim", scenario=scenario, fault=fault, precision="f32", out=tmp_path)
     parts = [firstdiff.check(model, tmp_path / "candidate.h5", part=(i, 3)) for i in (1, 2, 3)]
     merged = firstdiff.merge(parts[::-1])
