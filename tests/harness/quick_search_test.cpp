@@ -1,5 +1,6 @@
 // What makes the search for a cause quick must not change what it finds.
 #include "harness/diagnose/preview.h"
+#include "harness/judge/judge.h"
 #include "tests/harness/judge_fixture.h"
 
 namespace firstdiff {
@@ -21,7 +22,7 @@ class QuickSearch : public Judge {
 
 TEST_F(QuickSearch, TheFirstRowsAloneAreThoseOfAFullReplay) {
   const size_t step = test::full() ? 1 : 13;
-  for (const int layer : {1, 3}) {  // a delta net, and attention
+  for (const int layer : {1, 3}) {  // attention, and a delta net
     record_on("tiny:qwen3_5", DType::bf16);
     scale({0, 0, {layer, Stage::output}}, 2);
     with_trial([&](const Trial& trial) {
@@ -45,7 +46,7 @@ TEST_F(QuickSearch, TheFirstRowsAloneAreThoseOfAFullReplay) {
 }
 
 TEST_F(QuickSearch, TheFirstRowsKeepTheRightRivalWithTheFitOfAllRows) {
-  record_on("tiny:qwen3_5", DType::bf16, "gate-before-norm:1");
+  record_on("tiny:qwen3_5", DType::bf16, "gate-before-norm:2");
   with_trial([&](const Trial& trial) {
     const std::vector<Rival> rivals = trial.rivals(Survey::only_usual).usual;
     const std::vector<Trial::Screened> screened = Preview(trial, 4).screen(rivals);
