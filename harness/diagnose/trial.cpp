@@ -19,8 +19,10 @@ constexpr size_t kConfirmFitted =
 constexpr double kLeftShare = 0.25;       // an explanation leaves no more of the squared error than this,
 constexpr double kMaxMeanSquare = 2;      // and what it leaves looks like noise, where mean z² is 1 or less
 constexpr double kSettledMeanSquare = 1;  // if it is this even without the lanes to come, those are skipped
-constexpr double kStrongShare = 0.02;     // a fit that leaves less than this is no accident
-constexpr size_t kScreenedAtOnce = 32;    // an interrupt is seen between batches
+// By the first four lanes or more. The others would have to show fifty times their variance.
+constexpr double kHopelessMeanSquare = 100;
+constexpr double kStrongShare = 0.02;   // a fit that leaves less than this is no accident
+constexpr size_t kScreenedAtOnce = 32;  // an interrupt is seen between batches
 constexpr int kFitSteps = 8;
 // A factor below this, or above its inverse, must be pinned down by the data. Otherwise the scaled value, or
 // all that is added to it, is simply missing.
@@ -321,10 +323,13 @@ std::optional<Explanation> Trial::confirm(const Screened& screened) const {
   if (rival.tell && found.message.empty()) return std::nullopt;
   double left_share = 1;
   ReplayOptions noisily{.lanes = 2 * kLanes, .only = stage_};
+  int lanes = 0;  // that have run: they go two at a time, and an activation is one check
   if (!rival.extent) {
     noisily.enough = [&](const Check& check) {
+      const bool may_give_up = !rival.loose && !check.stage->is_state() && (lanes += 2) >= 4;
       return std::ranges::all_of(split_by_node(first_, check), [&](const NodeRows& part) {
         const Comparison result = compare_noise(first_, part);
+        if (may_give_up && result.mean_square * lanes / (2 * kLanes) > kHopelessMeanSquare) return true;
         return !result.diverged() && result.mean_square <= kSettledMeanSquare;
       });
     };
