@@ -37,6 +37,7 @@ struct Segment {
   Index position = 0;           // of its first token
   Index before = 0, after = 0;  // the rows of a long step that other passes take
   bool appends = false;         // its caches' older rows need no replay: see Taps::append
+  bool goes_on = false;         // it appends to the caches of the segment before, which appends too
 
   Index step_start() const { return position - before; }
   Index step_end() const { return position + rows + after; }

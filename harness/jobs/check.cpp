@@ -177,10 +177,7 @@ ScenarioResult check_trace(const Reference& model, const Trace& trace, const Che
                                      doubts.other.empty() ? trace.header().second_run.doubt : doubts.other};
     result.part->for_merge.waived = waiving.waived();
   }
-  for (const Comparison& c : judgement.comparisons) {
-    result.tensors.push_back(c.measured());
-    if (free_run) result.tensors.back().accumulated = free_run->drift(c.node, c.id);
-  }
+  for (const Comparison& c : judgement.comparisons) result.tensors.push_back(c.measured());
   if (options.progress && judgement.first()) options.progress("looking for the cause");
   result.divergences = divergences(evidence, judgement, waiving, options.impact ? kMostListed : 1, result);
   if (options.impact) {
@@ -191,6 +188,7 @@ ScenarioResult check_trace(const Reference& model, const Trace& trace, const Che
   }
   if (free_run) {
     result.impact = measure_impact(evidence, *free_run, result.moments);
+    for (Measured& tensor : result.tensors) tensor.accumulated = free_run->drift(tensor.moment, tensor.id);
     for (const size_t convention : evidence.conventions)
       result.convention_effects[model.conventions[convention].name] = free_run->effect_of(convention);
   }

@@ -129,6 +129,8 @@ std::vector<reference::Segment> Window::segments(const History& history) const {
     const Node& node = history[span.node];
     all.push_back({span.node, first, span.rows, node.position + span.first, span.first,
                    node.rows() - span.end(), span.appends});
+    all.back().goes_on =
+        span.appends && all.size() > 1 && all.rbegin()[1].appends && all.rbegin()[1].id == node.parent;
     first += span.rows;
   }
   return all;

@@ -107,9 +107,20 @@ Matrix attend(Pass& pass, const Attention& m, const Heads& h) {
     sinks = pass.parameters({Stage::attn, "the sinks"}, m.sinks);
 
   Matrix y = Matrix::Zero(h.q.rows(), map.heads * dv);
-  for (const Segment& s : pass.segments()) {
+  const auto segments = pass.segments();
+  Index waiting = 0;  // rows
+  for (size_t i = 0; i < segments.size(); ++i) {
+    Segment s = segments[i];
     const Block keys = pass.extend_cache(Stage::k_cache, s, h.k);
     const Block values = pass.extend_cache(Stage::v_cache, s, h.v);
+    // Steps that append to one long cache go through it together.
+    if (i + 1 < segments.size() && segments[i + 1].goes_on && keys.rows() > kLongCache) {
+      waiting += s.rows;
+      continue;
+    }
+    s.first -= waiting;
+    s.position -= waiting;
+    s.rows += std::exchange(waiting, 0);
     if (s.rows == 0 || pass.rounding().skips_attention()) continue;
     const Mask mask = pass.causal_mask(Stage::attn, s, m.window, m.chunked);
     const std::vector<Tile> tiles = tiles_of(mask);

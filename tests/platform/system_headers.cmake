@@ -1,6 +1,6 @@
 # Fails if a source of the product, unless its path matches EXEMPT, includes a header of the operating system
 # or names one of its special files. Any header that ends in .h counts as the system's until it is listed here.
-set(portable "(fmt|pybind11)/.*|cu(da|blas).*|ggml.*|llama.*|hdf5|xxhash|zlib|.*intrin|std(int|io|lib)")
+set(portable "(fmt|pybind11)/.*|cu(da|blas).*|ggml.*|llama.*|hdf5|xxhash|zlib|.*intrin|arm_neon|std(int|io|lib)")
 
 set(found "")
 foreach(folder core reference optimized fixtures harness python/native)
