@@ -75,7 +75,7 @@ class Taps {
   virtual bool store(Stage state, const Segment& segment, Matrix& value) = 0;
   // For a segment that appends, this takes the place of `load` and `store`, which would copy a long cache at
   // every step. It returns the whole cache, which is valid until the next segment's turn.
-  virtual Block append(Stage, const Segment&, Matrix /*new rows*/) {
+  virtual Block append(Stage, const Segment&, Matrix /*new rows*/) {  // NOLINT(*-value-param)
     throw std::logic_error("these taps cannot append");
   }
   // The pass's rows of a stage that StageInfo::read_later marks, from its own layer.

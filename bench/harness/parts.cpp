@@ -4,14 +4,10 @@
 // are made up, and those tokens are then computed from them, rounded as a bf16 engine rounds.
 #include <benchmark/benchmark.h>
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
-#include <numeric>
 #include <random>
 
-#include "bench/harness/measured_process.h"
-#include "core/temp_dir.h"
-#include "fixtures/models/plan.h"
+#include "bench/harness/workload.h"
 #include "harness/jobs/model_source.h"
 #include "harness/trace/hdf5_trace.h"
 #include "reference/linalg/parallel.h"
@@ -43,7 +39,8 @@ class RunEnding : reference::Taps, reference::Rounding {
                            .first = std::ssize(tokens_),
                            .rows = lengths[step],
                            .position = position,
-                           .appends = true});
+                           .appends = true,
+                           .goes_on = step > 1});
       tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
     }
   }
@@ -151,17 +148,9 @@ void last_64(benchmark::State& state, int decode_steps, size_t layers = 0) {
   constexpr double kTarget = 5;
   for ([[maybe_unused]] auto iteration : state) {
     try {
-      const TempDir work(std::filesystem::temp_directory_path());
-      const std::string model = work.path() / "model", short_run = work.path() / "short.h5",
-                        long_run = work.path() / "long.h5";
-      models::Recipe recipe = models::recipe_of("Qwen3.5-0.8B");
-      if (layers > 0) recipe.layers.resize(layers);
-      models::write_model(recipe, 0, model);
-      std::vector<int> prompt(64);
-      std::iota(prompt.begin(), prompt.end(), 1);
-      run_measured({FIRSTDIFF_PROGRAM, "record", "--model", model, "--engine", "cuda-sim", "--tokens",
-                    fmt::format("{}", fmt::join(prompt, ",")), "--decode", "16", "--timeout", "3600", "--out",
-                    short_run});
+      const RecordedRun recorded({.layers = layers});
+      const std::string &model = recorded.model, &short_run = recorded.trace;
+      const std::string long_run = recorded.scratch.path() / "long.h5";
       RunEnding(*open_reference(model), long_run, decode_steps).write();
 
       const Cost whole = run_measured({FIRSTDIFF_PROGRAM, "check", "--model", model, short_run});

@@ -1,11 +1,7 @@
 // The time and memory of `check` on the released shapes, as whole processes. The time shown is that of
 // `check` alone. The largest case needs 13 GB in the temporary folder.
-//
-// If FIRSTDIFF_BENCH_DIR names a folder, the checkpoints and the emulated engine's traces stay there for the
-// next run.
 #include <benchmark/benchmark.h>
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
@@ -13,29 +9,11 @@
 #include <fstream>
 #include <map>
 #include <nlohmann/json.hpp>
-#include <numeric>
 
-#include "bench/harness/measured_process.h"
-#include "core/temp_dir.h"
-#include "fixtures/models/plan.h"
+#include "bench/harness/workload.h"
 
 namespace firstdiff::bench {
 namespace {
-
-constexpr int kPromptTokens = 64, kDecodeSteps = 16;
-
-struct Workload {
-  std::string preset = "Qwen3.5-0.8B";
-  std::string engine = "cuda-sim";
-  std::string precision = "bf16";
-  int decode = kDecodeSteps;
-  size_t layers = 0;  // 0 for all
-  bool outputs_only = false;
-  std::string fault;
-  bool with_peer = false;
-  double target = 0;       // the most time, as a share of the peer's
-  bool by_source = false;  // against the PyTorch reference, in the peer's Python
-};
 
 std::string peer_python() {
   const char* python = std::getenv("FIRSTDIFF_PEER_PYTHON");
@@ -63,48 +41,8 @@ void race_transformers(benchmark::State& state, const std::vector<std::string>& 
   }
 }
 
-// A checkpoint, and an engine's trace of it.
-class Recorded {
- public:
-  explicit Recorded(const Workload& workload) {
-    // The reference's traces are recorded each time, since that is measured too.
-    const char* kept = workload.engine == "reference" ? nullptr : std::getenv("FIRSTDIFF_BENCH_DIR");
-    const std::filesystem::path folder = kept ? kept : scratch.path();
-    std::filesystem::create_directories(folder);
-    const std::string name =
-        workload.preset + (workload.layers > 0 ? fmt::format("-{}", workload.layers) : "");
-    models::Recipe recipe = models::recipe_of(workload.preset);
-    if (workload.layers > 0) recipe.layers.resize(workload.layers);
-    if (!std::filesystem::exists(folder / name)) {
-      const TempDir unfinished(folder);
-      models::write_model(recipe, 0, unfinished.path() / "model");
-      std::filesystem::rename(unfinished.path() / "model", folder / name);
-    }
-    model = recipe.gguf ? folder / name / "model.gguf" : folder / name;
-    trace = folder / fmt::format("{}.{}.{}{}{}{}.h5", name, workload.precision, workload.decode,
-                                 workload.outputs_only ? ".outputs" : "", workload.fault.empty() ? "" : ".",
-                                 workload.fault);
-    if (std::filesystem::exists(trace)) return;
-
-    std::vector<int> tokens(kPromptTokens);
-    std::iota(tokens.begin(), tokens.end(), 1);
-    std::vector<std::string> record{FIRSTDIFF_PROGRAM, "record", "--model", model, "--out", trace};
-    record.insert(record.end(), {"--engine", workload.engine, "--precision", workload.precision, "--tokens",
-                                 fmt::format("{}", fmt::join(tokens, ",")), "--decode",
-                                 std::to_string(workload.decode), "--timeout", "3600"});
-    if (workload.outputs_only)
-      record.insert(record.end(), {"--stages", "output,logits", "--states-every", "0"});
-    if (!workload.fault.empty()) record.insert(record.end(), {"--fault", workload.fault});
-    cost = run_measured(record);
-  }
-
-  const TempDir scratch{std::filesystem::temp_directory_path()};
-  std::string model, trace;
-  Cost cost;
-};
-
 Cost measure(benchmark::State& state, const Workload& workload) {
-  const Recorded recorded(workload);
+  const RecordedRun recorded(workload);
   const std::string &model = recorded.model, &trace = recorded.trace;
   std::vector<std::string> check{FIRSTDIFF_PROGRAM};
   if (workload.by_source) check = {peer_python(), "-m", "firstdiff"};
@@ -137,13 +75,13 @@ void diagnosis(benchmark::State& state, const std::string& fault, const std::str
   for ([[maybe_unused]] auto iteration : state) {
     try {
       const Cost pass = measure(state, {.outputs_only = true});
-      const Recorded faulty({.outputs_only = true, .fault = fault});
+      const RecordedRun faulty({.outputs_only = true, .fault = fault});
       const std::string report = faulty.scratch.path() / "report.json";
       const Cost own = run_measured(
           {FIRSTDIFF_PROGRAM, "check", "--model", faulty.model, "--json", faulty.trace}, 1, report);
       const std::string named = nlohmann::json::parse(std::ifstream(report)).at("first").at("cause");
       if (named != cause)
-        throw std::runtime_error("the cause is " + cause + ", but the report says " + named);
+        throw std::runtime_error(fmt::format("the cause is {}, but the report says {}", cause, named));
       state.SetIterationTime(own.seconds);
       state.counters = {{"check_cpu_s", own.cpu_seconds},
                         {"check_GB", own.peak_gb},

@@ -253,7 +253,7 @@ void propose_decays_at_edges(Rivals& rivals, Site decay, Index piece) {
 
 void propose_reads_at_edges(Rivals& rivals, Site state, Index piece) {
   const History& history = rivals.history();
-  const auto add = [&](Cause cause, const std::string& what, auto change) {
+  const auto add = [&](Cause cause, const std::string& what, const auto& change) {
     Rival& rival = rivals.add<StateRead>(
         cause, state, fmt::format("each chunk of {} tokens after the first {}", piece, what),
         [&history, change](StateRead& r, const LaneView& lane) {

@@ -370,6 +370,7 @@ Report merge_job(const MergeRequest& request, const Host& host) {
   return reporting({}, request.out, [&](const auto&) {
     if (!request.out.empty()) require_result_names(request.out, {});
     std::vector<SavedPart> parts;
+    parts.reserve(request.files.size() + request.texts.size());
     for (const fs::path& file : request.files) parts.push_back(read_saved_part(file));
     for (const std::string& text : request.texts)
       parts.push_back(parse_saved_part(text, fmt::format("report {} of the list", parts.size())));

@@ -9,7 +9,7 @@ namespace {
 
 // What a window may hold, unless one span alone has more. Each value is kept as the engine's, the exact one
 // and a variance, in float64.
-constexpr int64_t kWindowValues = 5 << 20;
+constexpr int64_t kWindowValues = 8 << 20;
 constexpr int kUntracedStateWeight = 3;  // every lane keeps its own until the window ends
 // With fewer rows, decoding the weights would cost more than the products. More would save nothing.
 constexpr int kShortestPiece = 64, kLongestPiece = 512;

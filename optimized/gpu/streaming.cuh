@@ -45,6 +45,7 @@ __device__ __forceinline__ T kept(T value) {
 }
 
 __device__ __forceinline__ const std::byte* kept_global(const std::byte* address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): hiding the address from the compiler is the point
   return reinterpret_cast<const std::byte*>(kept(reinterpret_cast<uintptr_t>(address)));
 }
 

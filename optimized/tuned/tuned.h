@@ -48,7 +48,7 @@ enum class Recurrence { delta, mamba2, rwkv6, rwkv7 };
 int64_t chunk_scratch_bytes(const Scan& scan, Recurrence recurrence, int rows, int pieces);
 
 // Decode, where each piece is one row: attention in bf16 or f16, and the recurrences in any precision.
-bool attend_one_step(const RopeAndAttend& params, const Device& device);  // `rope` may be left empty
+bool attend_one_step(const RopeAndAttend& both, const Device& device);  // `rope` may be left empty
 bool scan_one_step(const DeltaScan& params, const Device& device);
 bool scan_one_step(const Mamba2Scan& params, const Device& device);
 bool scan_one_step(const Rwkv6Scan& params, const Device& device);

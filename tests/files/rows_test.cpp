@@ -65,7 +65,8 @@ TEST_F(ByRows, OnlyTheRowsAskedForAreReadAndThoseAreVerified) {
   const Tensor whole = counting(kOutput, rows);
   sink->add({0, 0, kOutput}, whole.view());
   finish(1);
-  damage(static_cast<double>(rows / 2 * width));
+  const int64_t middle = rows / 2 * width;
+  damage(static_cast<double>(middle));
   const auto trace = open_hdf5_trace(path);
   const auto reader = trace->reader();
   for (const int64_t first : {int64_t{0}, rows - 300})
