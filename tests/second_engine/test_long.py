@@ -16,9 +16,6 @@ RIGHT_SAMPLE = ("fresh-bf16", "ring-repeated", "batch-delta")
 BUG_SAMPLE = ("window-ignored-in-prefill", "rope-table-ends")
 # All others are named too.
 MAY_BE_UNNAMED = {
-    "ring-written-before-read",
-    "micro-batches-start-from-steps-state",
-    "micro-batch-sees-only-itself",
     "shares-merged-without-rescale",
     "mask-table-ends",
     "softmax-sum-in-f16",
