@@ -1,20 +1,19 @@
 cmake_minimum_required(VERSION 3.22)
-project(firstdiff VERSION 0.1.0 LANGUAGES C CXX)
+project(firstdiff VERSION 0.2.0 LANGUAGES NONE)
 
 option(FIRSTDIFF_CUDA "Build the cuda engine with nvcc (cuda-sim needs no toolkit)" OFF)
 option(FIRSTDIFF_PYTHON "Build the Python package's extension module" OFF)
+option(FIRSTDIFF_LICENCES "Put the libraries' licences into the wheel, which then can be handed on" OFF)
 option(FIRSTDIFF_TESTS "Build the tests and benchmarks" ON)
 option(FIRSTDIFF_WERROR "Treat warnings as errors" OFF)
 option(FIRSTDIFF_AVX2 "Use AVX2 throughout if the building machine has it; OFF makes a build for any machine" ON)
 option(CMAKE_UNITY_BUILD "Compile each target's sources together, which is several times as fast" ON)
 
+include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 if(FIRSTDIFF_CUDA)
   include(cmake/Cuda.cmake)
 endif()
-
-find_package(fmt REQUIRED)
-find_package(nlohmann_json 3.10 REQUIRED)
 
 if(FIRSTDIFF_TESTS)
   enable_testing()

@@ -18,21 +18,23 @@ set(FIRSTDIFF_PLUGIN_DIR ${PROJECT_BINARY_DIR}/lib/firstdiff)
 
 find_program(CCACHE ccache)
 if(CCACHE)
-  # Without this setting, ccache stores nothing that uses a precompiled header.
-  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
+  # Without the first setting, ccache stores nothing that uses a precompiled header. With the second, one build
+  # folder serves another, such as the wheel's.
+  set(CMAKE_CXX_COMPILER_LAUNCHER
+    env CCACHE_SLOPPINESS=pch_defines,time_macros CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
 endif()
 
 set(cxx_flags -Wall -Wextra -Wno-missing-field-initializers)
-if(CMAKE_UNITY_BUILD)
-  set(CMAKE_UNITY_BUILD_BATCH_SIZE 32)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 32)
+if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC takes every source of a unit for a header.
   list(APPEND cxx_flags -Wno-subobject-linkage)
 endif()
 if(FIRSTDIFF_WERROR)
   list(APPEND cxx_flags -Werror)
 endif()
-if(FIRSTDIFF_AVX2)
+if(FIRSTDIFF_AVX2 AND NOT CMAKE_CROSSCOMPILING)
   include(CheckCSourceRuns)
   check_c_source_runs(
     "int main(void) { return !(__builtin_cpu_supports(\"avx2\") && __builtin_cpu_supports(\"fma\")); }"
@@ -85,7 +87,7 @@ function(firstdiff_plugin name)
   add_library(plugin_${name} MODULE ${arg_SOURCES})
   target_link_libraries(plugin_${name} PRIVATE ${arg_PRIVATE})
   add_dependencies(product plugin_${name})
-  target_link_options(plugin_${name} PRIVATE LINKER:--no-undefined)
+  target_link_options(plugin_${name} PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--no-undefined>) # as on macOS
   set_target_properties(plugin_${name} PROPERTIES
     PREFIX "" OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${FIRSTDIFF_PLUGIN_DIR})
 endfunction()

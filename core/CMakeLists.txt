@@ -1,5 +1,3 @@
-find_package(ZLIB REQUIRED)
-
 firstdiff_library(core
   SOURCES
     decode.cpp dtype.cpp encode.cpp interrupt.cpp json.cpp number_format.cpp plugin.cpp

@@ -37,7 +37,7 @@ struct Padding {
 struct Op {
   OpKind kind = OpKind::eval;
   int seq = 0;                // unused by eval, whose pieces name their sequences
-  int source = 0;             // fork: a sequence; save and restore: a snapshot
+  int source = 0;             // fork: a sequence; save and restore: a snapshot; generate: 1 if it "follows"
   int count = 0;              // rollback: tokens to remove; generate: most tokens to produce
   std::vector<Piece> pieces;  // eval: one per sequence; generate: the prompt
   Tokens stop;                // generate
@@ -69,10 +69,19 @@ struct EngineInfo {
   std::vector<std::string> conventions;
 };
 
+struct SourceLine {
+  std::string file;  // empty if not known
+  int line = 0;
+};
+
 class Sink {
  public:
   virtual ~Sink() = default;
   virtual void tensor(int seq, TensorId id, const TensorView& value) = 0;
+  // The same, with the place of the tap in the engine's source.
+  virtual void tensor_at(int seq, TensorId id, const TensorView& value, const SourceLine& /*place*/) {
+    tensor(seq, id, value);
+  }
   virtual void recomputed(int /*position*/) {}
   virtual void did(const Op& /*op*/) {}
   virtual void token(int32_t /*token*/) {}

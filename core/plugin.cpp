@@ -24,7 +24,8 @@ class AbiSink : public Sink {
  public:
   explicit AbiSink(const fd_sink& sink) : sink_(sink) {}
 
-  void tensor(int seq, TensorId id, const TensorView& value) override {
+  void tensor(int seq, TensorId id, const TensorView& value) override { tensor_at(seq, id, value, {}); }
+  void tensor_at(int seq, TensorId id, const TensorView& value, const SourceLine& place) override {
     const fd_tensor tensor{sizeof(fd_tensor),
                            seq,
                            id.layer,
@@ -33,7 +34,7 @@ class AbiSink : public Sink {
                            static_cast<int32_t>(value.shape.size()),
                            value.shape.data(),
                            value.bytes.data()};
-    sink_.tensor(sink_.context, &tensor);
+    fd_tap_at(place.file.c_str(), place.line, &sink_, &tensor);
   }
   void recomputed(int position) override { sink_.recomputed(sink_.context, position); }
   void did(const Op& op) override { sink_.did(sink_.context, AbiOp(op).get()); }

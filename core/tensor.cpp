@@ -1,6 +1,7 @@
 #include "core/tensor.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <functional>
 #include <numeric>

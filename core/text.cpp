@@ -1,6 +1,6 @@
 #include "core/text.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <bit>
@@ -55,5 +55,14 @@ std::string printable(std::string_view text, size_t limit) {
 }
 
 std::string quote(std::string_view text) { return "'" + printable(text) + "'"; }
+
+std::string counted(int64_t count, std::string_view noun) {
+  return std::to_string(count).append(" ").append(noun).append(count == 1 ? "" : "s");
+}
+
+std::string counted(int64_t count, std::string_view noun, std::string_view verb_for_one,
+                    std::string_view verb) {
+  return counted(count, noun).append(" ").append(count == 1 ? verb_for_one : verb);
+}
 
 }  // namespace firstdiff

@@ -1,7 +1,8 @@
-// Makes text from a file safe to put in a one-line message.
+// Parts of a one-line message: text from a file, made safe, and counts.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -12,5 +13,11 @@ std::string printable(std::string_view text, size_t limit = 200);
 
 // printable(text) in single quotes.
 std::string quote(std::string_view text);
+
+// "1 token", "2 tokens"
+std::string counted(int64_t count, std::string_view noun);
+// "1 token is", "2 tokens are"
+std::string counted(int64_t count, std::string_view noun, std::string_view verb_for_one,
+                    std::string_view verb);
 
 }  // namespace firstdiff

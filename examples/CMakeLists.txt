@@ -3,7 +3,7 @@ cmake_minimum_required(VERSION 3.22)
 project(firstdiff_examples LANGUAGES C)
 
 set(CMAKE_C_STANDARD 99)
-find_package(firstdiff 0.1 REQUIRED)
+find_package(firstdiff 0.2 REQUIRED)
 
 add_executable(llama-dump dump.c)
 target_link_libraries(llama-dump PRIVATE firstdiff::headers m)
@@ -21,7 +21,7 @@ add_test(NAME plugin
 # The dump: the engine runs by itself, and firstdiff judges what it wrote.
 add_custom_command(OUTPUT model/config.json
   COMMAND ${CMAKE_COMMAND} -E rm -rf model
-  COMMAND firstdiff::firstdiff make-model tiny:llama model)
+  COMMAND firstdiff::firstdiff make-model tiny:llama:plain model)
 add_custom_target(tiny-model ALL DEPENDS model/config.json)
 add_test(NAME write-dump COMMAND llama-dump model dump)
 add_test(NAME dump COMMAND firstdiff::firstdiff check --model model dump)

@@ -1,5 +1,5 @@
-/* Just enough of a reader for the folder that `firstdiff make-model tiny:llama` writes. It searches the JSON
- * rather than parsing it, and takes float32 only. Your engine has a real one. */
+/* Just enough of a reader for what `firstdiff make-model` writes for tiny:llama:plain and tiny:llama. It
+ * searches the JSON rather than parsing it, and takes float32 only. Your engine has a real one. */
 #ifndef CHECKPOINT_H
 #define CHECKPOINT_H
 

@@ -5,9 +5,9 @@
 
 enum { PROMPT = 7, TOKENS = 10, BUG_LAYER = 2 };
 
-static void write_tensor(void* dump, int layer, const char* stage, int rows, int columns,
-                         const float* values) {
-  fd_dump_tensor(dump, 0, layer, stage, FD_DUMP_F32, rows, columns, values);
+static void write_tensor(const char* file, int line, void* dump, int layer, const char* stage, int rows,
+                         int columns, const float* values) {
+  fd_dump_tensor_at(file, line, dump, 0, layer, stage, FD_DUMP_F32, rows, columns, values);
 }
 
 static void step(Llama* llama, fd_dump* dump, const int32_t* tokens, int count) {

@@ -1,4 +1,4 @@
-/* A llama in plain C and float32, standing in for your engine. All that it does for firstdiff is call `tap`
+/* A llama in plain C and float32, standing in for your engine. All that it does for firstdiff is call TAP
  * after each stage. dump.c writes those tensors to a folder, and plugin.c hands them over live. */
 #ifndef LLAMA_H
 #define LLAMA_H
@@ -12,7 +12,8 @@
 enum { MAX_LAYERS = 64 };
 
 /* `layer` is -1 for embed, final_norm and logits. */
-typedef void Tap(void* context, int layer, const char* stage, int rows, int columns, const float* values);
+typedef void Tap(const char* file, int line, void* context, int layer, const char* stage, int rows,
+                 int columns, const float* values);
 
 typedef struct Linear {
   const float *weight, *bias; /* [outputs, inputs], and [outputs] or NULL */
@@ -41,9 +42,8 @@ typedef struct Llama {
   void* tap_context;
 } Llama;
 
-static void tap(const Llama* m, int layer, const char* stage, int rows, int columns, const float* values) {
-  m->tap(m->tap_context, layer, stage, rows, columns, values);
-}
+/* A macro, so that a report can show the line of each tap. */
+#define TAP(m, ...) (m)->tap(__FILE__, __LINE__, (m)->tap_context, __VA_ARGS__)
 
 static float dot(const float* a, const float* b, int size) {
   float sum = 0;
@@ -100,20 +100,20 @@ static void attention(Llama* m, int layer, int rows) {
   const int q_width = w->q.outputs, kv_width = w->k.outputs;
   float *q = m->a, *k = w->k_cache + m->length * kv_width, *v = w->v_cache + m->length * kv_width;
   rms_norm(m, w->mixer_norm, m->x, rows, m->normed);
-  tap(m, layer, "mixer_norm", rows, m->hidden, m->normed);
+  TAP(m, layer, "mixer_norm", rows, m->hidden, m->normed);
   linear(&w->q, m->normed, rows, q);
   linear(&w->k, m->normed, rows, k);
   linear(&w->v, m->normed, rows, v);
-  tap(m, layer, "q_proj", rows, q_width, q);
-  tap(m, layer, "k_proj", rows, kv_width, k);
-  tap(m, layer, "v_proj", rows, kv_width, v);
+  TAP(m, layer, "q_proj", rows, q_width, q);
+  TAP(m, layer, "k_proj", rows, kv_width, k);
+  TAP(m, layer, "v_proj", rows, kv_width, v);
 
   /* The planted bug: a decode step counts its own token among those before it. */
   const int position = m->length + (layer == m->bug_layer && rows == 1);
   rope(m, q, rows, m->heads, position);
   rope(m, k, rows, m->kv_heads, position);
-  tap(m, layer, "q_rope", rows, q_width, q);
-  tap(m, layer, "k_rope", rows, kv_width, k);
+  TAP(m, layer, "q_rope", rows, q_width, q);
+  TAP(m, layer, "k_rope", rows, kv_width, k);
 
   for (int t = 0; t < rows; ++t) {
     for (int h = 0; h < m->heads; ++h) {
@@ -121,27 +121,27 @@ static void attention(Llama* m, int layer, int rows) {
       attend(m, w, q + at, h, m->length + t + 1, m->b + at);
     }
   }
-  tap(m, layer, "attn", rows, q_width, m->b);
+  TAP(m, layer, "attn", rows, q_width, m->b);
   linear(&w->out, m->b, rows, m->c);
-  tap(m, layer, "mixer_out", rows, m->hidden, m->c);
+  TAP(m, layer, "mixer_out", rows, m->hidden, m->c);
   for (int i = 0; i < rows * m->hidden; ++i) m->x[i] += m->c[i];
-  tap(m, layer, "mixer_residual", rows, m->hidden, m->x);
+  TAP(m, layer, "mixer_residual", rows, m->hidden, m->x);
 }
 
 static void mlp(Llama* m, int layer, int rows) {
   const Layer* w = &m->layers[layer];
   rms_norm(m, w->mlp_norm, m->x, rows, m->normed);
-  tap(m, layer, "mlp_norm", rows, m->hidden, m->normed);
+  TAP(m, layer, "mlp_norm", rows, m->hidden, m->normed);
   linear(&w->gate, m->normed, rows, m->a);
   linear(&w->up, m->normed, rows, m->b);
-  tap(m, layer, "mlp_gate", rows, m->ffn, m->a);
-  tap(m, layer, "mlp_up", rows, m->ffn, m->b);
+  TAP(m, layer, "mlp_gate", rows, m->ffn, m->a);
+  TAP(m, layer, "mlp_up", rows, m->ffn, m->b);
   for (int i = 0; i < rows * m->ffn; ++i) m->a[i] = m->a[i] / (1 + expf(-m->a[i])) * m->b[i];
-  tap(m, layer, "mlp_act", rows, m->ffn, m->a);
+  TAP(m, layer, "mlp_act", rows, m->ffn, m->a);
   linear(&w->down, m->a, rows, m->c);
-  tap(m, layer, "mlp_out", rows, m->hidden, m->c);
+  TAP(m, layer, "mlp_out", rows, m->hidden, m->c);
   for (int i = 0; i < rows * m->hidden; ++i) m->x[i] += m->c[i];
-  tap(m, layer, "output", rows, m->hidden, m->x);
+  TAP(m, layer, "output", rows, m->hidden, m->x);
 }
 
 /* Appends tokens to the sequence. They must be in the vocabulary and fit the context. */
@@ -149,23 +149,23 @@ static void llama_eval(Llama* m, const int32_t* tokens, int rows) {
   for (int t = 0; t < rows; ++t) {
     memcpy(m->x + t * m->hidden, m->embedding + tokens[t] * m->hidden, m->hidden * sizeof(float));
   }
-  tap(m, -1, "embed", rows, m->hidden, m->x);
+  TAP(m, -1, "embed", rows, m->hidden, m->x);
   for (int layer = 0; layer < m->depth; ++layer) {
     attention(m, layer, rows);
     mlp(m, layer, rows);
   }
   m->length += rows;
   rms_norm(m, m->final_norm, m->x + (rows - 1) * m->hidden, 1, m->normed);
-  tap(m, -1, "final_norm", 1, m->hidden, m->normed);
+  TAP(m, -1, "final_norm", 1, m->hidden, m->normed);
   linear(&m->head, m->normed, 1, m->a);
-  tap(m, -1, "logits", 1, m->vocab, m->a);
+  TAP(m, -1, "logits", 1, m->vocab, m->a);
 }
 
 static void llama_tap_states(const Llama* m) {
   for (int layer = 0; layer < m->depth; ++layer) {
     const Layer* w = &m->layers[layer];
-    tap(m, layer, "k_cache", m->length, w->k.outputs, w->k_cache);
-    tap(m, layer, "v_cache", m->length, w->v.outputs, w->v_cache);
+    TAP(m, layer, "k_cache", m->length, w->k.outputs, w->k_cache);
+    TAP(m, layer, "v_cache", m->length, w->v.outputs, w->v_cache);
   }
 }
 
@@ -176,8 +176,9 @@ static const float* load_weight(Llama* m, int layer, const char* module, const c
 }
 
 static Linear load_linear(Llama* m, int layer, const char* module, int outputs, int inputs) {
+  const int is_biased = strstr(m->checkpoint.config, "\"attention_bias\": true") != NULL;
   return (Linear){load_weight(m, layer, module, "weight", outputs * inputs),
-                  load_weight(m, layer, module, "bias", outputs), outputs, inputs};
+                  is_biased ? load_weight(m, layer, module, "bias", outputs) : NULL, outputs, inputs};
 }
 
 static void load_weights(Llama* m) {
@@ -226,7 +227,9 @@ static const char* llama_load(Llama* m, const char* folder, int context) {
   m->ffn = checkpoint_setting(c, "intermediate_size");
   m->heads = checkpoint_setting(c, "num_attention_heads");
   m->kv_heads = checkpoint_setting(c, "num_key_value_heads");
-  m->head_size = checkpoint_setting(c, "head_dim");
+  if (!c->error[0])
+    m->head_size =
+        strstr(c->config, "\"head_dim\"") ? (int)checkpoint_setting(c, "head_dim") : m->hidden / m->heads;
   m->depth = checkpoint_setting(c, "num_hidden_layers");
   m->eps = checkpoint_setting(c, "rms_norm_eps");
   m->theta = checkpoint_setting(c, "rope_theta");

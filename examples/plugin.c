@@ -18,8 +18,8 @@ static int32_t fail(fd_status status, const char* why) {
   return status;
 }
 
-static void send_tensor(void* context, int layer, const char* stage, int rows, int columns,
-                        const float* values) {
+static void send_tensor(const char* file, int line, void* context, int layer, const char* stage, int rows,
+                        int columns, const float* values) {
   const fd_engine* engine = context;
   if (!engine->taps && strcmp(stage, "logits") != 0) return;
   const int64_t shape[] = {rows, columns};
@@ -31,7 +31,7 @@ static void send_tensor(void* context, int layer, const char* stage, int rows, i
                             .rank = 2,
                             .shape = shape,
                             .data = values};
-  engine->sink->tensor(engine->sink->context, &tensor);
+  fd_tap_at(file, line, engine->sink, &tensor);
 }
 
 static void destroy(fd_engine* engine) {

@@ -28,7 +28,8 @@ target_link_libraries(gemm PRIVATE Eigen3::Eigen)
 target_compile_definitions(gemm PRIVATE FIRSTDIFF_GEMM=kAvx512Gemm)
 
 file(GLOB core CONFIGURE_DEPENDS ${root}/core/*.cpp ${root}/core/formats/*.cpp ${root}/core/quantised/*.cpp
-  ${root}/core/platform/files.cpp ${root}/core/platform/machine.cpp)
+  ${root}/core/platform/files.cpp ${root}/core/platform/linux.cpp ${root}/core/platform/machine.cpp
+  ${root}/core/platform/mapped_file.cpp)
 list(FILTER core EXCLUDE REGEX "/(plugin|safetensors_writer)[.]cpp$")
 file(GLOB_RECURSE loader CONFIGURE_DEPENDS ${root}/core/model/*.cpp)
 set(texts result/waiver scenario/history scenario/op_json scenario/scenario trace/cause trace/conventions

@@ -1,6 +1,3 @@
-find_package(HDF5 REQUIRED COMPONENTS C)
-find_package(CLI11 REQUIRED)
-
 # A library for one subfolder. Sources are named without their suffix.
 function(harness_library name)
   cmake_parse_arguments(arg "" "" "SOURCES;PUBLIC;PRIVATE" ${ARGN})

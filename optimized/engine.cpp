@@ -1,6 +1,6 @@
 #include "optimized/engine.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,5 +1,3 @@
-find_package(Eigen3 3.4 REQUIRED NO_MODULE)
-
 file(GLOB operations CONFIGURE_DEPENDS ops/*.cpp)
 firstdiff_library(reference
   SOURCES builtin.cpp engine.cpp formulas.cpp pass.cpp ${operations}
@@ -9,6 +7,9 @@ firstdiff_library(reference
 target_compile_options(reference PUBLIC -fopenmp-simd)
 # Threads share out weight tiles and noisy lanes; Eigen's own would make results depend on their number.
 target_compile_definitions(reference PUBLIC EIGEN_DONT_PARALLELIZE)
+
+# Eigen's index is then int64_t everywhere. On macOS that is another type than its default, ptrdiff_t.
+target_compile_definitions(reference PUBLIC EIGEN_DEFAULT_DENSE_INDEX_TYPE=int64_t)
 
 # The products and exp, once for each instruction set.
 function(add_gemm name)

@@ -1,6 +1,9 @@
 // The embedding, a layer and the head: first as tensors, and then as equations.
 #include "reference/builtin.h"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <set>
 
@@ -43,28 +46,47 @@ std::string describe_layer(Tensors& t, const Layer& layer, TensorId stream) {
   StageInfo& input = t.channels(Stage::input, {}, t.hidden);
   input.inputs = {stream};
   input.source = stream;
+  t.is("$0");
   Stage h = Stage::input, x = h;
   std::string name;
+  const auto add_norm = [&](Stage stage, Stage from, const Norm& norm) -> StageInfo& {
+    t.channels(stage, {from}, t.hidden);
+    t.is(text::norm(norm, t.hidden));
+    return t.last();
+  };
   for (const Sublayer& sublayer : layer.sublayers) {
     const SublayerNames names = names_of(layer, sublayer);
-    if (sublayer.before) t.channels(names.before, {h}, t.hidden);
+    if (sublayer.before) add_norm(names.before, h, *sublayer.before);
     if (!sublayer.shares_input) x = sublayer.before ? names.before : h;
     std::vector<Stage> results;
+    std::vector<std::string> terms;
     for (const Branch& branch : sublayer.branches) {
-      if (branch.before) t.channels(names.before, {x}, t.hidden);
+      if (branch.before) add_norm(names.before, x, *branch.before);
       const Stage out = result_of(sublayer, results.size(), names.out);
       const std::string_view operation =
           std::visit([&](const auto& m) { return describe(t, m, branch.before ? names.before : x, out); },
                      branch.operation);
       if (h == Stage::input) name += (name.empty() ? "" : " + ") + std::string(operation);
-      if (branch.after) t.next(result_of(sublayer, results.size(), names.after), t.hidden).bends = true;
+      if (branch.after)
+        add_norm(result_of(sublayer, results.size(), names.after), out, *branch.after).bends = true;
+      terms.push_back(text::times(branch.scale, fmt::format("${}", results.size())));
       results.push_back(t.last().id.stage);
     }
-    if (results.size() > 1) t.channels(names.out, results, t.hidden);
-    if (sublayer.after) t.next(names.after, t.hidden).bends = true;
+    if (results.size() > 1) {
+      t.channels(names.out, results, t.hidden);
+      t.is(fmt::format("{}", fmt::join(terms, " + ")));
+    }
+    // A lone branch has its scale in the next tensor.
+    const double scale = results.size() > 1 ? 1 : sublayer.branches.front().scale;
+    if (sublayer.after) {
+      add_norm(names.after, t.last().id.stage, *sublayer.after).bends = true;
+      if (scale != 1) t.is(text::norm(*sublayer.after, t.hidden, "(" + terms.front() + ")"));
+    }
     t.last().role = Role::term;
     t.last().label = names.label;
     t.channels(names.sum, {h, t.last().id.stage}, t.hidden).role = Role::residual;
+    const std::string sum = "$0 + " + text::times(sublayer.after ? 1 : scale, "$1");
+    t.is(names.sum == Stage::output && layer.scale != 1 ? text::times(layer.scale, "(" + sum + ")") : sum);
     h = names.sum;
   }
   return name;
@@ -106,21 +128,38 @@ std::vector<int> original_contexts_of(const Model& model) {
   return {lengths.upper_bound(0), lengths.end()};
 }
 
-}  // namespace
-
-Schema schema_of(const Model& model) {
-  Tensors t(model.hidden);
+struct Description {
+  Tensors tensors;
   std::vector<std::string> layers;
+};
+
+Description describe_model(const Model& model) {
+  Description all{Tensors(model.hidden)};
+  Tensors& t = all.tensors;
   t.channels(Stage::embed, {}, model.hidden);
+  const std::string row = text::times(model.embedding_scale, "the token's row of the embedding table");
+  t.is(model.embedding_norm ? text::norm(*model.embedding_norm, model.hidden, "x") + ", where x = " + row
+                            : row);
   if (model.layer_embeddings) describe(t, *model.layer_embeddings);
   for (t.layer = 0; t.layer < std::ssize(model.layers); ++t.layer) {
     const TensorId stream = t.layer == 0 ? TensorId{kNoLayer, Stage::embed} : t.last().id;
-    layers.push_back(describe_layer(t, model.layers[t.layer], stream));
+    all.layers.push_back(describe_layer(t, model.layers[t.layer], stream));
   }
   t.layer = kNoLayer;
   t.next(Stage::final_norm, model.hidden);
+  t.is(text::norm(model.final_norm, model.hidden));
   t.next(Stage::logits, model.vocab);
-  return {std::move(t.all), std::move(layers)};
+  const std::string logits = text::product("head", model.head);
+  t.is(text::capped(model.logit_softcap,
+                    model.logit_scale == 1 ? logits : text::times(model.logit_scale, "(" + logits + ")")));
+  return all;
+}
+
+}  // namespace
+
+Schema schema_of(const Model& model) {
+  Description all = describe_model(model);
+  return {std::move(all.tensors.all), std::move(all.layers)};
 }
 
 std::vector<Convention> builtin_conventions() {
@@ -188,6 +227,17 @@ Matrix Builtin::head(Pass& pass, const Matrix& x) const {
                    pass.linear({Stage::logits, "the head's product"}, model_.head, x);
   return model_.logit_softcap > 0 ? pass.softcap(Stage::logits, model_.logit_softcap, y)
                                   : pass.value(Stage::logits, y);
+}
+
+std::map<TensorId, std::string> Builtin::equations() const {
+  std::map<TensorId, std::string> all = describe_model(model_).tensors.equations;
+  for (auto& [id, equation] : all) {
+    for (size_t at = 0; (at = equation.find('$', at)) != std::string::npos;) {
+      const TensorId input = schema.at(id).inputs.at(equation.at(at + 1) - '0');
+      equation.replace(at, 2, input.layer == id.layer ? std::string(name_of(input.stage)) : name_of(input));
+    }
+  }
+  return all;
 }
 
 Tokens Builtin::greedy(const Tokens& prompt, int count) const { return greedy_tokens(*this, prompt, count); }

@@ -17,6 +17,7 @@ class Builtin : public Reference {
   Matrix final_norm(Pass& pass, const Matrix& h) const override;
   Matrix head(Pass& pass, const Matrix& x) const override;
   std::vector<int32_t> greedy(const std::vector<int32_t>& prompt, int count) const override;
+  std::map<TensorId, std::string> equations() const override;
   void follow(size_t convention, Site site, Edits::Subject subject) const override;
   std::vector<std::string> assumed_for(std::string_view traced) const override;
 

@@ -129,7 +129,7 @@ Matrix Rotation::angles() const {
         dynamic_factor * (static_cast<double>(ends[t]) / static_cast<double>(context) - 1) + 1;
     for (Index m = 1; m < angles.cols() && long_ratios.empty(); ++m)
       angles(t, m) *= std::pow(growth, -static_cast<double>(m) / static_cast<double>(angles.cols() - 1));
-    for (Index m = 0; m < std::min(angles.cols(), std::ssize(long_ratios)); ++m)
+    for (Index m = 0; m < std::min<Index>(angles.cols(), std::ssize(long_ratios)); ++m)
       angles(t, m) *= long_ratios[m];
   }
   return angles;

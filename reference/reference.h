@@ -46,6 +46,9 @@ class Reference : public ModelFacts {
   // Whether it computes only what leads to the stages that are wanted.
   virtual bool is_lazy() const { return false; }
   virtual bool chooses(int /*layer*/) const { return false; }  // by Taps::choose
+  // What each tensor is, in terms of its inputs and with this model's settings, such as "input + mixer_out".
+  // It is for people to read, and is empty for a model that has a source to show instead.
+  virtual std::map<TensorId, std::string> equations() const { return {}; }
   // The file, the number and the text of the line that a site stands for, if the model has a source.
   virtual std::string source_of(int /*step*/, int /*layer*/, reference::Site) const { return {}; }
 

@@ -1,4 +1,3 @@
-find_package(HDF5 REQUIRED COMPONENTS C)
 find_package(Threads REQUIRED)
 
 firstdiff_library(test_support SOURCES support/support.cpp support/oracle.cpp PRIVATE HDF5::HDF5)

@@ -5,6 +5,7 @@
 //   engine_plans               tables of bytes, launches and modelled times
 //   engine_plans --launches    each distinct launch: threads, shared bytes, 1 if it may overlap, and kernel
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <fstream>

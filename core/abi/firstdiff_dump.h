@@ -40,6 +40,12 @@ static inline int fd_dump_step(fd_dump* dump, const char* json);
 static inline int fd_dump_tensor(fd_dump* dump, int seq, int layer, const char* stage, fd_dump_dtype dtype,
                                  int64_t rows, int64_t columns, const void* data);
 
+/* The same, with the place in your source that reports then show. A call of fd_dump_tensor gives its own. A
+ * helper of yours that writes every tensor should take the two from its caller. `file` may be NULL. */
+static inline int fd_dump_tensor_at(const char* file, int line, fd_dump* dump, int seq, int layer,
+                                    const char* stage, fd_dump_dtype dtype, int64_t rows, int64_t columns,
+                                    const void* data);
+
 /* Marks the dump as whole unless a call failed, and frees its memory. Call it even if fd_dump_open failed. */
 static inline int fd_dump_close(fd_dump* dump);
 
@@ -261,10 +267,24 @@ static inline int fd_dump_key_(fd_dump* dump, int seq, int layer, const char* st
   return 0;
 }
 
-static inline int fd_dump_tensor(fd_dump* dump, int seq, int layer, const char* stage, fd_dump_dtype dtype,
-                                 int64_t rows, int64_t columns, const void* data) {
+/* Writes a tensor's member "tapped_at", after a comma. A long path keeps its end. The header must be UTF-8,
+ * and a path may be in any encoding, so what is not ASCII becomes '?'. */
+static inline void fd_dump_place_(const char* file, int line, char* place) {
+  char path[201];
+  size_t size = 0;
+  *place = 0;
+  if (!file || !*file || line < 1) return;
+  if (strlen(file) >= sizeof path) file += strlen(file) - (sizeof path - 1);
+  for (; *file; ++file)
+    path[size++] = (char)(*file < ' ' || *file > '~' || *file == '"' || *file == '\\' ? '?' : *file);
+  snprintf(place, 256, ",\"tapped_at\":\"%.*s:%d\"", (int)size, path, line);
+}
+
+static inline int fd_dump_tensor_at(const char* file, int line, fd_dump* dump, int seq, int layer,
+                                    const char* stage, fd_dump_dtype dtype, int64_t rows, int64_t columns,
+                                    const void* data) {
   static const char* const types[] = {"F32", "F16", "BF16"};
-  char key[256], entry[512], name[32], path[FD_DUMP_PATH_];
+  char key[256], place[256], entry[768], name[32], path[FD_DUMP_PATH_];
   if (!fd_dump_ready_(dump)) return -1;
   if (!stage) return fd_dump_fail_(dump, "fd_dump_tensor", "the stage is NULL");
   if (dump->step < 0) return fd_dump_fail_(dump, stage, "no step has been started");
@@ -280,23 +300,31 @@ static inline int fd_dump_tensor(fd_dump* dump, int seq, int layer, const char* 
 
   const uint64_t size = (uint64_t)(rows * columns) * (dtype == FD_DUMP_F32 ? 4 : 2);
   const uint64_t end = dump->data_size + size;
-  snprintf(entry, sizeof entry, "%s%s:{\"dtype\":\"%s\",\"shape\":[%lld,%lld],\"data_offsets\":[%llu,%llu]}}",
+  fd_dump_place_(file, line, place);
+  snprintf(entry, sizeof entry,
+           "%s%s:{\"dtype\":\"%s\",\"shape\":[%lld,%lld],\"data_offsets\":[%llu,%llu]%s}}",
            dump->header.size > 1 ? "," : "", key, types[dtype], (long long)rows, (long long)columns,
-           (unsigned long long)dump->data_size, (unsigned long long)end);
+           (unsigned long long)dump->data_size, (unsigned long long)end, place);
   snprintf(name, sizeof name, "%d.safetensors", dump->step);
   const size_t length = strlen(entry); /* with the closing brace of the header */
   const uint64_t needed = dump->header.size + length;
   if ((!dump->file || needed > dump->room) && fd_dump_make_room_(dump, name, needed) != 0) return -1;
 
   /* The values reach the file before the entry that lists them, which takes a single write. */
-  FILE* file = dump->file;
-  if (fseek(file, 0, SEEK_END) != 0 || (size > 0 && fwrite(data, 1, (size_t)size, file) != size) ||
-      fseek(file, (long)(8 + dump->header.size), SEEK_SET) != 0 || fwrite(entry, 1, length, file) != length) {
+  FILE* out = dump->file;
+  if (fseek(out, 0, SEEK_END) != 0 || (size > 0 && fwrite(data, 1, (size_t)size, out) != size) ||
+      fseek(out, (long)(8 + dump->header.size), SEEK_SET) != 0 || fwrite(entry, 1, length, out) != length) {
     return fd_dump_fail_(dump, fd_dump_path_(dump, name, path), strerror(errno));
   }
   dump->data_size = end;
   return fd_dump_append_(dump, &dump->header, "%.*s", (int)length - 1, entry);
 }
+
+static inline int fd_dump_tensor(fd_dump* dump, int seq, int layer, const char* stage, fd_dump_dtype dtype,
+                                 int64_t rows, int64_t columns, const void* data) {
+  return fd_dump_tensor_at(NULL, 0, dump, seq, layer, stage, dtype, rows, columns, data);
+}
+#define fd_dump_tensor(...) fd_dump_tensor_at(__FILE__, __LINE__, __VA_ARGS__)
 
 static inline int fd_dump_close(fd_dump* dump) {
   fd_dump_end_file_(dump);

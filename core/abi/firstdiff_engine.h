@@ -5,6 +5,7 @@
 #ifndef FIRSTDIFF_ENGINE_H
 #define FIRSTDIFF_ENGINE_H
 
+#include <stddef.h>
 #include <stdint.h>
 
 #ifdef __cplusplus
@@ -125,7 +126,21 @@ typedef struct fd_sink {
   void (*did)(void* context, const fd_op* op);
   /* In generate: the next token, after `did` for the pass that chose it. */
   void (*token)(void* context, int32_t token);
+  /* As `tensor`, with the place in your source that reports then show. FD_TAP calls it. */
+  void (*tensor_at)(void* context, const fd_tensor* tensor, const char* file, int32_t line);
 } fd_sink;
+
+/* Sends a tensor, with the file and line at which this macro stands. A helper of your own that sends every
+ * tensor should take those two from its caller, and pass them to fd_tap_at. */
+#define FD_TAP(sink, ...) fd_tap_at(__FILE__, __LINE__, sink, __VA_ARGS__)
+
+static inline void fd_tap_at(const char* file, int32_t line, const fd_sink* sink, const fd_tensor* tensor) {
+  if (sink->size >= offsetof(fd_sink, tensor_at) + sizeof(sink->tensor_at) && sink->tensor_at) {
+    sink->tensor_at(sink->context, tensor, file, line);
+  } else {
+    sink->tensor(sink->context, tensor);
+  }
+}
 
 typedef struct fd_engine fd_engine;
 

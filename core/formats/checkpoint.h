@@ -39,8 +39,9 @@ struct Checkpoint {
 
 // These map their files and throw InputError. Shapes are row-major, so GGUF's are reversed.
 Checkpoint read_hf_folder(const std::filesystem::path& folder);
-Checkpoint read_gguf(const std::filesystem::path& path);       // as find_gguf takes it
-Checkpoint read_gguf_part(const std::filesystem::path& path);  // one file alone
+Checkpoint read_gguf(const std::filesystem::path& path);           // as find_gguf takes it
+Checkpoint read_gguf_part(const std::filesystem::path& path);      // one file alone
+nlohmann::json read_gguf_keys(const std::filesystem::path& path);  // all of one file's, the tokenizer's too
 
 // The first file of a model, given any of its parts or a folder that holds no other. Throws InputError.
 std::filesystem::path find_gguf(const std::filesystem::path& path);

@@ -1,5 +1,5 @@
 // "GGUF", u32 version, u64 tensor count, u64 key count, the keys, the tensor records, then aligned data.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <bit>
@@ -46,7 +46,9 @@ std::string unreadable_name(uint32_t ggml_type) {
 // Reads the header front to back, and never past the end of the file.
 class Cursor {
  public:
-  Cursor(const fs::path& path, std::string_view file) : path_(path), file_(file) {}
+  // `whole` keeps long arrays, and strings as they are. Otherwise a string is cut, and safe for a message.
+  Cursor(const fs::path& path, std::string_view file, bool whole = false)
+      : path_(path), file_(file), whole_(whole) {}
 
   [[noreturn]] void fail(const std::string& cause) const { throw InputError(path_, cause); }
   size_t position() const { return position_; }
@@ -79,8 +81,8 @@ class Cursor {
   std::string name() { return std::string(take(count<uint64_t>("bytes in a name", limits::kNameBytes))); }
 
   json value(ValueType type, size_t depth = 0) {
-    if (++values_ > limits::kGgufValues)
-      fail(fmt::format("the keys have more than {} values", limits::kGgufValues));
+    if (const size_t most = whole_ ? limits::kGgufTokenizerValues : limits::kGgufValues; ++values_ > most)
+      fail(fmt::format("the keys have more than {} values", most));
     // clang-format off
     switch (type) {
       case ValueType::u8:      return read<uint8_t>();
@@ -94,7 +96,7 @@ class Cursor {
       case ValueType::f32:     return read<float>();
       case ValueType::f64:     return read<double>();
       case ValueType::boolean: return read<uint8_t>() != 0;
-      case ValueType::string:  return printable(take(read<uint64_t>()), depth == 0 ? 200 : 64);
+      case ValueType::string:  return text(depth == 0 ? 200 : 64);
       case ValueType::array:   return array(depth + 1);
     }
     // clang-format on
@@ -102,12 +104,17 @@ class Cursor {
   }
 
  private:
+  std::string text(size_t limit) {
+    const std::string_view bytes = take(read<uint64_t>());
+    return whole_ ? std::string(bytes) : printable(bytes, limit);
+  }
+
   // No setting is longer than the list of layers. A longer array is a vocabulary, and is stepped over.
   json array(size_t depth) {
     if (depth > limits::kRank) fail(fmt::format("arrays are nested more than {} deep", limits::kRank));
     const auto type = read<ValueType>();
     const size_t length = count<uint64_t>("values in an array", limits::kGgufHeaderBytes);
-    if (length > limits::kLayers && type != ValueType::array && type <= ValueType::f64) {
+    if (!whole_ && length > limits::kLayers && type != ValueType::array && type <= ValueType::f64) {
       constexpr size_t kSizes[] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
       take(length * kSizes[static_cast<size_t>(type)]);
       for (size_t i = 0; type == ValueType::string && i < length; ++i) take(read<uint64_t>());
@@ -120,6 +127,7 @@ class Cursor {
 
   const fs::path& path_;
   std::string_view file_;
+  bool whole_;
   size_t position_ = 0, values_ = 0;
 };
 
@@ -189,6 +197,14 @@ StoredTensor locate(const Cursor& in, const Record& record, std::span<const std:
 }
 
 }  // namespace
+
+json read_gguf_keys(const fs::path& path) {
+  const MappedFile mapped(path);
+  Cursor in(path, mapped.text(), true);
+  read_signature(in);
+  in.count<uint64_t>("tensors", limits::kTensors);
+  return read_keys(in, in.count<uint64_t>("keys", limits::kGgufKeys));
+}
 
 Checkpoint read_gguf_part(const fs::path& path) {
   const auto mapped = std::make_shared<MappedFile>(path);

@@ -1,6 +1,6 @@
 // Which files make up a GGUF model. The parts of a split one are NAME-00001-of-00003.gguf and so on, and the
 // first has the settings.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <charconv>
 #include <nlohmann/json.hpp>

@@ -1,5 +1,5 @@
 // config.json, with model.safetensors or with the shards that model.safetensors.index.json names.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>

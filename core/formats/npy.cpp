@@ -1,6 +1,6 @@
 // NumPy's files. A .npy is a magic string, a version, a length, a Python dict of that length, and the values.
 // A .npz is a zip of them.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <charconv>
 #include <cstring>

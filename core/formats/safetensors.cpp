@@ -1,7 +1,7 @@
 // A u64 header length, a JSON header, then the data, to which the header's offsets are relative.
 #include "core/formats/safetensors.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstring>
 #include <nlohmann/json.hpp>
@@ -120,6 +120,8 @@ SafetensorsFile parse(const fs::path& path, const std::shared_ptr<MappedFile>& m
           fmt::format("has {} bytes, but {} {} needs {}", bytes.size(), type, to_string(shape), needed));
     }
     file.tensors[name] = {*dtype, shape, bytes};
+    if (const auto place = fields.find("tapped_at"); place != fields.end() && place->is_string())
+      file.tapped_at[name] = *place;
   }
   refuse_overlap(path, std::move(extents));
   return file;
@@ -140,6 +142,8 @@ std::vector<StoredArray> list_safetensors(const fs::path& path) {
   for (const auto& [name, view] : file.tensors) {
     const Extent extent = Extent::plain(view.bytes.data() - mapped->bytes().data(), std::ssize(view.bytes));
     arrays.push_back({.name = name, .dtype = view.dtype, .shape = view.shape, .extent = extent});
+    if (const auto place = file.tapped_at.find(name); place != file.tapped_at.end())
+      arrays.back().tapped_at = place->second;
   }
   return arrays;
 }

@@ -19,6 +19,7 @@ struct RawTensor {
 struct SafetensorsFile {
   std::map<std::string, TensorView> tensors;
   std::map<std::string, RawTensor> unreadable;
+  std::map<std::string, std::string> tapped_at;  // of the tensors that have this member, which is firstdiff's
   bool is_from_mlx = false;
   std::shared_ptr<const void> storage;  // keeps the views valid
 };

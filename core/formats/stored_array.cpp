@@ -1,6 +1,6 @@
 #include "core/formats/stored_array.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstring>

@@ -20,6 +20,7 @@ struct StoredArray {
   bool column_major = false;
   Extent extent;
   int64_t header_bytes = 0;  // of the unpacked extent, before the values
+  std::string tapped_at;     // the file and line in the engine's source, if the array says
 };
 
 // A file of one array is named for it: <name>.npy, <name>.bin.

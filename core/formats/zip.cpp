@@ -1,7 +1,7 @@
 // The members, each after a local header; then a directory of them; then a record that locates the directory.
 #include "core/formats/zip.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #define ZLIB_CONST
 #include <zlib.h>

@@ -1,4 +1,3 @@
-find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 target_include_directories(core SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 
 file(GLOB families CONFIGURE_DEPENDS families/*.cpp)

@@ -1,5 +1,5 @@
 // Attention: its heads, its window and its weights.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <climits>

@@ -1,5 +1,5 @@
 // The usual layer, a mixer and then an MLP or experts, and the usual model of such layers.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,5 +1,5 @@
 // A mixture of experts: its router's rule, and the ways in which checkpoints hold its matrices.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <climits>

@@ -1,6 +1,6 @@
 #include "core/model/gguf_scales.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

@@ -1,5 +1,6 @@
 // Finds a checkpoint's family, and has that load it.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <climits>

@@ -1,5 +1,5 @@
 // The MLP: its activation and its matrices.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

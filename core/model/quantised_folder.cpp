@@ -4,7 +4,7 @@
 // settings choose among several schemes by patterns of names, a matrix has the one that its tensors fit.
 #include "core/model/quantised_folder.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cctype>

@@ -1,6 +1,7 @@
 #include "core/model/quantised_module.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cctype>

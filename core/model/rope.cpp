@@ -1,5 +1,5 @@
 // RoPE: its settings in both formats, and the frequencies that each kind of scaling gives.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <climits>

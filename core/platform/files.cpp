@@ -11,6 +11,7 @@
 #include <system_error>
 
 #include "core/error.h"
+#include "core/platform/system.h"
 
 namespace firstdiff::platform {
 namespace {
@@ -37,7 +38,7 @@ InputFile::InputFile(fs::path path)
   size_ = status.st_size;
 }
 
-fs::path InputFile::alias() const { return "/proc/self/fd/" + std::to_string(descriptor()); }
+fs::path InputFile::alias() const { return system::path_of(descriptor()); }
 
 bool InputFile::read(uint64_t at, std::span<std::byte> into) const {
   while (!into.empty()) {

@@ -16,6 +16,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/platform/system.h"
 
 namespace firstdiff::platform {
 namespace {
@@ -25,13 +26,13 @@ constexpr size_t kPipeBytes = 1 << 16;
 
 // Ends with the pipe. A process that has left the child's group may hold that open, so after a request to
 // stop only what the pipe holds is copied.
-void copy_to_stderr(const std::stop_token& stop, int pipe) {
+void copy_to_stderr(const std::atomic<bool>& stop, int pipe) {
   sigset_t all;
   sigfillset(&all);
   pthread_sigmask(SIG_BLOCK, &all, nullptr);  // for SIGPIPE, and so that the others reach the main thread
   std::array<char, kPipeBytes> text{};
   for (bool last = false; !last;) {
-    last = stop.stop_requested();
+    last = stop;
     pollfd waiting{pipe, POLLIN, 0};
     if (poll(&waiting, 1, last ? 0 : kPollMilliseconds) <= 0) continue;
     const ssize_t size = read(pipe, text.data(), text.size());
@@ -56,12 +57,16 @@ Process::Killer killer_of(int signal) {
 }  // namespace
 
 Process::Process(const std::vector<std::string>& command) {
-  std::array<int, 2> ends{};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) throw start_failure(command[0], errno);
-  output_ = Descriptor(ends[0]);
-  const Descriptor childs_end(ends[1]);
-  copier_ = std::jthread(copy_to_stderr, output_.number());
+  auto [own_end, childs_end] = system::open_pipe();
+  if (own_end.number() < 0) throw start_failure(command[0], errno);
+  output_ = std::move(own_end);
   start(command, -1, childs_end.number());
+  try {
+    copier_ = std::thread(copy_to_stderr, std::cref(is_over_), output_.number());
+  } catch (...) {
+    stop();
+    throw;
+  }
 }
 
 Process::Process(const std::vector<std::string>& command, const InputFile& input) {
@@ -75,11 +80,9 @@ void Process::start(const std::vector<std::string>& command, int input, int outp
   for (const std::string& word : command) argv.push_back(const_cast<char*>(word.c_str()));
   argv.push_back(nullptr);
 
-  std::array<int, 2> ends{};
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
-    throw start_failure(command[0], errno);
-  socket_ = Descriptor(ends[0]);
-  const Descriptor childs_end(ends[1]);
+  auto [own_end, childs_end] = system::open_socket_pair();
+  if (own_end.number() < 0) throw start_failure(command[0], errno);
+  socket_ = std::move(own_end);
 
   // In this order no descriptor is overwritten before it has been copied, even if our own streams are closed.
   posix_spawn_file_actions_t files;
@@ -92,13 +95,17 @@ void Process::start(const std::vector<std::string>& command, int input, int outp
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
-  const int error = posix_spawn(&pid_, argv[0], &files, &attributes, argv.data(), environ);
+  const int error = posix_spawn(&pid_, argv[0], &files, &attributes, argv.data(), system::environment());
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&files);
   if (error != 0) throw start_failure(command[0], error);
 }
 
-Process::~Process() { stop(); }
+Process::~Process() {
+  stop();
+  is_over_ = true;
+  if (copier_.joinable()) copier_.join();
+}
 
 bool Process::has_ended() const {
   siginfo_t about{};
@@ -140,22 +147,12 @@ bool receive_all(int socket, std::span<std::byte> bytes, const std::function<boo
 
 bool adopt_parent_socket() { return fcntl(kParentSocket, F_SETFD, FD_CLOEXEC) == 0; }
 
-void await_parents_end() {
-  pollfd closed{kParentSocket, POLLRDHUP, 0};
-  while (poll(&closed, 1, -1) <= 0) continue;
-}
-
-std::filesystem::path inherited_input() { return "/proc/self/fd/0"; }
+std::filesystem::path inherited_input() { return system::path_of(STDIN_FILENO); }
 
 // A process that firstdiff did not start may be in somebody else's group.
 void end_own_group() {
   if (getpgrp() == getpid()) kill(0, SIGKILL);
   _exit(1);
-}
-
-std::filesystem::path own_program() {
-  std::error_code ignored;
-  return std::filesystem::read_symlink("/proc/self/exe", ignored);
 }
 
 std::filesystem::path library_holding(const void* address) {

@@ -1,6 +1,7 @@
 // Child processes, from both sides, and the files that hold a process's code.
 #pragma once
 
+#include <atomic>
 #include <filesystem>
 #include <functional>
 #include <span>
@@ -44,7 +45,8 @@ class Process {
 
   int pid_ = 0;
   Descriptor socket_, output_;
-  std::jthread copier_;
+  std::atomic<bool> is_over_ = false;  // tells the copier to end
+  std::thread copier_;
 };
 
 // False if the other side has gone, or with errno at EFAULT, if the bytes are not readable memory.
@@ -64,6 +66,8 @@ std::filesystem::path inherited_input();
 std::filesystem::path own_program();
 // The shared library that holds this variable or function.
 std::filesystem::path library_holding(const void* address);
+// The mangled name of a function, which may be local to its file. Empty if that has been stripped.
+std::string symbol_at(const void* function);
 // Loads a shared library for good, and looks a name up in it. Null if the name is absent. Throws
 // std::runtime_error with the loader's message.
 void* load_symbol(const std::filesystem::path& library, const char* name);

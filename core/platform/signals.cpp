@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <array>
@@ -11,6 +10,8 @@
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
+
+#include "core/platform/system.h"
 
 namespace firstdiff::platform {
 namespace {
@@ -122,7 +123,7 @@ LostPages::~LostPages() { sigaction(SIGBUS, &before_->action, nullptr); }
 bool LostPages::any_was_read() const { return lost_pages != before_->count; }
 
 void crash_quietly() {
-  prctl(PR_SET_DUMPABLE, 0);
+  system::forbid_core_dump();
   std::signal(SIGPROF, SIG_DFL);
   sigset_t none;
   sigemptyset(&none);

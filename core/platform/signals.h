@@ -1,6 +1,7 @@
 // Requests to stop (Ctrl-C and SIGTERM), and the faults that a process can meet.
 #pragma once
 
+#include <csignal>
 #include <memory>
 
 namespace firstdiff::platform {
@@ -54,6 +55,10 @@ class LostPages {
 // From now on a crash or the end of the CPU time kills this process with no message and no core dump,
 // whichever signals its parent ignored or blocked.
 void crash_quietly();
+
+// Of a SIGSEGV, SIGBUS or SIGFPE. x86 gives no address for a misaligned vector or a very wild pointer.
+enum class FaultOrigin { sent, address, no_address };
+FaultOrigin origin_of(const siginfo_t& fault);
 
 // Ends the process as reading a wild pointer would.
 void raise_memory_fault();

@@ -23,7 +23,8 @@ foreach(header llama.h ggml.h)
 endforeach()
 
 set(llama_libraries "")
-foreach(library libllama.so libggml.so libggml-base.so)
+foreach(name llama ggml ggml-base)
+  set(library lib${name}${CMAKE_SHARED_LIBRARY_SUFFIX})
   unset(found)
   find_file(found ${library} PATHS ${FIRSTDIFF_LLAMA} PATH_SUFFIXES lib lib64 bin build/bin NO_DEFAULT_PATH NO_CACHE)
   if(NOT found)
@@ -44,4 +45,5 @@ target_compile_definitions(plugin_llama.cpp PRIVATE FIRSTDIFF_LLAMA_LIBRARY_DIR=
 # One search path serves the built plugin and the installed one. CMake's own would warn of a prefix's zlib.
 set_target_properties(plugin_llama.cpp PROPERTIES SKIP_BUILD_RPATH ON)
 # It is an RPATH, which also serves the libraries' own dependencies: `cmake --install` leaves them no path.
-target_link_options(plugin_llama.cpp PRIVATE LINKER:--disable-new-dtags,-rpath,${llama_library_dir})
+target_link_options(plugin_llama.cpp PRIVATE
+  $<$<PLATFORM_ID:Linux>:LINKER:--disable-new-dtags> LINKER:-rpath,${llama_library_dir})

@@ -39,7 +39,7 @@ void add_reference(CLI::App& command, Typed& a) {
 void add_model(CLI::App& command, Typed& a) {
   command
       .add_option("--model", a.model.name,
-                  "A Hugging Face folder, a GGUF file, or a preset such as tiny:qwen3_5")
+                  "A Hugging Face folder or name, a GGUF file, or a preset such as tiny:qwen3_5")
       ->type_name("M");
   add_reference(command, a);
 }
@@ -72,16 +72,19 @@ void add_list(CLI::App& command, const char* name, std::optional<std::string>& l
       ->allow_extra_args(false);  // or CLI11 would take [] for no word, and go on to the next option
 }
 
+void add_text(CLI::App& command, Typed& a, const char* about) {
+  command.add_option("--prompt", a.scenario.prompt.text, about)->type_name("TEXT");
+  command.add_flag("--chat", a.scenario.prompt.chat,
+                   "Put that text into the model's chat template, as a user's message");
+  command
+      .add_option("--tokenizer", a.tokenizer,
+                  "A tokenizer.json, or another model that has one; by default the model's")
+      ->type_name("PATH");
+}
+
 void add_prompt(CLI::App& command, Typed& a, const char* decode) {
   add_list(command, "--tokens", a.token_list, "The prompt", "1,2,3");
-  const std::string group =
-      a.host->encode ? command.option_defaults()->get_group() : "";  // an empty group is hidden
-  command.add_option("--prompt", a.scenario.prompt.text, "The prompt, as text")
-      ->type_name("TEXT")
-      ->group(group);
-  command.add_option("--tokenizer", a.tokenizer, "A tokenizer.json or its folder; by default the model's")
-      ->type_name("PATH")
-      ->group(group);
+  add_text(command, a, "The prompt, as text (needs Python)");
   command.add_option("--decode", a.scenario.prompt.decode, decode)->type_name("N");
 }
 
@@ -202,6 +205,7 @@ void add_commands(CLI::App& app, Typed& a) {
   check.add_option("--out", a.out, "Keep the reports here")->type_name("DIR");
   add_allowances(check, a);
   add_max_kl(check, a);
+  add_text(check, a, "Also check that the trace starts with this text's tokens (needs Python)");
   add_part(check, a);
   add_json(check, a);
 
@@ -239,7 +243,7 @@ void add_commands(CLI::App& app, Typed& a) {
   make.add_option("preset", a.subject, "See `list models`; left out with --like");
   make.add_option("dir", a.out, "A new or empty folder");
   make.add_option("--like", a.model.name,
-                  "Shrink this model instead: a Hugging Face folder, its config.json, or a model type")
+                  "Shrink this model instead: a Hugging Face folder or name, a config.json, or a model type")
       ->type_name("M");
   add_seed(make, a, "Draws the weights");
 
@@ -258,7 +262,7 @@ void add_commands(CLI::App& app, Typed& a) {
 // An unset variable in a script must not look like an option that was left out.
 void refuse_empty_values(const CLI::App& command) {
   for (const char* name : {"--out", "--model", "--reference", "--precision", "--like", "--mapping", "--steps",
-                           "--positions", "--layers", "--last", "--part"}) {
+                           "--positions", "--layers", "--last", "--part", "--tokenizer"}) {
     const CLI::Option* option = command.get_option_no_throw(name);
     if (option && std::ranges::count(option->results(), "") > 0)
       throw InputError(std::string(name) + " is empty");

@@ -20,7 +20,7 @@ int run_command_line(int argc, const char* const* argv, Host host) {
       {"list", list_command},         {"import", import_command},     {"merge", merge_command}};
   host.program = argv[0];
   for (const char* word : std::span(argv, argc).subspan(1))
-    host.pytorch.arguments += (host.pytorch.arguments.empty() ? "" : " ") + shell_word(word);
+    host.python.arguments += (host.python.arguments.empty() ? "" : " ") + shell_word(word);
   host.progress = show_progress;
   host.note = note;
   platform::fill_closed_streams();

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/text.h"
 #include "fixtures/models/presets.h"
 #include "harness/cli/console.h"
 #include "harness/jobs/command_text.h"
@@ -80,7 +81,8 @@ int record_command(const Arguments& a) {
 }
 
 int check_command(const Arguments& a) {
-  return print_report(a, check_job({a.model, a.traces, a.allowances, a.max_kl, a.out, a.part}, *a.host));
+  return print_report(
+      a, check_job({a.model, a.traces, a.allowances, a.max_kl, a.out, a.part, a.scenario.prompt}, *a.host));
 }
 
 int merge_command(const Arguments& a) { return print_report(a, merge_job({a.traces, {}, a.out}, *a.host)); }
@@ -91,10 +93,7 @@ int diff_command(const Arguments& a) {
 }
 
 // The Python package's command takes this one before it comes here.
-int import_command(const Arguments& a) {
-  throw InputError("import needs Python: install firstdiff with pip, and run: python -m firstdiff " +
-                   a.host->pytorch.arguments);
-}
+int import_command(const Arguments& a) { throw InputError(a.host->python.needed_for("import")); }
 
 int weights_command(const Arguments& a) {
   const WeightsReport report = weights_job({a.subject, a.other}, *a.host);
@@ -124,9 +123,10 @@ int shrink_command(const Arguments& a) {
                       {"command", command}};
     print(json_text(json));
   } else {
-    print(fmt::format("{}  shrunk  from {} steps and {} tokens to {} and {}, in {}\n  replay  {}\n",
-                      to_terminal_text(report, stdout_colour()), original.steps.size(), token_count(original),
-                      small->steps.size(), token_count(*small), one_line(file.string()), one_line(command)));
+    print(fmt::format("{}  shrunk  from {} and {} to {} and {}, in {}\n  replay  {}\n",
+                      to_terminal_text(report, stdout_colour()), counted(std::ssize(original.steps), "step"),
+                      counted(token_count(original), "token"), small->steps.size(), token_count(*small),
+                      one_line(file.string()), one_line(command)));
   }
   return exit_status(Verdict::diverged);
 }
@@ -156,12 +156,10 @@ int make_model_command(const Arguments& a) {
   if (a.model.name.empty()) {
     models::write_preset(a.subject, a.out, a.scenario.seed);
   } else if (a.host->make_model_like) {
-    a.host->make_model_like(a.model.name, a.out, a.scenario.seed);
+    a.host->make_model_like(locate(a.model.name, a.host->python, Python::Files::config), a.out,
+                            a.scenario.seed);
   } else {
-    throw InputError(fmt::format(
-        "--like needs transformers; install firstdiff[transformers] with pip, and run: python -m firstdiff "
-        "make-model --like {} {} --seed {}",
-        shell_word(a.model.name), shell_word(a.out), a.scenario.seed));
+    throw InputError(a.host->python.needed_for("--like", "transformers"));
   }
   print(one_line("wrote " + a.out) + "\n");
   return 0;

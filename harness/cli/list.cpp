@@ -19,6 +19,7 @@ namespace {
 
 struct Item {
   std::string name, summary;
+  nlohmann::ordered_json more = nlohmann::ordered_json::object();  // only for --json
 };
 
 template <class Listed>
@@ -34,12 +35,14 @@ std::string axes_of(const StageInfo& stage) {
   return fmt::format("{} [{}]", stage.is_state() ? "state" : "activation", fmt::join(stage.axes, ", "));
 }
 
-std::vector<Item> tensors_of(const Schema& table) {
+std::vector<Item> tensors_of(const Reference& model) {
+  const std::map<TensorId, std::string> equations = model.equations();
   std::vector<Item> items;
-  for (const StageInfo& stage : table.all()) {
+  for (const StageInfo& stage : model.schema.all()) {
     const std::string rows = stage.rows > 0 ? std::to_string(stage.rows) : "n";
     items.push_back(
         {name_of(stage.id), fmt::format("{} = [{}, {}]", axes_of(stage), rows, fmt::join(stage.row, ", "))});
+    if (equations.contains(stage.id)) items.back().more["formula"] = equations.at(stage.id);
     if (stage.is_copy())
       items.back().summary += fmt::format(", the same as {}", name_of(stage.source->stage));
     if (!stage.path.empty() && stage.path != items.back().name)
@@ -72,6 +75,20 @@ std::vector<Item> long_scenarios() {
   return items;
 }
 
+std::vector<Item> faults_of(const Launcher& launcher) {
+  std::vector<Item> items;
+  for (const FaultInfo& fault : launcher.faults()) {
+    items.push_back({fault.name,
+                     fault.summary,
+                     {{"model", fault.model},
+                      {"scenario", fault.scenario},
+                      {"step", fault.step},
+                      {"tensor", fault.tensor ? nlohmann::ordered_json(name_of(*fault.tensor)) : nullptr},
+                      {"cause", name_of(fault.cause)}}});
+  }
+  return items;
+}
+
 std::vector<Item> items_for(const Arguments& a) {
   EngineOptions engine = engine_options(a.engine, *a.host);
   if (a.subject == "engines") {
@@ -84,10 +101,10 @@ std::vector<Item> items_for(const Arguments& a) {
   if (a.subject == "long-scenarios") return long_scenarios();
   if (a.subject == "conventions") return items_of(reference::builtin_conventions());
   if (a.subject == "stages")
-    return a.has_model() ? tensors_of(open_reference(a.model, a.host->pytorch)->schema) : all_stages();
+    return a.has_model() ? tensors_of(*open_reference(a.model, a.host->python)) : all_stages();
   if (a.subject == "faults") {
     if (engine.engine == "auto") engine.engine = "cuda-sim";
-    return items_of(Launcher(engine).faults());
+    return faults_of(Launcher(engine));
   }
   const std::vector<std::string> subjects{"engines", "models",      "scenarios", "long-scenarios",
                                           "faults",  "conventions", "stages"};
@@ -102,7 +119,10 @@ int list_command(const Arguments& a) {
   const std::vector<Item> items = items_for(a);
   if (a.json) {
     auto list = nlohmann::ordered_json::array();
-    for (const Item& item : items) list.push_back({{"name", item.name}, {"summary", item.summary}});
+    for (const Item& item : items) {
+      list.push_back({{"name", item.name}, {"summary", item.summary}});
+      list.back().update(item.more);
+    }
     fmt::print("{}", json_text({{"schema", "firstdiff-list/1"}, {a.subject, list}}));
     return 0;
   }

@@ -19,8 +19,10 @@ int main(int argc, char** argv) {
     if (platform::stop_was_requested()) throw Interrupted();
   });
   try {
-    return cli::run_command_line(argc, argv,
-                                 {platform::own_program().parent_path().parent_path() / "lib" / "firstdiff"});
+    return cli::run_command_line(
+        argc, argv,
+        {.home = platform::own_program().parent_path().parent_path() / "lib" / "firstdiff",
+         .commit = cli::kCommit});
   } catch (const Interrupted&) {
     platform::die_of_stop_request();
   }

@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/fingerprint.h"
+#include "core/text.h"
 #include "harness/compare/name_diff.h"
 #include "harness/report/wording.h"
 #include "harness/result/moment.h"
@@ -235,7 +236,7 @@ class Differ {
     finding.score = tally.score;
     if (!finite) finding.cause = Cause::non_finite;
     finding.message = fmt::format(
-        "{} of {} values, {}", tally.beyond, tally.elements,
+        "{} of {}, {}", tally.beyond, counted(tally.elements, "value"),
         finite ? "by up to " + three_digits(tally.sums.max_abs) : "with NaN or infinity among them");
     const std::string &a = a_.trace.header().fingerprint, &b = b_.trace.header().fingerprint;
     if (!same_model(a, b)) finding.message += "; the traces are of different checkpoints";

@@ -3,7 +3,7 @@
 // the coarser form was made, and each way of making it has the tests that it must pass by construction.
 #include "harness/compare/weight_bound.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

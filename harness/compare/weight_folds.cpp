@@ -1,6 +1,6 @@
 #include "harness/compare/weight_folds.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

@@ -38,6 +38,7 @@ struct WeightsReport {
   double worst_score = 0;
   std::vector<QuantisedWeight> quantised;  // in dataflow order
   std::vector<Fold> folds;                 // from A to B
+  std::string version;                     // of firstdiff
 
   // Inconclusive if nothing diverged, but some part is as unlike its source as a ruined one.
   Verdict verdict() const;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "core/text.h"
 #include "harness/compare/weights.h"
 #include "harness/report/json.h"
 #include "harness/result/measure.h"
@@ -42,10 +43,6 @@ WeightsJson quantised_json(const QuantisedWeight& w) {
           {"rounding", name_of(w.gap.rounding)},
           {"doubtful", w.gap.doubtful},
           {"too_small", w.gap.too_small}};
-}
-
-std::string counted(int64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
 std::string in_percent(double share) { return three_digits(100 * share) + " %"; }
@@ -208,6 +205,7 @@ Conclusion weights_conclusion(const WeightsReport& report) {
 std::string to_terminal_text(const WeightsReport& report, Colour colour) {
   Facts facts = format_facts(report);
   facts.insert(facts.begin(), {{"A", report.a}, {"B", report.b}});
+  if (!report.version.empty()) facts.push_back({"version", "firstdiff " + report.version});
   return setting_lines(facts) + loss_table(report) + "\n" +
          verdict_lines(report.verdict(), weights_conclusion(report), colour);
 }
@@ -226,6 +224,7 @@ std::string to_json_text(const WeightsReport& report) {
   const std::string reason = reason_of(report);
   const WeightsJson worst{{"tensor", report.worst_name}, {"score", report.worst_score}};
   return json_text({{"schema", "firstdiff-weights/1"},
+                    {"versions", WeightsJson::object({{"firstdiff", report.version}})},
                     {"verdict", name_of(report.verdict())},
                     {"a", report.a},
                     {"b", report.b},

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <set>
 
+#include "core/text.h"
 #include "harness/diagnose/padding.h"
 #include "harness/diagnose/search.h"
 #include "harness/diagnose/subtle.h"
@@ -139,8 +140,8 @@ Diagnosis find_cause(const Trial& trial, const Case& c, const Comparison& first,
   const NodeRows& target = trial.target();
   const std::string_view name = name_of(first.id.stage);
   if (const Index bad = target.engine().size() - target.engine().array().isFinite().count(); bad > 0) {
-    return {Cause::non_finite,
-            fmt::format("{} of the {} values of {} are NaN or infinite", bad, target.engine().size(), name)};
+    return {Cause::non_finite, fmt::format("{} of the {} values of {} {} NaN or infinite", bad,
+                                           target.engine().size(), name, bad == 1 ? "is" : "are")};
   }
   if (!target.exact().allFinite())
     return {Cause::non_finite, fmt::format("an input of {} is NaN or infinite", name)};
@@ -272,7 +273,8 @@ Diagnosis diagnose_as_it_is(const Case& c, const Comparison& first, Effort effor
   const bool is_short =
       stage.reach > 0 ? lacking_rows(*c.evidence, first.node, stage) > 0 : rows < node.length();
   if (stage.kind == StageKind::cache && is_short && first.test != Comparison::dropped) {
-    diagnosis.message += fmt::format("; the cache has {} rows for {} tokens", rows, node.length());
+    diagnosis.message +=
+        fmt::format("; the cache has {} for {}", counted(rows, "row"), counted(node.length(), "token"));
   }
   return diagnosis;
 }

@@ -5,6 +5,7 @@
 #include <Eigen/Eigenvalues>
 #include <algorithm>
 
+#include "core/text.h"
 #include "harness/diagnose/suspects.h"
 
 namespace firstdiff {
@@ -24,7 +25,7 @@ Index pads_in_batch(const Evidence& evidence, int node) {
   if (evidence.history()[node].kind != Node::eval) return 0;
   const Op& op = op_of(evidence, node);
   Index width = op.padding.width;
-  for (const Piece& piece : op.pieces) width = std::max(width, std::ssize(piece.tokens));
+  for (const Piece& piece : op.pieces) width = std::max<Index>(width, std::ssize(piece.tokens));
   return width - evidence.history()[node].rows();
 }
 
@@ -115,8 +116,9 @@ std::optional<std::string> mark_in_window(const Trial& trial) {
     if (pads < target.rows) expected.bottomRows(pads) = engine.bottomRows(pads);
     if (may_have(trial, pads, pads == target.rows) && !is_uniform(engine.bottomRows(1)) &&
         is_left_with_noise(target, engine - expected)) {
-      return fmt::format("{} has taken in {}{} rows after the step's last token: pads on the right",
-                         name_of(target.check.stage->id.stage), pads, pads == target.rows ? " or more" : "");
+      return fmt::format("{} has taken in {} after the step's last token: pads on the right",
+                         name_of(target.check.stage->id.stage),
+                         pads == target.rows ? fmt::format("{} or more rows", pads) : counted(pads, "row"));
     }
   }
   return {};
@@ -249,12 +251,14 @@ void propose_pads(Rivals& rivals, Site state) {
     const Padding::Side side = op_of(evidence, rivals.target.node).padding.side;
     if (stage.kind == StageKind::window && side != Padding::left) {
       rivals.add<StateWritten>(
-          Cause::padding, state, fmt::format("{} has taken in the {} zero pads on the right", name, pads),
+          Cause::padding, state,
+          fmt::format("{} has taken in the {} on the right", name, counted(pads, "zero pad")),
           [&evidence](StateWritten& w) { shift_in_zeros(w.value, pads_in_batch(evidence, w.segment.id)); });
     }
     if (stage.kind == StageKind::window && side != Padding::right) {
       rivals.add<StateRead>(
-          Cause::padding, state, fmt::format("{} has taken in the {} zero pads on the left", name, pads),
+          Cause::padding, state,
+          fmt::format("{} has taken in the {} on the left", name, counted(pads, "zero pad")),
           [&evidence](StateRead& r) { shift_in_zeros(r.value, pads_in_batch(evidence, r.segment.id)); });
     }
     if (stage.kind == StageKind::cache) {

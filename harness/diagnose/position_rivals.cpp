@@ -6,6 +6,7 @@
 #include <cmath>
 #include <set>
 
+#include "core/text.h"
 #include "harness/diagnose/rival.h"
 
 namespace firstdiff {
@@ -317,10 +318,10 @@ void propose(Rivals& rivals, Site site, const Mask& mask) {
     add(Cause::mask, fmt::format("attention sees only the first {} of {} positions", n, mask.length),
         [n](Index, Index at) { return std::pair(0, std::min(n, at + 1)); });
     if (mask.reach == 0)
-      add(Cause::mask, fmt::format("attention sees only the last {} positions", n),
+      add(Cause::mask, fmt::format("attention sees only the last {}", counted(n, "position")),
           [n](Index, Index at) { return std::pair(at + 1 - n, at + 1); });
     if (n <= 4)
-      add(Cause::mask, fmt::format("attention skips the first {} positions", n),
+      add(Cause::mask, fmt::format("attention skips the first {}", counted(n, "position")),
           [n](Index, Index at) { return std::pair(n, at + 1); });
   }
 }

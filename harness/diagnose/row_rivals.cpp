@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/text.h"
 #include "harness/diagnose/state_rivals.h"
 #include "harness/judge/quantiser.h"
 
@@ -143,7 +144,7 @@ void propose_other_windows(Rivals& rivals, Site site, const StageInfo& stage) {
       continue;
     rivals.add<StateWritten>(
         Cause::state_stale, site,
-        fmt::format("{} is as it was after {} tokens, not {}", describe(site), length,
+        fmt::format("{} is as it was after {}, not {}", describe(site), counted(length, "token"),
                     history[node].length()),
         [node, window = Matrix(rows.middleRows(end - stage.rows, stage.rows))](StateWritten& w) {
           if (w.segment.id == node) w.value = window;

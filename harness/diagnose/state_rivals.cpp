@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <set>
 
+#include "core/text.h"
 #include "harness/diagnose/state_rivals.h"
 
 namespace firstdiff {
@@ -19,7 +20,7 @@ constexpr int64_t kMostCached = 1 << 23;  // or of long caches, those that have 
 // Another point of the same story is stale. Anything else has leaked.
 std::pair<Cause, std::string> relation(const History& history, int node, int other) {
   const Node &here = history[node], &there = history[other];
-  const std::string when = fmt::format("after step {} ({} tokens)", there.step, there.length());
+  const std::string when = fmt::format("after step {} ({})", there.step, counted(there.length(), "token"));
   if (history.descends_from(node, other)) return {Cause::state_stale, "its own earlier state, " + when};
   if (there.seq != here.seq)
     return {Cause::state_leaked, fmt::format("sequence {}'s state {}", there.seq, when)};

@@ -67,7 +67,7 @@ class CallLog {
     last_softmax_.reset();
   }
   void note(Call& op, const Softmax& softmax) {
-    op.softmax = std::max(op.softmax, std::ssize(softmax.scores));
+    op.softmax = std::max<Index>(op.softmax, std::ssize(softmax.scores));
     last_softmax_ = op.site;
   }
   void note(Call& op, const Product& product) {

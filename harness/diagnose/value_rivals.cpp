@@ -1,6 +1,7 @@
 // Rivals for sums, products, functions, and the size, order and type of any value.
 #include <fmt/format.h>
 
+#include "core/text.h"
 #include "harness/diagnose/rival.h"
 
 namespace firstdiff {
@@ -105,7 +106,7 @@ void propose_capacities(Rivals& rivals, Site site) {
   for (Index room = 1; room < rivals.target.rows; room += room < kLargestTile ? 1 : room) {
     rivals.add<Result>(
         Cause::term_dropped, site,
-        fmt::format("each expert takes only its first {} tokens, and drops the rest", room),
+        fmt::format("each expert takes only its first {}, and drops the rest", counted(room, "token")),
         [room](Result& r) { r.value.bottomRows(std::max<Index>(0, r.value.rows() - room)).setZero(); });
   }
 }

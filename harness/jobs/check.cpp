@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "harness/diagnose/diagnose.h"
 #include "harness/diagnose/suspects.h"
+#include "harness/jobs/model_source.h"
 #include "harness/jobs/reach.h"
 #include "harness/jobs/waiving.h"
 #include "harness/judge/impact.h"
@@ -217,6 +218,12 @@ ScenarioResult check_trace(const Reference& model, const Trace& trace, const Che
   return result;
 }
 
+Report start_report(const std::string& name, const Reference& model, const CheckOptions& options) {
+  Report report = start_report(name, static_cast<const ModelFacts&>(model), options);
+  report.formulas = model.equations();
+  return report;
+}
+
 Report start_report(const std::string& name, const ModelFacts& model, const CheckOptions& options) {
   require_tensors(options.waivers, model.schema);
   combine_conventions(model.conventions, options.conventions, {}, {});  // throws for a misspelt one
@@ -226,7 +233,9 @@ Report start_report(const std::string& name, const ModelFacts& model, const Chec
                 .waivers = options.waivers,
                 .mixers = model.schema.layer_names(),
                 .known_conventions = model.conventions,
-                .reference = model.reference};
+                .reference = model.reference,
+                .revision = hub_revision(model.path)};
+
   for (const StageInfo& stage : model.schema.all()) {
     report.tensors.push_back(stage.id);
     if (stage.is_state()) report.states[stage.id.stage] = stage.kind;

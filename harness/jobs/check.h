@@ -36,6 +36,7 @@ ScenarioResult check_trace(const Reference& model, const Trace& trace, const Che
 
 // A report with no scenarios yet. `name` is the model as the user gave it.
 Report start_report(const std::string& name, const ModelFacts& model, const CheckOptions& options);
+Report start_report(const std::string& name, const Reference& model, const CheckOptions& options);
 EngineFacts engine_facts(const TraceHeader& header, const std::string& fault = {});
 // The same for a trace that is judged, with the conventions that are in force. `origin` is where it comes
 // from.

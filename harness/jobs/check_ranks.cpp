@@ -27,6 +27,7 @@ struct Round {
   // but 0.
   std::set<Stage> read_later;
   bool has_positions = false;
+  std::vector<int> events;  // of each moment
 };
 
 void note_first(const Evidence& evidence, const Judgement& judgement, Round& round) {
@@ -100,6 +101,7 @@ class Views {
     Round round;
     options.review = [&](const Evidence& evidence, const Judgement& judgement, ScenarioResult& result) {
       if (ranks_.size() > 1) blame(evidence, judgement, result);
+      for (const Node& node : evidence.history().nodes()) round.events.push_back(node.event);
       if (!judgement.first()) return;
       note_first(evidence, judgement, round);
       round.layout = likelier_layout(ranks_, evidence, judgement);
@@ -253,15 +255,32 @@ void try_layouts(const Reference& model, const Ranks& ranks, CheckOptions option
   if (best) explain(ranks, best->first, best->second, as_declared);
 }
 
+// By the ranks at fault, or else by any that has the tensor.
+void add_tap_places(const Ranks& ranks, const std::vector<int>& events, Finding& finding) {
+  if (!finding.moment || !finding.tensor) return;
+  std::vector<int> order = finding.ranks;
+  for (int rank = 0; rank < ranks.size(); ++rank) order.push_back(rank);
+  for (const int rank : order) {
+    const auto place = [&](TensorId id) {
+      return ranks.own(rank).header().taps.at(id, events.at(*finding.moment));
+    };
+    if (finding.tapped_at.empty()) finding.tapped_at = place(*finding.tensor);
+    if (finding.last_sound && finding.last_sound_at.empty())
+      finding.last_sound_at = place(*finding.last_sound);
+  }
+}
+
 }  // namespace
 
 ScenarioResult check_ranks(const Reference& model, const Ranks& ranks, const CheckOptions& options,
                            TraceSink* reference) {
   Round round = Views(model, ranks).judge(options, reference);
-  const ScenarioResult& result = round.result;
+  ScenarioResult& result = round.result;
   if (round.layout && result.first->moment && result.first->tensor == result.divergences.front().tensor)
     try_layouts(model, ranks, options, round);
-  return std::move(round.result);
+  if (result.first) add_tap_places(ranks, round.events, *result.first);
+  for (Finding& finding : result.divergences) add_tap_places(ranks, round.events, finding);
+  return std::move(result);
 }
 
 }  // namespace firstdiff

@@ -94,14 +94,19 @@ void write_model(CommandWriter& line, const ModelChoice& model) {
   line.flag("--trust-remote-code", model.trust_remote_code);
 }
 
+void write_text(CommandWriter& line, const Prompt& prompt) {
+  if (prompt.text) line.secret("--prompt", *prompt.text);
+  line.flag("--chat", prompt.chat);
+  line.path("--tokenizer", prompt.tokenizer.value_or(""));
+}
+
 // A command line cannot hold a scenario, waivers or a mapping that is given as a value, so it names a file.
 void write_scenario(CommandWriter& line, const ScenarioChoice& scenario) {
   const auto* given = std::get_if<Scenario>(&scenario.which);
   line.path("--scenario", given ? given->name + ".json" : std::get<std::string>(scenario.which), "basic");
   const Prompt& prompt = scenario.prompt;
   if (prompt.tokens) line.secret("--tokens", fmt::format("{}", fmt::join(*prompt.tokens, ",")));
-  if (prompt.text) line.secret("--prompt", *prompt.text);
-  line.path("--tokenizer", prompt.tokenizer.value_or(""));
+  write_text(line, prompt);
   line.option("--decode", prompt.decode);
   line.option("--seed", scenario.seed);
 }
@@ -180,6 +185,7 @@ Reproduction reproduction(const CheckRequest& request, const Host& host) {
   write_model(line, request.model);
   write_allowances(line, request.allowances);
   line.option("--max-kl", request.max_kl);
+  write_text(line, request.prompt);
   for (const std::filesystem::path& trace : request.traces) line.operand(trace);
   write_part(line, request.part);
   return std::move(line).finish(request.out);

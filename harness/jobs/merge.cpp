@@ -205,11 +205,13 @@ class Merger {
   void complete_first(Finding& first, const MergeFacts& of_its_part) {
     add_layers_alike(first);
     const Place place = place_at(*first.moment, *first.tensor);
+    const std::optional<TensorId> of_its_own = first.last_sound;
     for (auto at = tensors_.lower_bound({std::get<0>(place), 0, 0}); at != tensors_.lower_bound(place);
          ++at) {
       if (at->second.id != first.tensor && at->second.status == Measured::pass)
         first.last_sound = at->second.id;
     }
+    if (first.last_sound != of_its_own) first.last_sound_at.clear();
     MergeFacts& facts = part().for_merge;
     facts.cause_if_everywhere = of_its_part.cause_if_everywhere;
     facts.message_if_everywhere = of_its_part.message_if_everywhere;

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include <charconv>
+#include <bit>
 #include <fstream>
 #include <nlohmann/json.hpp>
 
@@ -77,12 +77,12 @@ class Archive {
     value = static_cast<Whole>(wide);
   }
 
-  // As text, since JSON has no NaN or infinity.
+  // As its bits, since JSON has no NaN or infinity.
   template <std::floating_point Real>
   void move(Real& value) {
-    std::string text = fmt::format("{}", value);
-    plain(text);
-    if (is_reading_) std::from_chars(text.data(), text.data() + text.size(), value);
+    auto bits = std::bit_cast<std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>>(value);
+    plain(bits);
+    value = std::bit_cast<Real>(bits);
   }
 
   void move(Stage& stage) {
@@ -139,7 +139,8 @@ class Archive {
   FIRSTDIFF_MEMBERS(Detail, moment, id, in_noise, first_row, rows, width, head_width, rows_per_bin,
                     columns_per_bin, heads_per_bin, grid, heads, worst, cache)
   FIRSTDIFF_MEMBERS(Finding, step, seq, tensor, score, cause, message, candidates, sites, during, mixer,
-                    extent, last_sound, untapped, next_taps, moment, source, layers, ranks, mapping, unseen)
+                    extent, last_sound, untapped, next_taps, moment, source, layers, ranks, mapping, unseen,
+                    tapped_at, last_sound_at)
   FIRSTDIFF_MEMBERS(Moment, step, seq, position, tokens, during, kl, top1)
   FIRSTDIFF_MEMBERS(Impact, max_kl, top1_agreement, first_changed_step, worst_step, worst_seq)
   FIRSTDIFF_MEMBERS(Doubts, gap, other)
@@ -149,13 +150,14 @@ class Archive {
   FIRSTDIFF_MEMBERS(JudgedPart, pieces, judged, share, replayed, for_merge, reports)
   FIRSTDIFF_MEMBERS(ScenarioResult, name, verdict, reason, steps, compared, diverged, tokens, waived,
                     unchecked, convention_effects, first, impact, worst, tapped, sensitivity, moments,
-                    tensors, divergences, details, remark, required, part)
+                    tensors, divergences, details, remark, required, part, replay)
   FIRSTDIFF_MEMBERS(EngineFacts, name, device, kernels, precision, activations, fault, conventions,
                     tensor_ranks, pipeline_stages)
+  FIRSTDIFF_MEMBERS(TokenCheck, tokens, differs_at, pieces)
   FIRSTDIFF_MEMBERS(Baseline, path, other_path, engine, atol, rtol)
   FIRSTDIFF_MEMBERS(Report, model, family, fingerprint, tensors, engine, scenarios, require_all, waivers,
                     file, mixers, command, prompt, baseline, states, known_conventions, has_choices,
-                    reference, merge_state)
+                    reference, merge_state, formulas, revision, versions, token_check)
   FIRSTDIFF_MEMBERS(PrivateTexts, command, paths, values)
 #undef FIRSTDIFF_MEMBERS
 

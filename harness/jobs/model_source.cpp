@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <cctype>
+
 #include "core/error.h"
 #include "core/suggest.h"
 #include "core/temp_dir.h"
@@ -28,7 +31,46 @@ void add_contexts(const Model* known, ModelFacts& facts) {
   }
 }
 
+// A mistyped path must not go to the Hub, where it could be somebody's model. So OWNER is no folder here.
+bool is_hub_name(const std::string& name) {
+  const auto is_word = [](std::string_view word) {
+    return !word.empty() && std::isalnum(static_cast<unsigned char>(word[0])) != 0 &&
+           std::ranges::all_of(word, [](unsigned char c) {
+             return std::isalnum(c) != 0 || c == '-' || c == '_' || c == '.';
+           });
+  };
+  const size_t slash = name.find('/');
+  if (slash == std::string::npos) return false;
+  const std::string owner = name.substr(0, slash), rest = name.substr(slash + 1);
+  const bool has_file = rest.find('/') != std::string::npos;
+  std::error_code ignored;
+  return is_word(owner) && is_word(rest.substr(0, rest.find_first_of("@/"))) &&
+         has_file == rest.ends_with(".gguf") && !rest.ends_with(".json") &&
+         !std::filesystem::exists(std::filesystem::symlink_status(owner, ignored));
+}
+
 }  // namespace
+
+std::string Python::needed_for(std::string_view what, std::string_view extra) const {
+  return fmt::format("{} needs Python: install firstdiff{} with pip, and run: python -m firstdiff {}", what,
+                     extra.empty() ? "" : fmt::format("[{}]", extra), arguments);
+}
+
+std::string locate(const std::string& name, const Python& python, Python::Files files) {
+  if (!is_hub_name(name)) return name;
+  if (!python.fetch)
+    throw InputError(name, python.needed_for("no such folder or file; a model on the Hugging Face Hub"));
+  return python.fetch(name, files);
+}
+
+std::string hub_revision(const std::filesystem::path& path) {
+  for (std::filesystem::path at = path; at.has_relative_path(); at = at.parent_path()) {
+    const std::filesystem::path above = at.parent_path();
+    if (above.filename() == "snapshots" && above.parent_path().filename().string().starts_with("models--"))
+      return at.filename();
+  }
+  return {};
+}
 
 Model open_model(const std::string& name) {
   std::error_code ignored;
@@ -55,14 +97,15 @@ std::shared_ptr<const Reference> open_reference(const std::string& name) {
   return std::make_shared<reference::Builtin>(open_model(name));
 }
 
-std::shared_ptr<const Reference> open_reference(const ModelChoice& model, const PyTorchSource& pytorch) {
-  const auto& [name, which, trusted] = model;
+std::shared_ptr<const Reference> open_reference(const ModelChoice& model, const Python& python) {
+  const std::string& which = model.reference;
   const bool is_own = which.find(':') != std::string::npos;
   if (!is_own && which != "auto" && which != "builtin" && which != "transformers") {
     throw InputError(fmt::format("--reference {}: expected auto, builtin, transformers or module:Factory",
                                  printable(which, 200)));
   }
-  if (name.empty() && !is_own) throw InputError("--model is required");
+  if (model.name.empty() && !is_own) throw InputError("--model is required");
+  const std::string name = locate(model.name, python);
   std::error_code ignored;
   std::shared_ptr<const Model> known;
   std::string refusal;
@@ -76,12 +119,10 @@ std::shared_ptr<const Reference> open_reference(const ModelChoice& model, const 
     // A user's own model may be stored in any way, and transformers reads more kinds of file than we do.
     if (which == "auto" || which == "builtin" || !std::filesystem::exists(name, ignored)) throw;
   }
-  if (!pytorch.open) {
-    throw UnsupportedModel(fmt::format(
-        "{} needs Python: install firstdiff[transformers] with pip, and run: python -m firstdiff {}",
-        refusal.empty() ? "--reference " + printable(which, 200)
-                        : refusal + "; to judge by its PyTorch source",
-        pytorch.arguments));
+  if (!python.open_source) {
+    throw UnsupportedModel(python.needed_for(refusal.empty() ? "--reference " + printable(which, 200)
+                                                             : refusal + "; to judge by its PyTorch source",
+                                             "transformers"));
   }
   try {
     ModelFacts facts{.path = known ? known->path : std::filesystem::path(name),
@@ -90,7 +131,7 @@ std::shared_ptr<const Reference> open_reference(const ModelChoice& model, const 
     if (!name.empty()) add_contexts(known.get(), facts);
     if (std::filesystem::exists(name, ignored))
       known.reset();  // but a preset's files last only as long as its Model
-    const auto traced = pytorch.open(std::move(facts), trusted);
+    const auto traced = python.open_source(std::move(facts), model.trust_remote_code);
     return {std::make_shared<std::pair<decltype(known), decltype(traced)>>(known, traced), traced.get()};
   } catch (const InputError& error) {
     if (refusal.empty()) throw;
@@ -99,11 +140,11 @@ std::shared_ptr<const Reference> open_reference(const ModelChoice& model, const 
   }
 }
 
-AnyModel open_any_model(const ModelChoice& model, const PyTorchSource& pytorch) {
-  const std::string& name = model.name;
+AnyModel open_any_model(const ModelChoice& model, const Python& python) {
+  const std::string name = locate(model.name, python);
   try {
     const auto reference = open_reference(
-        {name, model.reference == "auto" ? "builtin" : model.reference, model.trust_remote_code}, pytorch);
+        {name, model.reference == "auto" ? "builtin" : model.reference, model.trust_remote_code}, python);
     return {reference, reference.get()};
   } catch (const UnsupportedModel&) {
     if (model.reference != "auto") throw;

@@ -38,8 +38,8 @@ void require_in_trace(const Evidence& evidence, const PartChoice& choice) {
   for (const Node& node : evidence.history().nodes()) longest = std::max(longest, node.length());
   if (highest_named(choice.positions) >= longest) {
     throw InputError("--positions",
-                     fmt::format("no sequence has position {}; the longest has {} tokens, counted from 0",
-                                 highest_named(choice.positions), longest));
+                     fmt::format("no sequence has position {}; the longest has {}, counted from 0",
+                                 highest_named(choice.positions), counted(longest, "token")));
   }
 }
 

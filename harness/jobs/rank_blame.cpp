@@ -96,8 +96,8 @@ class Blame {
     // A cache that is too short is wrong, but an activation may have only its last row.
     const Index count = std::ssize(columns);  // any further ones are padding
     Matrix own = Matrix::Zero(exact_.rows(), share.stage.width());
-    if (!focus_.stage().is_state()) own.leftCols(count) = exact_(Eigen::all, columns);
-    whole(Eigen::all, columns) = focus_.rows_of(tensor, std::move(own)).leftCols(count);
+    if (!focus_.stage().is_state()) own.leftCols(count) = exact_(Eigen::indexing::all, columns);
+    whole(Eigen::indexing::all, columns) = focus_.rows_of(tensor, std::move(own)).leftCols(count);
     return whole;
   }
 

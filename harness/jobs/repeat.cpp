@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/text.h"
 #include "harness/jobs/check.h"
 
 namespace firstdiff {
@@ -22,7 +23,9 @@ std::string difference(Tensor a, Tensor b, const StageInfo& stage) {
   size_t differing = 0;
   for (size_t at = 0; at < a.bytes.size(); at += size)
     differing += std::memcmp(&a.bytes[at], &b.bytes[at], size) != 0 ? 1 : 0;
-  return differing == 0 ? "" : fmt::format("{} of its {} values differ", differing, a.bytes.size() / size);
+  return differing == 0 ? ""
+                        : fmt::format("{} of its {} values {}", differing, a.bytes.size() / size,
+                                      differing == 1 ? "differs" : "differ");
 }
 
 std::pair<int, int> order_of(const Schema& table, int step, std::optional<TensorId> tensor) {

@@ -17,6 +17,7 @@
 #include "harness/jobs/merge.h"
 #include "harness/jobs/model_source.h"
 #include "harness/jobs/model_watch.h"
+#include "harness/jobs/prompt.h"
 #include "harness/jobs/repeat.h"
 #include "harness/jobs/rotary.h"
 #include "harness/jobs/run.h"
@@ -28,7 +29,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kMaxDecode = 1 << 20;
 constexpr int kDefaultGenerated = 16;
 constexpr auto kPythonEngines =
     std::to_array<std::string_view>({"transformers", "mlx", "vllm", "llama-cpp-python"});
@@ -86,45 +86,26 @@ Launcher launcher_for(const Request& request, const Host& host, const Capture& c
   return Launcher(std::move(options));
 }
 
-// This needs no model, so it can come before the wait for one.
-void require_sound(const Prompt& prompt, const Host& host) {
-  if (prompt.decode && (*prompt.decode < 0 || *prompt.decode > kMaxDecode))
-    throw InputError(fmt::format("--decode must be from 0 to {}", kMaxDecode));
-  if ((prompt.text || prompt.tokenizer) && !host.encode) {
-    throw InputError(
-        "--prompt needs a tokenizer, which only the Python package's firstdiff command has; give token "
-        "numbers with --tokens");
+Versions versions_of(const Host& host) {
+  Versions all = host.versions ? host.versions() : Versions();
+  all.emplace(all.begin(), "firstdiff", FIRSTDIFF_VERSION + (host.commit.empty() ? "" : "+g" + host.commit));
+  return all;
+}
+
+// For the jobs that judge nothing, or whose result is a scenario.
+void require_one_prompt(const Prompt& prompt, const Host& host) {
+  require_sound(prompt, host);
+  if (prompt.text && prompt.tokens)
+    throw InputError("give --prompt or --tokens, not both; only run and check compare the two");
+}
+
+// The steps that a trace has, as a scenario.
+Scenario steps_of(const TraceHeader& header) {
+  Scenario scenario;
+  for (const Event& event : header.events) {
+    if (!event.inner) scenario.steps.push_back(event.op);
   }
-  if (prompt.text && prompt.tokens) throw InputError("give --prompt or --tokens, not both");
-}
-
-Tokens tokens_in(const ModelFacts& model, const std::string& option, const TokenNumbers& numbers) {
-  if (numbers.empty()) throw InputError(option + " has no tokens");
-  for (const int64_t token : numbers) {
-    if (token < 0 || token >= model.vocab) {
-      throw InputError(model.path, fmt::format("token {} of {} is outside the vocabulary of {} tokens", token,
-                                               option, model.vocab));
-    }
-  }
-  return {numbers.begin(), numbers.end()};
-}
-
-// `name` is the model as the user gave it.
-fs::path tokenizer_file(const Prompt& prompt, const std::string& name, const ModelFacts& model) {
-  std::error_code ignored;
-  fs::path file = prompt.tokenizer.value_or(model.path);
-  if (!prompt.tokenizer || fs::is_directory(file, ignored)) file /= "tokenizer.json";
-  if (fs::is_regular_file(file, ignored)) return file;
-  if (prompt.tokenizer) throw InputError(file, "no such file");
-  throw InputError(name, "has no tokenizer.json for --prompt; name one with --tokenizer");
-}
-
-// Empty if the prompt has neither tokens nor a text.
-Tokens tokens_of(const Prompt& prompt, const std::string& name, const ModelFacts& model, const Host& host) {
-  if (prompt.tokens) return tokens_in(model, "--tokens", *prompt.tokens);
-  if (!prompt.text) return {};
-  const Tokens encoded = host.encode(tokenizer_file(prompt, name, model), *prompt.text);
-  return tokens_in(model, "--prompt", {encoded.begin(), encoded.end()});
+  return scenario;
 }
 
 ModelLengths lengths_of(const ModelFacts& model) {
@@ -137,7 +118,7 @@ ModelLengths lengths_of(const ModelFacts& model) {
 // `reference` is the model's, if it has one.
 std::vector<Scenario> scenarios_of(const ScenarioChoice& choice, const std::string& name,
                                    const ModelFacts& model, const Reference* reference, const Host& host) {
-  const ScenarioOptions options{choice.seed, tokens_of(choice.prompt, name, model, host),
+  const ScenarioOptions options{choice.seed, ModelPrompt(choice.prompt, name, model, host).tokens(),
                                 choice.prompt.decode, greedy_of(reference), lengths_of(model)};
   const auto* given = std::get_if<Scenario>(&choice.which);
   if (!given) return select_scenarios(std::get<std::string>(choice.which), model.vocab, options);
@@ -184,6 +165,7 @@ Report comparing(const Request& request, const Host& host, const std::string& mo
     Report report = compare(request, host);
     const Reproduction again = reproduction(request, host);
     report.command = again.command;
+    report.versions = versions_of(host);
     if (!request.out.empty())
       save_report(report, request.out, {again.private_texts, traces, std::move(confirm)});
     return report;
@@ -194,7 +176,12 @@ Report comparing(const Request& request, const Host& host, const std::string& mo
 
 Report judge_trace(const CheckRequest& request, const Host& host) {
   const CheckOptions options = check_options(request.allowances, request.max_kl, host, request.part);
-  const auto reference = open_reference(request.model, host.pytorch);
+  require_sound(request.prompt, host);
+  if (request.prompt.tokenizer && !request.prompt.text)
+    throw InputError("--tokenizer needs the text, as --prompt");
+  if (request.prompt.text && request.part != PartChoice())
+    throw InputError("--prompt needs a check of the whole trace; leave out the options that choose a part");
+  const auto reference = open_reference(request.model, host.python);
   const Reference& model = *reference;
   const Ranks ranks(request.traces, as_mapped(model), given_mapping(request.allowances.mapping));
   const auto trace = ranks.view();
@@ -202,10 +189,20 @@ Report judge_trace(const CheckRequest& request, const Host& host) {
   report.engine = engine_facts(model, trace->header(), trace->file(), options);
   report.engine.tensor_ranks = ranks.tp_size();
   report.engine.pipeline_stages = ranks.size() / ranks.tp_size();
-  weigh_second_run(model, trace->header(), report.scenarios.emplace_back(check_ranks(model, ranks, options)));
-  if (report.scenarios[0].part) {
+  const auto tokens = ModelPrompt(request.prompt, request.model.name, model, host).check_tokens_of(*trace);
+  ScenarioResult& result = report.scenarios.emplace_back(check_ranks(model, ranks, options));
+  weigh_second_run(model, trace->header(), result);
+  if (tokens) {
+    report.prompt = *request.prompt.text;
+    report.token_check = tokens->check;
+    tokens->apply_to(result);
+  }
+  if (result.first && !trace->header().events.empty())
+    result.replay = to_json_text(steps_of(trace->header()));
+  if (result.part) {
     const Reproduction again = reproduction(request, host);
     report.command = again.command;
+    report.versions = versions_of(host);
     report.merge_state = to_merge_state({report, again.private_texts, trace_digest(*trace, model.schema),
                                          to_json_text(ranks.mapping().layout, {}, model.schema)});
   }
@@ -224,7 +221,7 @@ Report compare_traces(const DiffRequest& request, const Host& host) {
   const auto& [a, b, atol, rtol, choice, out] = request;
   if (!(atol >= 0 && rtol >= 0 && std::isfinite(atol + rtol)))
     throw InputError("--atol and --rtol must be finite, and 0 or more");
-  const auto [model, reference] = choice ? open_any_model(*choice, host.pytorch) : AnyModel();
+  const auto [model, reference] = choice ? open_any_model(*choice, host.python) : AnyModel();
   const Schema* schema = model && model->is_known() ? &model->schema : nullptr;
   const auto [first, second] = open_both(a, b, reference ? as_mapped(*reference) : MappedModel());
   if (model) {
@@ -244,10 +241,10 @@ Report compare_traces(const DiffRequest& request, const Host& host) {
 
 Shrunk find_and_shrink(const ShrinkRequest& request, const Host& host) {
   const std::string& name = request.model.name;
-  require_sound(request.scenario.prompt, host);
+  require_one_prompt(request.scenario.prompt, host);
   const CheckOptions options = check_options(request.allowances);
   Launcher launcher = launcher_for(request, host);
-  const auto reference = open_reference(model_for(request.model, launcher), host.pytorch);
+  const auto reference = open_reference(model_for(request.model, launcher), host.python);
   const Reference& model = *reference;
   const Mapping mapping = declare_mapping(request.allowances.mapping, as_mapped(model), launcher);
   const auto attempt = [&](const Scenario& scenario) {
@@ -256,6 +253,7 @@ Shrunk find_and_shrink(const ShrinkRequest& request, const Host& host) {
     return try_scenario(launcher, model, scenario, options, mapping).scenarios[0].first;
   };
   Report all = start_report(name, model, options);
+  all.versions = versions_of(host);
   for (const Scenario& scenario : scenarios_of(request.scenario, name, model, &model, host)) {
     const Report report = try_scenario(launcher, model, scenario, options, mapping);
     all.engine = report.engine;
@@ -267,8 +265,9 @@ Shrunk find_and_shrink(const ShrinkRequest& request, const Host& host) {
     EngineChoice settled = request.engine;
     settled.name = launcher.name();
     settled.precision = launcher.options().precision;
-    return {run_scenarios(launcher, name, model, {small}, {.check = options, .mapping = mapping}), small,
-            scenario, settled};
+    return {run_scenarios(launcher, name, model, {small},
+                          {.check = options, .mapping = mapping, .versions = all.versions}),
+            small, scenario, settled};
   }
   return {all};
 }
@@ -276,17 +275,18 @@ Shrunk find_and_shrink(const ShrinkRequest& request, const Host& host) {
 Generated generate_tokens(const GenerateRequest& request, const Host& host) {
   const Prompt& prompt = request.prompt;
   const std::string& name = request.model.name;
-  require_sound(prompt, host);
+  require_one_prompt(prompt, host);
   if (!prompt.tokens && !prompt.text) throw InputError("generate needs a prompt: --tokens 1,2,3");
   if (prompt.decode == 0) throw InputError("--decode must be 1 or more to generate");
   Launcher launcher = launcher_for(request, host);
-  const auto facts = open_any_model(model_for(request.model, launcher), host.pytorch).facts;
+  const auto facts = open_any_model(model_for(request.model, launcher), host.python).facts;
   const ModelFacts& model = *facts;
+  const ModelPrompt own(prompt, name, model, host);
   const Op op{OpKind::generate,
               0,
               0,
               prompt.decode.value_or(kDefaultGenerated),
-              {{0, tokens_of(prompt, name, model, host)}},
+              {{0, own.tokens()}},
               request.stop ? tokens_in(model, "--stop", *request.stop) : Tokens()};
   struct Nowhere : TraceSink {
     void add(const TensorKey&, const TensorView&) override {}
@@ -299,8 +299,7 @@ Generated generate_tokens(const GenerateRequest& request, const Host& host) {
   Generated generated{{record(launcher, model, {"generate", {op}}, nowhere, false, loaded), model}};
   const std::vector<Event>& events = generated.recorded.recording.header.events;
   if (!events.empty()) generated.tokens = events.back().generated;
-  if (prompt.text || prompt.tokenizer)
-    generated.text = host.decode(tokenizer_file(prompt, name, model), generated.tokens);
+  if (prompt.text || prompt.tokenizer) generated.text = own.text_of(generated.tokens);
   return generated;
 }
 
@@ -329,9 +328,7 @@ EngineOptions engine_options(const EngineChoice& engine, const Host& host) {
   std::error_code ignored;
   if (!host.find_engine && !host.find_worker && std::ranges::count(kPythonEngines, engine.name) > 0 &&
       !fs::is_regular_file(engine.name, ignored)) {
-    throw InputError(fmt::format(
-        "--engine {0} needs Python: install firstdiff and {1} with pip, and run: python -m firstdiff {2}",
-        engine.name, engine.name == "mlx" ? "mlx-lm" : engine.name, host.pytorch.arguments));
+    throw InputError(host.python.needed_for("--engine " + engine.name, engine.name));
   }
   return options;
 }
@@ -351,9 +348,11 @@ Report run_job(const RunRequest& request, const Host& host) {
                        .note = host.note,
                        .keeping = {again.private_texts, {}, std::move(confirm)}};
     Launcher launcher = launcher_for(request, host, request.capture, host.progress);
-    const auto reference = open_reference(model_for(request.model, launcher), host.pytorch);
+    const auto reference = open_reference(model_for(request.model, launcher), host.python);
     const Reference& model = *reference;
     options.mapping = declare_mapping(request.allowances.mapping, as_mapped(model), launcher);
+    options.versions = versions_of(host);
+    options.tokens = ModelPrompt(request.scenario.prompt, name, model, host).check_given_tokens();
     return run_scenarios(launcher, name, model, scenarios_of(request.scenario, name, model, &model, host),
                          options);
   });
@@ -388,18 +387,21 @@ Report diff_job(const DiffRequest& request, const Host& host) {
 
 WeightsReport weights_job(const WeightsRequest& request, const Host& host) {
   return watching({request.a, request.b}, [&](const auto&) {
-    return compare_weights(request.a, request.b, open_model, host.progress);
+    const auto open = [&](const std::string& name) { return open_model(locate(name, host.python)); };
+    WeightsReport report = compare_weights(request.a, request.b, open, host.progress);
+    report.version = versions_of(host).front().second;
+    return report;
   });
 }
 
 Recorded record_job(const RecordRequest& request, const Host& host) {
   const std::string& name = request.model.name;
-  require_sound(request.scenario.prompt, host);
+  require_one_prompt(request.scenario.prompt, host);
   if (const auto* which = std::get_if<std::string>(&request.scenario.which); which && is_scenario_set(*which))
     throw InputError("record writes one trace, so it takes one scenario; `run --out DIR` keeps them all");
   return watching({request.model.name}, [&](const std::function<void()>& confirm) {
     Launcher launcher = launcher_for(request, host, request.capture, host.progress);
-    const auto [model, reference] = open_any_model(model_for(request.model, launcher), host.pytorch);
+    const auto [model, reference] = open_any_model(model_for(request.model, launcher), host.python);
     const Scenario scenario = scenarios_of(request.scenario, name, *model, reference, host).at(0);
     declare_mapping(request.mapping, reference ? as_mapped(*reference) : MappedModel(), launcher);
     return record_to_file(launcher, *model, scenario, request.out, host.note, confirm);

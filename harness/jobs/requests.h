@@ -13,6 +13,22 @@
 
 namespace firstdiff {
 
+// Token numbers that have not been checked against a vocabulary yet.
+using TokenNumbers = std::vector<int64_t>;
+
+struct Prompt {
+  std::optional<TokenNumbers> tokens;
+  std::optional<std::string> text;  // for a host that can encode it; beside `tokens`, it is to check them
+  std::optional<std::filesystem::path> tokenizer;  // by default the model's
+  std::optional<int> decode;                       // the number of steps after the prompt
+  bool chat = false;  // the text is a user's message, for the model's chat template
+};
+
+struct TokenizerFile {
+  std::filesystem::path path;  // a folder, a tokenizer.json or a GGUF file
+  std::string name;            // as the user gave it
+};
+
 // What the program that runs a job brings to it. Every member but `home` may be empty.
 struct Host {
   std::filesystem::path home;         // holds the worker and our own plugins
@@ -25,15 +41,20 @@ struct Host {
   std::function<EngineMaker(const std::string& name)> find_engine;
   std::function<std::vector<std::string>(const std::string& name)> find_worker;
 
-  // `tokenizer` is a tokenizer.json that exists.
-  std::function<Tokens(const std::filesystem::path& tokenizer, const std::string& text)> encode;
-  std::function<std::string(const std::filesystem::path& tokenizer, const Tokens& tokens)> decode;
+  std::string commit;                  // that firstdiff was built from, if that is known
+  std::function<Versions()> versions;  // of what runs the engine and the reference, once both are chosen
+
+  std::function<Tokens(const TokenizerFile&, const Prompt&)> encode;
+  std::function<std::string(const TokenizerFile&, const Tokens&)> decode;
+  // Why an engine's tokens differ from the prompt's at a position, and then both sides there as text.
+  std::function<std::pair<std::string, std::string>(const TokenizerFile&, const Prompt&, const Tokens&, int)>
+      explain_tokens;
 
   // Writes a tiny checkpoint of a model's architecture into a new or empty folder.
   std::function<void(const std::string& model, const std::filesystem::path& folder, uint64_t seed)>
       make_model_like;
 
-  PyTorchSource pytorch;
+  Python python;
 
   Progress progress;
   Progress note;  // gets lines that are meant to stay, such as the size of the traces
@@ -47,16 +68,6 @@ struct EngineChoice {
   std::map<std::string, std::string> options;  // for the engine itself
   std::string fault;                           // NAME or NAME:LAYER
   std::optional<double> timeout;               // of one step, in seconds
-};
-
-// Token numbers that have not been checked against a vocabulary yet.
-using TokenNumbers = std::vector<int64_t>;
-
-struct Prompt {
-  std::optional<TokenNumbers> tokens;
-  std::optional<std::string> text;                 // in place of `tokens`, for a host that can encode it
-  std::optional<std::filesystem::path> tokenizer;  // a tokenizer.json or its folder; by default the model's
-  std::optional<int> decode;                       // the number of steps after the prompt
 };
 
 struct ScenarioChoice {
@@ -104,6 +115,7 @@ struct CheckRequest {
   std::optional<double> max_kl;
   std::filesystem::path out;
   PartChoice part;
+  Prompt prompt;  // its text, if the trace's tokens are to be checked
 };
 Report check_job(const CheckRequest& request, const Host& host);
 

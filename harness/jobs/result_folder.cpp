@@ -25,8 +25,9 @@ using Entries = std::set<std::string>;
 // The time of a file's last change, then its name. So a file that is written there later is not listed.
 std::string entry_for(const fs::path& folder, const fs::path& name) {
   std::error_code ignored;
-  return std::to_string(fs::last_write_time(folder / name, ignored).time_since_epoch().count()) + ' ' +
-         name.string();
+  return std::to_string(
+             static_cast<int64_t>(fs::last_write_time(folder / name, ignored).time_since_epoch().count())) +
+         ' ' + name.string();
 }
 
 Entries entries_for(const fs::path& folder, const FileNames& names, Entries entries = {}) {

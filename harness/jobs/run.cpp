@@ -35,7 +35,8 @@ class CapturedSink : public TraceSink {
   }
   void finish(const TraceHeader& header) override {
     TraceHeader own = header;
-    own.second_run = {};  // that was the candidate's
+    own.second_run = {};  // These two were the candidate's.
+    own.taps = {};
     file_->finish(own);
   }
 
@@ -119,6 +120,8 @@ class Runs {
       reference.emplace(folder / kReference, table_, capture_for(launcher_, scenario), recording.header);
     ScenarioResult result = check_ranks(model_, trace, options_.check, reference ? &*reference : nullptr);
     weigh_second_run(model_, recording.header, result);
+    if (options_.tokens && !std::exchange(has_told_tokens_, true)) options_.tokens->apply_to(result);
+    if (result.first) result.replay = to_json_text(scenario);
     return result;
   }
 
@@ -160,7 +163,7 @@ class Runs {
   const std::vector<Scenario>& scenarios_;
   const RunOptions& options_;
   const Mapping mapping_;
-  bool planned_ = false, diverged_ = false;
+  bool planned_ = false, diverged_ = false, has_told_tokens_ = false;
 };
 
 }  // namespace
@@ -171,6 +174,8 @@ Report run_scenarios(Launcher& launcher, const std::string& name, const Referenc
   all.require_all = options.require_all;
   all.command = options.command;
   all.prompt = options.prompt;
+  all.versions = options.versions;
+  if (options.tokens) all.token_check = options.tokens->check;
   Runs runs(launcher, model, scenarios, options);
   if (options.out.empty()) {
     runs.run_all(all, nullptr);

@@ -17,6 +17,8 @@ struct RunOptions {
   Progress note;                // is told how large the traces will be
   Keeping keeping;
   std::optional<Mapping> mapping;  // under which the recorded traces are read
+  Versions versions;
+  std::optional<TokenVerdict> tokens;  // on those that were given beside the prompt's text
 };
 
 // `name` is the model as the user gave it. An earlier result in `out` stays whole until this one replaces it.

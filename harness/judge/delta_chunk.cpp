@@ -28,7 +28,7 @@ constexpr double kForgotten = 1e-60;  // a smaller decay is taken as zero, since
 template <class Multiply>
 void for_each_strip_of(Index rows, Multiply multiply) {
   for (Index first = 0; first < rows; first += reference::kStripRows) {
-    const Index count = std::min(reference::kStripRows, rows - first);
+    const Index count = std::min<Index>(reference::kStripRows, rows - first);
     multiply(first, count, first + count);
   }
 }

@@ -389,12 +389,13 @@ class PooledTest {
         continue;
       Leaning found{Matrix::Zero(check.exact.rows(), check.exact.cols()), pool.node,
                     kAlarm * fit.z / kPooledAlarm};
-      found.direction(pool.rows, Eigen::all) = direction.shape(pool.rows, Eigen::all);
+      found.direction(pool.rows, Eigen::indexing::all) = direction.shape(pool.rows, Eigen::indexing::all);
       if (direction.is_cubed) found.direction = found.direction.array().cube();
       found.direction *= fit.coefficient;
       found.note = fmt::format(
           "each element is within noise, but over {} tokens the errors follow {}, by {:.2g} % of the tensor",
-          pool.rows.size(), what, 100 * found.direction.norm() / check.exact(pool.rows, Eigen::all).norm());
+          pool.rows.size(), what,
+          100 * found.direction.norm() / check.exact(pool.rows, Eigen::indexing::all).norm());
       return found;
     }
     return {};

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/simd.h"
+#include "core/text.h"
 #include "harness/judge/sliding.h"
 
 namespace firstdiff {
@@ -190,7 +191,8 @@ void apply_exact_rules(const Case& c, const NodeRows& part, Comparison& result) 
                          rounded(type, part.exact().middleRows(first, end - first)).array())
                             .count();
     if (wrong > 0)
-      fail(result, Comparison::copy, fmt::format("{} values that must be exact copies are not", wrong));
+      fail(result, Comparison::copy,
+           counted(wrong, "value", "that must be an exact copy is not", "that must be exact copies are not"));
   }
   if (stage.kind == StageKind::accumulated && c.evidence->history()[part.node].rows() > 0) {
     for (const DType narrow : {DType::bf16, DType::f16}) {

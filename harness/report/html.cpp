@@ -84,7 +84,8 @@ class PageData {
       names.push_back(
           {name_of(id), name_of(id.stage), block_of(id, layers),
            kRowAxes.at(static_cast<size_t>(report_.states.contains(id.stage) ? report_.states.at(id.stage)
-                                                                             : StageKind::activation))});
+                                                                             : StageKind::activation)),
+           formula_of(report_, id)});
     }
     for (const ScenarioResult& result : report_.scenarios) scenarios.push_back(scenario(result));
     add_details(scenarios);

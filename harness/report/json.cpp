@@ -16,14 +16,15 @@ using Json = nlohmann::ordered_json;
 
 Json or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
-Json finding_json(const ScenarioResult& result, const Finding& finding) {
+Json finding_json(const Report& report, const ScenarioResult& result, const Finding& finding) {
   Json json = to_json(result.name, finding);
+  json["formula"] = or_null(formula_of(report, finding.tensor));
   json["follows_omitted"] = may_follow_unjudged(result, finding);
   return json;
 }
 
-Json first_of(const ScenarioResult* result) {
-  return result && result->first ? finding_json(*result, *result->first) : Json();
+Json first_of(const Report& report, const ScenarioResult* result) {
+  return result && result->first ? finding_json(report, *result, *result->first) : Json();
 }
 
 Json regions_json(const JudgedPart& part, const CellsByBlock& cells) {
@@ -103,6 +104,13 @@ Json conventions_json(const Report& report) {
 Json worst_json(const std::optional<TensorFigure>& worst) {
   if (!worst) return {};
   return {{"tensor", name_of(worst->tensor)}, {"score", worst->value}};
+}
+
+Json token_check_json(const std::optional<TokenCheck>& check) {
+  if (!check) return {};
+  return {{"tokens", check->tokens},
+          {"differs_at", check->differs_at ? Json(*check->differs_at) : Json()},
+          {"pieces", or_null(check->pieces)}};
 }
 
 Json baseline_json(const std::optional<Baseline>& baseline) {
@@ -187,6 +195,9 @@ Json to_json(const std::string& scenario, const Finding& finding) {
           {"candidates", candidates},
           {"sites", finding.sites},
           {"source", or_null(finding.source)},
+          {"tapped_at", or_null(finding.tapped_at)},
+          {"last_sound", finding.last_sound ? Json(name_of(*finding.last_sound)) : Json()},
+          {"last_sound_at", or_null(finding.last_sound_at)},
           {"extent", or_null(finding.extent)},
           {"span", span_json(finding)},
           {"unseen", or_null(finding.unseen)},
@@ -200,7 +211,7 @@ std::string to_json_text(const Report& report, size_t most_tensors) {
   size_t tensors = 0;
   for (const ScenarioResult& s : report.scenarios) {
     tensors += s.tensors.size();
-    for (const Finding* finding : divergences_of(s)) divergences.push_back(finding_json(s, *finding));
+    for (const Finding* finding : divergences_of(s)) divergences.push_back(finding_json(report, s, *finding));
     scenarios.push_back({{"name", s.name},
                          {"verdict", name_of(s.verdict)},
                          {"reason", or_null(s.reason)},
@@ -209,7 +220,7 @@ std::string to_json_text(const Report& report, size_t most_tensors) {
                          {"compared", s.compared},
                          {"diverged", s.diverged},
                          {"tokens_checked", s.tokens},
-                         {"first", first_of(&s)},
+                         {"first", first_of(report, &s)},
                          {"impact", impact_json(s.impact)},
                          {"worst_passing", worst_json(s.worst)},
                          {"part", part_json(&s)}});
@@ -221,11 +232,14 @@ std::string to_json_text(const Report& report, size_t most_tensors) {
                    {"worst", found->worst.value},
                    {"worst_tensor", name_of(found->worst.tensor)}};
   }
+  Json versions = Json::object();
+  for (const auto& [name, version] : report.versions) versions[name] = version;
   std::string text = json_text({{"schema", "firstdiff-report/1"},
+                                {"versions", versions},
                                 {"verdict", name_of(report.verdict())},
                                 {"reason", or_null(report.reason())},
                                 {"compared", report.compared()},
-                                {"first", first_of(report.first_diverged())},
+                                {"first", first_of(report, report.first_diverged())},
                                 {"impact", impact_json(report.impact())},
                                 {"worst_passing", worst_json(report.worst())},
                                 {"sensitivity", sensitivity},
@@ -243,18 +257,24 @@ std::string to_json_text(const Report& report, size_t most_tensors) {
                                 {"model",
                                  {{"name", or_null(report.model)},
                                   {"family", or_null(report.family)},
+                                  {"revision", or_null(report.revision)},
                                   {"fingerprint", or_null(report.fingerprint)}}},
                                 {"reference", or_null(report.reference)},
                                 {"baseline", baseline_json(report.baseline)},
                                 {"command", or_null(report.command)},
                                 {"prompt", or_null(report.prompt)},
+                                {"token_check", token_check_json(report.token_check)},
                                 {"scenarios", scenarios},
                                 {"divergences", divergences},
+                                {"replay", nullptr},
                                 {"timeline", nullptr},
                                 {"tensors", nullptr}});
   if (tensors > most_tensors) return text;
-  text.resize(text.rfind("\"timeline\""));
-  text += long_lists(report);
+  text.resize(text.rfind("\"replay\""));
+  const ScenarioResult* diverged = report.first_diverged();
+  const bool has_replay = diverged && !diverged->replay.empty();
+  text += fmt::format("\"replay\": {},\n  {}", has_replay ? dumped(Json::parse(diverged->replay)) : "null",
+                      long_lists(report));
   if (!report.merge_state.empty()) text += ",\n  \"merge\": " + report.merge_state;
   return text + "\n}\n";
 }

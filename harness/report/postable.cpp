@@ -72,6 +72,7 @@ class Scrubber {
   // The words about a tensor are firstdiff's own.
   void finding(Finding& found) const {
     if (!found.tensor) engine_text(found.message);
+    for (std::string* place : {&found.tapped_at, &found.last_sound_at}) *place = without_folders(*place);
   }
 
  private:
@@ -93,6 +94,7 @@ Report postable(Report report, const PrivateTexts& texts) {
   if (!report.command.empty() && report.command != whole_command)
     report.command += "  # in full in report.json";
   report.prompt.clear();
+  if (report.token_check) report.token_check->pieces.clear();
   report.file.clear();
   report.model = without_folders(report.model);
   scrub.engine(report.engine);

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/text.h"
 #include "harness/report/part_text.h"
 #include "harness/trace/conventions.h"
 
@@ -35,7 +36,8 @@ std::string coverage_text(const Report& report) {
     gaps = fmt::format("; not {}", fmt::join(coverage.nowhere, ", "));
   }
   if (report.baseline)
-    return fmt::format("{} of {} tensor names in both traces{}", coverage.tapped, coverage.tensors, gaps);
+    return fmt::format("{} of {} in both traces{}", coverage.tapped, counted(coverage.tensors, "tensor name"),
+                       gaps);
   const bool of_a_part = std::ranges::any_of(report.scenarios, &ScenarioResult::is_of_a_part);
   return fmt::format("{} of the model's {} tensors in every {}step{}", coverage.tapped, coverage.tensors,
                      of_a_part ? "chosen " : "", gaps);
@@ -68,12 +70,16 @@ Conclusion first_conclusion(const Report& report, const ScenarioResult& result) 
   const std::string sound = report.baseline ? passing(report) : "within noise";
   const bool has_gap = may_follow_unjudged(result, first);
   if (first.last_sound) {
-    c.facts.push_back({"before", fmt::format("every {} tensor up to {} is {}", has_gap ? "judged" : "tapped",
-                                             name_of(*first.last_sound), sound)});
-  } else if (first.step > 0 && result.compared > 0 && !has_gap) {
+    c.facts.push_back(
+        {"before", fmt::format("every {} tensor up to {}{} is {}", has_gap ? "judged" : "tapped",
+                               name_of(*first.last_sound),
+                               first.last_sound_at.empty() ? "" : " (" + first.last_sound_at + ")", sound)});
+  } else if (first.step > 0 && result.compared > 0 && !has_gap && first.cause != Cause::tokenizer) {
     c.facts.push_back({"before", "every tensor of the earlier steps is " + sound});
   }
   const auto all = divergences_of(result);
+  if (first.cause == Cause::tokenizer && report.token_check && !report.token_check->pieces.empty())
+    c.facts.push_back({"tokens", report.token_check->pieces});
   if (all.size() > 1) {
     const Finding& next = *all[1];
     c.facts.push_back(
@@ -114,11 +120,14 @@ Conclusion pass_conclusion(const Report& report) {
   const int tokens = report.total(&ScenarioResult::tokens);
   int waived = 0;
   for (size_t i = 0; i < report.waivers.size(); ++i) waived += report.waived(i).count;
-  Conclusion c{
-      fmt::format("{} tensors{} are {}{}{}", report.compared() - waived,
-                  tokens > 0 ? fmt::format(" and {} generated token{}", tokens, tokens > 1 ? "s" : "") : "",
-                  passing(report), waived > 0 ? fmt::format("; {} more were waived", waived) : "",
-                  skipped > 0 ? fmt::format("; {} scenarios were skipped", skipped) : "")};
+  const int passed = report.compared() - waived;
+  Conclusion c{fmt::format(
+      "{} {}",
+      tokens > 0 ? counted(passed, "tensor") + " and " + counted(tokens, "generated token") + " are"
+                 : counted(passed, "tensor", "is", "are"),
+      passing(report))};
+  if (waived > 0) c.headline += fmt::format("; {} more {} waived", waived, waived == 1 ? "was" : "were");
+  if (skipped > 0) c.headline += "; " + counted(skipped, "scenario", "was", "were") + " skipped";
   c.headline += reservations(report);
   if (const auto worst = report.worst())
     c.facts.push_back({"worst", score_in_units(report, worst->value) + ", in " + name_of(worst->tensor)});
@@ -136,15 +145,19 @@ std::string result_in_brief(const Report& report, const ScenarioResult& result) 
                        first->layers.size() > 1 ? ", in " + numbered("layer", first->layers) : "");
   }
   if (result.verdict != Verdict::pass) return result.reason;
-  if (!result.worst) return fmt::format("{} tensors are {}", result.compared, passing(report));
-  return fmt::format("{} tensors, worst score {:.2f}", result.compared, result.worst->value);
+  if (!result.worst) return counted(result.compared, "tensor", "is", "are") + " " + passing(report);
+  return fmt::format("{}, worst score {:.2f}", counted(result.compared, "tensor"), result.worst->value);
 }
 
 }  // namespace
 
 Facts setting_of(const Report& report) {
   Facts facts;
-  if (!report.model.empty()) facts.push_back({"model", fmt::format("{} ({})", report.model, report.family)});
+  if (!report.model.empty()) {
+    facts.push_back(
+        {"model", fmt::format("{} ({}){}", report.model, report.family,
+                              report.revision.empty() ? "" : ", at revision " + report.revision)});
+  }
   if (const auto& baseline = report.baseline) {
     facts.push_back({"A", baseline->path + ": " + describe(baseline->engine)});
     facts.push_back({"B", baseline->other_path + ": " + describe(report.engine)});
@@ -166,14 +179,22 @@ Facts setting_of(const Report& report) {
     const auto [count, largest] = report.waived(i);
     const std::string size =
         largest > 0 ? fmt::format(", with errors up to {} %", three_digits(100 * largest)) : "";
-    facts.push_back({"waived", fmt::format("{} divergences of {}{}: {}", count, report.waivers[i].describe(),
-                                           size, report.waivers[i].reason)});
+    facts.push_back({"waived", fmt::format("{} of {}{}: {}", counted(count, "divergence"),
+                                           report.waivers[i].describe(), size, report.waivers[i].reason)});
   }
   if (!report.prompt.empty()) facts.push_back({"prompt", report.prompt});
+  if (const auto& check = report.token_check; check && !check->differs_at)
+    facts.push_back({"tokens", "the engine's first " +
+                                   (check->tokens == 1 ? "is" : fmt::format("{} are", check->tokens)) +
+                                   " the tokenizer's for the prompt"});
   facts.push_back({"tapped", coverage_text(report)});
   if (report.scenarios.size() == 1)
     facts.push_back(
-        {"scenario", fmt::format("{}, {} steps", report.scenarios[0].name, report.scenarios[0].steps)});
+        {"scenario", report.scenarios[0].name + ", " + counted(report.scenarios[0].steps, "step")});
+  std::vector<std::string> versions;
+  versions.reserve(report.versions.size());
+  for (const auto& [name, version] : report.versions) versions.push_back(fmt::format("{} {}", name, version));
+  if (!versions.empty()) facts.push_back({"version", fmt::format("{}", fmt::join(versions, ", "))});
   return facts;
 }
 
@@ -206,6 +227,9 @@ Conclusion conclusion_of(const Report& report, const ScenarioResult& result, con
   if (!finding.mapping.empty()) c.facts.push_back({"mapping", finding.mapping});
   if (finding.layers.size() > 1)
     c.facts.push_back({"layers", "the same mistake is in " + numbered("layer", finding.layers)});
+  if (const std::string formula = formula_of(report, finding.tensor); !formula.empty())
+    c.facts.push_back({"formula", formula});
+  if (!finding.tapped_at.empty()) c.facts.push_back({"tap", finding.tapped_at});
   if (!finding.source.empty()) c.facts.push_back({"source", finding.source});
   const std::string where = finding.extent.empty() ? "" : "in " + finding.extent;
   if (finding.score && std::isfinite(*finding.score)) {
@@ -215,14 +239,20 @@ Conclusion conclusion_of(const Report& report, const ScenarioResult& result, con
     c.facts.push_back({"error", where});
   }
   if (!finding.untapped.empty()) {
-    c.facts.push_back({"span", fmt::format("the bug is between {} and here, where {} tensors are not tapped",
-                                           name_of(finding.untapped.front()), finding.untapped.size())});
+    c.facts.push_back({"span", fmt::format("the bug is between {} and here, where {} not tapped",
+                                           name_of(finding.untapped.front()),
+                                           counted(std::ssize(finding.untapped), "tensor", "is", "are"))});
     c.facts.push_back({"next", "tap " + tap_list(finding.next_taps)});
   }
   if (!finding.unseen.empty()) c.facts.push_back({"unseen", finding.unseen});
   if (may_follow_unjudged(result, finding))
     c.facts.push_back({"caution", "only a part was judged, so an earlier divergence may lie outside it"});
   return c;
+}
+
+std::string formula_of(const Report& report, std::optional<TensorId> tensor) {
+  const auto found = tensor ? report.formulas.find(*tensor) : report.formulas.end();
+  return found == report.formulas.end() ? "" : fmt::format("{} = {}", name_of(tensor->stage), found->second);
 }
 
 std::string outline_of(const Report& report, const ScenarioResult& result) {
@@ -232,17 +262,19 @@ std::string outline_of(const Report& report, const ScenarioResult& result) {
 }
 
 std::string describe(const EngineFacts& engine) {
-  std::string where = "the trace does not say whether its kernels ran on a GPU or were emulated";
-  if (engine.kernels == "gpu") where = "kernels ran on a GPU";
-  if (engine.kernels == "emulated") where = "kernels were emulated, not run on a GPU";
-  if (engine.kernels == "cpu") where = "ran on the CPU";
-  if (!engine.device.empty() && engine.device != "CPU") where += fmt::format(" ({})", engine.device);
+  // A dump may name its device, and says no more.
+  std::string where;
+  if (engine.kernels == "gpu") where = "; kernels ran on a GPU";
+  if (engine.kernels == "emulated") where = "; kernels were emulated, not run on a GPU";
+  if (engine.kernels == "cpu") where = "; ran on the CPU";
+  if (!engine.device.empty() && (where.empty() || engine.device != "CPU"))
+    where += where.empty() ? "; on " + engine.device : " (" + engine.device + ")";
   std::string ranks;
   if (engine.tensor_ranks > 1) ranks += fmt::format(", {} tensor-parallel ranks", engine.tensor_ranks);
   if (engine.pipeline_stages > 1)
     ranks +=
         fmt::format("{} {} pipeline stages", ranks.empty() ? "," : " in each of", engine.pipeline_stages);
-  return fmt::format("{}, {}{}{}; {}", engine.name, engine.activations, ranks,
+  return fmt::format("{}, {}{}{}{}", engine.name, engine.activations, ranks,
                      engine.fault.empty() ? "" : ", with the fault " + engine.fault, where);
 }
 
@@ -280,7 +312,8 @@ std::vector<const Finding*> divergences_of(const ScenarioResult& result) {
   const auto& first = result.first;
   if (first) all.push_back(&*first);
   for (const Finding& f : result.divergences) {
-    if (!first || f.tensor != first->tensor || f.step != first->step || f.seq != first->seq)
+    if (!first || f.tensor != first->tensor || f.step != first->step || f.seq != first->seq ||
+        (!f.tensor && f.cause != first->cause))
       all.push_back(&f);
   }
   return all;

@@ -22,8 +22,11 @@ struct Conclusion {
 Conclusion conclusion_of(const Report& report);
 Conclusion conclusion_of(const Report& report, const ScenarioResult& result, const Finding& finding);
 
+// "output = mixer_residual + mlp_out"; empty if the reference has no formula for it
+std::string formula_of(const Report& report, std::optional<TensorId> tensor);
+
 std::string outline_of(const Report& report, const ScenarioResult& result);  // for a list of scenarios
-std::string describe(const EngineFacts& engine);                             // says where the kernels ran
+std::string describe(const EngineFacts& engine);  // with where it ran, if that is known
 std::string place_of(const Finding& finding);  // "step 2 (decode, position 22), layer 1 (attention), output"
 std::string numbered(std::string_view noun, const std::vector<int>& numbers);  // "layers 0 to 5, 7 and 9"
 std::string three_digits(double value);  // "214", "0.0312", "1.5e-07", "NaN", "inf"

@@ -66,9 +66,10 @@ std::vector<TestCase> cases_of(const Report& report, const ScenarioResult& resul
         cases.emplace_back(TestCase{row == 0 || row > layers ? layer.name : "layer " + layer.name});
     if (!layer.shown) test = {test.name, Verdict::skipped, "", layer.absence};
     if (layer.diverged == 0) continue;
-    test = {test.name, Verdict::diverged, "diverged",
-            fmt::format("{} at step {}, with score {}; {} of {} tensors diverged", name_of(layer.shown->id),
-                        layer.step, three_digits(layer.shown->score), layer.diverged, layer.compared)};
+    test = {
+        test.name, Verdict::diverged, "diverged",
+        fmt::format("{} at step {}, with score {}; {} of {} diverged", name_of(layer.shown->id), layer.step,
+                    three_digits(layer.shown->score), layer.diverged, counted(layer.compared, "tensor"))};
     for (const Finding* finding : divergences_of(result)) {
       if ((finding->tensor && block_of(*finding->tensor, layers) == row) ||
           std::ranges::count(finding->layers, row - 1) > 0)

@@ -23,6 +23,14 @@ double median(std::vector<double> values) {
   return *middle;
 }
 
+void TokenVerdict::apply_to(ScenarioResult& result) const {
+  if (!finding) return;
+  if (result.first && !result.first->moment) result.divergences.push_back(*result.first);
+  result.first = finding;
+  result.verdict = Verdict::diverged;
+  result.reason.clear();
+}
+
 const ScenarioResult* Report::first_diverged() const {
   const auto found = std::ranges::find(scenarios, Verdict::diverged, &ScenarioResult::verdict);
   return found == scenarios.end() ? nullptr : &*found;
@@ -44,7 +52,8 @@ std::string Report::reason() const {
   const auto missed = std::ranges::count_if(
       scenarios, [](const ScenarioResult& s) { return s.verdict == Verdict::skipped && s.required; });
   if (missed > 0 && require_all)
-    return fmt::format("{} of {} scenarios were skipped, and all are required", missed, scenarios.size());
+    return fmt::format("{} of {} scenarios {} skipped, and all are required", missed, scenarios.size(),
+                       missed == 1 ? "was" : "were");
   return {};
 }
 

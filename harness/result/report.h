@@ -33,12 +33,13 @@ struct Finding {
   std::optional<TensorId> last_sound;  // the tensor compared just before it in the same step
   std::vector<TensorId> untapped;      // on the way to it, so the bug may be in any of them
   std::vector<TensorId> next_taps;
-  std::optional<int> moment;  // an index into ScenarioResult::moments
-  std::string source;         // the line of the model's PyTorch source
-  std::vector<int> layers;    // all that have this same mistake, if there are several
-  std::vector<int> ranks;     // of a parallel engine, those at fault
-  std::string mapping;        // JSON: the engine's own layout, under which the tensor passes
-  std::string unseen;         // rows before it that were not tapped, and may hold the bug
+  std::optional<int> moment;             // an index into ScenarioResult::moments
+  std::string source;                    // the line of the model's PyTorch source
+  std::vector<int> layers;               // all that have this same mistake, if there are several
+  std::vector<int> ranks;                // of a parallel engine, those at fault
+  std::string mapping;                   // JSON: the engine's own layout, under which the tensor passes
+  std::string unseen;                    // rows before it that were not tapped, and may hold the bug
+  std::string tapped_at, last_sound_at;  // where the engine's source taps it and `last_sound`: "run.c:212"
 };
 
 // One sequence after one event: a column of the map. Most steps have one; a batch or a generate has more.
@@ -89,6 +90,7 @@ struct ScenarioResult {
   std::string remark;                // on the reference
   bool required = true;              // if not, --require-all lets it be skipped
   std::optional<JudgedPart> part;    // unless the whole trace was judged at once
+  std::string replay;                // if it diverged: its steps, as the text of a scenario file
 
   bool is_of_a_part() const { return part && !part->is_whole(); }
 };
@@ -121,6 +123,23 @@ struct Baseline {
   double atol = 0, rtol = 0;
 };
 
+// Whether the engine's first tokens are the tokenizer's for the prompt.
+struct TokenCheck {
+  int tokens = 0;  // of the prompt, by the tokenizer
+  std::optional<int> differs_at;
+  std::string pieces;  // both sides there, as text, which is as private as the prompt
+};
+
+struct TokenVerdict {
+  TokenCheck check;
+  std::optional<Finding> finding;
+
+  // A finding becomes the result's first, since the tokens come before anything that is computed from them.
+  void apply_to(ScenarioResult& result) const;
+};
+
+using Versions = std::vector<std::pair<std::string, std::string>>;  // by the software's name
+
 struct Report {
   std::string model, family, fingerprint;
   std::vector<TensorId> tensors;  // all that the model has, in dataflow order
@@ -138,6 +157,10 @@ struct Report {
   bool has_choices = false;                   // among experts
   std::string reference;                      // as --reference takes it; empty for `diff`
   std::string merge_state;                    // JSON: all that `merge` reads; only in the report of a part
+  std::map<TensorId, std::string> formulas;   // if the reference has them: "mixer_residual + mlp_out"
+  std::string revision;                       // of a model from the Hugging Face Hub
+  Versions versions;  // firstdiff's, then those of what ran the engine and the reference
+  std::optional<TokenCheck> token_check;
 
   // These sum up the scenarios.
   Verdict verdict() const;

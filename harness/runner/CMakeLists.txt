@@ -5,5 +5,5 @@ set_source_files_properties(channel.cpp serve.cpp PROPERTIES SKIP_UNITY_BUILD_IN
 
 add_executable(firstdiff-worker worker_main.cpp)
 target_link_libraries(firstdiff-worker PRIVATE runner)
-target_link_options(firstdiff-worker PRIVATE LINKER:--as-needed)
+target_link_options(firstdiff-worker PRIVATE LINKER:$<IF:$<PLATFORM_ID:Darwin>,-dead_strip_dylibs,--as-needed>)
 set_target_properties(firstdiff-worker PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${FIRSTDIFF_PLUGIN_DIR})

@@ -28,7 +28,8 @@ class Driver {
   class Listener {
    public:
     virtual ~Listener() = default;
-    virtual void tensor(int seq, const std::string& name, const TensorView& value) = 0;
+    virtual void tensor(int seq, const std::string& name, const TensorView& value,
+                        const SourceLine& place) = 0;
     virtual void recomputed(int position) = 0;
     virtual void did(const Op& op) = 0;
     virtual void token(int32_t token) = 0;

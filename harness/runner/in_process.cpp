@@ -31,8 +31,9 @@ class InProcess::Relay : public Sink {
  public:
   Relay(InProcess& owner, Listener& listener) : owner_(owner), listener_(listener) {}
 
-  void tensor(int seq, TensorId id, const TensorView& value) override {
-    keep_error([&] { listener_.tensor(seq, name_of(id), value); });
+  void tensor(int seq, TensorId id, const TensorView& value) override { tensor_at(seq, id, value, {}); }
+  void tensor_at(int seq, TensorId id, const TensorView& value, const SourceLine& place) override {
+    keep_error([&] { listener_.tensor(seq, name_of(id), value, place); });
   }
   void recomputed(int position) override {
     keep_error([&] { listener_.recomputed(position); });

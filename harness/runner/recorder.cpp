@@ -25,14 +25,14 @@ int event_limit(const Op& generate) {
 class Recorder : public Driver::Listener {
  public:
   Recorder(const ModelFacts& model, Schema& table, const Capture& capture, TraceSink& sink,
-           std::vector<Event>& events, bool adapter, ObservedTypes* types, const Rename& rename,
-           Progress heard)
+           TraceHeader& header, bool adapter, ObservedTypes* types, const Rename& rename, Progress heard)
       : known_(model.is_known()),
         table_(table),
         capture_(capture),
         history_(model.vocab, [](int, int) { return true; }),
         sink_(sink),
-        events_(events),
+        events_(header.events),
+        places_(header.taps),
         adapter_(adapter),
         types_(types),
         rename_(rename),
@@ -46,14 +46,15 @@ class Recorder : public Driver::Listener {
     commit(outer_);
   }
 
-  void tensor(int seq, const std::string& name, const TensorView& value) override {
+  void tensor(int seq, const std::string& name, const TensorView& value, const SourceLine& line) override {
     heard_(name);
-    if (!rename_) return keep(seq, name, value);
+    const std::string place = line.file.empty() ? "" : fmt::format("{}:{}", line.file, line.line);
+    if (!rename_) return keep(seq, name, value, place);
     for (const NamedPart& part : blame_taps([&] { return rename_(name, value); }))
-      keep(seq, part.name, part.value);
+      keep(seq, part.name, part.value, place);
   }
 
-  void keep(int seq, const std::string& name, const TensorView& value) {
+  void keep(int seq, const std::string& name, const TensorView& value, const std::string& place) {
     const TensorKey key{static_cast<int>(events_.size()), seq, blame_taps([&] {
                           const StageInfo& stage =
                               known_ ? known_stage(name, value.shape) : any_stage(name, value.shape);
@@ -63,6 +64,7 @@ class Recorder : public Driver::Listener {
                             throw InputError(name + " was sent twice");
                           return stage.id;
                         })};
+    if (capture_.keeps(key.id)) places_.note(key.id, key.event, place);
     if (types_) types_->add(table_.at(key.id), value);
     if (capture_.keeps(table_.at(key.id), outer_.step)) sink_.add(key, value);
     if (capture_.keeps_last_row(table_, key.id, outer_.step)) {
@@ -184,6 +186,7 @@ class Recorder : public Driver::Listener {
   History history_;
   TraceSink& sink_;
   std::vector<Event>& events_;
+  TapPlaces& places_;
   bool adapter_;
   ObservedTypes* types_;  // null if the engine declares its precision
   const Rename& rename_;
@@ -264,9 +267,8 @@ Recording record(Launcher& launcher, const ModelFacts& model, const Scenario& sc
       return recording;
     }
     if (loaded) loaded(info, header.precision);
-    Recorder recorder(model, header.schema, capture, *sink, header.events,
-                      (info.capabilities & FD_IS_ADAPTER) != 0, types ? &*types : nullptr,
-                      launcher.options().rename, tell);
+    Recorder recorder(model, header.schema, capture, *sink, header, (info.capabilities & FD_IS_ADAPTER) != 0,
+                      types ? &*types : nullptr, launcher.options().rename, tell);
     for (int next = 0; next < header.steps; ++next) {
       step = next;
       during = name_of(scenario.steps[step].kind);

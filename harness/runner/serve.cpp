@@ -101,7 +101,7 @@ class Server {
     for (const int seq : states_.after(op, inner)) require(plugin_.states(engine_, seq, &sink_));
   }
 
-  static void on_tensor(void*, const fd_tensor* t) {
+  static void on_tensor(void*, const fd_tensor* t, const char* file, int32_t line) {
     const std::string stage = text_or(t->stage, "");
     const std::string name =
         t->layer == kNoLayer ? stage : "layers." + std::to_string(t->layer) + "." + stage;
@@ -120,7 +120,7 @@ class Server {
                                        std::to_string(kMostMessageBytes >> 30) +
                                        " GiB for one tensor; use shorter steps");
     }
-    reply(MessageKind::tensor, {t->seq, name, t->dtype, shape},
+    reply(MessageKind::tensor, {t->seq, name, t->dtype, shape, text_or(file, ""), line},
           {static_cast<const std::byte*>(t->data), static_cast<size_t>(bytes)});
   }
 
@@ -143,10 +143,13 @@ class Server {
   std::string model_;
   fd_engine* engine_ = nullptr;
   StateSchedule states_;
-  const fd_sink sink_{
-      sizeof(fd_sink), this,
-      on_tensor,       [](void*, int32_t position) { reply(MessageKind::recomputed, position); },
-      on_did,          [](void*, int32_t token) { reply(MessageKind::token, token); }};
+  const fd_sink sink_{.size = sizeof(fd_sink),
+                      .context = this,
+                      .tensor = [](void* server, const fd_tensor* t) { on_tensor(server, t, nullptr, 0); },
+                      .recomputed = [](void*, int32_t position) { reply(MessageKind::recomputed, position); },
+                      .did = on_did,
+                      .token = [](void*, int32_t token) { reply(MessageKind::token, token); },
+                      .tensor_at = on_tensor};
 };
 
 void die_with_harness() {

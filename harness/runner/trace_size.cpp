@@ -1,6 +1,6 @@
 #include "harness/runner/trace_size.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

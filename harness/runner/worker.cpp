@@ -125,7 +125,8 @@ void Worker::apply(const Op& op, Listener& listener) {
     switch (message.kind) {
       case MessageKind::tensor:
         listener.tensor(text.at(0), text.at(1),
-                        {static_cast<DType>(text.at(2).get<int>()), text.at(3), message.data()});
+                        {static_cast<DType>(text.at(2).get<int>()), text.at(3), message.data()},
+                        {text.at(4), text.at(5)});
         started_ += Clock::now() - heard;  // a slow disk is not the engine's fault
         break;
       case MessageKind::recomputed:

@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/formats/limits.h"
+#include "core/text.h"
 
 namespace firstdiff {
 namespace {
@@ -22,8 +23,8 @@ std::string ending_mistake(const Event& event) {
   }
   if (stop < made.end() - 1) return fmt::format("generate went on after stop token {}", *stop);
   if (stop == made.end() && std::ssize(made) < event.op.count) {
-    return fmt::format("generate ended after {} of {} tokens, without a stop token", made.size(),
-                       event.op.count);
+    return fmt::format("generate ended after {} of {}, without a stop token", made.size(),
+                       counted(event.op.count, "token"));
   }
   return {};
 }
@@ -93,8 +94,8 @@ void History::check(const Event& event) const {
     throw InputError(fmt::format("snapshot {} was never saved", op.source));
   }
   if (op.kind == OpKind::rollback && (op.count < 1 || op.count > length(head(op.seq)))) {
-    throw InputError(fmt::format("cannot roll back {} of the {} tokens of sequence {}", op.count,
-                                 length(head(op.seq)), op.seq));
+    throw InputError(fmt::format("cannot roll back {} of the {} of sequence {}", op.count,
+                                 counted(length(head(op.seq)), "token"), op.seq));
   }
   if (op.kind == OpKind::generate && event.inner) throw InputError("generate cannot be part of generate");
   if (op.kind == OpKind::generate && op.count < 1) throw InputError("max_tokens must be 1 or more");
@@ -142,8 +143,8 @@ void History::finish_generate(const Event& event) {
   if (want != wanted.end() && !event.generated.empty()) {
     mistake =
         got == evaluated.end()
-            ? fmt::format("generate evaluated {} tokens where its prompt and output need {}",
-                          evaluated.size(), wanted.size())
+            ? fmt::format("generate evaluated {} where its prompt and output need {}",
+                          counted(std::ssize(evaluated), "token"), wanted.size())
             : fmt::format(
                   "generate evaluated token {} at position {}, where its prompt and output have token {}",
                   *got, want - wanted.begin(), *want);

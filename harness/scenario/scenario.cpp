@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "core/formats/limits.h"
 #include "core/json.h"
+#include "core/text.h"
 #include "harness/scenario/op_json.h"
 
 namespace firstdiff {
@@ -111,7 +112,7 @@ std::string unmet(const Needs& needs, const EngineInfo& engine) {
   }
   if (!lacking.empty()) return fmt::format("the engine does not support {}", fmt::join(lacking, ", "));
   if (engine.max_rollback >= 0 && needs.rollback > engine.max_rollback) {
-    return fmt::format("the engine rolls back at most {} tokens, not {}", engine.max_rollback,
+    return fmt::format("the engine rolls back at most {}, not {}", counted(engine.max_rollback, "token"),
                        needs.rollback);
   }
   return {};

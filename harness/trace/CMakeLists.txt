@@ -1,5 +1,3 @@
-find_package(ZLIB REQUIRED)
-
 # A program or module may name another build of HDF5 in its property HDF5_TARGET.
 set(hdf5 $<IF:$<BOOL:$<TARGET_PROPERTY:HDF5_TARGET>>,$<TARGET_PROPERTY:HDF5_TARGET>,HDF5::HDF5>)
 harness_library(trace

@@ -14,10 +14,10 @@ constexpr auto kNames = std::to_array<std::string_view>({
   "wrong_row", "padding",
   "precision", "non_finite", "nondeterministic", "unexplained",
   "undiagnosed",
-  "crash", "hang", "no_progress", "engine_error", "wrong_tokens",
+  "crash", "hang", "no_progress", "engine_error", "wrong_tokens", "tokenizer",
 });
 // clang-format on
-static_assert(kNames.size() == static_cast<size_t>(Cause::wrong_tokens) + 1);
+static_assert(kNames.size() == static_cast<size_t>(Cause::tokenizer) + 1);
 
 }  // namespace
 

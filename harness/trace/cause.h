@@ -14,7 +14,7 @@ enum class Cause {
   wrong_row, padding,
   precision, non_finite, nondeterministic, unexplained,
   undiagnosed,
-  crash, hang, no_progress, engine_error, wrong_tokens,
+  crash, hang, no_progress, engine_error, wrong_tokens, tokenizer,
 };
 // clang-format on
 

@@ -1,6 +1,6 @@
 #include "harness/trace/conventions.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>

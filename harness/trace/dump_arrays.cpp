@@ -1,6 +1,6 @@
 #include "harness/trace/dump_arrays.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <zlib.h>
 
 #include <algorithm>

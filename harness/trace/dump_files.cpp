@@ -1,6 +1,6 @@
 #include "harness/trace/dump_files.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
@@ -99,7 +99,8 @@ std::map<int, fs::path> find_steps(const fs::path& folder, int steps) {
     if (!step) {
       refuse_stray(path);
     } else if (*step >= steps) {
-      throw InputError(path, fmt::format("the manifest lists only {} steps, counted from 0", steps));
+      throw InputError(path,
+                       fmt::format("the manifest lists only {}, counted from 0", counted(steps, "step")));
     } else if (const auto [other, fresh] = found.emplace(*step, path); !fresh) {
       throw InputError(path, fmt::format("step {} is also in {}; remove the older one", *step,
                                          quote(other->second.filename().string())));

@@ -143,7 +143,7 @@ class DumpFolder : public SentTrace {
     }
   }
 
-  void add_array(int step, const StoredArray& array, const Mapping& mapping) {
+  void add_array(int step, StoredArray array, const Mapping& mapping) {
     if (array.name.size() > limits::kNameBytes) {
       throw InputError(
           fmt::format("{} is over the limit of {} bytes", quote(array.name), limits::kNameBytes));
@@ -162,6 +162,7 @@ class DumpFolder : public SentTrace {
     }
     const SentTensor tensor{step, prefix.value_or(op.seq), mapping.tensors(name), array.shape};
     for (const TensorId id : tensor.joint.parts) {
+      header.taps.note(id, step, array.tapped_at);
       const auto [taken, fresh] = taken_.try_emplace({tensor.seq, id}, tensors.size());
       if (fresh) continue;
       const size_t other = taken->second;
@@ -170,6 +171,7 @@ class DumpFolder : public SentTrace {
                                    printable(arrays_.file(other).filename().string())));
     }
     tensors.push_back(tensor);
+    array.tapped_at = {};  // The header has it once, for any number of steps.
     arrays_.add(array);
   }
 

@@ -1,6 +1,6 @@
 #include "harness/trace/hdf5.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstring>

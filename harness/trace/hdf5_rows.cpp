@@ -1,6 +1,6 @@
 #include "harness/trace/hdf5_rows.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstring>
@@ -118,7 +118,8 @@ int64_t RowWriter::bytes_for(int64_t rows, int64_t row_bytes) {
 
 void RowWriter::append(std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
-    const auto piece = bytes.first(std::min(bytes.size(), chunk_rows_ * row_bytes_ - pending_.size()));
+    const auto piece =
+        bytes.first(std::min<size_t>(bytes.size(), chunk_rows_ * row_bytes_ - pending_.size()));
     pending_.reserve(chunk_rows_ * row_bytes_ + kChecksumBytes);
     pending_.insert(pending_.end(), piece.begin(), piece.end());
     rows_ += std::ssize(piece) / row_bytes_;

@@ -1,6 +1,7 @@
 #include "harness/trace/precision.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <bit>

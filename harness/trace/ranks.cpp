@@ -177,10 +177,9 @@ void Ranks::infer_places() {
   starts.push_back(size());
   for (int stage = 1; stage < stages; ++stage) {
     if (const int count = starts[stage + 1] - starts[stage]; count != each) {
-      throw InputError(
-          label_of(*members_[starts[stage]].sent),
-          fmt::format("its stage of the pipeline has {} ranks, and the first has {}; is one missing?", count,
-                      each));
+      throw InputError(label_of(*members_[starts[stage]].sent),
+                       fmt::format("its stage of the pipeline has {}, and the first has {}; is one missing?",
+                                   counted(count, "rank"), each));
     }
   }
   for (int rank = 0; rank < size(); ++rank) members_[rank].place = {rank % each, each, rank / each, stages};

@@ -1,6 +1,6 @@
 #include "harness/trace/run_json.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
 
@@ -65,6 +65,8 @@ std::string run_to_json_text(const TraceHeader& header) {
   if (header.failure) run["failure"] = failure_json(*header.failure);
   run["second_run"] = second_run_json(header.second_run);
   if (!header.kept_steps.empty()) run["kept_steps"] = header.kept_steps.text();
+  for (const auto& [from, place] : header.taps.changes())
+    run["taps"].push_back({{"tensor", name_of(from.first)}, {"event", from.second}, {"at", place}});
   return run.dump(-1, ' ', false, json::error_handler_t::replace);
 }
 
@@ -88,6 +90,12 @@ void parse_run(std::string_view text, const std::string& origin, TraceHeader& he
   }
   if (run.contains("kept_steps"))
     header.kept_steps = Ranges::parse(text_at(run, "kept_steps", origin), "step", origin + ": kept_steps");
+  if (run.contains("taps")) {
+    for (const json& tap : list_at(run, "taps", origin)) {
+      if (const auto id = parse_tensor_name(text_at(tap, "tensor", origin)))
+        header.taps.note(*id, count_at(tap, "event", origin), text_at(tap, "at", origin));
+    }
+  }
   header.failure = failure_in(run, origin);
   header.second_run = second_run_in(run, header.scenario, origin);
 }

@@ -10,6 +10,7 @@
 #include "harness/trace/cause.h"
 #include "harness/trace/precision.h"
 #include "harness/trace/ranges.h"
+#include "harness/trace/tap_places.h"
 
 namespace firstdiff {
 
@@ -50,6 +51,7 @@ struct TraceHeader {
   Schema schema;             // empty in a dump, and in a trace of release 0.1.0
   std::optional<Rank> rank;  // if a dump's manifest gives it
   Ranges kept_steps;  // if only some were traced; of the others it has only the states that these start from
+  TapPlaces taps;
 
   bool is_partial() const {
     return failure || events.empty() || events.back().step + 1 < steps || events.back().inner;

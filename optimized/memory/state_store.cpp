@@ -1,6 +1,6 @@
 #include "optimized/memory/state_store.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

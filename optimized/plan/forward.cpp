@@ -1,6 +1,6 @@
 #include "optimized/plan/forward.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "optimized/kernels/add_terms.h"
 #include "optimized/kernels/argmax.h"

@@ -1,7 +1,7 @@
 // All that a Model can express and the plans do not implement. A new setting belongs here until they do.
 #include "optimized/plan/refusals.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

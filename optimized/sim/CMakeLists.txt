@@ -1,5 +1,3 @@
-find_package(Boost CONFIG REQUIRED COMPONENTS context)
-
 firstdiff_library(cuda_sim
   SOURCES
     blas/cublas.cpp blas/gemm.cpp device/exponential.cpp
@@ -7,7 +5,7 @@ firstdiff_library(cuda_sim
     runtime/guarded_buffer.cpp runtime/kernels.cpp runtime/launch_log.cpp runtime/management.cpp runtime/streams.cpp
     simt/block.cpp simt/collectives.cpp simt/fiber.cpp simt/grid.cpp simt/order.cpp simt/tensor_core.cpp simt/trap.cpp
   PUBLIC Boost::context
-  PRIVATE fmt::fmt ${CMAKE_DL_LIBS})
+  PRIVATE fmt::fmt platform)
 target_include_directories(cuda_sim PUBLIC include)
 target_compile_definitions(cuda_sim PUBLIC FIRSTDIFF_EMULATED)
 # Kernels pun types freely and use `#pragma unroll`. Device maths sets no errno. Every switch calls
@@ -16,6 +14,14 @@ target_compile_definitions(cuda_sim PUBLIC FIRSTDIFF_EMULATED)
 target_compile_options(cuda_sim
   PUBLIC -fno-strict-aliasing -fno-math-errno -fno-plt -Wno-unknown-pragmas
   PRIVATE -fno-sanitize=thread)
+
+# Apple's linker wants to be told that the sanitizers' hooks may stay undefined.
+if(APPLE)
+  file(STRINGS sanitizers.h hooks REGEX "gnu::weak")
+  string(REGEX MATCHALL "__[a-z_]+" hooks "${hooks}")
+  list(TRANSFORM hooks PREPEND "LINKER:-U,_")
+  target_link_options(cuda_sim INTERFACE ${hooks})
+endif()
 
 # Only a call of fmaf is fused, so that a build with AVX2 gives the same bits as a portable one.
 target_compile_options(cuda_sim PRIVATE -ffp-contract=off)

@@ -1,6 +1,7 @@
 """Runs an inference engine beside a float64 reference, and names the first tensor that is wrong."""
 
 import importlib.util
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ._engine import Engine, EngineConfig, EngineInfo, Generation, Padding, Tap
@@ -39,10 +40,17 @@ if TYPE_CHECKING or importlib.util.find_spec("._native", __name__):
     from ._trace import Trace
 
     __version__ = _version
+
+    def get_include() -> str:
+        """The folder with the C headers, firstdiff_dump.h and firstdiff_engine.h."""
+        return str(Path(__file__).parent / "include")
+
 else:
 
     def __getattr__(name: str) -> object:
-        why = ", which needs its native code: write a dump here, and check it on Linux" * (name in __all__)
+        why = ", which needs its native code: write a dump here, and check it where firstdiff is built" * (
+            name in __all__
+        )
         raise AttributeError(f"this installation of firstdiff has no {name}{why}")
 
 
@@ -71,6 +79,7 @@ __all__ = [
     "WrongWeight",
     "check",
     "diff",
+    "get_include",
     "import_dump",
     "make_model",
     "make_model_like",

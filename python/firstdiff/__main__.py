@@ -10,10 +10,12 @@ from . import importers
 from ._errors import InputError
 
 try:
-    from . import _native
+    from . import _native, get_include
     from ._worker import CommandHost
 except ImportError as missing:
-    print(f"firstdiff: this command needs native code, which builds on Linux: {missing}", file=sys.stderr)
+    print(
+        f"firstdiff: this command needs the native code, which is not installed: {missing}", file=sys.stderr
+    )
     sys.exit(2)
 
 
@@ -36,6 +38,9 @@ def main() -> int:
     try:
         if sys.argv[1:2] == ["import"]:
             return importers.main(sys.argv[2:])
+        if sys.argv[1:] == ["--include-dir"]:
+            print(get_include())
+            return 0
         # C++ prints the report. What a reference model prints must not end up in it.
         with contextlib.redirect_stdout(sys.stderr):
             return _native.main([os.fsencode(word) for word in ["firstdiff", *sys.argv[1:]]], CommandHost())

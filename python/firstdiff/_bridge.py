@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ._arrays import as_json, float_bits
+from ._caller import tap_place
 from ._engine import EngineConfig, EngineInfo, Generation, Padding, Tap
 from ._errors import InputError
 
@@ -26,7 +27,15 @@ class Sink(Protocol):
     """Takes what an engine gives. It is native code, except where Python writes a dump by itself."""
 
     def tensor(
-        self, seq: int, name: str, dtype: str, shape: tuple[int, ...], data: memoryview, /
+        self,
+        seq: int,
+        name: str,
+        dtype: str,
+        shape: tuple[int, ...],
+        data: memoryview,
+        file: str,
+        line: int,
+        /,
     ) -> None: ...
     def did(self, step: str, /) -> None: ...
     def token(self, token: int, /) -> None: ...
@@ -116,7 +125,7 @@ class Bridge:
     def _send(self, sink: Sink, seq: int, name: str, value: Any) -> None:
         if self._config.taps or name == "logits":
             dtype, array = float_bits(name, value)
-            sink.tensor(seq, name, dtype, array.shape, array.reshape(-1).view(np.uint8).data)
+            sink.tensor(seq, name, dtype, array.shape, array.reshape(-1).view(np.uint8).data, *tap_place())
 
     def _generate(self, step: dict[str, Any], sink: Sink) -> None:
         seq = step["seq"]

@@ -119,9 +119,21 @@ class Call:
         return _native.ScenarioChoice(
             name=encoded(scenario.name) if is_object else self.optional_text("scenario") or b"basic",
             json=as_json_text(scenario) if is_object else None,
-            tokens=self._tokens(),
-            decode=self._whole("decode"),
+            prompt=self.prompt(),
             seed=self.seed(),
+        )
+
+    def prompt(self) -> _native.Prompt:
+        """`check` has only the text."""
+        text = self._given["prompt"]
+        if not isinstance(text, str | None):
+            raise InputError(f"prompt is a text, not a {type(text).__name__}; give numbers as tokens")
+        return _native.Prompt(
+            tokens=self._tokens() if "tokens" in self._given else None,
+            text=None if text is None else text.encode(errors="surrogatepass"),
+            tokenizer=self.optional_text("tokenizer"),
+            decode=self._whole("decode") if "decode" in self._given else None,
+            chat=bool(self._given["chat"]),
         )
 
     def allowances(self) -> _native.Allowances:

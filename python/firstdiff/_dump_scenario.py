@@ -150,7 +150,7 @@ class DumpSink:
 
     def __init__(self, bridge: Bridge, dump: DumpWriter) -> None:
         self._bridge, self._dump = bridge, dump
-        self._waiting: list[tuple[int, str, str, tuple[int, ...], bytes]] = []
+        self._waiting: list[tuple[int, str, str, tuple[int, ...], bytes, tuple[str, int]]] = []
         self._outcome: dict[str, Any] = {}
         self._in_use: set[int] = set()
         self._texts: dict[int, list[int]] = {}  # the prompt and the output of each sequence's last generate
@@ -166,8 +166,10 @@ class DumpSink:
             self._texts[step["seq"]] = step["prompt"] + self._outcome["generated"]
         self._write(step | self._outcome)
 
-    def tensor(self, seq: int, name: str, dtype: str, shape: tuple[int, ...], data: Any) -> None:
-        self._waiting.append((seq, name, dtype, shape, bytes(data)))
+    def tensor(
+        self, seq: int, name: str, dtype: str, shape: tuple[int, ...], data: Any, file: str, line: int
+    ) -> None:
+        self._waiting.append((seq, name, dtype, shape, bytes(data), (file, line)))
 
     def did(self, step: str) -> None:
         self._write(json.loads(step) | {"inner": True})
@@ -183,6 +185,6 @@ class DumpSink:
         for seq in sorted(self._in_use):
             self._bridge.states(seq, self)
         self._dump.step(step)
-        for seq, name, dtype, shape, data in self._waiting:
-            self._dump.bits(name, dtype, shape, data, seq=seq)
+        for seq, name, dtype, shape, data, place in self._waiting:
+            self._dump.bits(name, dtype, shape, data, seq=seq, place=place)
         self._waiting.clear()

@@ -28,6 +28,9 @@ def run(
     scenario: StrPath | Scenario = "basic",
     precision: Precision = "bf16",
     tokens: Iterable[int] | None = None,
+    prompt: str | None = None,
+    chat: bool = False,
+    tokenizer: StrPath | None = None,
     decode: int | None = None,
     seed: int = 0,
     fault: str | None = None,
@@ -48,8 +51,9 @@ def run(
 ) -> Report:
     """Runs an engine beside the reference, and judges it.
 
-    `model` is a Hugging Face folder, a GGUF file or a preset. `engine` is anything that `--engine` takes, or
-    a class or function that makes an Engine from an EngineConfig. `out` keeps the traces and the reports.
+    `model` is a Hugging Face folder or name, a GGUF file or a preset. `engine` is anything that `--engine`
+    takes, or a class or function that makes an Engine from an EngineConfig. `out` keeps the traces and the
+    reports.
     `reference` is anything that `--reference` takes, or a torch.nn.Module, which may also stand as `model`.
     `mapping` declares the engine's own names and layouts: a file, or a dict such as a finding's `mapping`.
     """
@@ -78,6 +82,9 @@ def record(
     scenario: StrPath | Scenario = "basic",
     precision: Precision = "bf16",
     tokens: Iterable[int] | None = None,
+    prompt: str | None = None,
+    chat: bool = False,
+    tokenizer: StrPath | None = None,
     decode: int | None = None,
     seed: int = 0,
     fault: str | None = None,
@@ -121,6 +128,9 @@ def check(
     waivers: StrPath | Iterable[Waiver] = (),
     mapping: StrPath | Mapping[str, Any] | None = None,
     max_kl: float | None = None,
+    prompt: str | None = None,
+    chat: bool = False,
+    tokenizer: StrPath | None = None,
     steps: Numbers | None = None,
     positions: Numbers | None = None,
     layers: Numbers | None = None,
@@ -131,7 +141,7 @@ def check(
     """Judges a trace file or a dump folder; for a parallel engine, a list with one for each rank.
 
     `steps`, `positions`, `layers` and `last` choose a part of it, and `part=(i, n)` takes one of n shares of
-    that, counted from 1.
+    that, counted from 1. With `prompt`, the trace must also start with that text's tokens.
     """
     with calling(check, dict(locals()), out) as call:
         texts = _native.check(
@@ -142,6 +152,7 @@ def check(
             call.real("max_kl"),
             call.optional_text("out"),
             call.part(),
+            call.prompt(),
         )
     return Report(*texts, None)
 
@@ -198,6 +209,9 @@ def shrink(
     scenario: StrPath | Scenario = "basic",
     precision: Precision = "bf16",
     tokens: Iterable[int] | None = None,
+    prompt: str | None = None,
+    chat: bool = False,
+    tokenizer: StrPath | None = None,
     decode: int | None = None,
     seed: int = 0,
     fault: str | None = None,
@@ -224,10 +238,10 @@ def make_model(preset: str, folder: StrPath, *, seed: int = 0) -> Path:
 def make_model_like(model: StrPath, folder: StrPath, *, seed: int = 0) -> Path:
     """Writes a tiny random checkpoint of a model's architecture, and returns the folder.
 
-    `model` is a Hugging Face folder, its config.json, or a model type of transformers, which this needs.
+    `model` is a Hugging Face folder or name, a config.json, or a model type. This needs transformers.
     """
     with calling(make_model_like, dict(locals())) as call:
-        call.host.make_model_like(call.text("model"), call.text("folder"), call.seed())
+        _native.make_model_like(call.host, call.text("model"), call.text("folder"), call.seed())
     return Path(folder)
 
 

@@ -24,7 +24,15 @@ class EngineInfo:
 
 class Sink:
     def tensor(
-        self, seq: int, name: str, dtype: str, shape: tuple[int, ...], data: memoryview, /
+        self,
+        seq: int,
+        name: str,
+        dtype: str,
+        shape: tuple[int, ...],
+        data: memoryview,
+        file: str,
+        line: int,
+        /,
     ) -> None: ...
     def recomputed(self, position: int, /) -> None: ...
     def did(self, op: str, /) -> None: ...
@@ -60,10 +68,19 @@ class EngineChoice:
         timeout: float | None,
     ) -> None: ...
 
-class ScenarioChoice:
+class Prompt:
     def __init__(
-        self, *, name: bytes, json: str | None, tokens: list[int] | None, decode: int | None, seed: int
+        self,
+        *,
+        tokens: list[int] | None,
+        text: bytes | None,
+        tokenizer: bytes | None,
+        decode: int | None,
+        chat: bool,
     ) -> None: ...
+
+class ScenarioChoice:
+    def __init__(self, *, name: bytes, json: str | None, prompt: Prompt, seed: int) -> None: ...
 
 class MappingChoice:
     def __init__(self, *, file: bytes | None, json: str | None) -> None: ...
@@ -215,6 +232,7 @@ def check(
     max_kl: float | None,
     out: bytes | None,
     part: PartChoice,
+    prompt: Prompt,
     /,
 ) -> tuple[str, str]: ...
 def merge(host: Host, files: list[bytes], texts: list[str], out: bytes | None, /) -> tuple[str, str]: ...
@@ -236,6 +254,8 @@ def shrink(
     host: Host, model: ModelChoice, engine: EngineChoice, scenario: ScenarioChoice, allowances: Allowances, /
 ) -> str | None: ...
 def make_model(preset: bytes, folder: bytes, seed: int, /) -> None: ...
+def make_model_like(host: Host, model: bytes, folder: bytes, seed: int, /) -> None: ...
+def gguf_keys(path: bytes, /) -> str: ...
 def withdraw_reports(folder: bytes, /) -> None: ...
 def models() -> list[str]: ...
 def scenarios(name: str, /) -> list[str]: ...

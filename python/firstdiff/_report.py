@@ -38,6 +38,10 @@ class Finding:
     ranks: list[int]  # of a parallel engine, those at fault
     mapping: dict[str, Any] | None  # the engine's own layout, under which the tensor passes
     unseen: str | None  # earlier rows that were not tapped, and may hold the bug
+    formula: str | None = None  # what the stage should be, such as "output = mixer_residual + mlp_out"
+    tapped_at: str | None = None  # the file and line of the engine's tap, such as "model.py:212"
+    last_sound: str | None = None  # the tensor that passed just before it, in the same step
+    last_sound_at: str | None = None  # the file and line of that one's tap
     follows_omitted: bool = False  # only a part was judged, and an earlier divergence may lie outside it
 
 

@@ -26,6 +26,7 @@ class CommandHost(Host):
         return super().open_source(path, name, trusted)
 
     def find_worker(self, name: str) -> list[bytes]:
+        super().find_worker(name)
         if not is_python_engine(name):
             return []
         # After a crash, what the engine printed is not left in a buffer, and its Python stack is shown.

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ._arrays import as_json, float_bits
+from ._caller import tap_place
 from ._errors import InputError
 
 __all__ = ["DumpWriter"]
@@ -95,15 +96,26 @@ class DumpWriter:
     def tensor(self, name: str, value: Any, /, *, seq: int | None = None) -> None:
         """Adds a NumPy, torch or MLX tensor to the current step, in its own type. It is copied at once.
 
-        It belongs to the step's sequence unless `seq` is given, which a batch needs.
+        It belongs to the step's sequence unless `seq` is given, which a batch needs. Reports show the file and
+        line of this call.
         """
         dtype, array = float_bits(name, value)
         self.bits(name, dtype, array.shape, array.astype(array.dtype.newbyteorder("<")).tobytes(), seq=seq)
 
     def bits(
-        self, name: str, dtype: str, shape: Iterable[int], data: bytes | memoryview, *, seq: int | None = None
+        self,
+        name: str,
+        dtype: str,
+        shape: Iterable[int],
+        data: bytes | memoryview,
+        *,
+        seq: int | None = None,
+        place: tuple[str, int] | None = None,
     ) -> None:
-        """Adds a tensor that is given as little-endian bytes of bfloat16, float16, float32 or float64."""
+        """Adds a tensor that is given as little-endian bytes of bfloat16, float16, float32 or float64.
+
+        `place` is the file and line that reports show for it; by default, those of this call.
+        """
         self._require_step(name)
         if dtype not in _TYPES:
             raise InputError(f"{self.folder}: {name} is of {dtype}; expected one of {', '.join(_TYPES)}")
@@ -123,6 +135,9 @@ class DumpWriter:
             self._values.write(data)
         offsets = [start, self._values.tell()]
         self._header[key] = {"dtype": _TYPES[dtype], "shape": sizes, "data_offsets": offsets}
+        file, line = place or tap_place()
+        if file:
+            self._header[key]["tapped_at"] = f"{file}:{line}"
 
     def close(self, *, finished: bool = True) -> None:
         """Writes the last step. Unless `finished`, the dump says that more steps were to come."""

@@ -8,6 +8,7 @@
 #include "core/json.h"
 #include "core/plugin.h"
 #include "core/text.h"
+#include "harness/cli/command_line.h"
 #include "harness/runner/serve.h"
 #include "harness/scenario/op_json.h"
 #include "harness/trace/trace.h"
@@ -46,14 +47,14 @@ class SinkHandle {
   void close() { sink_ = nullptr; }
 
   void tensor(int seq, const std::string& name, const std::string& dtype, const Shape& shape,
-              const py::buffer& data) {
+              const py::buffer& data, const std::string& file, int line) {
     const py::buffer_info buffer = data.request();
     const TensorView value{parse_float_type(dtype).value(),
                            shape,
                            {static_cast<const std::byte*>(buffer.ptr), static_cast<size_t>(buffer.size)}};
     const std::optional<TensorId> id = parse_tensor_name(name);
     if (!id) throw InputError(quote(name) + " is not a name for a tensor");
-    open().tensor(seq, *id, value);
+    open().tensor_at(seq, *id, value, {file, line});
   }
   void recomputed(int position) { open().recomputed(position); }
   void did(const std::string& op) { open().did(op_from_json(parse_json(op, "did"), "did")); }
@@ -148,7 +149,8 @@ Host adapt_host(py::handle host) {
   Host adapted{.home = host.attr("home").cast<std::string>(),
                .call = host.attr("call").cast<std::string>(),
                .engines = {{"transformers", "Hugging Face transformers, on the CPU or a GPU"},
-                           {"module:Class", "your own engine, in Python"}}};
+                           {"module:Class", "your own engine, in Python"}},
+               .commit = cli::kCommit};
   adapted.find_engine = [host](const std::string& name) -> EngineMaker {
     if (!with_python([&] { return host.attr("find_engine")(text(name)).cast<bool>(); })) return nullptr;
     return [host](const EngineConfig& config) { return std::make_unique<PythonEngine>(host, config); };
@@ -156,19 +158,35 @@ Host adapt_host(py::handle host) {
   adapted.find_worker = [host](const std::string& name) {
     return with_python([&] { return host.attr("find_worker")(text(name)).cast<std::vector<std::string>>(); });
   };
-  adapted.encode = [host](const std::filesystem::path& file, const std::string& prompt) {
-    return with_python(
-        [&] { return host.attr("encode")(py::bytes(file.string()), py::bytes(prompt)).cast<Tokens>(); });
+  adapted.versions = [host] { return with_python([&] { return host.attr("versions")().cast<Versions>(); }); };
+  const auto tokenizer = [host](const TokenizerFile& file) {
+    return host.attr("tokenizer")(py::bytes(file.path.string()), py::bytes(file.name));
   };
-  adapted.decode = [host](const std::filesystem::path& file, const Tokens& tokens) {
+  adapted.encode = [=](const TokenizerFile& file, const Prompt& prompt) {
     return with_python(
-        [&] { return host.attr("decode")(py::bytes(file.string()), tokens).cast<std::string>(); });
+        [&] { return tokenizer(file).attr("encode")(py::bytes(*prompt.text), prompt.chat).cast<Tokens>(); });
+  };
+  adapted.decode = [=](const TokenizerFile& file, const Tokens& tokens) {
+    return with_python([&] { return tokenizer(file).attr("decode")(tokens).cast<std::string>(); });
+  };
+  adapted.explain_tokens = [=](const TokenizerFile& file, const Prompt& prompt, const Tokens& engine,
+                               int at) {
+    return with_python([&] {
+      return host.attr("explain_tokens")(tokenizer(file), py::bytes(*prompt.text), prompt.chat, engine, at)
+          .cast<std::pair<std::string, std::string>>();
+    });
+  };
+  adapted.python.fetch = [host](const std::string& name, Python::Files files) {
+    constexpr std::array kFiles{"model", "tokenizer", "config"};
+    return with_python([&] {
+      return host.attr("fetch")(text(name), kFiles.at(static_cast<size_t>(files))).cast<std::string>();
+    });
   };
   adapted.make_model_like = [host](const std::string& model, const std::filesystem::path& folder,
                                    uint64_t seed) {
     with_python([&] { host.attr("make_model_like")(py::bytes(model), py::bytes(folder.string()), seed); });
   };
-  adapted.pytorch.open = [host](ModelFacts facts, bool trust_remote_code) {
+  adapted.python.open_source = [host](ModelFacts facts, bool trust_remote_code) {
     return open_traced(host, std::move(facts), trust_remote_code);
   };
   return adapted;

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/formats/checkpoint.h"
 #include "core/json.h"
 #include "core/platform/process.h"
 #include "fixtures/models/presets.h"
@@ -44,10 +45,14 @@ EngineChoice engine_choice(const std::string& name, const MaybeText& precision,
           timeout};
 }
 
-ScenarioChoice scenario_choice(const std::string& name, const MaybeText& json,
-                               const std::optional<TokenNumbers>& tokens, std::optional<int> decode,
+Prompt prompt_of(const std::optional<TokenNumbers>& tokens, const MaybeText& text, const MaybeText& tokenizer,
+                 std::optional<int> decode, bool chat) {
+  return {tokens, text, tokenizer, decode, chat};
+}
+
+ScenarioChoice scenario_choice(const std::string& name, const MaybeText& json, const Prompt& prompt,
                                uint64_t seed) {
-  ScenarioChoice choice{name, {.tokens = tokens, .decode = decode}, seed};
+  ScenarioChoice choice{name, prompt, seed};
   if (json) choice.which = parse_scenario(parse_json(*json, name + ".json"), name + ".json");
   return choice;
 }
@@ -77,8 +82,10 @@ void bind_request_parts(py::module_& module) {
   py::class_<EngineChoice>(module, "EngineChoice")
       .def(py::init(&engine_choice), py::kw_only(), "name"_a, "precision"_a, "options"_a, "fault"_a,
            "timeout"_a);
+  py::class_<Prompt>(module, "Prompt")
+      .def(py::init(&prompt_of), py::kw_only(), "tokens"_a, "text"_a, "tokenizer"_a, "decode"_a, "chat"_a);
   py::class_<ScenarioChoice>(module, "ScenarioChoice")
-      .def(py::init(&scenario_choice), py::kw_only(), "name"_a, "json"_a, "tokens"_a, "decode"_a, "seed"_a);
+      .def(py::init(&scenario_choice), py::kw_only(), "name"_a, "json"_a, "prompt"_a, "seed"_a);
   py::class_<HeldMapping>(module, "MappingChoice")
       .def(py::init([](const MaybeText& file, const MaybeText& json) {
              return HeldMapping{mapping_choice(file, json)};
@@ -117,9 +124,10 @@ py::tuple run_request(py::handle host, const ModelChoice& model, const EngineCho
 
 py::tuple check_request(py::handle host, const ModelChoice& model, const Words& traces,
                         const Allowances& allowances, std::optional<double> max_kl, const MaybeText& out,
-                        const PartChoice& part) {
+                        const PartChoice& part, const Prompt& prompt) {
   return texts_of(perform(
-      check_job, {model, {traces.begin(), traces.end()}, allowances, max_kl, out.value_or(""), part}, host));
+      check_job, {model, {traces.begin(), traces.end()}, allowances, max_kl, out.value_or(""), part, prompt},
+      host));
 }
 
 py::tuple merge_request(py::handle host, const Words& files, const Words& texts, const MaybeText& out) {
@@ -237,6 +245,15 @@ PYBIND11_MODULE(_native, module) {
   module.def("make_model", [](const std::string& preset, const std::string& folder, uint64_t seed) {
     const Job job;
     models::write_preset(preset, folder, seed);
+  });
+  module.def("make_model_like",
+             [](py::handle python_host, const std::string& model, const std::string& folder, uint64_t seed) {
+               const Host host = adapt_host(python_host);
+               const Job job;
+               host.make_model_like(locate(model, host.python, Python::Files::config), folder, seed);
+             });
+  module.def("gguf_keys", [](const std::string& path) {
+    return read_gguf_keys(find_gguf(path)).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   });
   module.def("withdraw_reports", [](const std::string& folder) { withdraw_reports(folder); });
   module.def("models", [] { return names_of(models::presets()); });

@@ -6,7 +6,7 @@
 
 namespace firstdiff::python {
 
-// For PyTorchSource::open. `host` is a firstdiff._host.Host.
+// For Python::open_source. `host` is a firstdiff._host.Host.
 std::shared_ptr<const Reference> open_traced(py::handle host, ModelFacts facts, bool trust_remote_code);
 
 void bind_graphs(py::module_& module);

@@ -45,9 +45,12 @@ class Team {
   Team& operator=(const Team&) = delete;
   ~Team() {
     own_team = nullptr;
-    const std::lock_guard lock(mutex_);
-    dismissed_ = true;
-    announce();
+    {
+      const std::lock_guard lock(mutex_);
+      dismissed_ = true;
+      announce();
+    }
+    for (std::thread& helper : helpers_) helper.join();
   }
 
   void run(Loop& loop) {
@@ -150,7 +153,7 @@ class Team {
   std::vector<Loop*> open_;  // those with items that no thread has begun, the oldest first
   bool dismissed_ = false;
   int64_t most_helpers_, busy_helpers_ = 0;
-  std::vector<std::jthread> helpers_;  // They come last, to be joined before the rest is destroyed.
+  std::vector<std::thread> helpers_;
 };
 
 }  // namespace

@@ -74,7 +74,8 @@ class Decoder {
 
   // The processor does not foresee pieces that are a whole row apart.
   void prefetch(Index row, Index channel) const {
-    const Index first = offset(row, channel), end = std::min(first + depth_bytes_, std::ssize(stored_.bytes));
+    const Index first = offset(row, channel),
+                end = std::min<Index>(first + depth_bytes_, std::ssize(stored_.bytes));
     for (Index at = first; at < end; at += 64) __builtin_prefetch(&stored_.bytes[at], 0, 2);
   }
 

@@ -3,6 +3,8 @@
 //
 // A layer that borrows its keys and values has caches all the same, into which it copies the lender's rows.
 // It has the lender's settings.
+#include <fmt/format.h>
+
 #include <utility>
 
 #include "reference/ops/ops.h"
@@ -67,16 +69,28 @@ struct Heads {
 // Returns the stages of the finished queries and keys.
 std::pair<Stage, Stage> describe_norms_and_rope(Tensors& t, const Attention& m) {
   Stage q = kQueries.projection, k = kKeys.projection;
-  const auto add = [&](Stage& last, Stage next, int heads) {
-    t.heads(next, {last}, heads, m.head_size);
-    last = next;
+  const auto add = [&](Stage& last, const HeadStages& stages, bool rope, const std::optional<Norm>& norm,
+                       int heads) {
+    if (rope ? !m.rotates() : !norm) return;
+    t.heads(rope ? stages.rope : stages.norm, {last}, heads, m.head_size);
+    t.is(rope ? text::rotation(m.rope) : text::norm(*norm, t.last().width()));
+    last = t.last().id.stage;
   };
   for (const bool rope : {m.norms_follow_rope, !m.norms_follow_rope}) {
-    if (rope ? m.rotates() : m.q_norm.has_value()) add(q, rope ? kQueries.rope : kQueries.norm, m.map.heads);
-    if (!m.lender && (rope ? m.rotates() : m.k_norm.has_value()))
-      add(k, rope ? kKeys.rope : kKeys.norm, m.map.sources);
+    add(q, kQueries, rope, m.q_norm, m.map.heads);
+    if (!m.lender) add(k, kKeys, rope, m.k_norm, m.map.sources);
   }
   return {q, k};
+}
+
+std::string attention_text(const Attention& m) {
+  std::string more;
+  if (m.window > 0) {
+    more = m.chunked ? fmt::format(" since the last multiple of {}", m.window)
+                     : fmt::format(" and s > position − {}", m.window);
+  }
+  if (!m.sinks.empty()) more += "; the head's sink is one more score, whose value is 0";
+  return text::attention(m.scale, m.softcap, m.growth, m.map, more);
 }
 
 // What goes into a cache. A lender's norms never follow its RoPE.
@@ -104,7 +118,7 @@ Matrix attend(Pass& pass, const Attention& m, const Heads& h) {
   const HeadMap map = pass.heads(Stage::attn, m.map);
   Matrix sinks;
   if (!m.sinks.empty() && !pass.departs({Stage::attn, "the sinks are left out"}, Departure::term))
-    sinks = pass.parameters({Stage::attn, "the sinks"}, m.sinks);
+    sinks = pass.parameters({Stage::attn, "each sink"}, m.sinks);
 
   Matrix y = Matrix::Zero(h.q.rows(), map.heads * dv);
   const auto segments = pass.segments();
@@ -150,11 +164,19 @@ Matrix attend(Pass& pass, const Attention& m, const Heads& h) {
 std::string_view describe(Tensors& t, const Attention& m, Stage x, Stage out) {
   using enum Stage;
   const int h = m.map.heads, g = m.map.sources, d = m.head_size, dv = m.value_size();
-  t.heads(q_proj, {x}, h, m.gated ? 2 * d : d);
-  if (!m.lender) t.heads(k_proj, {x}, g, d);
-  if (!m.lender && !m.values_from_keys) t.heads(v_proj, {x}, g, dv);
-  if (m.gate) t.heads(gate_proj, {x}, h, m.gate->outputs() / h);
-  if (m.v_norm && !m.lender) t.heads(v_norm, {m.values_from_keys ? k_proj : v_proj}, g, dv);
+  const auto project = [&](Stage stage, std::string_view name, const Linear& linear, int count) {
+    t.heads(stage, {x}, count, linear.outputs() / count);
+    t.is(text::product(name, linear) +
+         (stage == q_proj && m.gated ? ": each head's query, then its gate" : ""));
+  };
+  project(q_proj, "q", m.q, h);
+  if (!m.lender) project(k_proj, "k", m.k, g);
+  if (!m.lender && !m.values_from_keys) project(v_proj, "v", m.v, g);
+  if (m.gate) project(gate_proj, "gate", *m.gate, h);
+  if (m.v_norm && !m.lender) {
+    t.heads(v_norm, {m.values_from_keys ? k_proj : v_proj}, g, dv);
+    t.is(text::norm(*m.v_norm, t.last().width()));
+  }
   const auto [q, k] = describe_norms_and_rope(t, m);
   for (const Stage stage : {k_cache, v_cache}) {
     StageInfo& cache =
@@ -164,8 +186,12 @@ std::string_view describe(Tensors& t, const Attention& m, Stage x, Stage out) {
     if (m.lender) cache.source = cache.inputs[0] = {*m.lender, cached_stage(m, stage)};
   }
   t.heads(attn, {q, k_cache, v_cache}, h, dv);
-  if (m.gated || m.gate) t.heads(attn_gated, {attn, m.gate ? gate_proj : q_proj}, h, dv);
-  t.next(out, t.hidden);
+  t.is(attention_text(m));
+  if (m.gated || m.gate) {
+    t.heads(attn_gated, {attn, m.gate ? gate_proj : q_proj}, h, dv);
+    t.is("$0 ⊙ " + text::activated(m.gate_activation, m.gate ? "$1" : "the gate half of $1"));
+  }
+  t.project(out, "out", m.out);
   return m.window == 0 ? "attention" : m.chunked ? "chunked attention" : "sliding attention";
 }
 
@@ -174,8 +200,8 @@ Matrix forward(Pass& pass, const Attention& m, const Matrix& x, Stage out) {
   const Matrix q_proj = pass.linear(Stage::q_proj, m.q, x);
   Heads h{m.gated ? pass.pick({Stage::q_norm, "the query"}, {0, d, 2 * d, heads}, q_proj) : q_proj};
   if (m.lender) {
-    h.k = pass.earlier({Stage::attn, "the borrowed keys"}, {*m.lender, cached_stage(m, Stage::k_cache)});
-    h.v = pass.earlier({Stage::attn, "the borrowed values"}, {*m.lender, cached_stage(m, Stage::v_cache)});
+    h.k = pass.earlier({Stage::attn, "each borrowed key"}, {*m.lender, cached_stage(m, Stage::k_cache)});
+    h.v = pass.earlier({Stage::attn, "each borrowed value"}, {*m.lender, cached_stage(m, Stage::v_cache)});
   } else {
     h.k = pass.linear(Stage::k_proj, m.k, x);
     h.v = m.values_from_keys ? h.k : pass.linear(Stage::v_proj, m.v, x);
@@ -184,7 +210,7 @@ Matrix forward(Pass& pass, const Attention& m, const Matrix& x, Stage out) {
   apply_norms_and_rope(pass, m, h);
   Matrix y = attend(pass, m, h);
 
-  if (m.gated) gate = pass.pick({Stage::attn_gated, "the gate rows"}, {d, d, 2 * d, heads}, q_proj);
+  if (m.gated) gate = pass.pick({Stage::attn_gated, "each gate row"}, {d, d, 2 * d, heads}, q_proj);
   if (m.gated || m.gate) {
     gate = pass.activate({Stage::attn_gated, "the gate"}, m.gate_activation, gate);
     if (m.gate && pass.departs({Stage::attn_gated, "the gate is left out"}, Departure::term)) gate.setOnes();

@@ -2,6 +2,8 @@
 // one for each row of S:
 //
 //   S ← exp(g) S;   S ← S + k (β (v - Sᵀk))ᵀ;   y = Sᵀq
+#include <fmt/format.h>
+
 #include <cmath>
 
 #include "reference/given.h"
@@ -129,7 +131,7 @@ Matrix prepare_and_scan(Pass& pass, const GatedDeltaNet& m, const Matrix& conv, 
                         const Matrix& a) {
   if (skips_scan(pass)) return given(pass, Stage::scan);
   const Index dk = m.key_size, keys = m.map.sources * dk;
-  const Site qk{Stage::scan, "q and k"};
+  const Site qk{Stage::scan, "the pair of q and k"};
   const Matrix unit = pass.unit_length(qk, dk, GatedDeltaNet::kL2Eps, conv.leftCols(2 * keys));
   const Matrix q =
       pass.value({Stage::scan, "q"}, unit.leftCols(keys) / pass.constant({Stage::scan, "q"}, std::sqrt(dk)));
@@ -165,15 +167,28 @@ const OwnFormula kL2NormFloor(
 
 std::string_view describe(Tensors& t, const GatedDeltaNet& m, Stage x, Stage out) {
   using enum Stage;
-  if (m.z_down) t.channels(z_down, {x}, m.z_down->outputs());
-  if (m.a_down) t.channels(a_down, {x}, m.a_down->outputs());
-  t.channels(qkv_proj, {x}, m.qkv.outputs());
+  const auto project = [&](Stage stage, Stage from, std::string_view name, const Linear& linear) {
+    t.channels(stage, {from}, linear.outputs());
+    t.is(text::product(name, linear));
+  };
+  if (m.z_down) project(z_down, x, "z_down", *m.z_down);
+  if (m.a_down) project(a_down, x, "a_down", *m.a_down);
+  project(qkv_proj, x, "qkv", m.qkv);
   t.heads(z_proj, {m.z_down ? z_down : x}, m.map.heads, m.value_size);
-  t.channels(b_proj, {x}, m.map.heads);
-  t.channels(a_proj, {m.a_down ? a_down : x}, m.a.outputs());
+  t.is(text::product("z", m.z));
+  project(b_proj, x, "b", m.b);
+  project(a_proj, m.a_down ? a_down : x, "a", m.a);
   describe_convolution(t, qkv_proj, m.conv, m.qkv.outputs());
-  describe_scan(t, {conv, b_proj, a_proj}, z_proj, m.map.heads, m.key_size, m.value_size);
-  t.next(out, t.hidden);
+  describe_scan(
+      t, {conv, b_proj, a_proj}, z_proj, m.map.heads, m.key_size, m.value_size,
+      {fmt::format("Sᵀq / √{}", m.key_size),
+       fmt::format(
+           "S ← exp(g) S, then S ← S + k (β (v − Sᵀk))ᵀ, where $0 is split into q, k and v, q and k have "
+           "unit length, head n takes those of head {}, β = {}, and g = −exp(A_log) · softplus($2 + "
+           "dt_bias)",
+           text::head_of(m.map), text::times(m.beta_scale, "σ($1)")),
+       text::activated(m.gate, "$1") + " ⊙ " + text::norm(m.norm, m.z.outputs())});
+  t.project(out, "out", m.out);
   return "gated delta net";
 }
 

@@ -8,6 +8,8 @@
 //   q_n · k_n = (W_k,nᵀ q_n) · c + ...;   y_n = W_v,n Σ_s p_s c_s
 //
 // That rounds other values, so its errors are added to those of the plain form.
+#include <fmt/format.h>
+
 #include "reference/ops/ops.h"
 #include "reference/ops/steps.h"
 
@@ -48,22 +50,36 @@ std::string_view describe(Tensors& t, const LatentAttention& m, Stage x, Stage o
   const int h = m.heads, d = m.own_size() + m.rotary_size();
   if (m.q_down) {
     t.channels(q_a_proj, {x}, m.q_down->outputs());
+    t.is(text::product("q_a", *m.q_down));
     t.next(q_a_norm, m.q_down->outputs());
+    t.is(text::norm(m.q_norm.value(), m.q_down->outputs()));
   }
   t.heads(q_proj, {m.q_down ? q_a_norm : x}, h, d);
-  if (m.rotates()) t.heads(q_rope, {q_proj}, h, d);
+  t.is(text::product("q", m.q));
+  if (m.rotates()) {
+    t.heads(q_rope, {q_proj}, h, d);
+    t.is(text::rotation(m.rope, "$0", m.own_size()));
+  }
   t.channels(kv_a_proj, {x}, m.kv_down.outputs());
+  t.is(text::product("kv_a", m.kv_down));
   t.heads(kv_a_norm, {kv_a_proj}, 1, m.rank());
+  t.is(text::norm(m.kv_norm, m.rank(), fmt::format("$0[:{}]", m.rank())));
   t.heads(rope_key, {kv_a_proj}, 1, m.rotary_size());
+  const std::string rest = fmt::format("$0[{}:]", m.rank());
+  t.is(m.rotates() ? text::rotation(m.rope, rest) : rest);
   t.cache(latent_cache, kv_a_norm, 1, m.rank());
   t.cache(rope_cache, rope_key, 1, m.rotary_size());
   t.heads(k_proj, {latent_cache}, h, m.own_size());
+  t.is(text::product("k", m.k));
   t.heads(v_proj, {latent_cache}, h, m.value_size());
+  t.is(text::product("v", m.v));
   t.heads(k_rope, {k_proj, rope_cache}, h, d);
+  t.is("each head of $0, followed by the token's row of $1");
   t.cache(k_cache, k_rope, h, d);
   t.cache(v_cache, v_proj, h, m.value_size());
   t.heads(attn, {m.rotates() ? q_rope : q_proj, k_cache, v_cache}, h, m.value_size());
-  t.next(out, t.hidden);
+  t.is(text::attention(m.scale, 0, m.growth, {h, h}));
+  t.project(out, "out", m.out);
   return "latent attention";
 }
 

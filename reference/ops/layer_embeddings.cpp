@@ -3,6 +3,8 @@
 //   e = (norm(W h / √D) + √P · its row of a second table) / √2
 //
 // A layer's last sublayer then computes W_out (f(W_gate x) ⊙ e).
+#include <fmt/format.h>
+
 #include <cmath>
 #include <numbers>
 
@@ -23,6 +25,8 @@ void describe(Tensors& t, const LayerEmbeddings& m) {
   const int size = m.norm.group_size();
   t.add(embeddings_stage(), {Stage::embed},
         {.row = {m.projection.outputs() / size, size}, .axes = {"token", "layer", "channel"}});
+  t.is(fmt::format("(norm({} / √{}) + √{} · the token's row of the second table) / √2",
+                   text::product("proj", m.projection), t.hidden, size));
 }
 
 void embed_for_layers(Pass& pass, const LayerEmbeddings& m, std::span<const int32_t> tokens,
@@ -46,8 +50,10 @@ void embed_for_layers(Pass& pass, const LayerEmbeddings& m, std::span<const int3
 
 std::string_view describe(Tensors& t, const EmbeddingGate& m, Stage x, Stage out) {
   t.channels(Stage::ple_gate, {x}, m.gate.outputs()).bends = true;
+  t.is(text::product("gate", m.gate));
   t.next(Stage::ple_act, m.gate.outputs()).inputs.push_back({kNoLayer, embeddings_stage()});
-  t.next(out, t.hidden);
+  t.is(fmt::format("{} ⊙ $1[{}]", text::activated(m.activation, "$0"), m.index));
+  t.project(out, "out", m.out);
   return "per-layer embedding";
 }
 
@@ -55,7 +61,7 @@ Matrix forward(Pass& pass, const EmbeddingGate& m, const Matrix& x, Stage out) {
   const Stage stage = Stage::ple_act;
   const Matrix gate =
       pass.activate({stage, "the gate"}, m.activation, pass.linear(Stage::ple_gate, m.gate, x));
-  const Matrix all = pass.earlier({stage, "the layers' embeddings"}, {kNoLayer, embeddings_stage()});
+  const Matrix all = pass.earlier({stage, "each layer's embedding"}, {kNoLayer, embeddings_stage()});
   const Index size = gate.cols(), layers = all.cols() / size;
   Index index = m.index;
   if (pass.departs({stage, "the layer takes the next one's embedding"}, Departure::mapping)) index += 1;

@@ -1,6 +1,8 @@
 // The first Mamba. Δ, B and C are selected from the convolution's result u. Channel i keeps N numbers S_i:
 //
 //   S_i ← exp(-exp(A_log_i) Δ_i) ⊙ S_i + Δ_i u_i B;   y_i = S_i · C + D_i u_i
+#include <fmt/format.h>
+
 #include "reference/ops/ops.h"
 #include "reference/ops/recurrence.h"
 #include "reference/ops/steps.h"
@@ -63,17 +65,28 @@ std::string_view describe(Tensors& t, const Mamba1& m, Stage x, Stage out) {
   using enum Stage;
   const int channels = m.z.outputs();
   t.channels(z_proj, {x}, channels);
+  t.is(text::product("z", m.z));
   t.channels(conv_in, {x}, channels);
+  t.is(text::product("in", m.conv_in));
   describe_convolution(t, conv_in, m.conv, channels);
   t.channels(x_proj, {conv}, m.select.outputs());
+  t.is(text::product("x", m.select));
   t.next(x_norm, m.select.outputs());
+  t.is("$0, with a norm for each of its parts: dt's input, B and C");
   t.next(dt_proj, channels);
+  t.is(text::product("dt", m.dt, fmt::format("$0[:{}]", m.dt.inputs())));
+  const std::string update =
+      "S ← exp(−exp(A_log) Δ) ⊙ S + Δ · $0 · B, where B and C are the last parts of $1, and Δ = softplus($2 "
+      "+ dt_bias)";
   const Tensors::From from{conv, x_norm, dt_proj};
   t.channels(Stage::scan, from, channels).inputs.push_back({t.layer, recurrent_state});
+  t.is("S · C + D ⊙ $0, with S as $3 after the token: " + update);
   t.add(recurrent_state, from,
         {{}, StageKind::accumulated, {m.state_size, 1}, {"head", "key", "value"}, channels});
+  t.is("S after every token: " + update);
   t.channels(scan_gated, {Stage::scan, z_proj}, channels);
-  t.next(out, t.hidden);
+  t.is("$0 ⊙ SiLU($1)");
+  t.project(out, "out", m.out);
   return "Mamba";
 }
 

@@ -1,6 +1,8 @@
 // Mamba-2. Each head keeps S [N, P], and shares B and C with its group:
 //
 //   S ← exp(-exp(A_log) Δ) S + B (Δ u)ᵀ;   y = SᵀC + D u
+#include <fmt/format.h>
+
 #include <cmath>
 
 #include "reference/ops/ops.h"
@@ -62,6 +64,20 @@ Matrix gated_norm(Pass& pass, const Mamba2& m, const Matrix& y, const Matrix& z)
              : pass.norm(stage, m.norm, pass.multiply({stage, "the gated scan"}, y, gate));
 }
 
+ScanEquations equations_of(const Mamba2& m) {
+  const bool is_limited = m.least_step > 0 || std::isfinite(m.greatest_step);
+  return {
+      "SᵀC + D u",
+      fmt::format("S ← exp(−exp(A_log) Δ) S + B (Δ u)ᵀ, where $0 is split into u, B and C, head n takes the "
+                  "B and C of group {}, and Δ = softplus($1 + dt_bias){}",
+                  text::head_of(m.map),
+                  is_limited ? fmt::format(", kept within [{:g}, {:g}]", m.least_step, m.greatest_step) : ""),
+      m.gating == Mamba2::gate_alone ? "$0 ⊙ SiLU($1)"
+      : m.gating == Mamba2::norm_then_gate
+          ? "SiLU($1) ⊙ " + text::norm(m.norm, m.z.outputs())
+          : text::norm(m.norm, m.z.outputs(), "y") + ", where y = $0 ⊙ SiLU($1)"};
+}
+
 template <bool kWhole>
 void group_the_norm(const Model& model, Site site, Edits::Subject subject) {
   auto* norm = as<Normalisation>(subject);
@@ -91,11 +107,14 @@ const OwnFormula kNormPerGroup({{"mamba-norm-per-group",
 std::string_view describe(Tensors& t, const Mamba2& m, Stage x, Stage out) {
   using enum Stage;
   t.heads(z_proj, {x}, m.map.heads, m.head_size);
+  t.is(text::product("z", m.z));
   t.channels(conv_in, {x}, m.conv_in.outputs());
+  t.is(text::product("in", m.conv_in));
   t.channels(dt_proj, {x}, m.map.heads);
+  t.is(text::product("dt", m.dt));
   describe_convolution(t, conv_in, m.conv, m.conv_in.outputs());
-  describe_scan(t, {conv, dt_proj}, z_proj, m.map.heads, m.state_size, m.head_size);
-  t.next(out, t.hidden);
+  describe_scan(t, {conv, dt_proj}, z_proj, m.map.heads, m.state_size, m.head_size, equations_of(m));
+  t.project(out, "out", m.out);
   return "Mamba-2";
 }
 

@@ -2,6 +2,8 @@
 //
 //   mlp(x) = W_down (f(W_gate x) ⊙ W_up x), or without a gate, W_down f(W_up x)
 //   experts(x) = Σ_e p_e mlp_e(x) + σ(w · x) mlp_shared(x)
+#include <fmt/format.h>
+
 #include <cmath>
 
 #include "reference/given.h"
@@ -85,10 +87,10 @@ MlpSites of_expert(const Mlp& m, int e) {
 
 // The softmax or the sigmoid of the router's logits, on the way to `stage`.
 Matrix scores_of(Pass& pass, Stage stage, const RoutingRule& rule, Matrix logits) {
-  if (rule.softcap > 0) logits = pass.softcap({stage, "the capped logits"}, rule.softcap, logits);
+  if (rule.softcap > 0) logits = pass.softcap({stage, "each capped logit"}, rule.softcap, logits);
   if (rule.scores == RoutingRule::sigmoid) {
     if (!pass.departs({stage, "the router applies softmax in place of sigmoid"}, Departure::function))
-      return pass.activate({stage, "the experts' scores"}, Activation::sigmoid, logits);
+      return pass.activate({stage, "each expert's score"}, Activation::sigmoid, logits);
   } else if (pass.departs({stage, "the router applies sigmoid in place of softmax"}, Departure::function)) {
     Matrix p = evaluate(Activation::sigmoid, logits);
     pass.rounding().stored(stage, elements(p));
@@ -123,11 +125,11 @@ Matrix weights_of(Pass& pass, const RoutingRule& rule, const Matrix& scores, con
     }
   }
   if (rule.scale != 1)
-    p = pass.constant(stage, rule.scale) * pass.value({stage, "the weights before their scale"}, p);
+    p = pass.constant(stage, rule.scale) * pass.value({stage, "each weight before its scale"}, p);
   if (!rule.factors.empty() &&
       !pass.departs({stage, "the experts' own factors are left out"}, Departure::scale)) {
-    p = pass.value({stage, "the weights before their factors"}, p)
-            .cwiseProduct(pass.per_token({stage, "the experts' factors"}, rule.factors));
+    p = pass.value({stage, "each weight before its factor"}, p)
+            .cwiseProduct(pass.per_token({stage, "each expert's factor"}, rule.factors));
   }
   return pass.value(stage, p);
 }
@@ -205,7 +207,7 @@ Matrix routed(Pass& pass, const Experts& m, const Matrix& x, const Matrix& logit
     }
     if (rows.empty()) continue;
     const Mlp& expert = m.routed[all_first ? 0 : (e + offset) % count];
-    Matrix input = x(rows, Eigen::all);
+    Matrix input = x(rows, Eigen::indexing::all);
     Eigen::ArrayXd weight = weights(rows, e);
     if (on_input) {
       if (!unweighted) input.array().colwise() *= (weight != 0).select(weight, would_be(rows, e).array());
@@ -216,21 +218,60 @@ Matrix routed(Pass& pass, const Experts& m, const Matrix& x, const Matrix& logit
     pass.branch(e, y);
     if (!unweighted || on_input) y.array().colwise() *= weight;
     pass.rounding().stored(stage, elements(y));
-    y += sum(rows, Eigen::all);
+    y += sum(rows, Eigen::indexing::all);
     pass.rounding().stored(stage, elements(y));  // engines add experts one by one into an activation
-    sum(rows, Eigen::all) = y;
+    sum(rows, Eigen::indexing::all) = y;
   }
   return pass.value(stage, sum);
+}
+
+std::string hidden_text(const Mlp& m, std::string_view gate, std::string_view up) {
+  if (m.xielu) return fmt::format("xIELU({})", up);
+  if (!m.gate) return text::activated(m.activation, up) + (m.squared ? "²" : "");
+  if (!m.clamped) return fmt::format("{} ⊙ {}", text::activated(m.activation, gate), up);
+  return fmt::format("g ⊙ σ({0:g} · g) ⊙ (clamp({1}, ±{2:g}) + 1), with g = min({3}, {2:g})",
+                     m.clamped->sharpness, up, m.clamped->limit, gate);
+}
+
+std::string scores_text(const RoutingRule& rule, std::string_view logits) {
+  return fmt::format("{}({})", rule.scores == RoutingRule::sigmoid ? "σ" : "softmax",
+                     text::capped(rule.softcap, logits));
+}
+
+// The choice is by $0.
+std::string weights_text(const Experts& m) {
+  const RoutingRule& rule = m.rule;
+  std::string text = fmt::format("{} for the {} experts with the largest $0",
+                                 scores_text(rule, chooses_by_scores(rule) ? "$1" : "$0"), m.used);
+  if (rule.groups > 1) text += fmt::format(" in the best {} of {} groups", rule.used_groups, rule.groups);
+  if (rule.normalise) text += ", divided by their sum";
+  if (rule.scale != 1) text += fmt::format(", times {:g}", rule.scale);
+  if (!rule.factors.empty()) text += ", times each one's factor";
+  return text + "; 0 for the others";
+}
+
+std::string routed_text(const Experts& m) {
+  const Mlp& expert = m.routed.at(0);
+  return fmt::format("Σ_e {}, where f_e(x) = {} with expert e's weights, and h = {}",
+                     m.weighs_input ? "f_e($1[e] · $0)" : "$1[e] · f_e($0)",
+                     text::product("down", expert.down, "h"),
+                     hidden_text(expert, expert.gate ? text::product("gate", *expert.gate, "x") : "",
+                                 "(" + text::product("up", expert.up, "x") + ")"));
 }
 
 }  // namespace
 
 std::string_view describe(Tensors& t, const Mlp& m, Stage x, Stage out) {
   using enum Stage;
-  if (m.gate) t.channels(mlp_gate, {x}, m.up.outputs());
+  if (m.gate) {
+    t.channels(mlp_gate, {x}, m.up.outputs());
+    t.is(text::product("gate", *m.gate));
+  }
   t.channels(mlp_up, {x}, m.up.outputs());
+  t.is(text::product("up", m.up));
   t.channels(mlp_act, m.gate ? Tensors::From{mlp_gate, mlp_up} : Tensors::From{mlp_up}, m.up.outputs());
-  t.next(out, t.hidden);
+  t.is(hidden_text(m, "$0", m.gate ? "$1" : "$0"));
+  t.project(out, "down", m.down);
   return "MLP";
 }
 
@@ -245,17 +286,31 @@ Matrix forward(Pass& pass, const Mlp& m, const Matrix& x, Stage out) {
 std::string_view describe(Tensors& t, const Experts& m, Stage x, Stage out) {
   using enum Stage;
   const int count = m.router.outputs();
-  if (m.router_norm) t.channels(router_norm, {x}, t.hidden);
+  if (m.router_norm) {
+    t.channels(router_norm, {x}, t.hidden);
+    t.is(text::norm(*m.router_norm, t.hidden));
+  }
   t.channels(router, {m.router_norm ? router_norm : x}, count).label = "router logit";
-  if (chooses_by_scores(m.rule))
+  t.is(text::product("router", m.router));
+  if (chooses_by_scores(m.rule)) {
     t.next(router_scores, count).label = m.rule.bias.empty() ? "score" : "biased score";
+    t.is(scores_text(m.rule, "$0") + (m.rule.bias.empty() ? "" : " + the selection bias"));
+  }
   t.next(expert_weights, count).chosen = m.used;
   if (chooses_by_scores(m.rule)) t.last().inputs.push_back({t.layer, router});
+  t.is(weights_text(m));
   const int width = m.routed.at(0).down.outputs();
   const bool has_own_input = m.input_norm || m.latent_in;
-  if (has_own_input) t.channels(experts_in, {x}, width);
+  if (has_own_input) {
+    t.channels(experts_in, {x}, width);
+    t.is(m.input_norm ? text::norm(*m.input_norm, width) : text::product("in", m.latent_in.value()));
+  }
   t.channels(experts_out, {has_own_input ? experts_in : x, expert_weights}, width);
-  if (m.latent_out) t.next(routed_out, t.hidden).bends = true;
+  t.is(routed_text(m));
+  if (m.latent_out) {
+    t.project(routed_out, "out", *m.latent_out);
+    t.last().bends = true;
+  }
   Tensors::From terms{t.last().id.stage};
   if (m.shared) {
     describe(t, *m.shared, x, shared_out);
@@ -263,6 +318,7 @@ std::string_view describe(Tensors& t, const Experts& m, Stage x, Stage out) {
     if (m.shared_gate) terms.insert(terms.begin(), x);
   }
   t.channels(out, terms, t.hidden);
+  t.is(!m.shared ? "$0" : m.shared_gate ? "$1 + σ(w · $0) · $2" : "$0 + $1");
   return "experts";
 }
 

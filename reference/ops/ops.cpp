@@ -1,5 +1,7 @@
 #include "reference/ops/ops.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 namespace firstdiff::reference {
@@ -34,12 +36,21 @@ StageInfo& Tensors::next(Stage stage, int width) {
 }
 
 StageInfo& Tensors::cache(Stage stage, Stage source, int count, int size) {
-  return add(stage, {source},
-             {{}, StageKind::cache, {count, size}, {"position", "head", "size"}, 0, {{layer, source}}});
+  add(stage, {source},
+      {{}, StageKind::cache, {count, size}, {"position", "head", "size"}, 0, {{layer, source}}});
+  is("$0 of every token so far, by position");
+  return last();
 }
 
 StageInfo& Tensors::window(Stage stage, Stage source, int rows, int width) {
-  return add(stage, {source}, {{}, StageKind::window, {width}, {"tap", "channel"}, rows, {{layer, source}}});
+  add(stage, {source}, {{}, StageKind::window, {width}, {"tap", "channel"}, rows, {{layer, source}}});
+  is(rows == 1 ? "$0 of the last token" : fmt::format("$0 of the last {} tokens, oldest first", rows));
+  return last();
+}
+
+void Tensors::project(Stage stage, std::string_view name, const Linear& linear) {
+  next(stage, linear.outputs());
+  is(text::product(name, linear));
 }
 
 OwnFormula::OwnFormula(Formula formula) {

@@ -1,11 +1,12 @@
 // Each operation of core/model/operations.h has one file here, with three things:
-//  - `describe` lists its tensors, from its input `x` to its result `out`, and returns its name;
+//  - `describe` lists its tensors and their equations, from its input `x` to `out`, and returns its name;
 //  - `forward` computes them, as calls on a Pass;
 //  - an OwnFormula for each convention: a formula of its own that some engines change on purpose.
 #pragma once
 
 #include "core/model/model.h"
 #include "core/schema.h"
+#include "reference/ops/equations.h"
 #include "reference/pass.h"
 
 namespace firstdiff::reference {
@@ -24,12 +25,18 @@ class Tensors {
   StageInfo& next(Stage stage, int width);  // computed from the one before it, whichever layer that is in
   StageInfo& cache(Stage stage, Stage source, int count, int size);
   StageInfo& window(Stage stage, Stage source, int rows, int width);
+  // Says what the last tensor is, for people to read. $0, $1 and so on stand for its inputs, in their order.
+  // A cache and a window say so themselves.
+  void is(std::string equation) { equations[last().id] = std::move(equation); }
+  // Adds a tensor that is the product of the one before it.
+  void project(Stage stage, std::string_view name, const Linear& linear);
   StageInfo& last() { return all.back(); }
   TensorId previous() const { return all.at(all.size() - 2).id; }  // the one before the last
 
   const int hidden;
   int layer = kNoLayer;
   std::vector<StageInfo> all;
+  std::map<TensorId, std::string> equations;
 };
 
 #define FIRSTDIFF_OPERATION(Op)                                           \

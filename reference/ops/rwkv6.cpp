@@ -1,6 +1,8 @@
 // RWKV6Qwen2's time mix. Each head keeps S [d, d]:
 //
 //   S ← diag(w) S + (k ⊙ (1 - w)) vᵀ;   y = Sᵀr / √d
+#include <fmt/format.h>
+
 #include <array>
 #include <cmath>
 
@@ -90,11 +92,23 @@ const OwnFormula kDecayFloor({{"rwkv6-decay-floor", "RWKV6's log decay is never 
 std::string_view describe(Tensors& t, const Rwkv6& m, Stage x, Stage out) {
   using enum Stage;
   t.window(shift_state, x, 1, t.hidden);
-  for (const Stage stage : {r_proj, k_proj, v_proj, gate_proj, log_decay})
-    t.heads(stage, {x, shift_state}, stage == k_proj || stage == v_proj ? m.map.sources : m.map.heads,
-            m.head_size);
-  describe_scan(t, {r_proj, k_proj, v_proj, log_decay}, gate_proj, m.map.heads, m.head_size, m.head_size);
-  t.next(out, t.hidden);
+  const auto add = [&](Stage stage, int heads, const std::string& of_input) {
+    t.heads(stage, {x, shift_state}, heads, m.head_size);
+    t.is(fmt::format("{}, where x = {}, and mix = time_maa + W_up · tanh(W_down · {})", of_input,
+                     shifted_text(0, "mix"), shifted_text(0, "time_maa_x")));
+  };
+  add(r_proj, m.map.heads, text::product("r", m.r, "x"));
+  add(k_proj, m.map.sources, text::product("k", m.k, "x"));
+  add(v_proj, m.map.sources, text::product("v", m.v, "x"));
+  add(gate_proj, m.map.heads, text::product("gate", m.gate, "x"));
+  add(log_decay, m.map.heads, "−exp(time_decay + W_2 · tanh(W_1 · x))");
+  describe_scan(
+      t, {r_proj, k_proj, v_proj, log_decay}, gate_proj, m.map.heads, m.head_size, m.head_size,
+      {fmt::format("Sᵀ · $0 / √{}", m.head_size),
+       "S ← diag(w) S + ($1 ⊙ (1 − w)) · $2ᵀ, where w = exp($3), and head n takes the k and v of head " +
+           text::head_of(m.map),
+       "$0 ⊙ σ($1)"});
+  t.project(out, "out", m.out);
   return "RWKV6";
 }
 

@@ -1,6 +1,8 @@
 // RWKV-7's time mix and channel mix. Each head keeps S [d, d], and has the old S on the right:
 //
 //   S ← diag(w) S - (κ ⊙ a)(Sᵀκ)ᵀ + k vᵀ;   y = Sᵀr
+#include <fmt/format.h>
+
 #include <cmath>
 
 #include "reference/ops/ops.h"
@@ -101,14 +103,30 @@ const OwnFormula kSixDigits({{"rwkv7-decay-six-digits",
 std::string_view describe(Tensors& t, const Rwkv7& m, Stage x, Stage out) {
   using enum Stage;
   t.window(shift_state, x, 1, t.hidden);
-  for (const Stage stage : {r_proj, k_proj, v_proj, a_proj, gate_proj, log_decay})
+  const auto add = [&](Stage stage, const std::string& of_input) {
     t.heads(stage, {x, shift_state}, m.heads, m.head_size);
-  if (m.value_mix)
+    t.is(of_input + ", where x = " + shifted_text(0, "its mix"));
+  };
+  add(r_proj, text::product("r", m.r, "x"));
+  add(k_proj, text::product("k", m.k, "x"));
+  add(v_proj, text::product("v", m.v, "x"));
+  add(a_proj, "a0 + W_up · W_down · x");
+  add(gate_proj, "W_up · σ(W_down · x)");
+  add(log_decay, "−e^(−1/2) · σ(w0 + W_up · tanh(W_down · x))");
+  if (m.value_mix) {
     t.heads(v_mixed, {v_proj, x, shift_state}, m.heads, m.head_size).inputs.push_back({0, v_proj});
+    t.is("$0 + ($3 − $0) ⊙ σ(v0 + W_up · W_down · " + shifted_text(1, "v's mix") + ")");
+  }
   const Stage v = m.value_mix ? v_mixed : v_proj;
-  describe_scan(t, {r_proj, k_proj, v, a_proj, log_decay}, gate_proj, m.heads, m.head_size, m.head_size);
+  describe_scan(
+      t, {r_proj, k_proj, v, a_proj, log_decay}, gate_proj, m.heads, m.head_size, m.head_size,
+      {"Sᵀ · $0",
+       "S ← diag(exp($4)) S − (κ ⊙ a)(Sᵀκ)ᵀ + k · $2ᵀ, where a = σ($3), k = $1 ⊙ (1 + (a − 1) ⊙ k_a), "
+       "and κ is $1 ⊙ k_k at unit length",
+       "(y + (Σ $2 ⊙ k ⊙ r_k) · $4) ⊙ $1 for each head, where k = $3 ⊙ (1 + (σ($5) − 1) ⊙ k_a), and y = " +
+           text::norm(m.norm, t.hidden)});
   for (const Stage in_bonus : {r_proj, k_proj, v, a_proj}) t.last().inputs.push_back({t.layer, in_bonus});
-  t.next(out, t.hidden);
+  t.project(out, "out", m.out);
   return "RWKV-7";
 }
 
@@ -161,8 +179,10 @@ std::string_view describe(Tensors& t, const ChannelMix& m, Stage x, Stage out) {
   using enum Stage;
   t.window(mlp_shift_state, x, 1, t.hidden);
   t.channels(mlp_up, {x, mlp_shift_state}, m.up.outputs());
+  t.is(text::product("up", m.up, shifted_text(0, "mix")));
   t.next(mlp_act, m.up.outputs());
-  t.next(out, t.hidden);
+  t.is("ReLU($0)²");
+  t.project(out, "down", m.down);
   return "channel mix";
 }
 

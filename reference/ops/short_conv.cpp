@@ -7,10 +7,13 @@ namespace firstdiff::reference {
 std::string_view describe(Tensors& t, const ShortConv& m, Stage x, Stage out) {
   using enum Stage;
   t.channels(in_proj, {x}, m.in.outputs());
+  t.is(text::product("in", m.in));
   t.channels(conv_in, {in_proj}, t.hidden);
-  describe_convolution(t, conv_in, m.conv, t.hidden);
+  t.is("the first third of $0 ⊙ its last third");
+  describe_convolution(t, conv_in, m.conv, t.hidden, Activation::identity);
   t.channels(conv_gated, {conv, in_proj}, t.hidden);
-  t.next(out, t.hidden);
+  t.is("$0 ⊙ the middle third of $1");
+  t.project(out, "out", m.out);
   return "short convolution";
 }
 

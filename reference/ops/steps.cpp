@@ -1,5 +1,7 @@
 #include "reference/ops/steps.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -8,7 +10,7 @@
 namespace firstdiff::reference {
 namespace {
 
-const Site kScores{Stage::attn, "the scores"};
+const Site kScores{Stage::attn, "each score"};
 
 Matrix grown(Pass& pass, const ScoreGrowth& growth, Index first_position, const Matrix& scores) {
   if (pass.departs({Stage::attn, "the scores do not grow with the position"}, Departure::scale))
@@ -19,7 +21,7 @@ Matrix grown(Pass& pass, const ScoreGrowth& growth, Index first_position, const 
     factors(t, 0) = 1 + growth.rate * std::log1p(static_cast<double>(periods));
   }
   pass.rounding().stored(kScores, elements(factors));
-  return pass.value({Stage::attn, "the grown scores"}, factors.col(0).asDiagonal() * scores);
+  return pass.value({Stage::attn, "each grown score"}, factors.col(0).asDiagonal() * scores);
 }
 
 // An engine may take the softmax without the sink, and multiply by σ(ln Σ exp(scores) - sink). The rounding
@@ -62,7 +64,7 @@ Matrix attention_scores(Pass& pass, const Mask& mask, const Tile& tile, const Sc
     scores = grown(pass, scoring.growth, mask.segment.position + tile.token, scores);
   if (scoring.softcap == 0) return scores;
   const bool early = pass.departs({Stage::attn, "the softcap is applied before the scale"}, Departure::order);
-  return pass.softcap({Stage::attn, "the capped scores"}, scoring.softcap * (early ? scoring.scale : 1),
+  return pass.softcap({Stage::attn, "each capped score"}, scoring.softcap * (early ? scoring.scale : 1),
                       scores);
 }
 
@@ -82,19 +84,31 @@ Matrix attention_weights(Pass& pass, const Mask& mask, const Tile& tile, const S
     weights.row(t).segment(first, seen) = p.head(seen);
     weights.row(t).tail(scores.cols() - first - seen).setZero();
   }
-  return pass.value({Stage::attn, "the softmax weights"}, weights);
+  return pass.value({Stage::attn, "each softmax weight"}, weights);
 }
 
-void describe_convolution(Tensors& t, Stage source, const Convolution& conv, int width) {
+void describe_convolution(Tensors& t, Stage source, const Convolution& conv, int width,
+                          Activation activation) {
   t.channels(Stage::conv, {source, Stage::conv_state}, width);
+  t.is(text::activated(activation, fmt::format("Σ_j kernel[j] ⊙ $0[t − {} + j]{}", conv.taps - 1,
+                                               conv.bias.empty() ? "" : " + b")) +
+       ", with the rows before the step from $1");
   t.window(Stage::conv_state, source, conv.taps - 1, width);
 }
 
-void describe_scan(Tensors& t, const Tensors::From& from, Stage gate, int count, int keys, int values) {
+void describe_scan(Tensors& t, const Tensors::From& from, Stage gate, int count, int keys, int values,
+                   const ScanEquations& equations) {
   t.heads(Stage::scan, from, count, values).inputs.push_back({t.layer, Stage::recurrent_state});
+  t.is(fmt::format("{}, with S as recurrent_state after the token: {}", equations.output, equations.update));
   t.add(Stage::recurrent_state, from,
         {{}, StageKind::accumulated, {keys, values}, {"head", "key", "value"}, count});
+  t.is("S after every token: " + equations.update);
   t.heads(Stage::scan_gated, {Stage::scan, gate}, count, values);
+  t.is(equations.gated);
+}
+
+std::string shifted_text(int input, std::string_view mix) {
+  return fmt::format("(${0} + (${1} − ${0}) ⊙ {2})", input, input + 1, mix);
 }
 
 Matrix convolve(Pass& pass, const Convolution& conv, const Matrix& u) {

@@ -27,11 +27,22 @@ Matrix attention_scores(Pass& pass, const Mask& mask, const Tile& tile, const Sc
 Matrix attention_weights(Pass& pass, const Mask& mask, const Tile& tile, const Scoring& scoring,
                          const Matrix& scores);
 
-// conv and conv_state, over `width` channels of `source`
-void describe_convolution(Tensors& t, Stage source, const Convolution& conv, int width);
+// conv, which is after the activation, and conv_state, over `width` channels of `source`
+void describe_convolution(Tensors& t, Stage source, const Convolution& conv, int width,
+                          Activation activation = Activation::silu);
 
-// scan, recurrent_state and scan_gated, with a state of [keys, values] for each of `count` heads
-void describe_scan(Tensors& t, const Tensors::From& from, Stage gate, int count, int keys, int values);
+// The equations of scan, recurrent_state and scan_gated. In the first two, the recurrence's inputs count from
+// $0. In the last, $0 is the scan and $1 the gate.
+struct ScanEquations {
+  std::string output, update, gated;
+};
+
+// Those three, with a state S of [keys, values] for each of `count` heads
+void describe_scan(Tensors& t, const Tensors::From& from, Stage gate, int count, int keys, int values,
+                   const ScanEquations& equations);
+
+// x + (x_{t-1} - x) ⊙ mix, where x is the input of this number and the next is its shift state
+std::string shifted_text(int input, std::string_view mix);
 
 // y_t[c] = Σ_j W[c, j] · u_{t-(K-1)+j}[c] + bias[c], on the way to `conv`. It keeps `conv_state`.
 Matrix convolve(Pass& pass, const Convolution& conv, const Matrix& u);

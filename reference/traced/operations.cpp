@@ -363,8 +363,8 @@ class Operation {
     for (const auto& [expert, given] : rows) {
       Linear linear{all.slice_rows(expert, 1)};
       linear.weight.shape = {all.shape[1], all.shape.at(2)};
-      y(given, Eigen::all) =
-          pass_.linear({site_.stage, site_.part, Site::kUnshared}, linear, in_[0](given, Eigen::all));
+      y(given, Eigen::indexing::all) = pass_.linear({site_.stage, site_.part, Site::kUnshared}, linear,
+                                                    in_[0](given, Eigen::indexing::all));
     }
     return y;
   }

@@ -1,5 +1,5 @@
 // The bounds for quantised weights. tests/python/test_quantised.py tries them on real quantisers.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>

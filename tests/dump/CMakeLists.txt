@@ -1,5 +1,3 @@
-find_package(ZLIB REQUIRED)
-
 firstdiff_test(dump_test SOURCES reader_test.cpp writer_test.cpp PRIVATE jobs ZLIB::ZLIB)
 add_dependencies(dump_test firstdiff-guard)
 

@@ -17,7 +17,16 @@ function(expect_bug step)
   if(NOT found STREQUAL "${step};2;q_rope;rope_position")
     message(FATAL_ERROR "${ARGN}\nnamed ${found}")
   endif()
+  string(JSON place GET "${output}" first tapped_at)
+  if(NOT place MATCHES "llama[.]h:${q_rope_line}$")
+    message(FATAL_ERROR "${ARGN}\nsays that q_rope is tapped at ${place}, and not in line ${q_rope_line}")
+  endif()
 endfunction()
+
+file(READ ${EXAMPLES}/llama.h source)
+string(REGEX REPLACE "\"q_rope\".*" "" source "${source}")
+string(REGEX REPLACE "[^\n]" "" line_breaks "${source}")
+string(LENGTH "${line_breaks} " q_rope_line)
 
 # The package must work from wherever it is moved to.
 set(prefix "${WORK}/moved préfix")

@@ -293,7 +293,7 @@ TEST_F(Judge, SitesThatFitEquallyWellAreListed) {
   scale({1, 0, {2, Stage::attn}}, 1.02);
   const Finding finding = check().first.value();
   EXPECT_EQ(finding.sites.at(0), "attn");
-  EXPECT_THAT(finding.sites, Contains("the softmax weights (in attn)"));
+  EXPECT_THAT(finding.sites, Contains("each softmax weight (in attn)"));
   EXPECT_THAT(finding.message, HasSubstr("v_cache, as it is read, times 1.02"));
 }
 

@@ -1,6 +1,6 @@
 // The tuned kernels before the judge. The same object is linked with the emulated kernels, with sanitized
 // builds of them, and with nvcc's.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 

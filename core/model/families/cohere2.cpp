@@ -1,6 +1,6 @@
 // Command A and Cohere's MoE. Attention and the MLP take the same input, after a LayerNorm without a bias.
 // Only sliding layers rotate, and the first dense ones of the MoE.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <utility>
 

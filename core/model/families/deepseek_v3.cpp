@@ -1,6 +1,6 @@
 // DeepSeek V3: latent attention, and after a few dense layers, experts that are chosen in groups.
 // GLM-4.7-Flash differs only in its defaults. Mistral Small 4 has softmax scores without a selection bias.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <climits>
 

@@ -1,6 +1,6 @@
 // Falcon-H1: Mamba-2 and attention side by side in every layer, and a multiplier on most projections.
 // llama.cpp's converter folds those into the weights, and mlx-lm's most of them.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

@@ -1,7 +1,7 @@
 // The text model of Gemma 4. Its global layers have wider heads, and may take their values from the keys.
 // The small releases have per-layer embeddings, and last layers that borrow earlier ones' caches. One has
 // experts beside its MLP.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <charconv>

@@ -1,6 +1,6 @@
 // Jamba: the first Mamba, with norms on Δ, B and C, in most layers, and attention without RoPE in the rest.
 // Some layers have experts, whose weights are not normalised.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "core/formats/limits.h"
 #include "core/model/parts.h"

@@ -1,6 +1,6 @@
 // LFM2: a gated short convolution in most layers, attention in the rest, and settings with names of their
 // own. LFM2 MoE has experts with sigmoid scores.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 

@@ -1,5 +1,5 @@
 // Nemotron-H. Each layer is one sublayer: Mamba-2, attention without RoPE, an MLP without a gate, or experts.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

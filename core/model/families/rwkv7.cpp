@@ -1,5 +1,5 @@
 // RWKV-7, from GGUF alone: Hugging Face layouts differ between publishers.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 

@@ -1,6 +1,7 @@
 #include "harness/adapters/llama/settings.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>

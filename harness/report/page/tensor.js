@@ -37,6 +37,7 @@ function showTensor(view, choose) {
   const here = (item) => item.moment === view.moment;
   const [findings, details] = [ofName(s.data.findings), ofName(s.data.details)];
   const [finding, detail] = [findings.find(here), details.find(here)];
+  const facts = finding?.facts ?? (name.formula ? [["formula", name.formula]] : []);
   const status = s.status(s.find(view.moment, name));
   const jump = ({ moment }) => link(`step ${s.moments[moment].step}`, () => choose({ moment, name }, "#tensor"));
 
@@ -45,7 +46,7 @@ function showTensor(view, choose) {
     h("div", { className: "heading" },
       h("h2", { className: "name" }, name.full), statusLabel(status),
       h("span", { className: "quiet" }, momentText(s.moments[view.moment]))),
-    h("dl", { hidden: !finding }, factItems(finding?.facts ?? [])),
+    h("dl", { hidden: facts.length === 0 }, factItems(facts)),
     h("div", { className: "columns" }, left, right));
   if (!finding && status === "diverged" && findings[0]?.moment !== undefined)
     left.append(note(`It first diverged at `, jump(findings[0]), `, with the cause ${findings[0].cause}.`));
@@ -118,12 +119,12 @@ function drawHeads(parent, detail) {
   drawBars(parent, title, "head", valuesOf(detail.heads), (i) => i * detail.bins[2], detail.inNoise ? report.alarm : null);
 }
 
-// Above the alarm the scale is logarithmic, to show both rounding and a bug thousands of times as large.
+// Above the alarm the scale is logarithmic, to show both rounding and a bug millions of times as large.
 function drawBars(parent, title, noun, values, labelOf, alarm, chosen = -1) {
   const [top, base] = [6, 70];
   const largest = values.reduce((a, b) => (Number.isFinite(b) ? Math.max(a, b) : a), 0);
   const c = chart(parent, title, `${title}; the largest finite value is ${digits(largest)}`, base + 20);
-  const high = alarm === null ? largest || 1 : clamp(largest, alarm, 1e4 * alarm);
+  const high = alarm === null ? largest || 1 : Math.max(largest, alarm);
   const scaled = (value) => (alarm === null ? value : Math.log1p((2 * value) / alarm));
   const y = (value) => base - (base - top) * (value <= high ? scaled(value) / scaled(high) : 1);
   const each = Math.min((c.width - GUTTER) / values.length, 44);
@@ -141,7 +142,7 @@ function drawBars(parent, title, noun, values, labelOf, alarm, chosen = -1) {
     for (let x = GUTTER; x < GUTTER + values.length * each; x += 6) c.box(colours.quiet, x, y(alarm), 3, 1);
     c.write(`alarm ${alarm}`, GUTTER - 7, Math.min(y(alarm), base - 4), "right");
   }
-  if (alarm === null || y(alarm) > top + 11) c.write(`${largest > high ? "≥ " : ""}${digits(high)}`, GUTTER - 7, top, "right");
+  if (alarm === null || y(alarm) > top + 11) c.write(digits(high), GUTTER - 7, top, "right");
   c.write(noun, GUTTER - 7, base + 13, "right");
   for (const i of ticks(values.length, each, 30)) c.write(labelOf(i), GUTTER + (i + 0.4) * each, base + 13, "center");
 }

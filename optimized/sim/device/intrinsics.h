@@ -134,4 +134,8 @@ inline float __fadd_rn(float a, float b) {
 #define __powf powf
 #define __sinf sinf
 #define __cosf cosf
+#ifdef __APPLE__  // Its C library has the other of the two names.
+#define sincosf __sincosf
+#else
 #define __sincosf sincosf
+#endif

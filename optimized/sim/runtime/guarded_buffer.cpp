@@ -8,7 +8,6 @@ namespace firstdiff::sim {
 namespace {
 
 constexpr size_t kFenceBytes = 4 << 20;
-constexpr size_t kHugePageBytes = 2 << 20;
 
 // 0xff81 to 0xffbf are NaN in f16 and signalling NaN in bf16 and f32. Arithmetic changes a signalling NaN,
 // so `x += 1` shows; and neighbouring buffers differ, so a copy from one guard zone to another shows.
@@ -46,7 +45,10 @@ void paint(std::byte* at, const std::byte* end, uint64_t pattern) {
 
 GuardedBuffer::GuardedBuffer(size_t bytes, size_t alignment)
     : mapping_(bytes, kFenceBytes), alignment_(alignment), pattern_(next_pattern()) {
+#ifdef MADV_HUGEPAGE
+  constexpr size_t kHugePageBytes = 2 << 20;
   if (bytes >= kHugePageBytes && !is_dry_run()) madvise(mapping_.begin(), mapping_.size(), MADV_HUGEPAGE);
+#endif
   resize(bytes);
 }
 

@@ -1,49 +1,23 @@
 #include "optimized/sim/launch_log.h"
 
-#include <dlfcn.h>
-#include <fmt/core.h>
-#include <link.h>
+#include <fmt/format.h>
 
 #include <boost/core/demangle.hpp>
-#include <fstream>
 #include <map>
 #include <stdexcept>
 #include <utility>
+
+#include "core/platform/process.h"
 
 namespace firstdiff::sim {
 namespace {
 
 LaunchLog* live_log = nullptr;
 
-template <class Entry>
-std::vector<Entry> read_table(std::ifstream& file, size_t offset, size_t bytes) {
-  std::vector<Entry> table(bytes / sizeof(Entry));
-  file.seekg(static_cast<std::streamoff>(offset));
-  file.read(reinterpret_cast<char*>(table.data()), static_cast<std::streamsize>(bytes));
-  return table;
-}
-
-// Kernels are local symbols, which dladdr cannot name. A stripped file leaves only the address.
+// A stripped file leaves only the address.
 std::string find_symbol(const void* function) {
-  Dl_info info{};
-  link_map* object = nullptr;
-  if (dladdr1(function, &info, reinterpret_cast<void**>(&object), RTLD_DL_LINKMAP) != 0) {
-    std::ifstream file(*object->l_name != 0 ? object->l_name : "/proc/self/exe", std::ios::binary);
-    const auto header = read_table<ElfW(Ehdr)>(file, 0, sizeof(ElfW(Ehdr))).front();
-    const auto sections = read_table<ElfW(Shdr)>(file, header.e_shoff, header.e_shnum * sizeof(ElfW(Shdr)));
-    for (const auto& section : sections) {
-      if (section.sh_type != SHT_SYMTAB) continue;
-      for (const auto& symbol : read_table<ElfW(Sym)>(file, section.sh_offset, section.sh_size)) {
-        if (ELF64_ST_TYPE(symbol.st_info) != STT_FUNC) continue;
-        if (object->l_addr + symbol.st_value != reinterpret_cast<uintptr_t>(function)) continue;
-        std::string name;
-        file.seekg(static_cast<std::streamoff>(sections[section.sh_link].sh_offset + symbol.st_name));
-        std::getline(file, name, '\0');
-        return boost::core::demangle(name.c_str());
-      }
-    }
-  }
-  return fmt::format("{}", function);
+  const std::string name = platform::symbol_at(function);
+  return name.empty() ? fmt::format("{}", function) : boost::core::demangle(name.c_str());
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <iterator>
 
+#include "core/platform/signals.h"
 #include "optimized/sim/sanitizers.h"
 #include "optimized/sim/simt/block.h"
 
@@ -18,7 +19,8 @@ void restore_actions() {
 }
 
 void on_fault(int signal, siginfo_t* info, void* /*context*/) {
-  const bool was_sent = info->si_code <= 0;
+  const platform::FaultOrigin origin = platform::origin_of(*info);
+  const bool was_sent = origin == platform::FaultOrigin::sent;
   if (was_sent || !in_block()) {
     // Not a kernel's. A fault happens again on return, and meets the program's own handler.
     restore_actions();
@@ -26,8 +28,7 @@ void on_fault(int signal, siginfo_t* info, void* /*context*/) {
     return;
   }
   if (signal == SIGFPE) abandon_block({cudaErrorLaunchFailure, "integer division by zero"});
-  // x86 gives no address for either of these.
-  if (info->si_code == SI_KERNEL) {
+  if (origin == platform::FaultOrigin::no_address) {
     abandon_block({cudaErrorMisalignedAddress, "a misaligned vector access, or a wild pointer"});
   }
   abandon_block({cudaErrorIllegalAddress, "access", info->si_addr});
