@@ -261,9 +261,7 @@ void add_tap_places(const Ranks& ranks, const std::vector<int>& events, Finding&
   std::vector<int> order = finding.ranks;
   for (int rank = 0; rank < ranks.size(); ++rank) order.push_back(rank);
   for (const int rank : order) {
-    const auto place = [&](TensorId id) {
-      return ranks.own(rank).header().taps.at(id, events.at(*finding.moment));
-    };
+    const auto place = [&](TensorId id) { return ranks.taps(rank).at(id, events.at(*finding.moment)); };
     if (finding.tapped_at.empty()) finding.tapped_at = place(*finding.tensor);
     if (finding.last_sound && finding.last_sound_at.empty())
       finding.last_sound_at = place(*finding.last_sound);

@@ -24,6 +24,10 @@ class Ranks {
   int tp_size() const { return members_[0].place.tp_size; }
   const Rank& place(int rank) const { return members_[rank].place; }
   std::optional<int> failed() const { return failed_; }  // the rank whose failure the header has
+  const TapPlaces& taps(int rank) const {
+    const Member& member = members_[rank];
+    return (member.file ? member.file->header() : member.sent->header).taps;
+  }
 
   // The whole model's trace. Where ranks hold the same values, it has this one's.
   std::shared_ptr<const Trace> view(int rank = 0) const;

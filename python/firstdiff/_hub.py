@@ -1,6 +1,7 @@
 """Models by their names on the Hugging Face Hub: OWNER/MODEL[@REVISION][/FILE.gguf]."""
 
 import glob
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,8 @@ def fetch(name: str, files: str) -> Path:
     file = "/".join(inside)
     # One part of a split file brings the others.
     patterns = [re.sub(r"-\d{5}(-of-\d{5}\.gguf)$", r"-*\1", glob.escape(file))] if file else _FILES[files]
+    # It warns where no file matches, which the errors below say better.
+    logging.getLogger("huggingface_hub._snapshot_download").setLevel(logging.ERROR)
     try:
         folder = huggingface_hub.snapshot_download(
             f"{owner}/{model}",

@@ -6,6 +6,7 @@
 
 #include <cmath>
 
+#include "core/text.h"
 #include "reference/given.h"
 #include "reference/ops/ops.h"
 
@@ -241,8 +242,9 @@ std::string scores_text(const RoutingRule& rule, std::string_view logits) {
 // The choice is by $0.
 std::string weights_text(const Experts& m) {
   const RoutingRule& rule = m.rule;
-  std::string text = fmt::format("{} for the {} experts with the largest $0",
-                                 scores_text(rule, chooses_by_scores(rule) ? "$1" : "$0"), m.used);
+  std::string text =
+      fmt::format("{} for the {} with the largest $0",
+                  scores_text(rule, chooses_by_scores(rule) ? "$1" : "$0"), counted(m.used, "expert"));
   if (rule.groups > 1) text += fmt::format(" in the best {} of {} groups", rule.used_groups, rule.groups);
   if (rule.normalise) text += ", divided by their sum";
   if (rule.scale != 1) text += fmt::format(", times {:g}", rule.scale);

@@ -13,3 +13,6 @@ set_target_properties(wayward_plugin PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTO
 
 firstdiff_test(output_test SOURCES cli.cpp output_test.cpp PRIVATE core nlohmann_json::nlohmann_json)
 add_dependencies(output_test product wayward_plugin)
+
+add_test(NAME Docs.TheTablesOfStagesAndFaultsAreUpToDate
+  COMMAND python3 -B ${PROJECT_SOURCE_DIR}/scripts/doc_tables.py --check $<TARGET_FILE:firstdiff>)

@@ -50,6 +50,27 @@ TEST_F(Writer, WritesADumpThatPassesOnlyOnceItIsClosed) {
   EXPECT_EQ(open()->header().engine, "mine");
 }
 
+TEST_F(Writer, GivesEachTensorThePlaceThatItHadInThatStep) {
+  start();
+  fd_dump_eval(&dump, 0, &kToken, 1);
+  const int line = __LINE__ + 1;
+  fd_dump_tensor(&dump, 0, -1, "embed", FD_DUMP_F32, 1, 128, row);
+  const std::string odd = std::string(300, 'd') + "/a\"b\\c\n\xff.c";
+  for (const char* file : {"decode.c", "decode.c", static_cast<const char*>(nullptr), odd.c_str()}) {
+    fd_dump_eval(&dump, 0, &kToken, 1);
+    fd_dump_tensor_at(file, 7, &dump, 0, -1, "embed", FD_DUMP_F32, 1, 128, row);
+  }
+  ASSERT_EQ(fd_dump_close(&dump), 0) << fd_dump_error(&dump);
+  const TapPlaces taps = open()->header().taps;
+  const TensorId embed{kNoLayer, Stage::embed};
+  EXPECT_THAT(taps.at(embed, 0), testing::EndsWith("writer_test.cpp:" + std::to_string(line)));
+  EXPECT_EQ(taps.at(embed, 2), "decode.c:7");
+  EXPECT_EQ(taps.at(embed, 3), "");
+  EXPECT_THAT(taps.at(embed, 4), testing::EndsWith("d/a?b?c??.c:7"));
+  EXPECT_EQ(taps.at({kNoLayer, Stage::logits}, 4), "");
+  EXPECT_EQ(taps.changes().size(), 4U);
+}
+
 TEST_F(Writer, KeepsTheTensorsOfTheStepInWhichTheEngineDied) {
   const auto die = [&] {
     start();

@@ -96,6 +96,36 @@ TEST(StageFacts, AgreeWithEveryTable) {
   EXPECT_EQ(seen.size(), common_stages().size());
 }
 
+TEST(StageFacts, EveryTensorHasAFormulaThatNamesEachOfItsInputs) {
+  for (const models::Preset& preset : models::presets()) {
+    if (!preset.name.starts_with("tiny:")) continue;
+    const auto model = open_reference(preset.name);
+    const std::map<TensorId, std::string> formulas = model->equations();
+    for (const StageInfo& stage : model->schema.all()) {
+      for (const TensorId input : stage.inputs) {
+        EXPECT_THAT(formulas.at(stage.id), testing::HasSubstr(std::string(name_of(input.stage))))
+            << preset.name << " " << name_of(stage.id);
+      }
+    }
+  }
+}
+
+TEST(StageFacts, AFormulaHasTheModelsOwnSettings) {
+  const auto formula = [](const char* preset, const char* tensor) {
+    return open_reference(preset)->equations().at(parse_tensor_name(tensor).value());
+  };
+  EXPECT_EQ(formula("tiny:llama:plain", "layers.1.input"), "layers.0.output");
+  EXPECT_EQ(formula("tiny:llama:plain", "layers.1.mixer_norm"), "w ⊙ input / √(mean(input²) + 1e-05)");
+  EXPECT_EQ(formula("tiny:gemma2", "layers.1.mixer_norm"), "(1 + w) ⊙ input / √(mean(input²) + 1e-06)");
+  EXPECT_EQ(formula("tiny:llama:plain", "layers.0.q_proj"), "W_q · mixer_norm");
+  EXPECT_EQ(formula("tiny:llama", "layers.0.q_proj"), "W_q · mixer_norm + b");
+  EXPECT_EQ(formula("tiny:granitemoehybrid", "layers.0.output"), "mixer_residual + 0.6 · mlp_out");
+  EXPECT_EQ(formula("tiny:llama:plain", "layers.0.k_rope"),
+            "k_proj with each head's channels (i, i + 8) turned by position · 10000^(−i/8), for i < 8");
+  EXPECT_THAT(formula("tiny:mistral", "layers.0.attn"),
+              testing::EndsWith("g = ⌊n / 2⌋, over s ≤ position and s > position − 8"));
+}
+
 // A trace without a schema, and the report of `weights`, go by the order of the common stages.
 TEST(StageFacts, TheCommonOrderIsThatOfTheDataflow) {
   for (const char* family : {"qwen3_5_moe", "rwkv6qwen2", "rwkv7", "granitemoehybrid", "lfm2",

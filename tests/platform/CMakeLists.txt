@@ -8,3 +8,10 @@ add_system_headers_test(NoOtherFolderUsesTheSystem "^(core/platform|core/abi|opt
 add_system_headers_test(AUseOfTheSystemIsFound "^(core/abi|optimized/sim)/")
 set_tests_properties(Platform.AUseOfTheSystemIsFound PROPERTIES
   PASS_REGULAR_EXPRESSION "core/platform/process.cpp: #include <unistd.h>")
+
+# As if those two libraries were not installed.
+add_test(NAME Platform.OneMessageNamesAllThatIsMissing
+  COMMAND ${CMAKE_COMMAND} -S ${PROJECT_SOURCE_DIR} -B ${CMAKE_CURRENT_BINARY_DIR}/lacking -G ${CMAKE_GENERATOR}
+    -DCMAKE_DISABLE_FIND_PACKAGE_HDF5=ON -DCMAKE_DISABLE_FIND_PACKAGE_Eigen3=ON)
+set_tests_properties(Platform.OneMessageNamesAllThatIsMissing PROPERTIES
+  PASS_REGULAR_EXPRESSION "without: HDF5, Eigen[.].*apt-get install libhdf5-dev libeigen3-dev\n")

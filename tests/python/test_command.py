@@ -142,7 +142,7 @@ def test_generate_prints_text_for_text(model):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--prompt", "w1", "--tokens", "1"], "--tokens"),
+        (["--chat"], "--prompt"),
         (["--prompt", " "], "no tokens"),
         (["--prompt", "w299"], "outside the vocabulary"),
         (["--prompt", "w1", "--tokenizer", __file__], "not a tokenizer.json"),

@@ -1,0 +1,160 @@
+"""The tokenizers that firstdiff builds from GGUF files, beside llama.cpp's. .ci/llama-cpp-python runs these."""
+
+import io
+import json
+import random
+
+import gguf
+import pytest
+import sentencepiece
+from llama_cpp import Llama
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+import firstdiff
+from firstdiff._gguf_tokenizer import SPLITS
+from firstdiff._tokenizer import open_tokenizer
+
+SPECIAL = ["<unk>", "<s>", "</s>", "<|user|>"]
+WORDS = "the The THE ships float floated it's IT'S we'll don't camelCase HTTPServer x_1 é été naïve Привет 你好 の 🙂"
+PARTS = [*WORDS.split(), *"1 42 1234 1234567 . , ... ?! / ( ) $ + = - ' \" `a".split(), "e\u0301"]
+PARTS += [" "] * 12 + ["  ", "   ", "\n", "\n\n", "\r\n", "\t", " \n"]
+
+
+def texts(seed, count, parts=PARTS):
+    draw = random.Random(seed)
+    return ["".join(draw.choices(parts, k=draw.randint(1, 14))) for _ in range(count)]
+
+
+def write(path, model, tokens, special=SPECIAL, name="test", **keys):
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_name(name)
+    writer.add_tokenizer_model(model)
+    writer.add_token_list(tokens)
+    types = [3 if each in special else 6 if each.startswith("<0x") else 1 for each in tokens]
+    writer.add_token_types(types)
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+    for key, value in keys.items():
+        getattr(writer, f"add_{key}")(value)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path
+
+
+def require_agreement(path, parts=(*PARTS, *SPECIAL[1:])):
+    ours, theirs = open_tokenizer(path, "model"), Llama(str(path), vocab_only=True, verbose=False)
+    for text in texts(1, 300, parts):
+        assert ours.encode(text.encode(), chat=False) == theirs.tokenize(text.encode(), special=True), repr(
+            text
+        )
+    return ours
+
+
+@pytest.fixture(scope="module")
+def byte_pairs():
+    """Its merges cross every kind of boundary, so that any other split of a text gives other tokens."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=2500, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(texts(0, 4000), trainer)
+    model = json.loads(tokenizer.to_str())["model"]
+    # The last word has no merge, so only a tokenizer that takes whole words reaches it.
+    tokens = sorted(model["vocab"], key=model["vocab"].get) + [
+        word for word in ["camel"] if word not in model["vocab"]
+    ]
+    return tokens, [" ".join(merge) for merge in model["merges"]]
+
+
+@pytest.fixture(scope="module")
+def pieces():
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts(0, 3000)),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=600,
+        byte_fallback=True,
+        control_symbols=SPECIAL[3:],
+        character_coverage=0.98,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        minloglevel=2,
+    )
+    trained = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    return [trained.id_to_piece(n) for n in range(600)], [trained.get_score(n) for n in range(600)]
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_each_way_to_split_a_text(split, byte_pairs, tmp_path):
+    tokens, merges = byte_pairs
+    parts = [*PARTS, *SPECIAL[1:]]
+    # llama.cpp departs from the models' patterns in two ways: it knows the case only of ASCII letters, and
+    # it groups digits from the right even where a letter follows them.
+    if "Lu" in SPLITS[split][-1]:
+        parts.remove("Привет")
+    if split in ("tiny_aya", "cohere2moe"):
+        parts = [part + " " * part[-1].isdigit() for part in parts]
+    ours = require_agreement(
+        write(tmp_path / "m.gguf", "gpt2", tokens, token_merges=merges, tokenizer_pre=split), parts
+    )
+    assert ours.decode(ours.encode("été 🙂\n".encode(), chat=False)).removeprefix("<s>") == "été 🙂\n"
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"add_space_prefix": False},
+        {"add_bos_token": False, "add_eos_token": True},
+        {"name": "Phi-3-mini"},
+    ],
+)
+def test_sentencepiece(keys, pieces, tmp_path):
+    tokens, scores = pieces
+    special = [*SPECIAL, "<|endoftext|>"]  # which llama.cpp looks for in Phi-3
+    path = write(
+        tmp_path / "m.gguf", "llama", [*tokens, special[-1]], special, token_scores=[*scores, 0.0], **keys
+    )
+    require_agreement(path)
+
+
+def test_gemma_4(pieces, tmp_path):
+    tokens = list(dict.fromkeys([*pieces[0], "\n", "\n\n"]))
+    merges = [
+        f"{t[:n]} {t[n:]}" for t in tokens for n in range(1, len(t)) if t[:n] in tokens and t[n:] in tokens
+    ]
+    path = write(tmp_path / "m.gguf", "gemma4", tokens, token_merges=merges)
+    require_agreement(path, [part for part in PARTS if "\n" not in part] + ["a\nb", "a\n\nb"])
+
+
+def test_rwkv(tmp_path):
+    words = [bytes([byte]) for byte in range(256)] + [
+        part.encode() for part in sorted(set(PARTS)) if len(part.encode()) > 1
+    ]
+    tokens = ["<s>", *(repr(word)[2:-1] for word in words)]
+    require_agreement(write(tmp_path / "m.gguf", "rwkv", tokens), [*PARTS, "\\", "ß"])
+
+
+def test_the_chat_template_is_the_files_own(pieces, tmp_path):
+    template = "{{ bos_token }}<|user|>{{ messages[0].content }}{{ eos_token }}"
+    path = write(tmp_path / "m.gguf", "llama", pieces[0], token_scores=pieces[1], chat_template=template)
+    tokenizer = open_tokenizer(path, "model")
+    assert tokenizer.encode(b"the", chat=True) == [1, 3, pieces[0].index("▁the"), 2]
+
+
+@pytest.mark.parametrize(
+    ("model", "keys", "message"),
+    [
+        ("gpt2", {"tokenizer_pre": "novel", "token_merges": ["a b"]}, "splits text as 'novel'"),
+        ("gpt2", {"tokenizer_pre": "qwen2", "token_merges": ["a z"]}, "damaged"),
+        ("bert", {}, "of the kind 'bert'"),
+    ],
+)
+def test_any_other_is_refused_by_name(model, keys, message, tmp_path):
+    with pytest.raises(firstdiff.InputError, match=f"^model: .*{message}.*--tokenizer$"):
+        open_tokenizer(write(tmp_path / "m.gguf", model, [*SPECIAL, "a", "b", "ab"], **keys), "model")
