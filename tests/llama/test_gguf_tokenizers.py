@@ -96,7 +96,7 @@ def test_each_way_to_split_a_text(split, byte_pairs, tmp_path):
     # llama.cpp departs from the models' patterns in two ways: it knows the case only of ASCII letters, and
     # it groups digits from the right even where a letter follows them.
     if "Lu" in SPLITS[split][-1]:
-        parts.remove("Привет")
+        parts = [part for part in parts if part not in ("é", "été", "naïve", "Привет")]
     if split in ("tiny_aya", "cohere2moe"):
         parts = [part + " " * part[-1].isdigit() for part in parts]
     ours = require_agreement(
