@@ -31,6 +31,10 @@ if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC takes every source of a unit for a header.
   list(APPEND cxx_flags -Wno-subobject-linkage)
 endif()
+if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+  # `#pragma omp simd` gives leave to vectorise, and clang warns wherever it then does not.
+  list(APPEND cxx_flags -Wno-pass-failed)
+endif()
 if(FIRSTDIFF_WERROR)
   list(APPEND cxx_flags -Werror)
 endif()

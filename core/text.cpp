@@ -56,6 +56,11 @@ std::string printable(std::string_view text, size_t limit) {
 
 std::string quote(std::string_view text) { return "'" + printable(text) + "'"; }
 
+std::string percent(double share) {
+  const double value = 100 * share;
+  return value >= 10 && value < 1e6 ? fmt::format("{:.0f} %", value) : fmt::format("{:.2g} %", value);
+}
+
 std::string counted(int64_t count, std::string_view noun) {
   return std::to_string(count).append(" ").append(noun).append(count == 1 ? "" : "s");
 }

@@ -1,4 +1,4 @@
-// Parts of a one-line message: text from a file, made safe, and counts.
+// Parts of a one-line message: text from a file, made safe, and figures.
 #pragma once
 
 #include <cstddef>
@@ -13,6 +13,8 @@ std::string printable(std::string_view text, size_t limit = 200);
 
 // printable(text) in single quotes.
 std::string quote(std::string_view text);
+
+std::string percent(double share);  // "0.35 %", "160 %"
 
 // "1 token", "2 tokens"
 std::string counted(int64_t count, std::string_view noun);

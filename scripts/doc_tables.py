@@ -35,7 +35,8 @@ SECTIONS = [
     ("Gemma 4 with experts", "gemma4:experts", 1),
 ]
 # The same in nearly every layer, but for the kind of norm and a multiplier.
-COMMON = "embed input mixer_norm mixer_out mixer_residual mlp_norm mlp_out output final_norm logits".split()
+COMMON = {"embed", "input", "mixer_norm", "mixer_out", "mixer_residual", "mlp_norm", "mlp_out", "output"}
+COMMON |= {"final_norm", "logits"}
 
 
 def stages(listing: List) -> str:

@@ -354,6 +354,10 @@ std::optional<Arguments> parse_arguments(int argc, const char* const* argv, cons
       "firstdiff");
   app.footer("Exit status: 0 pass, 1 diverged, 2 bad usage or input, 3 inconclusive.");
   app.set_version_flag("--version", "firstdiff " FIRSTDIFF_VERSION);
+  // The Python package's command takes this one before it comes here.
+  app.add_flag_callback(
+      "--include-dir", [&] { throw InputError(host.python.needed_for("--include-dir")); },
+      "Print the folder of the Python package's C headers");
   app.require_subcommand(1);
   add_commands(app, a);
   try {

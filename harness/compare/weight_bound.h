@@ -1,4 +1,4 @@
-// How far apart two stored forms of one weight may be. docs/commands.md states the bounds.
+// How far apart two stored forms of one weight may be. docs/weights.md states the bounds.
 #pragma once
 
 #include "harness/compare/storage_error.h"

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <set>
 
+#include "core/text.h"
 #include "harness/diagnose/diagnose.h"
 #include "harness/diagnose/trial.h"
 #include "harness/judge/quantiser.h"
@@ -134,7 +135,7 @@ void suspect_other_weights(const Case& c, const Comparison& first, Diagnosis& di
         "`firstdiff weights` compares the two",
         c.evidence->model.path.filename().string(), why);
   };
-  const std::string share = fmt::format("{:.2g} %", 100 * first.errors.relative_l2());
+  const std::string share = percent(first.errors.relative_l2());
   const bool is_embedding = first.id.stage == Stage::embed;
   if (const auto name = any_quantised ? std::nullopt : quantiser_of_weights(trial, c)) {
     conclude(fmt::format("they are these, quantised as {}", *name));

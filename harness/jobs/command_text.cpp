@@ -149,7 +149,7 @@ void write_part(CommandWriter& line, const PartChoice& part) {
 std::string shell_word(const std::string& word) {
   const auto plain = [](unsigned char c) {
     return std::isalnum(c) != 0 ||
-           std::string_view("_-./:=+,").find(static_cast<char>(c)) != std::string::npos;
+           std::string_view("_-./:=+,@").find(static_cast<char>(c)) != std::string::npos;
   };
   if (!word.empty() && std::ranges::all_of(word, plain)) return word;
   // In $'...', the \xNN that stands for a control character means that character again.

@@ -10,8 +10,6 @@
 namespace firstdiff {
 namespace {
 
-constexpr double kBlind = 0.5;  // an error of this share of a tensor must not be able to pass
-
 using TapsByEval = std::map<int, std::vector<TensorId>>;  // in dataflow order
 
 bool is_selected_eval(const Evidence& evidence, const Selection& selection, int node) {

@@ -7,6 +7,8 @@
 
 namespace firstdiff {
 
+constexpr double kBlind = 0.5;  // If an error of this share of a tensor could pass, the run is inconclusive.
+
 // One traced tensor of one sequence after one event, against its replay.
 struct Comparison {
   // The test that gave the score.

@@ -185,13 +185,17 @@ class Sweep {
     }
   }
 
-  // Whether a check passes beyond doubt, even if its variance should grow no further.
+  // Whether a check passes beyond doubt, even if its variance should grow no further. Its noise also decides
+  // whether the run is inconclusive, and where a near-tie makes that noise, two lanes can be far off. So it
+  // must be well short of that limit too. Here the noise is a bound from below, up to √8 under their
+  // estimate.
   bool is_settled(const Case& c, const Check& check) const {
     return check.engine && std::ranges::all_of(split_by_node(c, check), [&](const NodeRows& part) {
-             return has_diverged(part.node, check.stage->id) ||
-                    (compare_noise(c, part).score <= kConfirmFrom &&
-                     !(c.evidence->phase(part.node) == Phase::decode &&
-                       std::abs(lean_of(part).in_noise) > kConfirmFrom));
+             if (has_diverged(part.node, check.stage->id)) return true;
+             const Comparison so_far = compare_noise(c, part);
+             return so_far.score <= kConfirmFrom && so_far.sensitivity < kBlind / 4 &&
+                    !(c.evidence->phase(part.node) == Phase::decode &&
+                      std::abs(lean_of(part).in_noise) > kConfirmFrom);
            });
   }
 

@@ -133,8 +133,8 @@ Conclusion pass_conclusion(const Report& report) {
     c.facts.push_back({"worst", score_in_units(report, worst->value) + ", in " + name_of(worst->tensor)});
   if (const auto s = report.sensitivity()) {
     c.facts.push_back(
-        {"sees", fmt::format("an error of {:.2g} % in a typical tensor, and of {:.2g} % in {}",
-                             100 * s->typical, 100 * s->worst.value, name_of(s->worst.tensor))});
+        {"sees", fmt::format("an error of {} in a typical tensor, and of {} in {}", percent(s->typical),
+                             percent(s->worst.value), name_of(s->worst.tensor))});
   }
   return c;
 }

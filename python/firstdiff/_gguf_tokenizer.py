@@ -96,7 +96,7 @@ def _with_marked_spaces(ids: dict[str, int], merges: list[tuple[str, str]], pref
 
 
 def _sentencepiece(keys: dict[str, Any], ids: dict[str, int]) -> Any:
-    """It joins the two neighbours that make the piece with the best score, so each way to cut one is a merge."""
+    """It joins the neighbours that make the best-scored piece, so each way to cut a piece is a merge."""
     scores = keys.get("scores") or [0] * len(keys["tokens"])
     merges = [
         (piece[:cut], piece[cut:])

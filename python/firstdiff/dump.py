@@ -96,8 +96,8 @@ class DumpWriter:
     def tensor(self, name: str, value: Any, /, *, seq: int | None = None) -> None:
         """Adds a NumPy, torch or MLX tensor to the current step, in its own type. It is copied at once.
 
-        It belongs to the step's sequence unless `seq` is given, which a batch needs. Reports show the file and
-        line of this call.
+        It belongs to the step's sequence unless `seq` is given, which a batch needs. Reports show the
+        file and line of this call.
         """
         dtype, array = float_bits(name, value)
         self.bits(name, dtype, array.shape, array.astype(array.dtype.newbyteorder("<")).tobytes(), seq=seq)

@@ -149,6 +149,9 @@ Host adapt_host(py::handle host) {
   Host adapted{.home = host.attr("home").cast<std::string>(),
                .call = host.attr("call").cast<std::string>(),
                .engines = {{"transformers", "Hugging Face transformers, on the CPU or a GPU"},
+                           {"vllm", "vLLM, in one process"},
+                           {"mlx", "mlx-lm"},
+                           {"llama-cpp-python", "its class Llama, with its caches"},
                            {"module:Class", "your own engine, in Python"}},
                .commit = cli::kCommit};
   adapted.find_engine = [host](const std::string& name) -> EngineMaker {

@@ -265,6 +265,18 @@ TEST_F(Commands, ImportAndPythonEnginesGiveThePythonCommandToRun) {
   }
 }
 
+TEST_F(Commands, TextAndNamesOnTheHubGiveThePythonCommandToRun) {
+  for (const Words& words :
+       {Words{"run", "--model", "acme/llama"}, Words{"run", "--model", "acme/llama@v2/q4/model.gguf"},
+        Words{"weights", "tiny:llama", "acme/llama"},
+        Words{"run", "--model", "tiny:llama", "--prompt", "hi", "--chat"},
+        Words{"check", "--model", "tiny:llama", "--prompt", "hi", "dump"}, Words{"--include-dir"}}) {
+    std::string line = "python -m firstdiff";
+    for (const std::string& word : words) line += " " + word;
+    expect_refusal(words, {line});
+  }
+}
+
 TEST_F(Commands, MakeModelLikeGivesThePythonCommandToRun) {
   expect_refusal({"make-model", "--like", "my model", at("tiny")},
                  {"python -m firstdiff make-model --like 'my model' " + at("tiny")});

@@ -103,6 +103,8 @@ TEST(StageFacts, EveryTensorHasAFormulaThatNamesEachOfItsInputs) {
     const std::map<TensorId, std::string> formulas = model->equations();
     for (const StageInfo& stage : model->schema.all()) {
       for (const TensorId input : stage.inputs) {
+        // A state has all its scan's inputs, though RWKV's r only reads it.
+        if (stage.is_state() && input.stage == Stage::r_proj) continue;
         EXPECT_THAT(formulas.at(stage.id), testing::HasSubstr(std::string(name_of(input.stage))))
             << preset.name << " " << name_of(stage.id);
       }

@@ -1,4 +1,4 @@
-"""The tokenizers that firstdiff builds from GGUF files, beside llama.cpp's. .ci/llama-cpp-python runs these."""
+"""The tokenizers that are built from GGUF files, beside llama.cpp's. .ci/llama-cpp-python runs these."""
 
 import io
 import json
@@ -15,8 +15,9 @@ from firstdiff._gguf_tokenizer import SPLITS
 from firstdiff._tokenizer import open_tokenizer
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<|user|>"]
-WORDS = "the The THE ships float floated it's IT'S we'll don't camelCase HTTPServer x_1 é été naïve Привет 你好 の 🙂"
-PARTS = [*WORDS.split(), *"1 42 1234 1234567 . , ... ?! / ( ) $ + = - ' \" `a".split(), "e\u0301"]
+WORDS = "the The THE ships float floated it's IT'S we'll don't camelCase HTTPServer x_1 "
+WORDS += "é été naïve Привет 你好 の 🙂 e\u0301 1 42 1234 1234567 . , ... ?! / ( ) $ + = - ' \" `a"
+PARTS = WORDS.split()
 PARTS += [" "] * 12 + ["  ", "   ", "\n", "\n\n", "\r\n", "\t", " \n"]
 
 

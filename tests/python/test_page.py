@@ -107,13 +107,16 @@ def test_the_first_divergence_opens_its_tensor(visit, cache_out):
 
 def test_a_tensor_has_its_formula_whether_it_diverged_or_not(visit, cache_out):
     page = visit(cache_out)
-    expect(page.locator("#tensor dd.formula")).to_have_text("k_cache = k_rope of every token so far, by position")
+    formula = page.locator("#tensor dd.formula")
+    expect(formula).to_have_text("k_cache = k_rope of every token so far, by position")
     page.locator("#layer button", has_text="mlp_act").click()
-    expect(page.locator("#tensor dd.formula")).to_have_text("mlp_act = SiLU(mlp_gate) ⊙ mlp_up")
+    expect(formula).to_have_text("mlp_act = SiLU(mlp_gate) ⊙ mlp_up")
 
 
 def test_bars_far_above_the_alarm_keep_their_differences(visit, tmp_path):
-    report = firstdiff.run("tiny:qwen3", "cuda-sim", precision="f32", fault="bad-cache-offset:1", out=tmp_path)
+    report = firstdiff.run(
+        "tiny:qwen3", "cuda-sim", precision="f32", fault="bad-cache-offset:1", out=tmp_path
+    )
     assert report.first.score > 1e6
     heights = visit(tmp_path).evaluate(
         """() => {

@@ -46,14 +46,15 @@ def test_it_imports_beside(other, order, tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
 
 
-def test_the_binaries_need_only_the_compilers_runtime_and_hide_hdf5():
+def test_the_binaries_leave_a_wheel_only_two_libraries_to_carry_and_hide_hdf5():
     package = Path(firstdiff.__file__).parent
     module = next(package.glob("_native.*so"))
     runtime = ("libc.", "libm.", "libz.", "libstdc++.", "libgcc_s.", "libdl.", "libpthread.")
+    carried = ("libfmt.", "libboost_context.")
     for file in [module, *package.glob("lib/cuda-sim*.so"), *package.glob("lib/firstdiff-*")]:
         lines = subprocess.check_output(["ldd", file], text=True).splitlines()
         outside = [line.split()[0] for line in lines if "=>" in line and str(package) not in line]
-        assert [name for name in outside if not name.startswith(runtime)] == []
+        assert [name for name in outside if not name.startswith(runtime + carried)] == []
     assert " H5" not in subprocess.check_output(["nm", "-D", module], text=True)
 
 

@@ -186,7 +186,7 @@ def test_stages_are_inferred_from_their_layers(tmp_path):
     report = firstdiff.check("tiny:llama", paths)
     assert report.first.ranks == [2]
     assert "2 tensor-parallel ranks in each of 2 pipeline stages" in str(report)
-    with pytest.raises(firstdiff.InputError, match="has 1 ranks, and the first has 2"):
+    with pytest.raises(firstdiff.InputError, match="has 1 rank, and the first has 2"):
         firstdiff.check("tiny:llama", paths[:3])
     with pytest.raises(firstdiff.InputError, match="give the ranks in their order"):
         firstdiff.check("tiny:llama", paths[::-1])

@@ -57,7 +57,7 @@ def test_a_preset_passes(name, precision, stages):
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_preset_has_every_stage_tapped(name):
     if name in ("gpt_oss", "minimax_m2", "nemotron_h:latent") and release() < (5, 27):
-        pytest.skip("5.17 ignores one of this preset's settings, as docs/python.md says")
+        pytest.skip("5.17 ignores one of this preset's settings, as docs/transformers.md says")
     options = avoiding_faults(name, firstdiff.Scenario().eval(PROMPT[:5]).eval([7]))
     report = firstdiff.run(f"tiny:{name}", "transformers", precision="f32", **options)
     report.assert_passed()

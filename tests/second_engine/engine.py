@@ -1,4 +1,4 @@
-"""The forward pass of llama, Qwen3, Qwen3.5 and Granite 4, with every stage of docs/dumps.md tapped.
+"""The forward pass of llama, Qwen3, Qwen3.5 and Granite 4, with every stage of docs/stages.md tapped.
 
 A tap is a copy of a tensor, kept for the dump.
 """

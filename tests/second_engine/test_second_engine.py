@@ -135,7 +135,7 @@ class Bugs(Judged):
             with self.subTest(name):
                 first = self.first_divergence(cases.FACTORS[name], stage)
                 said = f"{first['message']} {first['candidates']}"
-                assert "scores" in said, said
+                assert "each score" in said, said
                 assert "k_cache" in said, said
 
     def test_honest_noise_hides_no_bug(self):

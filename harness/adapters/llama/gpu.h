@@ -1,4 +1,5 @@
-// What ggml's GPU kernels round, as their source shows it. docs/llama.cpp.md names the file for each rule.
+// What ggml's GPU kernels round, as their source shows it. docs/llama.cpp-gpu.md names the file for each
+// rule.
 //
 // A back end chooses among its kernels by the GPU's model, its driver and the build's flags, and tells nobody
 // which it took. So each rule gives the coarsest arithmetic of all the kernels that it may take. Nothing here
