@@ -240,7 +240,9 @@ Report start_report(const std::string& name, const ModelFacts& model, const Chec
     report.tensors.push_back(stage.id);
     if (stage.is_state()) report.states[stage.id.stage] = stage.kind;
     if (stage.chosen > 0) report.has_choices = true;
+    if (stage.is_copy() && !is_common(stage.id.stage)) report.aliases.push_back(stage.id);
   }
+  std::ranges::sort(report.aliases);
   return report;
 }
 

@@ -157,7 +157,7 @@ class Archive {
   FIRSTDIFF_MEMBERS(Baseline, path, other_path, engine, atol, rtol)
   FIRSTDIFF_MEMBERS(Report, model, family, fingerprint, tensors, engine, scenarios, require_all, waivers,
                     file, mixers, command, prompt, baseline, states, known_conventions, has_choices,
-                    reference, merge_state, formulas, revision, versions, token_check)
+                    reference, merge_state, formulas, aliases, revision, versions, token_check)
   FIRSTDIFF_MEMBERS(PrivateTexts, command, paths, values)
 #undef FIRSTDIFF_MEMBERS
 

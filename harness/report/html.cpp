@@ -85,7 +85,7 @@ class PageData {
           {name_of(id), name_of(id.stage), block_of(id, layers),
            kRowAxes.at(static_cast<size_t>(report_.states.contains(id.stage) ? report_.states.at(id.stage)
                                                                              : StageKind::activation)),
-           formula_of(report_, id)});
+           formula_of(report_, id), static_cast<int>(std::ranges::binary_search(report_.aliases, id))});
     }
     for (const ScenarioResult& result : report_.scenarios) scenarios.push_back(scenario(result));
     add_details(scenarios);

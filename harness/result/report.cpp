@@ -124,6 +124,10 @@ Coverage Report::coverage() const {
       somewhere = somewhere || found != s.tapped.end();
       always = always && (s.tapped.empty() || (found != s.tapped.end() && found->second));
     }
+    if (!somewhere && std::ranges::binary_search(aliases, id)) {
+      --coverage.tensors;
+      continue;
+    }
     const auto [stage, fresh] = seen.try_emplace(id.stage, false, true);
     if (fresh) order.push_back(id.stage);
     stage->second = {stage->second.first || somewhere, stage->second.second && somewhere && always};

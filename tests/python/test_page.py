@@ -1,5 +1,6 @@
 """report.html, in headless Chromium."""
 
+import itertools
 import json
 import shutil
 
@@ -127,6 +128,30 @@ def test_bars_far_above_the_alarm_keep_their_differences(visit, tmp_path):
         }"""
     )
     assert heights[0] > heights[1] + 3 > heights[2] + 6
+
+
+def test_no_two_labels_of_sixty_layers_overlap(visit, cache_out):
+    labels = visit(cache_out).evaluate(
+        """() => {
+            const written = [];
+            map.surface.write = (text, x, y) => /layer|embed|head/.test(text) && written.push([y, text]);
+            map.rowHeight = 8; // as with 60 layers
+            map.drawAxes();
+            return written.sort((a, b) => a[0] - b[0]);
+        }"""
+    )
+    assert "✕ layer 4" in [text for _, text in labels]
+    assert min(after[0] - before[0] for before, after in itertools.pairwise(labels)) >= 11
+
+
+def test_a_modules_path_is_not_listed_as_untapped_beside_the_stage_that_it_is(visit, tmp_path):
+    pytest.importorskip("transformers", reason="transformers is not installed")
+    report = firstdiff.run("tiny:llama:plain", "reference", reference="transformers", decode=0, out=tmp_path)
+    assert "self_attn.q_proj" not in report.data["coverage"]["untapped"]
+    page = visit(tmp_path)
+    page.click("#map", position=cell(page, 0, 1))
+    expect(page.locator("#layer")).to_contain_text("q_proj")
+    expect(page.locator("#layer")).not_to_contain_text("self_attn.q_proj")
 
 
 def test_a_cell_opens_its_stages_with_the_figures_of_the_json(visit, cache_out):

@@ -24,8 +24,8 @@ const FAILING = ["over", "far"];
 const SPREAD = ["little", "some", "much"];
 const DECADES_OVER = 2; // from the alarm to the far end of FAILING
 
-function scoreColour(score, alarm, over = !(score <= alarm)) {
-  return over ? blend(FAILING, Math.log10(score / alarm) / DECADES_OVER) : blend(PASSING, score / alarm);
+function scoreColour(score, alarm, over = !(score <= alarm), decades = DECADES_OVER) {
+  return over ? blend(FAILING, Math.log10(score / alarm) / decades) : blend(PASSING, score / alarm);
 }
 
 const spreadColour = (error, low, high) => blend(SPREAD, Math.log(error / low) / Math.log(high / low));

@@ -1,7 +1,7 @@
 // Reads what html.cpp wrote. A tensor is an index into its scenario's packed records.
 
 const report = JSON.parse(document.getElementById("data").textContent);
-const names = report.names.map(([full, stage, row, axis, formula], index) => ({ full, stage, row, axis, formula, index }));
+const names = report.names.map(([full, stage, row, axis, formula, isAlias], index) => ({ full, stage, row, axis, formula, isAlias, index }));
 const ROWS = report.layers + 2; // the embedding, the layers, the head
 const STATUSES = ["pass", "diverged", "waived"];
 const FIGURES = ["score", "maxAbs", "relativeL2", "cosineGap", "accumulated"];

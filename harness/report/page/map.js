@@ -105,13 +105,13 @@ class LayerMap {
     const { write, width } = this.surface;
     const { LEFT, TOP } = LayerMap;
     const layers = ticks(report.layers, this.rowHeight, 11).map((layer) => layer + 1);
-    for (let row = 0; row < ROWS; row++) {
-      const y = this.y(row + 0.5);
-      if (this.divergedRows.has(row)) {
-        write(`✕ ${rowName(row)}`, LEFT - 7, y, "right", colours.diverged);
-      } else if (row === 0 || row === ROWS - 1 || layers.includes(row)) {
-        write(rowName(row), LEFT - 7, y, "right");
-      }
+    // Where rows are thinner than their labels, the more telling labels keep their neighbours out.
+    const labelled = [];
+    for (const row of [...this.divergedRows].sort((a, b) => a - b).concat(0, ROWS - 1, layers)) {
+      if (labelled.some((other) => Math.abs(other - row) * this.rowHeight < 11)) continue;
+      labelled.push(row);
+      const diverged = this.divergedRows.has(row);
+      write(`${diverged ? "✕ " : ""}${rowName(row)}`, LEFT - 7, this.y(row + 0.5), "right", diverged ? colours.diverged : colours.quiet);
     }
     write("step", LEFT - 7, TOP / 2, "right");
     const moments = this.scenario.moments;

@@ -1,12 +1,14 @@
 // One layer's stages at one step, and one tensor in detail.
 
 const GUTTER = 70; // for the labels to the left of a chart
+// An error as large as its value scores about 1e7 in f32. Far more comes only of a value that has no noise, such as 0.
+const FARTHEST = 1e10;
 
 function showLayer(view, choose) {
   const s = scenarioAt(view.scenario);
   const moment = s.moments[view.moment];
   const mixer = report.mixers[view.row - 1];
-  const rows = names.filter((name) => name.row === view.row).map((name) => {
+  const rows = names.filter((name) => name.row === view.row && !(name.isAlias && s.find(view.moment, name) < 0)).map((name) => {
     const t = s.find(view.moment, name);
     if (t < 0) return { className: "untapped", cells: [h("span", { className: "name" }, name.stage), s.data.absent, "", "", "", "", ""] };
     const figure = (which) => digits(s.figure(t, which));
@@ -89,10 +91,11 @@ function drawGrid(parent, name, detail) {
   const c = chart(parent, title, `${title}; the worst elements are listed in a table`, down * cellHeight + 18);
   const x = (bin) => GUTTER + Math.round((bin * (c.width - GUTTER)) / across);
   const largest = errors.reduce((a, b) => (Number.isFinite(b) ? Math.max(a, b) : a), 0) || 1;
+  const decades = Math.max(DECADES_OVER, Math.ceil(Math.log10(Math.min(largest, FARTHEST) / report.alarm)));
   errors.forEach((error, i) => {
     const [row, bin] = [Math.floor(i / across), i % across];
     const place = [x(bin), row * cellHeight, x(bin + 1) - x(bin) - 1, cellHeight - 1];
-    c.box(detail.inNoise ? scoreColour(error, report.alarm) : blend(SPREAD, error / largest), ...place);
+    c.box(detail.inNoise ? scoreColour(error, report.alarm, !(error <= report.alarm), decades) : blend(SPREAD, error / largest), ...place);
     if (detail.inNoise && !(error <= report.alarm))
       c.box(colours.mark, place[0] + place[2] / 2 - 1, place[1] + place[3] / 2 - 1, 2, 2);
   });
@@ -102,7 +105,7 @@ function drawGrid(parent, name, detail) {
     if (x(bin) < c.width - 30) c.write(bin * columnsPerBin, x(bin), down * cellHeight + 10, "left");
 
   const keys = detail.inNoise
-    ? [key("0", swatch(PASSING), `${report.alarm} ${UNIT}`), key(swatch(FAILING, "·"), `to ${report.alarm * 10 ** DECADES_OVER}`)]
+    ? [key("0", swatch(PASSING), `${report.alarm} ${UNIT}`), key(swatch(FAILING, "·"), `to ${digits(report.alarm * 10 ** decades)}`)]
     : [key("0", swatch(SPREAD), digits(largest))];
   const pointed = key();
   c.block.append(h("div", { className: "legend" }, keys, pointed));
@@ -124,7 +127,7 @@ function drawBars(parent, title, noun, values, labelOf, alarm, chosen = -1) {
   const [top, base] = [6, 70];
   const largest = values.reduce((a, b) => (Number.isFinite(b) ? Math.max(a, b) : a), 0);
   const c = chart(parent, title, `${title}; the largest finite value is ${digits(largest)}`, base + 20);
-  const high = alarm === null ? largest || 1 : Math.max(largest, alarm);
+  const high = alarm === null ? largest || 1 : clamp(largest, alarm, FARTHEST);
   const scaled = (value) => (alarm === null ? value : Math.log1p((2 * value) / alarm));
   const y = (value) => base - (base - top) * (value <= high ? scaled(value) / scaled(high) : 1);
   const each = Math.min((c.width - GUTTER) / values.length, 44);
@@ -142,7 +145,7 @@ function drawBars(parent, title, noun, values, labelOf, alarm, chosen = -1) {
     for (let x = GUTTER; x < GUTTER + values.length * each; x += 6) c.box(colours.quiet, x, y(alarm), 3, 1);
     c.write(`alarm ${alarm}`, GUTTER - 7, Math.min(y(alarm), base - 4), "right");
   }
-  if (alarm === null || y(alarm) > top + 11) c.write(digits(high), GUTTER - 7, top, "right");
+  if (alarm === null || y(alarm) > top + 11) c.write(`${largest > high ? "≥ " : ""}${digits(high)}`, GUTTER - 7, top, "right");
   c.write(noun, GUTTER - 7, base + 13, "right");
   for (const i of ticks(values.length, each, 30)) c.write(labelOf(i), GUTTER + (i + 0.4) * each, base + 13, "center");
 }
