@@ -4,6 +4,8 @@
 # HDF5 brings libaec, for its szip filter.
 list(APPEND FIRSTDIFF_LIBRARIES libaec)
 set(FIRSTDIFF_PACKAGES_libaec libaec0 libaec)
+# Fedora keeps xxHash's licence with its library.
+list(APPEND FIRSTDIFF_PACKAGES_xxHash xxhash-libs)
 set(licences ${SKBUILD_METADATA_DIR}/licenses)
 
 foreach(library IN LISTS FIRSTDIFF_LIBRARIES)
@@ -17,10 +19,11 @@ foreach(library IN LISTS FIRSTDIFF_LIBRARIES)
   if(library STREQUAL "Boost")
     # Debian's package of that name only depends on the real one. Fedora has the text in each library's.
     set(patterns /usr/share/doc/libboost-context${Boost_VERSION_MAJOR}.${Boost_VERSION_MINOR}-dev/copyright
-      /usr/share/licenses/boost-context/* /opt/homebrew/opt/boost/LICENSE* /usr/local/opt/boost/LICENSE*)
+      /usr/share/licenses/boost-context/*)
   endif()
   file(GLOB found LIST_DIRECTORIES false ${patterns})
-  if(NOT found)
+  # Homebrew leaves out Boost's, which need not go with machine code.
+  if(NOT found AND NOT (APPLE AND library STREQUAL "Boost"))
     message(FATAL_ERROR "The licence of ${library} was not found, in any of: ${patterns}")
   endif()
   foreach(file IN LISTS found)

@@ -275,8 +275,10 @@ static inline void fd_dump_place_(const char* file, int line, char* place) {
   *place = 0;
   if (!file || !*file || line < 1) return;
   if (strlen(file) >= sizeof path) file += strlen(file) - (sizeof path - 1);
-  for (; *file; ++file)
-    path[size++] = (char)(*file < ' ' || *file > '~' || *file == '"' || *file == '\\' ? '?' : *file);
+  for (; *file; ++file) {
+    const int is_plain = *file >= ' ' && *file <= '~' && *file != '"';
+    path[size++] = (char)(*file == '\\' ? '/' : is_plain ? *file : '?');
+  }
   snprintf(place, 256, ",\"tapped_at\":\"%.*s:%d\"", (int)size, path, line);
 }
 

@@ -31,6 +31,7 @@ struct Rival {
   Index piece = 0;             // see ReplayOptions
   // It has many numbers that were read off the tensor, so it counts only where no other rival fits.
   bool loose = false;
+  bool exact = false;                              // though loose, it must leave only noise
   bool is_argument = false;                        // a fitted rival multiplies what goes into an activation
   bool alone = false;                              // it cannot be joined with a second
   int layer = kNoLayer;                            // that it was made for, if it is tried in several

@@ -105,6 +105,37 @@ void propose_wrong_turns(Rivals& rivals, const Call& op) {
                      }));
 }
 
+// A loop over a token's channels must start its count of pairs anew with each head. The exponent's divisor
+// may then be a head's size, the tensor's width or the model's.
+void propose_count_across_heads(Rivals& rivals, const Call& op) {
+  const Index hidden = rivals.of.evidence->schema.hidden(), size = op.rotation->head_size;
+  if (op.rotation->theta <= 0 || op.value.cols() <= size) return;
+  for (const Index divisor : {size, Index{0}, hidden}) {
+    propose_arithmetic(rivals, op, Cause::rope_layout,
+                       fmt::format(" counts its pairs on across the heads, and not from 0 in each{}",
+                                   divisor == size ? "" : ", as if all were one head"),
+                       [divisor](const Rotation& right, const Matrix& x) {
+                         const auto pairs = static_cast<double>(right.frequencies.size());
+                         const double power = static_cast<double>(right.head_size) /
+                                              static_cast<double>(divisor > 0 ? divisor : x.cols());
+                         Matrix y(x.rows(), x.cols());
+                         for (Index head = 0; head < x.cols() / right.head_size; ++head) {
+                           Rotation own = right;
+                           for (size_t m = 0; m < own.frequencies.size(); ++m) {
+                             const double share = static_cast<double>(m) / pairs;
+                             own.frequencies[m] *=
+                                 std::pow(own.theta, share - power * (static_cast<double>(head) + share));
+                           }
+                           const Matrix angles = own.angles();
+                           y.middleCols(head * own.head_size, own.head_size) =
+                               own.apply(x.middleCols(head * own.head_size, own.head_size),
+                                         angles.array().cos(), angles.array().sin());
+                         }
+                         return y;
+                       });
+  }
+}
+
 // By row and pair: the engine's pair times the conjugate of the input's, in one head. Its argument is the
 // angle by which the engine turned.
 using Turns = Eigen::Matrix<std::complex<double>, Eigen::Dynamic, Eigen::Dynamic>;
@@ -183,21 +214,19 @@ void propose_any_positions(Rivals& rivals, const Call& op, const std::vector<Tur
   Index wrong = 0;
   while (wrong < found.size() && found(wrong) == right.positions[wrong / heads]) ++wrong;
   if (wrong == found.size()) return;
-  rivals
-      .add<Result>(
-          Cause::rope_position, op.site,
-          fmt::format("{} uses other positions: the first is {:g} for {:g}, in head {}", describe(op.site),
-                      found(wrong), right.positions[wrong / heads], wrong % heads),
-          [found, right](Result& r, const LaneView& lane) {
-            Rotation each = right;
-            each.positions.assign(found.data(), found.data() + found.size());
-            each.ends.clear();
-            const auto by_head = [&](auto& x) {
-              return Matrix::Map(x.data(), found.size(), right.head_size);
-            };
-            by_head(r.value) = reference::rotate(lane.rounding, lane.site, each, by_head(r.input));
-          })
-      .loose = true;
+  Rival& rival = rivals.add<Result>(
+      Cause::rope_position, op.site,
+      fmt::format("{} uses other positions: the first is {:g} for {:g}, in head {}", describe(op.site),
+                  found(wrong), right.positions[wrong / heads], wrong % heads),
+      [found, right](Result& r, const LaneView& lane) {
+        Rotation each = right;
+        each.positions.assign(found.data(), found.data() + found.size());
+        each.ends.clear();
+        const auto by_head = [&](auto& x) { return Matrix::Map(x.data(), found.size(), right.head_size); };
+        by_head(r.value) = reference::rotate(lane.rounding, lane.site, each, by_head(r.input));
+      });
+  // Position 0 comes near to any slow turn, so whole positions must fit to the last digit.
+  rival.loose = rival.exact = true;
 }
 
 }  // namespace
@@ -209,6 +238,7 @@ void propose_other_rotations(Rivals& rivals, const Call& op) {
   // A traced model's rotation makes the tables of angles, and its result is no rotated value.
   if (rivals.of.evidence->model.is_lazy() || op.value.size() == 0) return;
   propose_wrong_turns(rivals, op);
+  propose_count_across_heads(rivals, op);
   if (!rivals.is_in_target(op.site)) return;
   std::vector<Turns> by_head(op.value.cols() / op.rotation->head_size);
   Turns all = Turns::Zero(op.value.rows(), std::ssize(op.rotation->frequencies));

@@ -6,6 +6,7 @@
 
 #include "core/text.h"
 #include "harness/diagnose/state_rivals.h"
+#include "harness/judge/handover.h"
 
 namespace firstdiff {
 namespace {
@@ -196,7 +197,6 @@ void propose_read(Rivals& rivals, Cause cause, const std::string& message,
 
 // One index finds all of a layer's states, so a wrong one changes them together.
 void propose_foreign_states(Rivals& rivals, const std::vector<const StageInfo*>& states) {
-  const Evidence& evidence = *rivals.of.evidence;
   const int node = rivals.target.node, parent = rivals.history()[node].parent;
   const bool caches = states[0]->kind == StageKind::cache;
   const Index past = rivals.history()[node].position;
@@ -218,11 +218,55 @@ void propose_foreign_states(Rivals& rivals, const std::vector<const StageInfo*>&
       }
     }
   }
-  for (int layer = 0; layer < evidence.schema.layers(); ++layer) {
-    if (layer == rivals.of.window.index || (layer > 0 && std::abs(layer - rivals.of.window.index) > 4))
-      continue;
+}
+
+// What a layer's traced input leads to, in the states that are not traced. It is empty where that would take
+// a long replay, or one of other layers.
+SomeStates replayed_states(const Evidence& evidence, int layer, int node) {
+  constexpr int kLongest = 256;  // positions
+  const History& history = evidence.history();
+  if (node == kEmpty || layer == 0 || evidence.model.is_lazy() || history[node].length() > kLongest ||
+      !evidence.has(node, {layer - 1, Stage::output}))
+    return {};
+  Selection wanted{RowsByNode(history.size()), std::vector<bool>(evidence.schema.layers() + 2)};
+  wanted.rows[node] = {0, history[node].rows()};
+  wanted.blocks[1 + layer] = true;
+  const std::vector<RowsByNode> rows = rows_to_replay(evidence, wanted);
+  const auto is_replayed = [](const RowsByNode& block) {
+    return std::ranges::any_of(block, [](const auto& each) { return each.has_value(); });
+  };
+  if (std::ranges::any_of(std::span(rows).first(1 + layer), is_replayed)) return {};
+  Handover handover(evidence);
+  SomeStates states;
+  for (const Window& window : block_windows(evidence, 1 + layer, rows[1 + layer], wanted.rows)) {
+    const Case c(evidence, handover.scene(window));
+    const Replay replayed = replay(c, {.unchecked = true});
+    handover.take(window, replayed);
+    for (const auto& [key, state] : replayed.states) {
+      if (key.first == node) states[key.second] = state->in(0);
+    }
+  }
+  return states;
+}
+
+// A wrong index or stride leads to a layer nearby, and a missing one to the first. If all layers share one
+// buffer, a step finds there what the last of them left.
+void propose_other_layers(Rivals& rivals, const std::vector<const StageInfo*>& states) {
+  constexpr int kNearby = 4;
+  const Evidence& evidence = *rivals.of.evidence;
+  const int own = rivals.of.window.index, node = rivals.target.node, parent = rivals.history()[node].parent;
+  int last = evidence.schema.layers() - 1;
+  while (!evidence.schema.find({last, states[0]->id.stage})) --last;
+  for (int layer = 0; layer <= last; ++layer) {
+    if (layer == own || (layer > 0 && layer < last && std::abs(layer - own) > kNearby)) continue;
     for (const int when : {parent, node}) {
+      const bool is_shared = layer == last && when == parent;
       SomeStates values;
+      if (is_shared && !evidence.has(when, {layer, states[0]->id.stage}))
+        values = replayed_states(evidence, layer, when);
+      std::erase_if(values, [&](const auto& each) {
+        return std::ranges::none_of(states, [&](const StageInfo* s) { return s->id.stage == each.first; });
+      });
       for (const StageInfo* stage : states) {
         const StageInfo* same = evidence.schema.find({layer, stage->id.stage});
         // A layer that borrows a cache has the same rows as its lender.
@@ -230,8 +274,19 @@ void propose_foreign_states(Rivals& rivals, const std::vector<const StageInfo*>&
           values[same->id.stage] = read_state(evidence, when, *same);
       }
       if (values.empty()) continue;
-      propose_read(rivals, Cause::state_leaked, fmt::format("the step reads the state of layer {}", layer),
-                   std::make_shared<const SomeStates>(std::move(values)));
+      const auto shared = std::make_shared<const SomeStates>(std::move(values));
+      const char* hint = layer == last ? ", the last; do the layers share one buffer?" : "";
+      propose_read(rivals, Cause::state_leaked,
+                   fmt::format("the step reads the state of layer {}{}", layer, hint), shared);
+      const StageInfo& target = *rivals.target.check.stage;
+      const auto theirs = shared->find(target.id.stage);
+      if (theirs == shared->end() || theirs->second.cols() != target.width()) continue;
+      rivals.add<StateWritten>(
+          Cause::state_leaked, Site(target.id.stage),
+          fmt::format("{} holds the values of layer {}{}", name_of(target.id.stage), layer, hint),
+          [node, state = theirs->second](StateWritten& w) {
+            if (w.segment.id == node) overlay(w.value, state, w.value.rows());
+          });
     }
   }
 }
@@ -256,8 +311,11 @@ void propose_other_states(Rivals& rivals, std::span<const Call> operations) {
           if (common_kind(lane.site.stage) == StageKind::cache) round_to(type, elements(w.value));
         });
   }
-  if (!caches.empty()) propose_foreign_states(rivals, caches);
-  if (!others.empty()) propose_foreign_states(rivals, others);
+  for (const auto* states : {&caches, &others}) {
+    if (states->empty()) continue;
+    propose_foreign_states(rivals, *states);
+    propose_other_layers(rivals, *states);
+  }
   if (others.size() < 2) return;
   // A kernel stores its own state, and may fail to. All of them are lost only where a step takes the path of
   // a new sequence.

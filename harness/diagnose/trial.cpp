@@ -344,7 +344,7 @@ std::optional<Explanation> Trial::confirm(const Screened& screened) const {
                      (part.engine() - target_.exact()).cwiseAbs2().cwiseQuotient(part.variance()).mean();
         return !result.diverged() && result.mean_square <= kMaxMeanSquare && left_share <= kLeftShare;
       });
-  if (!explains && !(rival.loose && screened.misfit < kLooseShare)) return std::nullopt;
+  if (!explains && !(rival.loose && !rival.exact && screened.misfit < kLooseShare)) return std::nullopt;
 
   // Any small change to a function looks much like a factor on its argument.
   if (rival.is_argument && left_share > kStrongShare) return std::nullopt;

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "core/interrupt.h"
+#include "harness/diagnose/suspects.h"
 #include "harness/diagnose/undeclared.h"
 #include "harness/judge/quantiser.h"
 #include "reference/linalg/parallel.h"
@@ -17,12 +18,17 @@ namespace {
 // A quantiser that has nothing to do with the error adds to it. The right one removes only a part, where the
 // engine's input is a few roundings away from the replay's.
 constexpr double kMostLeft = 0.75;
+// Behind untapped stages, the error of a few rows may have so few degrees of freedom that one of a hundred
+// quantisers removes that much by chance. Fewer rows than this must be foretold closely.
+constexpr Index kEnoughRows = 4;
+constexpr double kMostLeftOfFew = 0.1;
 // Values on a quantiser's grid lose less than this share of what others do, if they are quantised again.
 constexpr double kMostOffGrid = 0.25;
 
 struct Guess {
   Diagnosis diagnosis;
-  std::function<double()> misfit;  // under kMostLeft if the error bears its mark; the lower, the better
+  std::function<double(const Trial&)>
+      misfit;  // under kMostLeft if the error bears its mark; the lower, the better
   std::function<void(Arithmetics&)> declare;
 };
 
@@ -112,11 +118,11 @@ Guess guess_cache(const Trial& trial, const std::vector<const StageInfo*>& cache
   const Case& c = trial.first_span();
   std::map<Stage, Quantiser> by_stage;
   for (const StageInfo* cache : caches) by_stage[cache->id.stage] = c.evidence->fitted_to(*cache, quantiser);
-  const auto misfit = [&trial, by_stage, rows = c.window.rows()] {
-    const NodeRows& target = trial.target();
+  const auto misfit = [by_stage, rows = c.window.rows()](const Trial& on) {
+    const NodeRows& target = on.target();
     if (target.check.stage->is_state())
       return misfit_to_cache(target, std::min(target.rows, rows), by_stage.begin()->second);
-    return misfit_in_most_rows(trial, [&](Site site, Rival::Subject subject) {
+    return misfit_in_most_rows(on, [&](Site site, Rival::Subject subject) {
       auto* written = reference::as<reference::StateWritten>(subject);
       if (written && by_stage.contains(site.stage))
         written->value = quantised(by_stage.at(site.stage), written->value);
@@ -182,11 +188,11 @@ void quantise_input(reference::Product& p, Quantiser quantiser, Scaling scaling)
 void guess_inputs(const Trial& trial, std::vector<Guess>& guesses) {
   const auto add = [&](const std::string& name, Scaling scaling) {
     const NumberFormat format = NumberFormat::parse(name).value();
-    const auto misfit = [&trial, format, scaling] {
-      const Case& c = trial.first_span();
-      return misfit_in_most_rows(trial, [&](Site site, Rival::Subject subject) {
+    const auto misfit = [format, scaling](const Trial& on) {
+      const Case& c = on.first_span();
+      return misfit_in_most_rows(on, [&](Site site, Rival::Subject subject) {
         // Any other traced product has its own result in place of the replay's.
-        const bool matters = site.stage == trial.target().check.stage->id.stage || !site.part.empty() ||
+        const bool matters = site.stage == on.target().check.stage->id.stage || !site.part.empty() ||
                              !c.tapped.contains(site.stage);
         if (auto* p = reference::as<reference::Product>(subject); p && matters)
           quantise_input(*p, quantiser_for(format), scaling);
@@ -225,6 +231,23 @@ std::optional<Diagnosis> fp8_attention(const Trial& trial) {
       {Cause::precision}};
 }
 
+// Whether a quantiser that fits a short step behind untapped stages also fits the wrong steps that follow.
+bool holds_in_enough_rows(const Trial& trial, const Guess& guess) {
+  constexpr Index kMostRows = 16;
+  const NodeRows& target = trial.target();
+  const Case& whole = trial.whole();
+  const TensorId id = target.check.stage->id;
+  if (target.rows >= kEnoughRows || target.check.stage->is_state() ||
+      inputs_are_tapped(*whole.evidence, target.node, id))
+    return true;
+  size_t steps = 1;
+  for (Index rows = target.rows; rows < kMostRows && steps < whole.window.spans.size() &&
+                                 trial.diverges_in(whole.window.spans[steps].node) == true;)
+    rows += whole.window.spans[steps++].rows;
+  const Trial together(whole, id, steps);
+  return guess.misfit(together) < (together.target().rows < kEnoughRows ? kMostLeftOfFew : kMostLeft);
+}
+
 }  // namespace
 
 std::optional<Diagnosis> undeclared_quantisation(const Trial& trial) {
@@ -232,7 +255,7 @@ std::optional<Diagnosis> undeclared_quantisation(const Trial& trial) {
   guess_caches(trial, guesses);
   guess_inputs(trial, guesses);
   std::vector<std::pair<double, size_t>> marked(guesses.size());
-  reference::parallel_for(std::ssize(guesses), [&](Index i) { marked[i] = {guesses[i].misfit(), i}; });
+  reference::parallel_for(std::ssize(guesses), [&](Index i) { marked[i] = {guesses[i].misfit(trial), i}; });
   poll_interrupt();
   std::erase_if(marked, [](const auto& each) { return !(each.first < kMostLeft); });
   std::ranges::sort(marked);
@@ -240,7 +263,9 @@ std::optional<Diagnosis> undeclared_quantisation(const Trial& trial) {
     const Guess& guess = guesses[index];
     Arithmetics declared = trial.first_span().arithmetics;
     guess.declare(declared);
-    if (declared != trial.first_span().arithmetics && trial.variance_with(declared)) return guess.diagnosis;
+    if (declared != trial.first_span().arithmetics && trial.variance_with(declared) &&
+        holds_in_enough_rows(trial, guess))
+      return guess.diagnosis;
   }
   return fp8_attention(trial);
 }

@@ -33,6 +33,7 @@ void add_contexts(const Model* known, ModelFacts& facts) {
 
 // A mistyped path must not go to the Hub, where it could be somebody's model. So OWNER is no folder here.
 bool is_hub_name(const std::string& name) {
+  constexpr std::array kFileEndings{".json", ".safetensors", ".model", ".bin", ".pt", ".pth"};
   const auto is_word = [](std::string_view word) {
     return !word.empty() && std::isalnum(static_cast<unsigned char>(word[0])) != 0 &&
            std::ranges::all_of(word, [](unsigned char c) {
@@ -45,7 +46,8 @@ bool is_hub_name(const std::string& name) {
   const bool has_file = rest.find('/') != std::string::npos;
   std::error_code ignored;
   return is_word(owner) && is_word(rest.substr(0, rest.find_first_of("@/"))) &&
-         has_file == rest.ends_with(".gguf") && !rest.ends_with(".json") &&
+         has_file == rest.ends_with(".gguf") &&
+         std::ranges::none_of(kFileEndings, [&](const char* ending) { return rest.ends_with(ending); }) &&
          !std::filesystem::exists(std::filesystem::symlink_status(owner, ignored));
 }
 

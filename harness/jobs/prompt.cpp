@@ -3,11 +3,64 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <set>
 
 #include "core/error.h"
 #include "core/text.h"
 
 namespace firstdiff {
+namespace {
+
+// What a sequence was given from its start, until anything but more tokens came.
+struct FirstTokens {
+  int seq = 0;
+  Tokens tokens;
+  std::vector<int> steps;  // of each token
+};
+
+std::vector<FirstTokens> first_tokens_of(const Trace& trace) {
+  std::vector<FirstTokens> all;
+  std::map<int, std::optional<size_t>> growing;  // by sequence; none once it has gone on otherwise
+  for (const Event& event : trace.header().events) {
+    const Op& op = event.op;
+    if (event.inner) continue;
+    for (const Piece& piece : op.pieces) {
+      const auto [place, is_new] = growing.try_emplace(piece.seq, all.size());
+      if (is_new) all.push_back({piece.seq});
+      const std::optional<size_t> index = place->second;
+      if (!index) continue;
+      FirstTokens& first = all[*index];
+      first.tokens.insert(first.tokens.end(), piece.tokens.begin(), piece.tokens.end());
+      first.steps.resize(first.tokens.size(), event.step);
+    }
+    if (op.kind == OpKind::reset) {
+      growing.erase(op.seq);
+    } else if (op.kind != OpKind::eval && op.kind != OpKind::save) {
+      growing[op.seq].reset();
+    }
+  }
+  return all;
+}
+
+// The prompt may come in any number of steps, and whatever follows the step that ends it is the output.
+Tokens prompt_of(const FirstTokens& first, size_t length) {
+  if (first.tokens.size() <= length) return first.tokens;
+  const auto end = std::ranges::upper_bound(first.steps, first.steps[length - 1]);
+  return {first.tokens.begin(), first.tokens.begin() + (end - first.steps.begin())};
+}
+
+// An engine may warm up first, or serve other prompts beside this one.
+FirstTokens most_like(const Tokens& expected, const std::vector<FirstTokens>& all) {
+  const auto likeness = [&](const FirstTokens& first) {
+    const Tokens tokens = prompt_of(first, expected.size());
+    std::set<Tokens::value_type> lacking(expected.begin(), expected.end());
+    for (const auto token : tokens) lacking.erase(token);
+    return std::pair(tokens == expected, -std::ssize(lacking));
+  };
+  return all.empty() ? FirstTokens() : *std::ranges::max_element(all, {}, likeness);
+}
+
+}  // namespace
 
 void require_sound(const Prompt& prompt, const Host& host) {
   constexpr int kMaxDecode = 1 << 20;
@@ -38,35 +91,21 @@ std::string ModelPrompt::text_of(const Tokens& tokens) const { return host_.deco
 
 std::optional<TokenVerdict> ModelPrompt::check_given_tokens() const {
   if (!prompt_.text || !prompt_.tokens) return std::nullopt;
-  return compare(encoded(), tokens());
+  return compare(encoded(tokens()), tokens());
 }
 
-// The prompt may come in any number of steps, and whatever follows the step that ends it is the output.
 std::optional<TokenVerdict> ModelPrompt::check_tokens_of(const Trace& trace) const {
   if (!prompt_.text) return std::nullopt;
-  const Tokens expected = encoded();
-  Tokens engine;
-  std::vector<int> steps;  // of each token
-  std::optional<int> seq;
-  for (const Event& event : trace.header().events) {
-    const Op& op = event.op;
-    if (event.inner) continue;
-    if (!seq && !op.pieces.empty()) seq = op.pieces[0].seq;
-    if (seq && op.pieces.empty() && op.seq == *seq && op.kind != OpKind::save) break;
-    for (const Piece& piece : op.pieces) {
-      if (piece.seq == seq) engine.insert(engine.end(), piece.tokens.begin(), piece.tokens.end());
-    }
-    steps.resize(engine.size(), event.step);
-    if (engine.size() >= expected.size() || (op.kind == OpKind::generate && op.seq == seq)) break;
-  }
+  const FirstTokens first = most_like(encoded(), first_tokens_of(trace));
+  const Tokens expected = encoded(first.tokens), engine = prompt_of(first, expected.size());
   // An engine that died within its prompt has only not come to the rest.
   const bool is_cut_short = trace.header().is_partial() && engine.size() < expected.size() &&
                             std::equal(engine.begin(), engine.end(), expected.begin());
   if (is_cut_short) return std::nullopt;
   TokenVerdict verdict = compare(expected, engine);
-  if (verdict.finding && !steps.empty()) {
-    verdict.finding->step = steps[std::min<size_t>(*verdict.check.differs_at, steps.size() - 1)];
-    verdict.finding->seq = *seq;
+  if (verdict.finding && !engine.empty()) {
+    verdict.finding->step = first.steps[std::min<size_t>(*verdict.check.differs_at, engine.size() - 1)];
+    verdict.finding->seq = first.seq;
   }
   return verdict;
 }
@@ -76,8 +115,8 @@ TokenizerFile ModelPrompt::tokenizer() const {
   return {locate(*prompt_.tokenizer, host_.python, Python::Files::tokenizer), *prompt_.tokenizer};
 }
 
-Tokens ModelPrompt::encoded() const {
-  const Tokens tokens = host_.encode(tokenizer(), prompt_);
+Tokens ModelPrompt::encoded(const Tokens& engine) const {
+  const Tokens tokens = host_.encode(tokenizer(), prompt_, engine);
   return tokens_in(model_, "--prompt", {tokens.begin(), tokens.end()});
 }
 

@@ -23,13 +23,13 @@ class ModelPrompt {
   std::string text_of(const Tokens& tokens) const;
 
   // Each returns nothing unless the prompt has a text. The first compares it with the tokens that were given
-  // beside it, and the second with the start of the trace's first sequence.
+  // beside it, and the second with the start of the trace's sequence that is most like it.
   std::optional<TokenVerdict> check_given_tokens() const;
   std::optional<TokenVerdict> check_tokens_of(const Trace& trace) const;
 
  private:
   TokenizerFile tokenizer() const;
-  Tokens encoded() const;
+  Tokens encoded(const Tokens& engine = {}) const;
   TokenVerdict compare(const Tokens& expected, const Tokens& engine) const;
 
   const Prompt& prompt_;

@@ -44,7 +44,8 @@ struct Host {
   std::string commit;                  // that firstdiff was built from, if that is known
   std::function<Versions()> versions;  // of what runs the engine and the reference, once both are chosen
 
-  std::function<Tokens(const TokenizerFile&, const Prompt&)> encode;
+  // The tokens are an engine's, or none. A template that writes the date takes theirs.
+  std::function<Tokens(const TokenizerFile&, const Prompt&, const Tokens&)> encode;
   std::function<std::string(const TokenizerFile&, const Tokens&)> decode;
   // Why an engine's tokens differ from the prompt's at a position, and then both sides there as text.
   std::function<std::pair<std::string, std::string>(const TokenizerFile&, const Prompt&, const Tokens&, int)>

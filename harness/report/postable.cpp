@@ -72,7 +72,11 @@ class Scrubber {
   // The words about a tensor are firstdiff's own.
   void finding(Finding& found) const {
     if (!found.tensor) engine_text(found.message);
-    for (std::string* place : {&found.tapped_at, &found.last_sound_at}) *place = without_folders(*place);
+    // A tap's file may be named from anywhere, and on any system.
+    for (std::string* place : {&found.tapped_at, &found.last_sound_at}) {
+      if (const size_t last = place->find_last_of("/\\"); last != std::string::npos)
+        *place = std::string(kLeftOut) + "/" + place->substr(last + 1);
+    }
   }
 
  private:

@@ -31,6 +31,10 @@ class Call:
         self._given: dict[str, Any] = {
             k: list(v) if isinstance(v, Iterator) else v for k, v in arguments.items()
         }
+        # pathlib drops a leading "./", without which a mistyped path would be a name on the Hub.
+        for name in ("model", "tokenizer", "a", "b"):
+            if isinstance(path := arguments.get(name), os.PathLike) and not os.path.lexists(path):
+                self._given[name] = os.path.join(os.curdir, os.fsdecode(path))
         engine = arguments.get("engine")
         self.host = Host(
             engine if callable(engine) else None, self._as_python(function), self._own_reference()

@@ -140,9 +140,8 @@ class Host:
     ) -> tuple[str, str]:
         from ._token_check import explain, pieces
 
-        return explain(tokenizer, text, chat, engine, at), pieces(
-            tokenizer, tokenizer.encode(text, chat), engine, at
-        )
+        expected = tokenizer.encode(text, chat, engine)
+        return explain(tokenizer, text, chat, engine, at), pieces(tokenizer, expected, engine, at)
 
     def open_source(self, path: bytes, name: str, trusted: bool) -> Any:
         """The PyTorch source that --reference names."""

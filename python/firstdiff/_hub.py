@@ -1,7 +1,9 @@
 """Models by their names on the Hugging Face Hub: OWNER/MODEL[@REVISION][/FILE.gguf]."""
 
 import glob
+import json
 import logging
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -12,12 +14,13 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from ._errors import InputError
 
+_INDEX = "model.safetensors.index.json"
 _TOKENIZER = ["tokenizer*", "special_tokens_map.json", "chat_template.*"]
 # Many repositories also have the weights in other forms, which would double the download.
 _FILES = {
     "config": ["config.json"],
     "tokenizer": _TOKENIZER,
-    "model": ["*config.json", "model*.safetensors*", "*.py", *_TOKENIZER],
+    "model": ["*config.json", "model.safetensors", _INDEX, "*.py", *_TOKENIZER],
 }
 
 
@@ -45,33 +48,57 @@ def _why(error: Exception) -> str:
     return f"it cannot be downloaded from the Hugging Face Hub: {cause}"
 
 
-def fetch(name: str, files: str) -> Path:
-    """The model's folder in the cache, or its GGUF file. `files` is "model", "tokenizer" or "config"."""
-    owner, model, *inside = name.split("/")
+def _download(name: str, patterns: list[str], needed: list[str]) -> Path:
+    """The repository's folder in the cache. Without a network it must have each of the `needed` patterns."""
+    owner, model, *_ = name.split("/")
     model, _, revision = model.partition("@")
-    file = "/".join(inside)
-    # One part of a split file brings the others.
-    patterns = [re.sub(r"-\d{5}(-of-\d{5}\.gguf)$", r"-*\1", glob.escape(file))] if file else _FILES[files]
-    # It warns where no file matches, which the errors below say better.
+    # It warns where no file matches, which our errors say better.
     logging.getLogger("huggingface_hub._snapshot_download").setLevel(logging.ERROR)
     try:
-        folder = huggingface_hub.snapshot_download(
-            f"{owner}/{model}",
-            revision=revision or None,
-            allow_patterns=patterns,
-            ignore_patterns=None if file else ["*/*"],
-            tqdm_class=_LateBar,
+        return Path(
+            huggingface_hub.snapshot_download(
+                f"{owner}/{model}",
+                revision=revision or None,
+                allow_patterns=patterns,
+                ignore_patterns=None if any("/" in each for each in patterns) else ["*/*"],
+                tqdm_class=_LateBar,
+            )
         )
     except Exception as error:  # It passes on those of its HTTP library too.
-        # Without a network, what another program has cached may well be enough.
-        folder = getattr(error, "snapshot_path", "")
-        if not folder:
+        # What another program has cached may well be enough.
+        folder = Path(getattr(error, "snapshot_path", None) or os.devnull)
+        if not folder.is_dir():
             raise InputError(f"{name}: {_why(error)}") from error
-    path = Path(folder, file)
-    if file and not path.is_file():
-        raise InputError(
-            f"{name}: that repository has no such file, or it is not cached and there is no network"
+        if lacking := [each for each in needed if not any(folder.glob(each))]:
+            raise InputError(
+                f"{name}: {lacking[0]} is not in the cache, and the Hugging Face Hub cannot be reached"
+            ) from error
+        return folder
+
+
+def _shards_in(folder: Path) -> list[str]:
+    """Whatever is wrong with the index is told when the model is read."""
+    try:
+        return sorted(
+            {glob.escape(each) for each in json.loads((folder / _INDEX).read_bytes())["weight_map"].values()}
         )
-    if not file and files != "tokenizer" and not (path / "config.json").is_file():
-        raise InputError(f"{name}: it has no config.json; for a GGUF file in it, give {name}/FILE.gguf")
-    return path
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return []
+
+
+def fetch(name: str, files: str) -> Path:
+    """The model's folder in the cache, or its GGUF file. `files` is "model", "tokenizer" or "config"."""
+    if file := "/".join(name.split("/")[2:]):
+        # One part of a split file brings the others.
+        parts = re.sub(r"-\d{5}(-of-\d{5}\.gguf)$", r"-*\1", glob.escape(file))
+        path = _download(name, [parts], [glob.escape(file)]) / file
+        if not path.is_file():
+            raise InputError(f"{name}: that repository has no such file")
+        return path
+    first = "tokenizer.json" if files == "tokenizer" else "config.json"
+    folder = _download(name, _FILES[files], [first, *["model.safetensors*"] * (files == "model")])
+    if not (folder / first).is_file():
+        raise InputError(f"{name}: it has no {first}; for a GGUF file in it, give {name}/FILE.gguf")
+    if files == "model" and not (folder / "model.safetensors").exists() and (shards := _shards_in(folder)):
+        return _download(name, _FILES[files] + shards, shards)
+    return folder

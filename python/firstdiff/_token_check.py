@@ -18,7 +18,7 @@ def _name(tokenizer: Tokenizer, token: int) -> str:
 
 def _by_template(tokenizer: Tokenizer, text: bytes, chat: bool, engine: list[int]) -> str | None:
     with contextlib.suppress(InputError):  # It may have none.
-        other = tokenizer.encode(text, not chat)
+        other = tokenizer.encode(text, not chat, engine)
         # A trace's tokens are cut after the step that makes them as many as were expected.
         if chat and _starts_with(engine, other):
             return "the engine has the bare text, without the chat template"
@@ -28,8 +28,8 @@ def _by_template(tokenizer: Tokenizer, text: bytes, chat: bool, engine: list[int
 
 
 def explain(tokenizer: Tokenizer, text: bytes, chat: bool, engine: list[int], at: int) -> str:
-    """It gives tokens as numbers, and quotes no text, so that a report can be posted."""
-    expected = tokenizer.encode(text, chat)
+    """It quotes no text, and writes a token as "token 17", which a report for posting leaves out."""
+    expected = tokenizer.encode(text, chat, engine)
     ours, theirs = expected[at:], engine[at:]
     if not theirs:
         return f"the engine's tokens end after {at} of the prompt's {len(expected)}"
@@ -63,8 +63,13 @@ def explain(tokenizer: Tokenizer, text: bytes, chat: bool, engine: list[int], at
 
 
 def pieces(tokenizer: Tokenizer, expected: list[int], engine: list[int], at: int) -> str:
+    def piece(token: int) -> str:
+        text = tokenizer.decode([token])
+        # A token may be only some bytes of a character.
+        return f"#{token}" if not text or "\N{REPLACEMENT CHARACTER}" in text else repr(text)
+
     def side(tokens: list[int]) -> str:
-        shown = [repr(tokenizer.decode([token])) for token in tokens[at : at + _SHOWN]]
+        shown = [piece(token) for token in tokens[at : at + _SHOWN]]
         return " ".join(shown + ["..."] * (len(tokens) > at + _SHOWN)) or "nothing"
 
     return f"from there the tokenizer has {side(expected)}, and the engine {side(engine)}"

@@ -1,8 +1,11 @@
 """A model's tokenizer and its chat template, from a folder, a tokenizer.json or a GGUF file."""
 
+import contextlib
 import datetime
+import functools
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
@@ -29,13 +32,24 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _render(template: str, variables: dict[str, Any]) -> str:
+def _date_in(engine_text: str, form: str) -> str:
+    """Some templates write today's date. The engine ran on another day, so its own date stands."""
+    for match in re.finditer(
+        r"\b(?=({}))".format(re.sub(r"%(\\-)?\w", r"\\w+", re.escape(form))), engine_text
+    ):
+        with contextlib.suppress(ValueError):
+            datetime.datetime.strptime(match[1], form.replace("%-", "%"))
+            return match[1]
+    return datetime.datetime.now().strftime(form)
+
+
+def _render(template: str, variables: dict[str, Any], engine_text: str) -> str:
     """With the settings and the functions that transformers gives a template."""
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = lambda value, **how: json.dumps(value, **{"ensure_ascii": False} | how)
-    environment.globals.update(raise_exception=_refuse, strftime_now=datetime.datetime.now().strftime)
+    environment.globals.update(raise_exception=_refuse, strftime_now=functools.partial(_date_in, engine_text))
     return environment.from_string(template).render(variables)
 
 
@@ -44,15 +58,18 @@ class Tokenizer:
     name: str  # as the user gave it
     core: Any  # a tokenizers.Tokenizer
     # The chat template, if there is one, and the texts that it may name, such as bos_token.
-    read_chat: Callable[[], tuple[str | None, dict[str, str]]]
+    read_chat: Callable[[], tuple[str | None, dict[str, Any]]]
 
-    def encode(self, prompt: bytes, chat: bool) -> list[int]:
+    def encode(self, prompt: bytes, chat: bool, engine: Sequence[int] = ()) -> list[int]:
+        """`engine` has the tokens that the result is to be compared with, if any."""
         try:
             text = prompt.decode()
         except UnicodeDecodeError as error:
             raise InputError("--prompt is not UTF-8 text") from error
+        if chat:
+            text = self._as_chat(text, self.decode([token for token in engine if token >= 0]))
         # A template writes the start token itself.
-        return list(self.core.encode(self._as_chat(text) if chat else text, add_special_tokens=not chat).ids)
+        return list(self.core.encode(text, add_special_tokens=not chat).ids)
 
     def decode(self, tokens: list[int]) -> str:
         return str(self.core.decode(tokens, skip_special_tokens=False))
@@ -60,13 +77,13 @@ class Tokenizer:
     def is_special(self, token: int) -> bool:
         return token in self.core.get_added_tokens_decoder()
 
-    def _as_chat(self, text: str) -> str:
+    def _as_chat(self, text: str, engine_text: str) -> str:
         template, special = self.read_chat()
         if not template:
             raise InputError(f"{self.name}: it has no chat template for --chat")
         chat = {"messages": [{"role": "user", "content": text}], "tools": None, "documents": None}
         try:
-            return _render(template, {**special, **chat, "add_generation_prompt": True})
+            return _render(template, {**special, **chat, "add_generation_prompt": True}, engine_text)
         except Exception as error:  # A template is a program, and may fail in any way.
             raise InputError(
                 f"{self.name}: its chat template fails: {' '.join(str(error).split())}"
@@ -80,22 +97,48 @@ def _settings_in(file: Path) -> dict[str, Any]:
         raise InputError(f"{file}: not a JSON object: {error}") from error
 
 
-def _chat_in(folder: Path) -> tuple[str | None, dict[str, str]]:
+def _settings_of(folder: Path) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name in ("chat_template.json", "special_tokens_map.json", "tokenizer_config.json"):
         settings |= {key: value for key, value in _settings_in(folder / name).items() if value is not None}
+    return settings
+
+
+def _text_of(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _chat_in(folder: Path) -> tuple[str | None, dict[str, Any]]:
+    settings = _settings_of(folder)
     template = settings.get("chat_template")
-    if isinstance(template, list):
+    if isinstance(template, list) and all(isinstance(each, dict) for each in template):
         template = next((each.get("template") for each in template if each.get("name") == "default"), None)
+    if not isinstance(template, str | None):
+        raise InputError(f"{folder}: its chat_template is neither a text nor a list of named templates")
     if (file := folder / "chat_template.jinja").exists():
         try:
             template = file.read_text(encoding="utf-8-sig")
         except (OSError, ValueError) as error:
             raise InputError(f"{file}: not UTF-8 text: {error}") from error
-    texts = {
-        k: v.get("content") if isinstance(v, dict) else v for k, v in settings.items() if k.endswith("_token")
-    }
-    return template, {key: text for key, text in texts.items() if isinstance(text, str)}
+    texts = {key: _text_of(value) for key, value in settings.items() if key.endswith("_token")}
+    if isinstance(more := settings.get("additional_special_tokens"), list):
+        texts["additional_special_tokens"] = [_text_of(token) for token in more]
+    return template, {key: text for key, text in texts.items() if isinstance(text, str | list)}
+
+
+def _add_later_tokens(core: Any, folder: Path) -> None:
+    """A fine-tune may list its new tokens only in the settings. transformers adds those too."""
+    file = folder / "tokenizer_config.json"
+    try:
+        listed = _settings_in(file).get("added_tokens_decoder") or {}
+        known = {token.content for token in core.get_added_tokens_decoder().values()}
+        flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
+        for _, token in sorted(listed.items(), key=lambda each: int(each[0])):
+            if token["content"] not in known:
+                how = {flag: token[flag] for flag in flags if flag in token}
+                core.add_tokens([tokenizers.AddedToken(token["content"], **how)])
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{file}: added_tokens_decoder is not a table of tokens: {error}") from error
 
 
 def _read_json_tokenizer(file: Path) -> Any:
@@ -108,6 +151,7 @@ def _read_json_tokenizer(file: Path) -> Any:
     core.no_padding()
     if isinstance(core.model, tokenizers.models.BPE):
         core.model.dropout = None
+    _add_later_tokens(core, file.parent)
     return core
 
 

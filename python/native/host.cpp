@@ -165,9 +165,10 @@ Host adapt_host(py::handle host) {
   const auto tokenizer = [host](const TokenizerFile& file) {
     return host.attr("tokenizer")(py::bytes(file.path.string()), py::bytes(file.name));
   };
-  adapted.encode = [=](const TokenizerFile& file, const Prompt& prompt) {
-    return with_python(
-        [&] { return tokenizer(file).attr("encode")(py::bytes(*prompt.text), prompt.chat).cast<Tokens>(); });
+  adapted.encode = [=](const TokenizerFile& file, const Prompt& prompt, const Tokens& engine) {
+    return with_python([&] {
+      return tokenizer(file).attr("encode")(py::bytes(*prompt.text), prompt.chat, engine).cast<Tokens>();
+    });
   };
   adapted.decode = [=](const TokenizerFile& file, const Tokens& tokens) {
     return with_python([&] { return tokenizer(file).attr("decode")(tokens).cast<std::string>(); });

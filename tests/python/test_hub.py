@@ -6,6 +6,7 @@ import json
 import re
 import shutil
 import threading
+from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
@@ -135,8 +136,42 @@ def test_what_cannot_be_had_gets_one_line(hub, name, message):
 
 
 @pytest.mark.parametrize(
-    "path", ["./acme/llama", "/acme/llama", "acme/llama/absent", "acme/x.gguf", "acme", "support.py/x"]
+    "path",
+    [
+        "./acme/llama",
+        "/acme/llama",
+        "acme/llama/absent",
+        "acme/x.gguf",
+        "acme/model.safetensors",
+        "acme",
+        "support.py/x",
+    ],
 )
 def test_a_mistyped_path_is_not_sent_to_the_hub(hub, path):
     assert "no such folder, file or preset" in refusal(run(path))
     assert not hub.asked
+
+
+def test_a_path_object_is_never_a_name(hub):
+    with pytest.raises(firstdiff.InputError, match="no such folder, file or preset"):
+        firstdiff.run(Path("./acme/llama"), "reference")
+    assert not hub.asked
+
+
+def test_shards_come_by_the_names_in_their_index(hub):
+    folder = hub.root / "acme/llama"
+    data = (folder / "model.safetensors").rename(folder / "out-1.safetensors").read_bytes()
+    names = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).keys() - {"__metadata__"}
+    index = {"weight_map": dict.fromkeys(names, "out-1.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert run("acme/llama").returncode == 0
+    assert "consolidated.safetensors" not in downloaded(hub)
+
+
+def test_what_the_cache_lacks_is_named(hub):
+    assert "give acme/lfm2-GGUF/FILE.gguf" in refusal(
+        run("tiny:llama", "--tokenizer", "acme/lfm2-GGUF", "--prompt", "a")
+    )
+    assert run("tiny:llama:plain", "--tokenizer", "acme/llama", "--prompt", "a").returncode == 0
+    stop(hub)
+    assert "config.json is not in the cache, and the" in refusal(run("acme/llama"))

@@ -4,6 +4,7 @@ import inspect
 import json
 import platform
 
+import numpy as np
 import pytest
 from numpy_engine import Minimal
 from support import command, place
@@ -106,3 +107,16 @@ def test_one_of_anything_is_singular():
     text = str(firstdiff.run("tiny:qwen2", "reference", scenario=scenario, stages="logits"))
     assert "1 tensor is within rounding noise" in text
     assert "custom, 1 step\n" in text
+
+
+@pytest.mark.parametrize("file", ["../secret/run.py", "C:\\secret\\run.py", "me/secret/run.py"])
+def test_no_folder_of_a_tap_is_posted(file, tmp_path):
+    with DumpWriter(tmp_path / "dump", precision={"activations": "f32"}) as dump:
+        dump.eval([1])
+        exec(compile("dump.tensor('embed', np.ones(64, 'f'))", file, "exec"), {"dump": dump, "np": np})
+    report = firstdiff.check("tiny:llama:plain", tmp_path / "dump", out=tmp_path / "out")
+    assert report.first.tapped_at == f"{file}:1"
+    for name in ("report.md", "report.html", "junit.xml"):
+        posted = (tmp_path / "out" / name).read_text()
+        assert ".../run.py:1" in posted
+        assert "secret" not in posted

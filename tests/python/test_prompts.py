@@ -72,6 +72,7 @@ def test_a_template_in_its_own_file_comes_first_however_it_was_saved(model, tmp_
         (None, "no chat template"),
         ("{{ raise_exception('no system role') }}", "fails: no system role"),
         ("{% if %}", "fails"),
+        (["x"], "neither a text nor a list of named templates"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
     ],
 )
@@ -172,3 +173,52 @@ def test_an_engine_that_died_within_its_prompt_is_not_blamed_for_its_tokens(mode
 def test_an_option_that_would_do_nothing_is_refused(model, tmp_path, options, message):
     with pytest.raises(firstdiff.InputError, match=message):
         check(model, tmp_path, [BARE], **options)
+
+
+@pytest.mark.parametrize("tokens", [BARE, BARE[1:]])
+def test_a_warm_up_is_not_taken_for_the_prompt(model, tmp_path, tokens):
+    scenario = firstdiff.Scenario()
+    scenario.eval([START, START])
+    scenario.reset()
+    scenario.eval(tokens)
+    firstdiff.record(model, "reference", scenario=scenario, out=tmp_path / "trace.h5")
+    report = firstdiff.check(model, tmp_path / "trace.h5", prompt=TEXT)
+    if tokens == BARE:
+        report.assert_passed()
+    else:
+        assert (report.first.step, report.first.message) == (
+            2,
+            "the engine lacks special token 0 at the start",
+        )
+
+
+@pytest.mark.parametrize(
+    ("form", "date", "passes"),
+    [
+        ("%d %b %Y", "26 Jul 2024", True),
+        ("%B %-d, %Y", "May 3, 2025", True),
+        ("%Y-%m-%d", "2025-08-05", True),
+        ("%Y-%m-%d", "05.08.2025", False),
+    ],
+)
+def test_the_engine_may_have_run_on_another_day(tmp_path, form, date, passes):
+    model = firstdiff.make_model("tiny:llama:plain", tmp_path / "model")
+    template = f"It is a day like {{{{ strftime_now('{form}') }}}} here. {{{{ messages[0].content }}}}"
+    (model / "chat_template.jinja").write_text(template)
+    tokens = list(f"It is a day like {date} here. Hi".encode())
+    assert bool(check(model, tmp_path, [tokens], prompt="Hi", chat=True)) == passes
+
+
+def test_tokens_that_only_the_settings_list(model, tmp_path):
+    settings = {
+        "added_tokens_decoder": {str(len(PIECES)): {"content": "<cab>", "special": True}},
+        "additional_special_tokens": ["<cab>"],
+        "chat_template": "{{ additional_special_tokens[0] }}{{ messages[0].content }}",
+    }
+    (model / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert tokens_of(model, tmp_path, prompt=TEXT, chat=True) == [len(PIECES), *BARE[1:]]
+
+
+def test_a_part_of_a_character_is_shown_by_its_number():
+    report = firstdiff.run("tiny:llama:plain", "reference", prompt="é", tokens=[101], decode=0)
+    assert "the tokenizer has #195 #169, and the engine 'e'" in str(report)

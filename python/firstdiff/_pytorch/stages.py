@@ -313,7 +313,7 @@ def _tensors_of(stages: Stages, paths: Mapping[str, str]) -> list[dict[str, Any]
             and len(tensor["inputs"]) == 2
             and terms[0] in tensors
         ):
-            tensors[terms[0]] |= {"role": "term", "label": _stage(terms[0])}
+            tensors[terms[0]] |= {"role": "term", "label": f"term {_stage(terms[0])}"}
     return list(tensors.values())
 
 
