@@ -158,7 +158,7 @@ struct Report {
   std::string reference;                      // as --reference takes it; empty for `diff`
   std::string merge_state;                    // JSON: all that `merge` reads; only in the report of a part
   std::map<TensorId, std::string> formulas;   // if the reference has them: "mixer_residual + mlp_out"
-  std::vector<TensorId> aliases;  // sorted: modules' paths that are only other names for stages
+  std::vector<TensorId> aliases;              // sorted: modules' paths that are only other names for stages
   std::string revision;                       // of a model from the Hugging Face Hub
   Versions versions;  // firstdiff's, then those of what ran the engine and the reference
   std::optional<TokenCheck> token_check;
