@@ -144,6 +144,15 @@ bool Schema::has_stage(Stage stage) const {
   return std::ranges::any_of(stages_, [stage](const StageInfo& each) { return each.id.stage == stage; });
 }
 
+bool Schema::leads_to(TensorId earlier, TensorId later) const {
+  std::vector<TensorId> reached{earlier};
+  for (int i = order(earlier) + 1; i <= order(later); ++i) {
+    const StageInfo& each = stages_[i];
+    if (std::ranges::find_first_of(each.inputs, reached) != each.inputs.end()) reached.push_back(each.id);
+  }
+  return reached.back() == later;
+}
+
 std::optional<Schema::Sum> Schema::sum_at(TensorId id) const {
   Sum sum;
   for (const TensorId input : at(id).inputs) {

@@ -64,6 +64,7 @@ class Schema {
   const StageInfo& at(TensorId id) const;
   bool has_stage(Stage stage) const;  // in any block
   int order(TensorId id) const { return static_cast<int>(&at(id) - stages_.data()); }
+  bool leads_to(TensorId earlier, TensorId later) const;  // whether a chain of `inputs` joins them
 
   // The two parts of a tensor that adds a term to the residual stream; nothing for any other.
   struct Sum {

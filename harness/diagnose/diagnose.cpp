@@ -279,9 +279,7 @@ Diagnosis diagnose_as_it_is(const Case& c, const Comparison& first, Effort effor
   return diagnosis;
 }
 
-}  // namespace
-
-Diagnosis diagnose(const Case& c, const Comparison& first, Effort effort) {
+Diagnosis diagnose_narrowly_first(const Case& c, const Comparison& first, Effort effort) {
   constexpr int kLongestRetried = 2048;  // positions
   const std::optional<Case> few_rows = narrowed(c, first);
   Diagnosis diagnosis = diagnose_as_it_is(few_rows ? *few_rows : c, first, effort);
@@ -293,6 +291,18 @@ Diagnosis diagnose(const Case& c, const Comparison& first, Effort effort) {
   if (diagnosis.cause != Cause::unexplained || !has_more || effort != Effort::full) return diagnosis;
   Diagnosis of_whole = diagnose_as_it_is(c.whole_step ? Case(*c.evidence, *c.whole_step) : c, first, effort);
   return of_whole.cause == Cause::unexplained ? diagnosis : of_whole;
+}
+
+}  // namespace
+
+// The verdict stands without a cause, so a rival that does not fit an unusual model must not cost it.
+Diagnosis diagnose(const Case& c, const Comparison& first, Effort effort) {
+  try {
+    return diagnose_narrowly_first(c, first, effort);
+  } catch (const std::logic_error& error) {
+    return {Cause::undiagnosed,
+            fmt::format("the search for a cause failed, by a fault of firstdiff's: {}", error.what())};
+  }
 }
 
 }  // namespace firstdiff

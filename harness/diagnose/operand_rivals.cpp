@@ -15,15 +15,6 @@ using reference::Result;
 using reference::StateWritten;
 using reference::Terms;
 
-bool leads_to(const Schema& schema, const StageInfo& earlier, const StageInfo& later) {
-  std::vector<TensorId> reached{earlier.id};
-  for (int i = schema.order(earlier.id) + 1; i <= schema.order(later.id); ++i) {
-    const StageInfo& each = schema.all()[i];
-    if (std::ranges::find_first_of(each.inputs, reached) != each.inputs.end()) reached.push_back(each.id);
-  }
-  return reached.back() == later.id;
-}
-
 // Calls use(stage) for the activations of this width that the block has made before the site.
 template <class Use>
 void for_each_earlier(const Rivals& rivals, Site site, Index width, Use use) {
@@ -45,7 +36,7 @@ void propose_other(Rivals& rivals, Site site, Index width, const std::string& ho
     const Site from = other.id.stage;
     // A value on the way to the right one is that of another moment. Any other was taken from the wrong
     // place.
-    Cause cause = leads_to(rivals.of.evidence->schema, other, own) ? Cause::update_order : Cause::layout;
+    Cause cause = rivals.of.evidence->schema.leads_to(other.id, own.id) ? Cause::update_order : Cause::layout;
     if (std::is_same_v<T, Result> && how.empty() && site.part.empty() &&
         std::ranges::count(own.inputs, other.id) > 0)
       cause = Cause::term_dropped;

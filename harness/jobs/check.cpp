@@ -24,16 +24,6 @@ Finding finding_of(const Failure& failure) {
   return {.step = failure.step, .seq = failure.seq, .cause = failure.cause, .message = failure.message};
 }
 
-// The verdict stands without a cause, so a rival that does not fit an unusual model must not cost it.
-Diagnosis diagnose_or_say_why_not(const Case& c, const Comparison& first, Effort effort) {
-  try {
-    return diagnose(c, first, effort);
-  } catch (const std::logic_error& error) {
-    return {Cause::undiagnosed,
-            fmt::format("the search for a cause failed, by a fault of firstdiff's: {}", error.what())};
-  }
-}
-
 // Where every layer diverges, the engine may have other weights. Only some of the layers cannot show that, so
 // such a part just notes what would follow.
 void weigh_other_weights(const Case& c, const Comparison& first, ScenarioResult& result,
@@ -60,7 +50,7 @@ Finding finding_of(const Evidence& evidence, const Judgement& judgement, const C
   finding.score = first.score;
   if (const auto scene = judgement.scenes.find(first.id); scene != judgement.scenes.end()) {
     const Case c(evidence, scene->second);
-    Diagnosis diagnosis = diagnose_or_say_why_not(c, first, effort);
+    Diagnosis diagnosis = diagnose(c, first, effort);
     if (&first == judgement.first()) weigh_other_weights(c, first, result, diagnosis);
     finding.cause = diagnosis.cause;
     finding.message = std::move(diagnosis.message);

@@ -27,8 +27,9 @@ std::optional<int> foreign_layer(const Evidence& evidence, const Waiver& waiver,
 }
 
 // A run's last step may have too few rows to show that a factor is constant, though the earlier ones have
-// shown it.
-Cause cause_to_waive(const Diagnosis& diagnosis) {
+// shown it. A search that failed gives nothing to waive.
+std::optional<Cause> cause_to_waive(const Diagnosis& diagnosis) {
+  if (diagnosis.cause == Cause::undiagnosed) return std::nullopt;
   return diagnosis.candidates == std::vector{Cause::scale} ? Cause::scale : diagnosis.cause;
 }
 
@@ -64,7 +65,7 @@ Waiving::Waiving(const Evidence& evidence, const std::vector<Waiver>& waivers)
 bool Waiving::excuses(const Comparison& comparison, const std::function<Case()>& make_case) {
   // The further rivals have fitted numbers, so their cause does not settle the error's size. It takes a
   // waiver with a bound to cover one, and until then it counts as unexplained.
-  std::map<Effort, Cause> causes;
+  std::map<Effort, std::optional<Cause>> causes;
   const auto cause_with = [&](Effort effort) {
     if (!causes.contains(effort)) causes[effort] = cause_to_waive(diagnose(make_case(), comparison, effort));
     return causes.at(effort);

@@ -22,14 +22,6 @@ Matrix to_state(const Evidence& evidence, int node, const StageInfo& stage, cons
   return state;
 }
 
-bool is_made_from(const Schema& schema, const StageInfo& later, const StageInfo& earlier) {
-  return std::ranges::any_of(later.inputs, [&](TensorId input) {
-    return input == earlier.id ||
-           (input.layer == earlier.id.layer && schema.order(input) > schema.order(earlier.id) &&
-            is_made_from(schema, schema.at(input), earlier));
-  });
-}
-
 // Latent attention has two sets of caches, one made from the other, and an engine keeps only one of them. If
 // the trace shows which, the other is not quantised.
 void quantise_kept_caches_only(Case& c) {
@@ -40,7 +32,7 @@ void quantise_kept_caches_only(Case& c) {
     if (!quantiser || evidence.has(node, unseen.id)) continue;
     for (const StageInfo& seen : evidence.schema.layer(c.window.index)) {
       if (seen.kind == StageKind::cache && evidence.has(node, seen.id) &&
-          (is_made_from(evidence.schema, seen, unseen) || is_made_from(evidence.schema, unseen, seen)))
+          (evidence.schema.leads_to(unseen.id, seen.id) || evidence.schema.leads_to(seen.id, unseen.id)))
         quantiser.reset();
     }
   }

@@ -66,7 +66,7 @@ TEST_F(Writer, GivesEachTensorThePlaceThatItHadInThatStep) {
   EXPECT_THAT(taps.at(embed, 0), testing::EndsWith("writer_test.cpp:" + std::to_string(line)));
   EXPECT_EQ(taps.at(embed, 2), "decode.c:7");
   EXPECT_EQ(taps.at(embed, 3), "");
-  EXPECT_THAT(taps.at(embed, 4), testing::EndsWith("d/a?b?c??.c:7"));
+  EXPECT_THAT(taps.at(embed, 4), testing::EndsWith("d/a?b/c??.c:7"));
   EXPECT_EQ(taps.at({kNoLayer, Stage::logits}, 4), "");
   EXPECT_EQ(taps.changes().size(), 4U);
 }
