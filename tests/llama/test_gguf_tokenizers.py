@@ -94,12 +94,11 @@ def pieces():
 def test_each_way_to_split_a_text(split, byte_pairs, tmp_path):
     tokens, merges = byte_pairs
     parts = [*PARTS, *SPECIAL[1:]]
-    # llama.cpp departs from the models' patterns in two ways: it knows the case only of ASCII letters, and
-    # it groups digits from the right even where a letter follows them.
-    if "Lu" in SPLITS[split][-1]:
-        parts = [part for part in parts if part not in ("é", "été", "naïve", "Привет")]
+    # The texts avoid what docs/prompts.md lists as llama.cpp's departures from the models' patterns.
     if split in ("tiny_aya", "cohere2moe"):
-        parts = [part + " " * part[-1].isdigit() for part in parts]
+        parts = [f".{part} " if part[-1].isdigit() else part.lower() for part in parts]
+    elif "Lu" in SPLITS[split][-1]:
+        parts = [part for part in parts if part not in ("é", "été", "naïve", "Привет")]
     ours = require_agreement(
         write(tmp_path / "m.gguf", "gpt2", tokens, token_merges=merges, tokenizer_pre=split), parts
     )
