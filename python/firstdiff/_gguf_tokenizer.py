@@ -1,4 +1,4 @@
-"""The tokenizer that a GGUF file describes, built from the parts of the library `tokenizers`.
+"""The tokenizer that a GGUF file describes, put in the form of a tokenizer.json.
 
 The file has the vocabulary, but only a name for how text is first split into words. The patterns behind the
 names are the models' own. tests/llama/test_gguf_tokenizers.py compares each with llama.cpp.
@@ -10,10 +10,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-
 from . import _native
 from ._errors import InputError
+from ._tokenizer_spec import Compiled, Spec, added_token
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # among the types of tokens
 _SPACE = "▁"
@@ -61,41 +60,49 @@ _ADD_A_START = f"{_LLAMA3} {_TEKKEN}".split()  # unless the file says otherwise
 _TAKE_WHOLE_WORDS = [*_ADD_A_START, "glm4", "glm5"]  # A word of the vocabulary is not built up by merges.
 
 
+_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+
+
 def _merges(keys: dict[str, Any]) -> list[tuple[str, str]]:
     return [(merge[: merge.index(" ", 1)], merge[merge.index(" ", 1) + 1 :]) for merge in keys["merges"]]
 
 
-def _as_bytes(core: Any, patterns: list[str]) -> Any:
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
-    core.pre_tokenizer = pre_tokenizers.Sequence(
-        [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
-    )
-    core.decoder = decoders.ByteLevel()
-    return core
-
-
-def _byte_pairs(keys: dict[str, Any], ids: dict[str, int]) -> Any:
+def _byte_pairs(keys: dict[str, Any], ids: dict[str, int]) -> Spec:
     split = keys.get("pre", "default")
     if split not in SPLITS:
         raise NotImplementedError(f"splits text as {split!r}")
-    core = Tokenizer(models.BPE(ids, _merges(keys), ignore_merges=split in _TAKE_WHOLE_WORDS))
-    if keys.get("normalizer.nfc"):
-        core.normalizer = normalizers.NFC()
-    return _as_bytes(core, SPLITS[split])
+    model = {
+        "type": "BPE",
+        "vocab": ids,
+        "merges": _merges(keys),
+        "ignore_merges": split in _TAKE_WHOLE_WORDS,
+    }
+    splits = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in SPLITS[split]
+    ]
+    return {
+        "model": model,
+        "normalizer": {"type": "NFC"} if keys.get("normalizer.nfc") else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, _BYTES]},
+        "decoder": _BYTES,
+    }
 
 
-def _with_marked_spaces(ids: dict[str, int], merges: list[tuple[str, str]], prefix: bool) -> Any:
-    core = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
-    core.normalizer = normalizers.Sequence(
-        [normalizers.Prepend(_SPACE)] * prefix + [normalizers.Replace(" ", _SPACE)]
-    )
-    core.decoder = decoders.Sequence(
-        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    )
-    return core
+def _with_marked_spaces(ids: dict[str, int], merges: list[tuple[str, str]], prefix: bool) -> Spec:
+    def replace(old: str, new: str) -> Spec:
+        return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+    marking = [{"type": "Prepend", "prepend": _SPACE}] * prefix + [replace(" ", _SPACE)]
+    unmarking = [replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    return {
+        "model": {"type": "BPE", "vocab": ids, "merges": merges, "byte_fallback": True},
+        "normalizer": {"type": "Sequence", "normalizers": marking},
+        "decoder": {"type": "Sequence", "decoders": unmarking},
+    }
 
 
-def _sentencepiece(keys: dict[str, Any], ids: dict[str, int]) -> Any:
+def _sentencepiece(keys: dict[str, Any], ids: dict[str, int]) -> Spec:
     """It joins the neighbours that make the best-scored piece, so each way to cut a piece is a merge."""
     scores = keys.get("scores") or [0] * len(keys["tokens"])
     merges = [
@@ -107,56 +114,66 @@ def _sentencepiece(keys: dict[str, Any], ids: dict[str, int]) -> Any:
     return _with_marked_spaces(ids, merges, keys.get("add_space_prefix", True))
 
 
-def _longest_match(keys: dict[str, Any]) -> Any:
+def _longest_match(keys: dict[str, Any]) -> Spec:
     """RWKV's, whose tokens are bytes with Python's escapes. WordPiece also takes the longest that fits."""
     visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     hidden = [byte for byte in range(256) if byte not in visible]
     letters = {byte: 256 + place for place, byte in enumerate(hidden)}  # as ByteLevel writes them
     texts = (codecs.decode(token, "unicode_escape").translate(letters) for token in keys["tokens"])
     ids = {text: number for number, text in enumerate(texts)}
-    return _as_bytes(
-        Tokenizer(models.WordPiece(ids, continuing_subword_prefix="", max_input_chars_per_word=1 << 30)), []
-    )
+    whole_text = {"unk_token": "[UNK]", "continuing_subword_prefix": "", "max_input_chars_per_word": 1 << 30}
+    model = {"type": "WordPiece", "vocab": ids, **whole_text}
+    return {"model": model, "normalizer": {"type": "ByteLevel"}, "decoder": _BYTES}
 
 
-def _build(keys: dict[str, Any], name: str) -> tuple[Any, dict[str, str]]:
+def _between(start: list[int], end: list[int], tokens: list[str]) -> Spec:
+    def special(numbers: list[int]) -> list[Spec]:
+        return [{"SpecialToken": {"id": tokens[number], "type_id": 0}} for number in numbers]
+
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    return {
+        "type": "TemplateProcessing",
+        "single": [*special(start), first, *special(end)],
+        "pair": [first, second],
+        "special_tokens": {
+            tokens[n]: {"id": tokens[n], "ids": [n], "tokens": [tokens[n]]} for n in start + end
+        },
+    }
+
+
+def _build(keys: dict[str, Any], name: str) -> tuple[Compiled, dict[str, str]]:
     kind, tokens = keys["model"], keys["tokens"]
     ids = {token: number for number, token in enumerate(tokens)}
     if kind == "gpt2":
-        core = _byte_pairs(keys, ids)
+        spec = _byte_pairs(keys, ids)
     elif kind == "llama":
-        core = _sentencepiece(keys, ids)
+        spec = _sentencepiece(keys, ids)
         keys = {"bos_token_id": 1, "eos_token_id": 2} | keys
     elif kind == "gemma4":
-        core = _with_marked_spaces(ids, _merges(keys), prefix=False)
+        spec = _with_marked_spaces(ids, _merges(keys), prefix=False)
     elif kind == "rwkv":
-        core = _longest_match(keys)
+        spec = _longest_match(keys)
     else:
         raise NotImplementedError(f"is of the kind {kind!r}")
 
     # Phi-3's special tokens swallow the spaces after them, which only its name shows.
     swallows = any(mark in name.lower() for mark in ("phi-3", "phi3"))
-    core.add_tokens(
-        [
-            AddedToken(
-                token, normalized=False, rstrip=swallows and token not in ("<unk>", "<s>", "<|endoftext|>")
-            )
-            for token, kind_of_token in zip(tokens, keys.get("token_type", []), strict=False)
-            if kind_of_token in (_UNKNOWN, _CONTROL, _USER_DEFINED) and core.token_to_id(token) is not None
-        ]
-    )
+    vocab = spec["model"]["vocab"]
+    spec["added_tokens"] = [
+        added_token(vocab[token], token, rstrip=swallows and token not in ("<unk>", "<s>", "<|endoftext|>"))
+        for token, kind_of_token in zip(tokens, keys.get("token_type", []), strict=False)
+        if kind_of_token in (_UNKNOWN, _CONTROL, _USER_DEFINED) and token in vocab
+    ]
     by_default = kind == "llama" or (kind == "gpt2" and keys.get("pre") in _ADD_A_START)
-    start = ["bos"] * (kind == "gemma4" or keys.get("add_bos_token", by_default))
-    end = ["eos"] * keys.get("add_eos_token", False)
-    core.post_processor = processors.TemplateProcessing(
-        single=[*start, "$A", *end], special_tokens=[(each, keys[f"{each}_token_id"]) for each in start + end]
-    )
+    start = [keys["bos_token_id"]] if kind == "gemma4" or keys.get("add_bos_token", by_default) else []
+    end = [keys["eos_token_id"]] if keys.get("add_eos_token") else []
+    spec["post_processor"] = _between(start, end, tokens)
     named = [each for each in ("bos", "eos") if f"{each}_token_id" in keys]
-    return core, {f"{each}_token": tokens[keys[f"{each}_token_id"]] for each in named}
+    return Compiled(spec), {f"{each}_token": tokens[keys[f"{each}_token_id"]] for each in named}
 
 
-def read_gguf_tokenizer(path: Path, name: str) -> tuple[Any, str | None, dict[str, str]]:
-    """A tokenizers.Tokenizer, the chat template, and the texts that it may name, such as bos_token."""
+def read_gguf_tokenizer(path: Path, name: str) -> tuple[Compiled, str | None, dict[str, str]]:
+    """The compiled tokenizer, the chat template, and the texts that it may name, such as bos_token."""
     every = json.loads(_native.gguf_keys(os.fsencode(path)))
     keys = {k.removeprefix("tokenizer.ggml."): v for k, v in every.items() if k.startswith("tokenizer.ggml.")}
     advice = "give the model that it was converted from, or its tokenizer.json, as --tokenizer"

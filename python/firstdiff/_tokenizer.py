@@ -12,10 +12,10 @@ from typing import Any, ClassVar, NoReturn
 
 import jinja2.ext
 import jinja2.sandbox
-import tokenizers
 
 from ._errors import InputError
 from ._gguf_tokenizer import read_gguf_tokenizer
+from ._tokenizer_spec import Compiled, Spec, added_token
 
 
 class _Generation(jinja2.ext.Extension):
@@ -56,7 +56,7 @@ def _render(template: str, variables: dict[str, Any], engine_text: str) -> str:
 @dataclass(frozen=True)
 class Tokenizer:
     name: str  # as the user gave it
-    core: Any  # a tokenizers.Tokenizer
+    core: Compiled
     # The chat template, if there is one, and the texts that it may name, such as bos_token.
     read_chat: Callable[[], tuple[str | None, dict[str, Any]]]
 
@@ -69,13 +69,13 @@ class Tokenizer:
         if chat:
             text = self._as_chat(text, self.decode([token for token in engine if token >= 0]))
         # A template writes the start token itself.
-        return list(self.core.encode(text, add_special_tokens=not chat).ids)
+        return self.core.encode(text, add_special_tokens=not chat)
 
     def decode(self, tokens: list[int]) -> str:
-        return str(self.core.decode(tokens, skip_special_tokens=False))
+        return self.core.decode(tokens)
 
     def is_special(self, token: int) -> bool:
-        return token in self.core.get_added_tokens_decoder()
+        return token in self.core.added
 
     def _as_chat(self, text: str, engine_text: str) -> str:
         template, special = self.read_chat()
@@ -126,33 +126,33 @@ def _chat_in(folder: Path) -> tuple[str | None, dict[str, Any]]:
     return template, {key: text for key, text in texts.items() if isinstance(text, str | list)}
 
 
-def _add_later_tokens(core: Any, folder: Path) -> None:
+def _later_tokens(folder: Path) -> list[Spec]:
     """A fine-tune may list its new tokens only in the settings. transformers adds those too."""
     file = folder / "tokenizer_config.json"
     try:
         listed = _settings_in(file).get("added_tokens_decoder") or {}
-        known = {token.content for token in core.get_added_tokens_decoder().values()}
-        flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
-        for _, token in sorted(listed.items(), key=lambda each: int(each[0])):
-            if token["content"] not in known:
-                how = {flag: token[flag] for flag in flags if flag in token}
-                core.add_tokens([tokenizers.AddedToken(token["content"], **how)])
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        return [
+            added_token(int(number), **{"normalized": not token.get("special"), **token})
+            for number, token in sorted(listed.items(), key=lambda each: int(each[0]))
+        ]
+    except (AttributeError, TypeError, ValueError) as error:
         raise InputError(f"{file}: added_tokens_decoder is not a table of tokens: {error}") from error
 
 
-def _read_json_tokenizer(file: Path) -> Any:
+def _read_json_tokenizer(file: Path) -> Compiled:
+    later = _later_tokens(file.parent)
     try:
-        core = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+        spec = json.loads(file.read_bytes())
+        # Training leaves these in the file. They would cut a prompt, pad it, and split its words at random.
+        spec |= {"truncation": None, "padding": None}
+        spec["model"].pop("dropout", None)
+        added = spec.setdefault("added_tokens", [])
+        known = {token["content"] for token in added}
+        added += [token for token in later if token["content"] not in known]
+        return Compiled(spec)
     except Exception as error:  # the library raises nothing narrower
-        raise InputError(f"{file}: not a tokenizer.json: {error}") from error
-    # Training leaves these in the file. They would cut a prompt, pad it, and split its words at random.
-    core.no_truncation()
-    core.no_padding()
-    if isinstance(core.model, tokenizers.models.BPE):
-        core.model.dropout = None
-    _add_later_tokens(core, file.parent)
-    return core
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"{file}: not a tokenizer.json: {cause}") from error
 
 
 def open_tokenizer(path: Path, name: str) -> Tokenizer:

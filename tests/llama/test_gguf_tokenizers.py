@@ -1,14 +1,12 @@
 """The tokenizers that are built from GGUF files, beside llama.cpp's. .ci/llama-cpp-python runs these."""
 
 import io
-import json
 import random
 
 import gguf
 import pytest
 import sentencepiece
 from llama_cpp import Llama
-from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import firstdiff
 from firstdiff._gguf_tokenizer import SPLITS
@@ -52,41 +50,52 @@ def require_agreement(path, parts=(*PARTS, *SPECIAL[1:])):
     return ours
 
 
+def train(sentences, **options):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=sentences,
+        model_writer=model,
+        model_type="bpe",
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+        **options,
+    )
+    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+
+
 @pytest.fixture(scope="module")
 def byte_pairs():
     """Its merges cross every kind of boundary, so that any other split of a text gives other tokens."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=2500, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False
+    letters = gguf.vocab.bytes_to_unicode()
+    trained = train(
+        (text.encode().decode("latin-1").translate(letters) for text in texts(0, 4000)),
+        vocab_size=2300,
+        character_coverage=1,
+        add_dummy_prefix=False,
+        split_by_number=False,
+        split_by_unicode_script=False,
     )
-    tokenizer.train_from_iterator(texts(0, 4000), trainer)
-    model = json.loads(tokenizer.to_str())["model"]
+    tokens, merges = dict.fromkeys([*SPECIAL, *letters.values()]), []
+    for piece in map(trained.id_to_piece, range(3, len(trained))):
+        cuts = [n for n in range(1, len(piece)) if piece[:n] in tokens and piece[n:] in tokens]
+        if cuts and piece != "camel":
+            tokens[piece] = None
+            merges.append(f"{piece[: cuts[0]]} {piece[cuts[0] :]}")
     # The last word has no merge, so only a tokenizer that takes whole words reaches it.
-    tokens = sorted(model["vocab"], key=model["vocab"].get) + [
-        word for word in ["camel"] if word not in model["vocab"]
-    ]
-    return tokens, [" ".join(merge) for merge in model["merges"]]
+    return [*tokens, "camel"], merges
 
 
 @pytest.fixture(scope="module")
 def pieces():
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(texts(0, 3000)),
-        model_writer=model,
-        model_type="bpe",
+    trained = train(
+        iter(texts(0, 3000)),
         vocab_size=600,
         byte_fallback=True,
         control_symbols=SPECIAL[3:],
         character_coverage=0.98,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
         allow_whitespace_only_pieces=True,
-        minloglevel=2,
     )
-    trained = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
     return [trained.id_to_piece(n) for n in range(600)], [trained.get_score(n) for n in range(600)]
 
 

@@ -5,9 +5,9 @@ import os
 
 import pytest
 from support import command
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import firstdiff
+from firstdiff._tokenizer import open_tokenizer
 from firstdiff.dump import DumpWriter
 
 START, USER, END = 0, 1, 2
@@ -29,12 +29,23 @@ TEXT = "ab ab ca"
 def model(tmp_path):
     folder = firstdiff.make_model("tiny:llama:plain", tmp_path / "model")
     merges = [("a", "b"), ("Ġ", "ab"), ("Ġ", "c")]
-    tokenizer = Tokenizer(models.BPE({piece: number for number, piece in enumerate(PIECES)}, merges))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(PIECES[:3])
-    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", START)])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    text = {"Sequence": {"id": "A", "type_id": 0}}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [{"id": n, "content": PIECES[n], **flags} for n in (START, USER, END)],
+        "pre_tokenizer": as_bytes,
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [{"SpecialToken": {"id": "<s>", "type_id": 0}}, text],
+            "pair": [text, {"Sequence": {"id": "B", "type_id": 1}}],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [START], "tokens": ["<s>"]}},
+        },
+        "decoder": as_bytes,
+        "model": {"type": "BPE", "vocab": {piece: n for n, piece in enumerate(PIECES)}, "merges": merges},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     settings = {"bos_token": {"content": "<s>"}, "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
@@ -222,3 +233,11 @@ def test_tokens_that_only_the_settings_list(model, tmp_path):
 def test_a_part_of_a_character_is_shown_by_its_number():
     report = firstdiff.run("tiny:llama:plain", "reference", prompt="é", tokens=[101], decode=0)
     assert "the tokenizer has #195 #169, and the engine 'e'" in str(report)
+
+
+def test_a_presets_token_is_its_byte(tmp_path):
+    folder = firstdiff.make_model("tiny:llama:plain", tmp_path / "model")
+    tokenizer, text = open_tokenizer(folder, "model"), "Hi there,\n\té 🚀"
+    tokens = tokenizer.encode(f"{text}<unk>".encode(), chat=False)
+    assert tokens == [*text.encode(), 250]
+    assert tokenizer.decode(tokens) == f"{text}<unk>"
