@@ -17,6 +17,8 @@ inline Schema table_of(int layers, int hidden, int vocab) {
   Attention attention{.map = {hidden / 128, hidden / 512}, .head_size = 128, .gated = true};
   attention.q_norm = attention.k_norm = Norm();
   attention.rope.frequencies = {1};
+  attention.q.weight.shape = {2 * hidden, hidden};
+  attention.k.weight.shape = attention.v.weight.shape = {hidden / 4, hidden};
   attention.out.weight.shape = {hidden, hidden};  // It gives the size of a value head.
   Model model{.hidden = hidden, .vocab = vocab};
   model.layers.resize(layers, {{{Sublayer::mixer, Norm(), {{attention}}}, {Sublayer::mlp, Norm(), {{mlp}}}}});
