@@ -14,6 +14,7 @@ inline Schema table_of(int layers, int hidden, int vocab) {
   Mlp mlp;
   mlp.up.weight.shape = {3 * hidden, hidden};
   mlp.gate = mlp.up;
+  mlp.down.weight.shape = {hidden, 3 * hidden};
   Attention attention{.map = {hidden / 128, hidden / 512}, .head_size = 128, .gated = true};
   attention.q_norm = attention.k_norm = Norm();
   attention.rope.frequencies = {1};
