@@ -80,6 +80,31 @@ void propose_other_tensors(Rivals& rivals, const Call& op) {
   }
 }
 
+// A product or attention sums into its result, and a scratch buffer still holds an earlier tensor. The
+// residual stream is no such tensor: a sum into that is a term that is added twice.
+void propose_uncleared(Rivals& rivals, const Call& op) {
+  const StageInfo& own = rivals.stage(op.site);
+  const auto is_cache = [&](TensorId id) {
+    return rivals.of.evidence->schema.at(id).kind == StageKind::cache;
+  };
+  if (!op.linear && std::ranges::none_of(own.inputs, is_cache)) return;
+  for_each_earlier(rivals, op.site, op.value.cols(), [&](const StageInfo& other) {
+    if (other.role == Role::residual || other.source) return;
+    const Site from = other.id.stage;
+    rivals
+        .add<Result>(Cause::state_leaked, op.site,
+                     fmt::format("{} has {} added to it; is its buffer cleared before the sum?",
+                                 describe(op.site), describe(from)),
+                     [from](Result& r, const LaneView& lane) {
+                       const auto old = lane.notes.find(from);
+                       if (old != lane.notes.end() && old->second.rows() == r.value.rows() &&
+                           old->second.cols() == r.value.cols())
+                         r.value += old->second;
+                     })
+        .watches = {from};
+  });
+}
+
 // A cache or a window copies the step's rows of another tensor.
 void propose_other_sources(Rivals& rivals, Site site) {
   if (!rivals.stage(site).source) return;
@@ -324,6 +349,7 @@ void propose_operands(Rivals& rivals, const Call& op) {
   propose_other_tensors(rivals, op);
   propose_other_last_row(rivals, op);
   if (!op.is_stage()) return;
+  propose_uncleared(rivals, op);
   propose_other_rows(rivals, op);
   propose_stale_rows(rivals, op);
 }

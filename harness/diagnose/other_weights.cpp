@@ -146,9 +146,9 @@ void suspect_other_weights(const Case& c, const Comparison& first, Diagnosis& di
   } else if (own && !is_embedding) {
     diagnosis.candidates = {Cause::wrong_weight};
     diagnosis.message += fmt::format(
-        "; it is off by {}, and every layer diverges, so the engine either has other weights than {} or "
-        "misreads them all",
-        share, c.evidence->model.path.filename().string());
+        "; it is off by {}, and every layer diverges, so the engine either has other weights for it than "
+        "--model or misreads them, as with a wrong stride",
+        share);
   }
 }
 

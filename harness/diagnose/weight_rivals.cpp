@@ -1,4 +1,5 @@
-// Rivals in which an operation has another weight of the same model: a sibling's, or another layer's.
+// Rivals in which an operation has another weight of the same model: a sibling's, another layer's, or its own
+// with the rows cut elsewhere.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -101,6 +102,37 @@ void propose_matrix(Rivals& rivals, const Call& op, const Linear& other, const s
                       [other](Product& p) { give(p.linear, other, true); });
 }
 
+// A matrix as it is read by a kernel that takes its rows to be shorter. Their remaining columns are zero.
+class ShorterRows : public Codec {
+ public:
+  ShorterRows(TensorView source, int64_t length) : source_(std::move(source)), length_(length) {}
+
+  void decode(int64_t line, int64_t first, std::span<double> out) const override {
+    const int64_t width = source_.shape[1], start = line * length_;
+    std::vector<double> rows(2 * width);
+    for (int64_t n = 0; n < 2 && start / width + n < source_.rows(); ++n)
+      source_.decode(start / width + n, 0, std::span(rows).subspan(n * width, width));
+    for (int64_t i = 0; i < std::ssize(out); ++i)
+      out[i] = first + i < length_ ? rows[start % width + first + i] : 0;
+  }
+
+ private:
+  TensorView source_;
+  int64_t length_;
+};
+
+// A kernel is given the number of a matrix's outputs for that of its inputs.
+void propose_shorter_rows(Rivals& rivals, const Call& op) {
+  const TensorView& weight = op.linear->weight;
+  const int inputs = op.linear->inputs(), outputs = op.linear->outputs();
+  if (!op.site.part.empty() || outputs >= inputs) return;
+  const Linear misread{{weight.dtype, weight.shape, {}, std::make_shared<ShorterRows>(weight, outputs)}};
+  rivals.add<Product>(Cause::layout, op.site,
+                      fmt::format("{} takes each row of its weight to have {} inputs, not {}",
+                                  describe(op.site), outputs, inputs),
+                      [misread](Product& p) { give(p.linear, misread, false); });
+}
+
 void propose_small(Rivals& rivals, Site site, const std::string& message, const Matrix& other) {
   rivals.add<Result>(Cause::wrong_weight, site, message, [other](Result& r) {
     if (r.value.rows() == other.rows() && r.value.cols() == other.cols()) r.value = other;
@@ -183,6 +215,7 @@ void propose_other_weights(Rivals& rivals, std::span<const Call> operations) {
         inventory.all, [&](const Holder& h) { return h.layer == layer && h.site == op.site; });
     const bool is_small = own != inventory.all.end() && own->parameters.size() > 0;
     if (own != inventory.all.end()) propose_neighbours(rivals, *own);
+    if (op.linear) propose_shorter_rows(rivals, op);
     for (const Holder& other : inventory.all) {
       // A sibling, the same operation of another layer, or the embedding's or the final norm's. The head has
       // any layer for a neighbour.

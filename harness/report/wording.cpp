@@ -220,13 +220,15 @@ Conclusion conclusion_of(const Report& report) {
 Conclusion conclusion_of(const Report& report, const ScenarioResult& result, const Finding& finding) {
   Conclusion c{(report.scenarios.size() > 1 ? result.name + ", " : "") + place_of(finding)};
   // Without a model, `diff` has no hypotheses to try.
-  c.facts.push_back(report.baseline &&
-                            (finding.cause == Cause::unexplained || finding.cause == Cause::undiagnosed)
+  const bool has_cause = finding.cause != Cause::unexplained && finding.cause != Cause::undiagnosed;
+  c.facts.push_back(report.baseline && !has_cause
                         ? Fact{"differs", finding.message}
                         : Fact{"cause", fmt::format("{}: {}", name_of(finding.cause), finding.message)});
   if (!finding.mapping.empty()) c.facts.push_back({"mapping", finding.mapping});
-  if (finding.layers.size() > 1)
-    c.facts.push_back({"layers", "the same mistake is in " + numbered("layer", finding.layers)});
+  if (finding.layers.size() > 1) {
+    const char* claim = has_cause ? "the same mistake is in " : "the same stage diverges in ";
+    c.facts.push_back({"layers", claim + numbered("layer", finding.layers)});
+  }
   if (const std::string formula = formula_of(report, finding.tensor); !formula.empty())
     c.facts.push_back({"formula", formula});
   if (!finding.tapped_at.empty()) c.facts.push_back({"tap", finding.tapped_at});

@@ -64,7 +64,7 @@ Matrix run_mlp(Pass& pass, const MlpSites& at, const Mlp& m, const Matrix& x) {
 MlpSites as_stages(const Mlp& m, Stage out) {
   return {Stage::mlp_gate,
           Stage::mlp_up,
-          {Stage::mlp_act, "the activation is applied to up rather than to gate"},
+          {Stage::mlp_act, "gate and up have changed places, so the activation is applied to up"},
           {Stage::mlp_act, m.gate ? "the gate" : "the activation"},
           {Stage::mlp_act, "the activation is not squared"},
           Stage::mlp_act,

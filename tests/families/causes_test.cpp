@@ -86,7 +86,8 @@ TEST_F(Causes, AStateThatIsWrongAfterACopyGetsAVerdict) {
 
 TEST_F(Causes, ABugInEveryLayerIsOneFinding) {
   model = open_model("tiny:llama");
-  trace = test::simulate(model, {.departure = "the activation is applied to up rather than to gate"});
+  trace = test::simulate(
+      model, {.departure = "gate and up have changed places, so the activation is applied to up"});
   const ScenarioResult result = check_trace(model, trace);
   ASSERT_EQ(result.divergences.size(), 1);
   EXPECT_EQ(result.first->cause, Cause::activation);
@@ -95,7 +96,8 @@ TEST_F(Causes, ABugInEveryLayerIsOneFinding) {
 
 TEST_F(Causes, ABugInEveryLayerIsNamedFromTheLogitsAlone) {
   model = open_model("tiny:llama");
-  trace = test::simulate(model, {.departure = "the activation is applied to up rather than to gate"});
+  trace = test::simulate(
+      model, {.departure = "gate and up have changed places, so the activation is applied to up"});
   keep_stages({Stage::logits});
   const Finding finding = check().first.value();
   EXPECT_THAT(finding.message, HasSubstr("in every layer"));

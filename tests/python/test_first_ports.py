@@ -22,6 +22,20 @@ SLIPS = {
     "pairs counted across heads": ("rope_layout", [(FREQUENCIES, f"(-{ALL_PAIRS} / half)")]),
     "one head for RoPE": ("rope_layout", [(FREQUENCIES, f"(-{ALL_PAIRS} / (x.size // 2))")]),
     "the model's width for RoPE": ("rope_layout", [(FREQUENCIES, f"(-{ALL_PAIRS} / (half * self.heads))")]),
+    "values summed into the norm's buffer": (
+        "state_leaked",
+        [("np.empty_like(q)", "x.reshape(q.shape).copy()"), ("y[head] = ", "y[head] += ")],
+    ),
+    "the model's width for the MLP's": (
+        "layout",
+        [
+            (
+                'self.linear(f"{name}.down_proj", gate / (1 + np.exp(-gate)) * up)',
+                'self.weights[f"{name}.down_proj.weight"].ravel()[: x.size**2].reshape(x.size, -1)'
+                " @ (gate / (1 + np.exp(-gate)) * up)[: x.size]",
+            )
+        ],
+    ),
     "one cache for all layers": (
         "state_leaked",
         [
