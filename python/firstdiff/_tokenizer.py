@@ -151,7 +151,8 @@ def _read_json_tokenizer(file: Path) -> Compiled:
         added += [token for token in later if token["content"] not in known]
         return Compiled(spec)
     except Exception as error:  # the library raises nothing narrower
-        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        # The library's "at line 1 column N" is a place in the edited JSON, not in the file.
+        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).partition(" at line ")[0]
         raise InputError(f"{file}: not a tokenizer.json: {cause}") from error
 
 
