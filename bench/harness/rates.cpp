@@ -52,7 +52,9 @@ void clean_runs(benchmark::State& state) {
   std::string failed;
   for ([[maybe_unused]] auto iteration : state) {
     const auto& [name, model] = tiny[seed / kPrecisions.size() % tiny.size()];
-    const DType precision = kPrecisions[seed % kPrecisions.size()];
+    DType precision = kPrecisions[seed % kPrecisions.size()];
+    // That preset is made to overflow f16, so an alarm there would be a true one.
+    if (name.ends_with(":f16-overflow") && precision == DType::f16) precision = DType::bf16;
     Launcher launcher = emulated(precision);
     const Report report =
         try_scenario(launcher, model, select_scenarios("random", model.vocab, {seed}).at(0));
