@@ -126,7 +126,7 @@ void propose_shorter_rows(Rivals& rivals, const Call& op) {
   const TensorView& weight = op.linear->weight;
   const int inputs = op.linear->inputs(), outputs = op.linear->outputs();
   if (!op.site.part.empty() || outputs >= inputs) return;
-  const Linear misread{{weight.dtype, weight.shape, {}, std::make_shared<ShorterRows>(weight, outputs)}};
+  const Linear misread{{DType::f64, weight.shape, {}, std::make_shared<ShorterRows>(weight, outputs)}};
   rivals.add<Product>(Cause::layout, op.site,
                       fmt::format("{} takes each row of its weight to have {} inputs, not {}",
                                   describe(op.site), outputs, inputs),
