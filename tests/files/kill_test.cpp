@@ -13,6 +13,8 @@
 #include <random>
 #include <thread>
 
+#include "core/platform/process.h"
+#include "harness/trace/hdf5_trace.h"
 #include "harness/trace/staged_file.h"
 #include "reference/schema.h"
 #include "tests/cli/cli.h"
@@ -374,6 +376,8 @@ bool mount_small_disk(const fs::path& folder) {
 }
 
 TEST_F(Stopped, AFullDiskIsAnErrorThatLosesNoTrace) {
+  // Within a chroot, a process loses its own program's path once it has left its mount namespace.
+  set_guard_folder(platform::own_program().parent_path().parent_path() / "lib" / "firstdiff");
   if (!mount_small_disk(dir.path())) GTEST_SKIP() << "a tmpfs cannot be mounted here";
   put_files(out, earlier);
   const fs::path filler = dir.path() / "filler";
