@@ -114,8 +114,10 @@ void QuantisedModule::fail(const Piece& piece, const std::string& cause) const {
 }
 
 void QuantisedModule::require_type(const Piece& piece, std::initializer_list<std::string_view> types) const {
-  if (std::ranges::count(types, piece.type) == 0)
-    fail(piece, fmt::format("has type {}, but the settings need {}", piece.type, fmt::join(types, " or ")));
+  if (std::ranges::count(types, piece.type) == 0) {
+    fail(piece, fmt::format("has type {}, but the settings need {}", piece.type,
+                            fmt::join(types.begin(), types.end(), " or ")));
+  }
 }
 
 void QuantisedModule::require_shape(const Piece& piece, const Shape& shape) const {
